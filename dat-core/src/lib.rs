@@ -1,0 +1,1 @@
+//! The DAT object model: provider traits, shared event logic and the safe API.

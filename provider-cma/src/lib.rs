@@ -1,0 +1,1 @@
+//! A DAT provider that connects through rdma_cm.

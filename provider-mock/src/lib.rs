@@ -1,0 +1,1 @@
+//! An in-process DAT fabric with injected faults and a test clock.

@@ -1,0 +1,1 @@
+//! A DAT provider over shared memory.

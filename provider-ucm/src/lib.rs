@@ -1,0 +1,1 @@
+//! A DAT provider on verbs that connects through datagrams.

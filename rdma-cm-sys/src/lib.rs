@@ -1,0 +1,1 @@
+//! Declarations for librdmacm, loaded at run time.

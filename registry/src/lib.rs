@@ -1,0 +1,1 @@
+//! The DAT (uDAPL) RDMA framework: open an adapter by name.

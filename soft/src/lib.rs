@@ -1,0 +1,1 @@
+//! What an RDMA card does, in software.

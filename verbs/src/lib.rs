@@ -1,0 +1,1 @@
+//! The data path of the DAT providers that run on libibverbs.
