@@ -1,0 +1,79 @@
+# `make help` lists the targets. Each file in make/ adds targets of its own, and may extend these lists:
+#
+#   TEST_TARGETS     run by `make test`, with PROFILE=dev
+#   CI_TARGETS       run by `make ci` after those, with PROFILE=dev
+#   PACKAGES         Debian packages that the tests need
+#   SHIPPED_CRATES   what `make build` compiles in the release profile
+
+SHELL := bash
+.SHELLFLAGS := -euo pipefail -c
+.DELETE_ON_ERROR:
+.DEFAULT_GOAL := build
+MAKEFLAGS += --no-print-directory
+
+CARGO ?= cargo
+PROFILE ?= release
+TARGET_DIR := $(or $(CARGO_TARGET_DIR),target)
+OUT := $(TARGET_DIR)/$(if $(filter dev,$(PROFILE)),debug,$(PROFILE))
+UDAPL := $(OUT)/udapl
+
+# Cargo picks the features of each dependency from the crates selected, and compiles it again for
+# each new choice. So all calls in one profile select the same crates.
+WORKSPACE := --workspace --features rdma
+SHIPPED_CRATES := udapl-cli udapl-capi
+SELECTION = $(if $(filter dev,$(PROFILE)),$(WORKSPACE) --all-targets,$(SHIPPED_CRATES:%=-p %) --features rdma)
+
+BUILD_PACKAGES := build-essential cmake libclang-dev pkg-config libibverbs-dev libnl-3-dev libnl-route-3-dev
+PACKAGES := shellcheck
+TEST_TARGETS := test-cargo test-loom
+CI_TARGETS :=
+
+include $(sort $(wildcard make/*.mk))
+
+LINT_TARGETS := lint-format lint-shell lint-clippy lint-doc
+RUN_TIMED = MAKE='$(MAKE) PROFILE=dev' scripts/time-targets
+
+.PHONY: help build demo test lint ci build-packages packages test-cargo test-loom $(LINT_TARGETS)
+
+help: ## List these targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  %-16s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
+
+build: build-packages ## Compile the command and the libraries (PROFILE=dev: the tests too)
+	$(CARGO) build --profile $(PROFILE) $(SELECTION)
+
+demo: build ## Measure and verify transfers over shared memory
+	$(UDAPL) perf shm
+
+test: packages ## Run the lints and the tests, those in the RDMA lab included
+	@$(RUN_TIMED) $(LINT_TARGETS) build $(TEST_TARGETS)
+
+lint: build-packages ## Check formatting, shell scripts, clippy and rustdoc
+	@$(RUN_TIMED) $(LINT_TARGETS)
+
+ci: packages ## Run the checks that `make test` leaves to CI
+	@$(RUN_TIMED) $(CI_TARGETS)
+
+build-packages:
+	@scripts/install-packages $(BUILD_PACKAGES)
+
+packages:
+	@scripts/install-packages $(sort $(BUILD_PACKAGES) $(PACKAGES))
+
+lint-format:
+	$(CARGO) fmt --all --check
+
+lint-shell:
+	@scripts/install-packages shellcheck
+	scripts/list-shell-scripts | xargs shellcheck --external-sources
+
+lint-clippy: build-packages
+	$(CARGO) clippy $(WORKSPACE) --all-targets -- -D warnings
+
+lint-doc: build-packages
+	RUSTDOCFLAGS='-D warnings' $(CARGO) doc $(WORKSPACE) --no-deps
+
+test-cargo: build-packages
+	$(CARGO) test $(WORKSPACE) --no-fail-fast
+
+test-loom:
+	$(CARGO) test -p dat-core --features loom --lib loom_models
