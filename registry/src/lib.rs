@@ -1,1 +1,3 @@
 //! The DAT (uDAPL) RDMA framework: open an adapter by name.
+
+pub mod conf;
