@@ -4,6 +4,7 @@
 #   CI_TARGETS       run by `make ci` after those, with PROFILE=dev
 #   PACKAGES         Debian packages that the tests need
 #   SHIPPED_CRATES   what `make build` compiles in the release profile
+#   WINDOWS_CRATES   what `make check-windows` checks
 
 SHELL := bash
 .SHELLFLAGS := -euo pipefail -c
