@@ -1,0 +1,337 @@
+//! Opening and closing an adapter, and what its objects share.
+
+use std::collections::{BTreeMap, HashMap};
+use std::fmt;
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+use std::sync::{Arc, OnceLock, Weak};
+use std::time::{Duration, Instant};
+
+use parking_lot::{Mutex, RwLock};
+
+use crate::dispatch::Mailbox;
+use crate::listener::ListenerCore;
+use crate::object::{self, Header, Hold, Object};
+use crate::provider::{self, Host, TimerKey, Timers};
+use crate::queue::QueueCore;
+use crate::{
+    Address, AsyncError, AsyncKind, Attributes, Close, Counters, Error, Event, EventQueue, Limits, ObjectId,
+    ObjectKind, OpenError, Origin, Result, Streams,
+};
+
+/// Work ids have 24 bits for a place in a queue.
+const MAX_DEPTH: u32 = 1 << 22;
+
+/// Settings for opening an adapter.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct AdapterOptions {
+    /// The capacity of the async queue; 256 by default.
+    pub async_capacity: u32,
+    /// Another adapter's async queue, to share in place of a new one.
+    pub async_queue: Option<EventQueue>,
+    /// How long a silent peer takes to break its connections. The default is `UDAPL_DEAD_PEER_MS`, else 30 s.
+    pub dead_peer_time: Duration,
+}
+
+impl Default for AdapterOptions {
+    fn default() -> Self {
+        let dead_peer_ms = provider::env_number("UDAPL_DEAD_PEER_MS", 100..=86_400_000).unwrap_or(30_000);
+        Self { async_capacity: 256, async_queue: None, dead_peer_time: Duration::from_millis(dead_peer_ms) }
+    }
+}
+
+/// An open transport. It closes when it and every object made from it have been dropped.
+#[doc(alias = "IA")]
+pub struct Adapter(pub(crate) Arc<AdapterCore>);
+
+type Alarm = Box<dyn FnOnce() + Send>;
+
+pub(crate) struct AdapterCore {
+    id: ObjectId,
+    name: String,
+    context: AtomicU64,
+    users: AtomicUsize,
+    process: u32,
+    attributes: OnceLock<Attributes>,
+    provider: RwLock<Option<Arc<dyn provider::Ia>>>,
+    async_queue: Mutex<Option<Hold<QueueCore>>>,
+    objects: Mutex<Objects>,
+    alarms: Mutex<Timers<Alarm>>,
+    pub listeners: Mutex<HashMap<u64, Weak<ListenerCore>>>,
+    pub mailbox: Arc<Mailbox>,
+}
+
+#[derive(Default)]
+struct Objects {
+    closed: bool,
+    live: BTreeMap<(ObjectKind, ObjectId), Weak<dyn Object>>,
+    /// The totals of objects that have ended.
+    past: Counters,
+}
+
+impl Adapter {
+    /// Opens an adapter on the provider that `open` makes. Programs call `udapl::open` instead.
+    pub fn from_provider(
+        name: &str,
+        options: &AdapterOptions,
+        open: impl FnOnce(Host) -> Result<Box<dyn provider::Ia>, OpenError>,
+    ) -> Result<Self, OpenError> {
+        let adapter = Self::of(&Arc::new(AdapterCore {
+            id: ObjectId::next(),
+            name: name.into(),
+            context: AtomicU64::new(0),
+            users: AtomicUsize::new(0),
+            process: std::process::id(),
+            attributes: OnceLock::new(),
+            provider: RwLock::new(None),
+            async_queue: Mutex::new(None),
+            objects: Mutex::default(),
+            alarms: Mutex::default(),
+            listeners: Mutex::default(),
+            mailbox: Arc::new(Mailbox::new()),
+        }));
+        let core = &adapter.0;
+        // The queue comes first, because the provider's thread may report as soon as it runs.
+        let queue = match &options.async_queue {
+            Some(shared) if shared.streams().contains(Streams::ASYNC) => shared.clone(),
+            Some(_) => return Err(Error::NeedsQueue(Streams::ASYNC).into()),
+            None => EventQueue::for_async_errors(core, options.async_capacity)?,
+        };
+        *core.async_queue.lock() = Some(queue.0.hold()?);
+
+        let provider = open(Host::new(core, options.dead_peer_time))?;
+        let mut attributes = provider.attributes();
+        attributes.limits.max_depth = attributes.limits.max_depth.min(MAX_DEPTH);
+        attributes.limits.max_shared_depth = attributes.limits.max_shared_depth.min(MAX_DEPTH);
+        core.attributes.get_or_init(|| attributes);
+        *core.provider.write() = Some(provider.into());
+        Ok(adapter)
+    }
+
+    pub(crate) fn of(core: &Arc<AdapterCore>) -> Self {
+        core.retain();
+        Self(core.clone())
+    }
+
+    /// The name that it was opened by.
+    pub fn name(&self) -> &str {
+        &self.0.name
+    }
+
+    /// Its address, abilities and limits.
+    pub fn attributes(&self) -> &Attributes {
+        self.0.attributes()
+    }
+
+    /// What peers connect to.
+    pub fn address(&self) -> Address {
+        self.attributes().address
+    }
+
+    /// The identity by which events name this adapter.
+    pub fn id(&self) -> ObjectId {
+        self.0.id
+    }
+
+    /// The value last given to [`set_context`](Self::set_context), at first 0.
+    pub fn context(&self) -> u64 {
+        self.0.origin().context
+    }
+
+    /// Attaches a value of the consumer's, which later async errors carry.
+    pub fn set_context(&self, context: u64) {
+        self.0.context.store(context, Ordering::Relaxed);
+    }
+
+    /// The queue that takes this adapter's [`AsyncError`]s.
+    pub fn async_queue(&self) -> Result<EventQueue> {
+        let queue = self.0.async_queue.lock();
+        queue.as_ref().map(|queue| EventQueue(queue.handle())).ok_or(Error::Freed(ObjectKind::Adapter))
+    }
+
+    /// The totals of every endpoint and event queue that it has had.
+    pub fn counters(&self) -> Counters {
+        let (mut total, live) = {
+            let objects = self.0.objects.lock();
+            (objects.past.clone(), objects.snapshot())
+        };
+        live.iter().for_each(|object| total += &object.counters());
+        total
+    }
+
+    /// Closes it now. An abrupt close ends every object first; a graceful one fails, changing nothing, while any
+    /// object but a connection request exists. Buffers stay readable either way.
+    pub fn close(&self, how: Close) -> Result<()> {
+        self.0.close(how)
+    }
+}
+
+impl Clone for Adapter {
+    fn clone(&self) -> Self {
+        Self::of(&self.0)
+    }
+}
+
+impl Drop for Adapter {
+    fn drop(&mut self) {
+        self.0.release();
+    }
+}
+
+impl fmt::Debug for Adapter {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Adapter").field(&self.0.name).finish()
+    }
+}
+
+impl Objects {
+    fn snapshot(&self) -> Vec<Arc<dyn Object>> {
+        self.live.values().filter_map(Weak::upgrade).collect()
+    }
+}
+
+impl AdapterCore {
+    #[inline]
+    pub fn attributes(&self) -> &Attributes {
+        self.attributes.get().expect("set before any handle leaves `from_provider`")
+    }
+
+    #[inline]
+    pub fn limits(&self) -> &Limits {
+        &self.attributes().limits
+    }
+
+    pub fn origin(&self) -> Origin {
+        Origin { id: self.id, context: self.context.load(Ordering::Relaxed) }
+    }
+
+    pub fn provider(&self) -> Result<Arc<dyn provider::Ia>> {
+        self.provider.read().clone().ok_or(Error::Freed(ObjectKind::Adapter))
+    }
+
+    /// Whether this is a forked child of the process that opened the adapter.
+    pub fn inherited(&self) -> bool {
+        self.process != std::process::id()
+    }
+
+    /// Runs what is waiting in the mailbox. The caller holds no lock.
+    #[inline]
+    pub fn dispatch(&self) {
+        self.mailbox.dispatch();
+    }
+
+    /// Passes on the result of a call that held locks, after running what the call left in the mailbox.
+    #[inline]
+    pub fn settled<T>(&self, result: T) -> T {
+        self.dispatch();
+        result
+    }
+
+    pub fn retain(&self) {
+        self.users.fetch_add(1, Ordering::Relaxed);
+    }
+
+    pub fn release(self: &Arc<Self>) {
+        if self.users.fetch_sub(1, Ordering::AcqRel) == 1 {
+            // The only failure is that it was closed already.
+            let _ = self.close(Close::Abrupt);
+        }
+    }
+
+    pub fn adopt(&self, header: &Header, object: Weak<dyn Object>) -> Result<()> {
+        let mut objects = self.objects.lock();
+        if objects.closed {
+            return Err(Error::Freed(ObjectKind::Adapter));
+        }
+        objects.live.insert((header.kind, header.id), object);
+        Ok(())
+    }
+
+    pub fn disown(&self, header: &Header, counters: &Counters) {
+        let mut objects = self.objects.lock();
+        objects.live.remove(&(header.kind, header.id));
+        objects.past += counters;
+    }
+
+    fn close(self: &Arc<Self>, how: Close) -> Result<()> {
+        if self.inherited() {
+            std::mem::forget(self.clone());
+            return Ok(());
+        }
+        let live = {
+            let mut objects = self.objects.lock();
+            if objects.closed {
+                return Err(Error::Freed(ObjectKind::Adapter));
+            }
+            if how == Close::Graceful && objects.live.keys().any(|(kind, _)| *kind != ObjectKind::ConnRequest) {
+                return Err(Error::InUse(ObjectKind::Adapter));
+            }
+            objects.closed = true;
+            objects.snapshot()
+        };
+        live.iter().for_each(|live| object::end(&**live));
+        let provider = self.provider.write().take();
+        if let Some(provider) = provider {
+            provider.close();
+        }
+        self.dispatch();
+        let async_queue = self.async_queue.lock().take();
+        drop(async_queue);
+        Ok(())
+    }
+
+    pub fn now(&self) -> Instant {
+        self.provider().map_or_else(|_| Instant::now(), |provider| provider.now())
+    }
+
+    /// Runs `alarm` as a step once the provider's clock reaches `at`.
+    pub fn set_alarm(&self, at: Instant, alarm: impl FnOnce() + Send + 'static) -> TimerKey {
+        let mut alarms = self.alarms.lock();
+        let earliest = alarms.next_deadline().is_none_or(|next| at < next);
+        let key = alarms.insert(at, Box::new(alarm));
+        drop(alarms);
+        if earliest && let Ok(provider) = self.provider() {
+            provider.wake();
+        }
+        key
+    }
+
+    pub fn cancel_alarm(&self, key: TimerKey) {
+        self.alarms.lock().cancel(key);
+    }
+
+    /// Runs due alarms and waiting steps, and returns when the next alarm is due.
+    pub fn run(&self, now: Instant) -> Option<Instant> {
+        // News that came before a deadline counts before it.
+        self.dispatch();
+        let mut alarms = self.alarms.lock();
+        while let Some(alarm) = alarms.pop_due(now) {
+            self.mailbox.step(alarm);
+        }
+        drop(alarms);
+        self.dispatch();
+        self.alarms.lock().next_deadline()
+    }
+
+    /// Has an async error posted once the caller's locks are released.
+    pub fn raise(self: &Arc<Self>, kind: AsyncKind, object: Origin, cause: String, lost: Vec<Event>) {
+        let core = self.clone();
+        self.mailbox.step(move || core.raise_now(kind, object, cause, lost));
+    }
+
+    /// Posts an async error. The caller holds no queue's lock.
+    pub fn raise_now(&self, kind: AsyncKind, object: Origin, cause: String, lost: Vec<Event>) {
+        let routine = matches!(kind, AsyncKind::EndpointReleased | AsyncKind::LowWatermark);
+        log::log!(if routine { log::Level::Debug } else { log::Level::Warn }, "{}: {cause}", self.name);
+        let queue = self.async_queue.lock().as_deref().cloned();
+        if let Some(queue) = queue {
+            queue.post_async(AsyncError { kind, object, adapter: self.origin(), cause: cause.into(), lost });
+        }
+    }
+
+    pub fn fail(&self, cause: String) {
+        self.raise_now(AsyncKind::AdapterCatastrophic, self.origin(), cause.clone(), Vec::new());
+        let live = self.objects.lock().snapshot();
+        live.iter().for_each(|object| object.adapter_failed(&cause));
+    }
+}

@@ -1,0 +1,76 @@
+//! Work that must wait until no lock is held.
+//!
+//! Providers report from inside their own locks, and from inside calls that the core made under its locks. So a report
+//! only joins this queue, and whichever thread next leaves the library, or the provider's thread, carries it out.
+//! Steps run one at a time and in order, which also orders events across connections.
+
+use std::sync::atomic::Ordering::SeqCst;
+
+use crossbeam_channel::{Receiver, Sender};
+
+use crate::sync::AtomicBool;
+
+type Job = Box<dyn FnOnce() + Send>;
+
+enum Letter {
+    Step(Job),
+    /// The consumer's code. It may call back in and wait, so it must not stand in the way of steps.
+    Callback(Job),
+}
+
+pub(crate) struct Mailbox {
+    sender: Sender<Letter>,
+    receiver: Receiver<Letter>,
+    has_mail: AtomicBool,
+    running: AtomicBool,
+}
+
+impl Mailbox {
+    pub fn new() -> Self {
+        let (sender, receiver) = crossbeam_channel::unbounded();
+        Self { sender, receiver, has_mail: AtomicBool::default(), running: AtomicBool::default() }
+    }
+
+    pub fn step(&self, job: impl FnOnce() + Send + 'static) {
+        self.send(Letter::Step(Box::new(job)));
+    }
+
+    pub fn callback(&self, job: impl FnOnce() + Send + 'static) {
+        self.send(Letter::Callback(Box::new(job)));
+    }
+
+    fn send(&self, letter: Letter) {
+        // The receiver lives beside the sender, so this cannot fail.
+        let _ = self.sender.send(letter);
+        self.has_mail.store(true, SeqCst);
+    }
+
+    /// Whether there is mail that no thread is about to run.
+    pub fn is_unattended(&self) -> bool {
+        self.has_mail.load(SeqCst) && !self.running.load(SeqCst)
+    }
+
+    #[inline]
+    pub fn dispatch(&self) {
+        if self.has_mail.load(SeqCst) {
+            self.drain();
+        }
+    }
+
+    #[cold]
+    fn drain(&self) {
+        let mut callbacks = Vec::new();
+        // A thread that finds another at work leaves its mail to that one, which looks again after it steps down.
+        while self.has_mail.load(SeqCst) && !self.running.swap(true, SeqCst) {
+            self.has_mail.store(false, SeqCst);
+            for letter in self.receiver.try_iter() {
+                match letter {
+                    Letter::Step(job) => job(),
+                    Letter::Callback(job) => callbacks.push(job),
+                }
+            }
+            self.running.store(false, SeqCst);
+        }
+        callbacks.into_iter().for_each(|job| job());
+    }
+}

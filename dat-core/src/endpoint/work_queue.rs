@@ -1,0 +1,213 @@
+//! An endpoint's posted work: the cookies and buffers of one direction, oldest first.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use super::EndpointCore;
+use super::config::Parts;
+use crate::error::at_most;
+use crate::memory::{PendingBind, ZoneCore};
+use crate::provider::{self, WorkId};
+use crate::shared_recv::SharedCore;
+use crate::{BindCompletion, Buffers, Completion, Counters, DtoStatus, Error, Event, Op, Origin, Result};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Side {
+    Requests,
+    Receives,
+}
+
+impl Side {
+    /// In the order in which they are flushed.
+    pub const BOTH: [Self; 2] = [Self::Requests, Self::Receives];
+}
+
+pub(super) struct Slot {
+    pub cookie: u64,
+    pub buffers: Buffers,
+    pub bind: Option<Box<PendingBind>>,
+    /// The bytes in its segments.
+    pub len: u32,
+    pub op: Op,
+    pub suppress: bool,
+}
+
+/// What harvesting finds out about the connection.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Finding {
+    Failed(Op, DtoStatus),
+    OutOfOrder,
+    /// The provider has begun to flush by itself, and should soon say why.
+    Flushing,
+    DataArrived,
+    Drained,
+}
+
+#[derive(Default)]
+pub(crate) struct WorkQueue {
+    /// The provider's endpoint while posts may go straight to it. Otherwise they take the endpoint's control lock.
+    pub(super) open: Option<Arc<dyn provider::Ep>>,
+    pub(super) slots: VecDeque<Slot>,
+    /// The base of this queue's ids, while it is attached to an event queue.
+    base: Option<WorkId>,
+    /// The sequence number of the oldest slot.
+    oldest: u32,
+    epoch: u64,
+    depth: u32,
+    max_segments: u32,
+    pub(super) datagram: bool,
+    pub(super) may_read: bool,
+    pub(super) zone: Option<Arc<ZoneCore>>,
+    shared: Option<Arc<SharedCore>>,
+    pub(super) draining: bool,
+    pub(super) saw_data: bool,
+    /// Set once completions have stopped being in order, after which only a flush ends slots.
+    halted: bool,
+    pub(super) counters: Counters,
+}
+
+impl WorkQueue {
+    /// Points the queue at new parts and a new transport, keeping its slots.
+    pub(super) fn configure(&mut self, side: Side, parts: &Parts, base: Option<WorkId>, epoch: u64) {
+        let shape = &parts.shape;
+        (self.depth, self.max_segments, self.shared) = match side {
+            Side::Requests => (shape.max_requests, shape.max_request_segments, None),
+            Side::Receives => (shape.max_receives, shape.max_recv_segments, parts.shared.as_deref().cloned()),
+        };
+        (self.datagram, self.may_read) = (shape.datagram, shape.max_reads_out > 0);
+        self.zone = parts.zone.as_deref().cloned();
+        (self.base, self.epoch) = (base, epoch);
+        (self.draining, self.saw_data, self.halted) = (false, false, false);
+    }
+
+    #[inline]
+    pub fn owns(&self, id: WorkId) -> bool {
+        self.base == Some(id.queue())
+    }
+
+    /// The id of the slot at `index`.
+    #[inline]
+    pub(super) fn id(&self, index: usize) -> WorkId {
+        self.base.unwrap_or_default().with_slot(self.oldest.wrapping_add(index as u32))
+    }
+
+    /// The id for the next post, if there is room for it.
+    #[inline]
+    pub(super) fn admit(&self, segments: usize) -> Result<WorkId> {
+        at_most("the segment count", segments as u64, self.max_segments)?;
+        if self.slots.len() >= self.depth as usize {
+            return Err(Error::QueueFull { depth: self.depth });
+        }
+        Ok(self.id(self.slots.len()))
+    }
+
+    #[inline]
+    pub(super) fn push(&mut self, slot: Slot) {
+        self.counters.work[slot.op as usize].posted += 1;
+        self.slots.push_back(slot);
+    }
+
+    #[inline]
+    pub(super) fn receive_op(&self) -> Op {
+        if self.datagram { Op::DatagramReceive } else { Op::Receive }
+    }
+
+    /// Ends the slot that a completion names, and delivers its event unless that is suppressed.
+    #[inline]
+    pub fn retire(
+        &mut self,
+        endpoint: &Arc<EndpointCore>,
+        done: &provider::Completion,
+        deliver: &mut impl FnMut(Event),
+    ) {
+        let Some(mut slot) = self.take(endpoint, done) else { return };
+        if let Err(status) = done.result {
+            if status != DtoStatus::Flushed {
+                endpoint.report(self.epoch, Finding::Failed(slot.op, status));
+            }
+            return deliver(self.fail(endpoint.header.origin(), slot, status));
+        }
+        if matches!(slot.op, Op::Receive | Op::DatagramReceive) {
+            self.received(endpoint, &mut slot, done);
+        } else if self.draining && self.slots.is_empty() {
+            endpoint.report(self.epoch, Finding::Drained);
+        }
+        let traffic = &mut self.counters.work[slot.op as usize];
+        traffic.completed += 1;
+        traffic.bytes += u64::from(slot.len);
+        if !slot.suppress {
+            deliver(slot.into_event(endpoint.header.origin(), done));
+        }
+    }
+
+    #[inline]
+    fn take(&mut self, endpoint: &Arc<EndpointCore>, done: &provider::Completion) -> Option<Slot> {
+        if let Some(shared) = &self.shared {
+            let (cookie, buffers, len) = shared.take(done.id.slot())?;
+            let len = len.try_into().unwrap_or(u32::MAX);
+            return Some(Slot { cookie, buffers, bind: None, len, op: self.receive_op(), suppress: false });
+        }
+        let flushed = done.result == Err(DtoStatus::Flushed);
+        if flushed || self.halted || done.id != self.id(0) || self.slots.is_empty() {
+            // Flushed work is left for the core's own flush: it may yet be posted again, if this was a refused connect.
+            if !std::mem::replace(&mut self.halted, true) {
+                endpoint.report(self.epoch, if flushed { Finding::Flushing } else { Finding::OutOfOrder });
+            }
+            return None;
+        }
+        self.oldest = self.oldest.wrapping_add(1);
+        self.slots.pop_front()
+    }
+
+    #[inline]
+    fn received(&mut self, endpoint: &Arc<EndpointCore>, slot: &mut Slot, done: &provider::Completion) {
+        if done.immediate.is_some() {
+            (slot.op, slot.len) = (Op::ReceiveImmediate, done.len);
+        } else {
+            slot.len = done.len;
+            slot.buffers.filled(done.len);
+        }
+        if let (Some(key), Some(zone)) = (done.invalidated, &self.zone) {
+            zone.invalidated(key);
+        }
+        if self.open.is_none() && !std::mem::replace(&mut self.saw_data, true) {
+            endpoint.report(self.epoch, Finding::DataArrived);
+        }
+    }
+
+    #[cold]
+    pub(super) fn fail(&mut self, endpoint: Origin, mut slot: Slot, status: DtoStatus) -> Event {
+        *if status == DtoStatus::Flushed { &mut self.counters.flushed } else { &mut self.counters.failed } += 1;
+        slot.len = 0;
+        slot.into_event(endpoint, &provider::Completion::new(WorkId::default(), Err(status)))
+    }
+
+    /// Ends every slot as flushed.
+    pub fn flush(&mut self, endpoint: &EndpointCore, released: bool, deliver: &mut impl FnMut(Event)) {
+        while let Some(mut slot) = self.slots.pop_front() {
+            if !released {
+                // The device may still use these, so they can never be reused.
+                std::mem::forget(std::mem::take(&mut slot.buffers));
+            }
+            deliver(self.fail(endpoint.header.origin(), slot, DtoStatus::Flushed));
+        }
+        self.base = None;
+    }
+}
+
+impl Slot {
+    #[inline]
+    fn into_event(self, endpoint: Origin, done: &provider::Completion) -> Event {
+        let Self { cookie, buffers, bind, len, op, .. } = self;
+        let &provider::Completion { result, immediate, invalidated, .. } = done;
+        match bind {
+            Some(bind) => {
+                Event::Bound(BindCompletion { endpoint, window: bind.finish(result.is_ok()), cookie, result })
+            }
+            None => {
+                let len = len as usize;
+                Event::Completion(Completion { endpoint, cookie, op, result, len, immediate, invalidated, buffers })
+            }
+        }
+    }
+}

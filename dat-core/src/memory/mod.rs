@@ -1,0 +1,18 @@
+//! Zones, and the kinds of registered memory.
+
+mod buffer;
+mod exposed;
+mod region;
+mod remote;
+mod window;
+mod zone;
+
+pub(crate) use buffer::SegmentList;
+pub use buffer::{Buffer, Buffers, Pool};
+pub use exposed::Exposed;
+pub use region::{Access, Region};
+pub use remote::RemoteMemory;
+pub(crate) use window::PendingBind;
+pub use window::{Binding, Window};
+pub use zone::Zone;
+pub(crate) use zone::ZoneCore;

@@ -1,0 +1,186 @@
+//! Registration, and the rule that memory outlives all access to it.
+
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use super::{Binding, RemoteMemory, Zone, ZoneCore};
+use crate::error::one_to;
+use crate::object::{Handle, Header, Hold, Object, identity};
+use crate::provider::{self, Memory};
+use crate::{Error, ObjectKind, Result};
+
+bitflags::bitflags! {
+    /// What may be done to registered memory. It can always be read locally.
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+    pub struct Access: u32 {
+        /// Receives, reads and atomics may land in it.
+        const LOCAL_WRITE = 1;
+        /// Peers may write it.
+        const REMOTE_WRITE = 1 << 1;
+        /// Peers may read it.
+        const REMOTE_READ = 1 << 2;
+        /// Peers may run atomics on it.
+        const REMOTE_ATOMIC = 1 << 3;
+    }
+}
+
+/// The registration of memory that the consumer owns.
+#[derive(Clone)]
+#[doc(alias = "LMR")]
+pub struct Region(pub(crate) Handle<RegionCore>);
+identity!(Region);
+
+pub(crate) struct RegionCore {
+    pub header: Header,
+    pub address: u64,
+    pub len: usize,
+    pub access: Access,
+    pub local_key: u32,
+    pub remote_key: u32,
+    state: Mutex<State>,
+}
+
+struct State {
+    live: Option<(Arc<dyn provider::Region>, Hold<ZoneCore>)>,
+    revoked: bool,
+    /// The memory, if the library allocated it. It outlives the registration, for the buffers that point into it.
+    memory: Option<Box<dyn Memory>>,
+}
+
+impl Zone {
+    /// Registers exactly `len` bytes of the consumer's memory.
+    ///
+    /// # Safety
+    ///
+    /// The memory stays valid until [`Region::free`] or [`Adapter::close`](crate::Adapter::close) succeeds. Until
+    /// then peers may change it at any time, if `access` or a window lets them.
+    pub unsafe fn register(&self, address: *mut u8, len: usize, access: Access) -> Result<Region> {
+        self.check_region_len(len)?;
+        if address.is_null() || address.addr().checked_add(len).is_none() {
+            return Err(Error::invalid("address", format!("{len} bytes at {address:p} are not memory")));
+        }
+        // SAFETY: the caller keeps the memory valid.
+        unsafe { self.adopt_region(address, len, access, None) }.map(Region)
+    }
+
+    /// Allocates and registers `len` zeroed bytes, which stay valid as long as the `RegionCore` does.
+    pub(super) fn allocate(&self, len: usize, access: Access) -> Result<(Handle<RegionCore>, NonNull<u8>)> {
+        self.check_region_len(len)?;
+        let memory = self.0.header.adapter.provider()?.allocate(len)?;
+        let base = memory.base();
+        // SAFETY: the region owns the memory, and frees it only after revoking it.
+        let region = unsafe { self.adopt_region(base.as_ptr(), len, access | Access::LOCAL_WRITE, Some(memory)) }?;
+        Ok((region, base))
+    }
+
+    fn check_region_len(&self, len: usize) -> Result<()> {
+        one_to("the region's length", len as u64, self.0.header.adapter.limits().max_region)
+    }
+
+    /// # Safety
+    ///
+    /// As for [`provider::Zone::register`].
+    unsafe fn adopt_region(
+        &self,
+        address: *mut u8,
+        len: usize,
+        access: Access,
+        memory: Option<Box<dyn Memory>>,
+    ) -> Result<Handle<RegionCore>> {
+        let zone = self.0.hold()?;
+        // SAFETY: the caller's promise is the one that this call needs.
+        let registration = unsafe { zone.provider()?.register(address, len, access) }?;
+        Handle::adopt(Arc::new(RegionCore {
+            header: Header::new(ObjectKind::Region, &zone.header.adapter),
+            address: address.expose_provenance() as u64,
+            len,
+            access,
+            local_key: registration.local_key(),
+            remote_key: registration.remote_key(),
+            state: Mutex::new(State { live: Some((registration, zone)), revoked: false, memory }),
+        }))
+    }
+}
+
+impl Region {
+    /// The key for [`Segment`](crate::raw::Segment)s.
+    pub fn local_key(&self) -> u32 {
+        self.0.local_key
+    }
+
+    /// Its address, its length, and the key that peers use.
+    pub fn remote(&self) -> RemoteMemory {
+        RemoteMemory { address: self.0.address, len: self.0.len as u64, key: self.0.remote_key }
+    }
+
+    /// The rights that it was registered with.
+    pub fn access(&self) -> Access {
+        self.0.access
+    }
+
+    /// Its zone.
+    pub fn zone(&self) -> Result<Zone> {
+        let state = self.0.state.lock();
+        state.live.as_ref().map(|(_, zone)| Zone(zone.handle())).ok_or_else(|| self.0.header.freed())
+    }
+
+    /// Describes `len` bytes from `offset`, for [`Endpoint::bind`](crate::Endpoint::bind).
+    pub fn binding(&self, offset: usize, len: usize, access: Access) -> Result<Binding> {
+        self.0.check_range(offset, len)?;
+        if len == 0 {
+            return Err(Error::invalid("the window's length", "it must be at least 1; `unbind` ends a binding"));
+        }
+        if access.intersects(Access::REMOTE_WRITE | Access::REMOTE_ATOMIC)
+            && !self.0.access.contains(Access::LOCAL_WRITE)
+        {
+            return Err(Error::invalid("access", "a writable window needs a region with the local write right"));
+        }
+        Ok(Binding { region: self.clone(), address: self.0.address + offset as u64, len: len as u64, access })
+    }
+
+    /// Ends it now, unless a window is bound to it. Work that is still posted on it will fail without touching it.
+    pub fn free(&self) -> Result<()> {
+        self.0.free()
+    }
+}
+
+impl RegionCore {
+    pub fn check_range(&self, offset: usize, len: usize) -> Result<()> {
+        crate::error::at_most("the end of the range", offset.saturating_add(len) as u64, self.len as u64)
+    }
+
+    /// The provider's region, if this one lies in `zone`.
+    pub fn provider_in(&self, zone: &Arc<ZoneCore>) -> Result<Arc<dyn provider::Region>> {
+        match &self.state.lock().live {
+            Some((region, own)) if Arc::ptr_eq(own, zone) => Ok(region.clone()),
+            Some(_) => Err(Error::Foreign(ObjectKind::Region)),
+            None => Err(self.header.freed()),
+        }
+    }
+}
+
+impl Object for RegionCore {
+    fn header(&self) -> &Header {
+        &self.header
+    }
+
+    fn destroy(&self) -> Result<()> {
+        let Some((registration, _zone)) = self.state.lock().live.take() else { return Ok(()) };
+        registration.revoke()?;
+        self.state.lock().revoked = true;
+        Ok(())
+    }
+}
+
+impl Drop for RegionCore {
+    fn drop(&mut self) {
+        let state = self.state.get_mut();
+        if !state.revoked && state.memory.is_some() {
+            // A peer may still write here, so these pages can never be reused.
+            log::error!("leaking {} registered bytes whose access could not be revoked", self.len);
+            std::mem::forget(state.memory.take());
+        }
+    }
+}

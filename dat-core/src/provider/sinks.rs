@@ -1,0 +1,180 @@
+//! Where a provider sends its news.
+
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
+
+use super::Request;
+use crate::adapter::AdapterCore;
+use crate::dispatch::Mailbox;
+use crate::endpoint::EndpointCore;
+use crate::listener::ListenerCore;
+use crate::shared_recv::SharedCore;
+use crate::{Address, AsyncKind, DatagramPeer};
+
+/// Runs steps on an object for as long as it exists.
+pub(crate) struct Courier<T> {
+    mailbox: Arc<Mailbox>,
+    target: Weak<T>,
+}
+
+impl<T: Send + Sync + 'static> Courier<T> {
+    pub fn new(adapter: &AdapterCore, target: Weak<T>) -> Self {
+        Self { mailbox: adapter.mailbox.clone(), target }
+    }
+
+    pub fn send(&self, step: impl FnOnce(&Arc<T>) + Send + 'static) {
+        let target = self.target.clone();
+        self.mailbox.step(move || target.upgrade().as_ref().map_or((), step));
+    }
+}
+
+impl<T> Clone for Courier<T> {
+    fn clone(&self) -> Self {
+        Self { mailbox: self.mailbox.clone(), target: self.target.clone() }
+    }
+}
+
+/// The core's side of one adapter.
+#[derive(Clone)]
+pub struct Host {
+    courier: Courier<AdapterCore>,
+    dead_peer_time: Duration,
+}
+
+impl Host {
+    pub(crate) fn new(core: &Arc<AdapterCore>, dead_peer_time: Duration) -> Self {
+        Self { courier: Courier::new(core, Arc::downgrade(core)), dead_peer_time }
+    }
+
+    /// Acts on the news that sinks have queued and on timeouts due at `now`, calling back into the provider as
+    /// needed. Returns when it must be called again if nothing else happens. Hold no lock.
+    pub fn run(&self, now: Instant) -> Option<Instant> {
+        self.courier.target.upgrade()?.run(now)
+    }
+
+    /// The time within which a silent peer must break its connections.
+    pub fn dead_peer_time(&self) -> Duration {
+        self.dead_peer_time
+    }
+
+    /// Reports a change in the subnet or the port that connections may survive.
+    pub fn disturbed(&self, cause: impl Into<String>) {
+        let cause = cause.into();
+        self.courier.send(|core| core.raise_now(AsyncKind::AdapterCatastrophic, core.origin(), cause, Vec::new()));
+    }
+
+    /// Reports that the link is down or the device is gone. Every connection breaks and every waiter wakes.
+    pub fn failed(&self, cause: impl Into<String>) {
+        let cause = cause.into();
+        self.courier.send(|core| core.fail(cause));
+    }
+}
+
+/// Why a connection, or an attempt at one, ended.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum End {
+    /// The listening consumer rejected the request, with this private data.
+    Rejected(Vec<u8>),
+    /// Nobody listens. The core tries again briefly, with a new endpoint, before it tells the consumer.
+    NoListener,
+    /// The request was dropped unanswered, or the requester left before the accept.
+    Refused,
+    /// There is no route, or no reply.
+    Unreachable(String),
+    /// An accept found the requester's address unusable.
+    AcceptFailed(String),
+    /// The peer disconnected, or its process ended.
+    Disconnected,
+    /// The transport failed, or the peer went silent or sent nonsense.
+    Broken(String),
+}
+
+/// Takes the news of one connect or accept, and of the connection that follows. Repeated or late news is ignored.
+#[derive(Clone)]
+pub struct ConnSink {
+    pub(crate) courier: Courier<EndpointCore>,
+    pub(crate) attempt: u64,
+}
+
+impl ConnSink {
+    /// A reliable connection is ready. The active side passes the accept's private data, the passive side none.
+    pub fn established(&self, private_data: &[u8]) {
+        let (attempt, data) = (self.attempt, private_data.to_vec());
+        self.courier.send(move |endpoint| endpoint.on_established(attempt, data, None));
+    }
+
+    /// A datagram endpoint can reach its peer. The private data is as for [`established`](Self::established).
+    pub fn resolved(&self, peer: DatagramPeer, private_data: &[u8]) {
+        let (attempt, data) = (self.attempt, private_data.to_vec());
+        self.courier.send(move |endpoint| endpoint.on_established(attempt, data, Some(peer)));
+    }
+
+    /// The attempt failed, or the connection ended.
+    pub fn ended(&self, end: End) {
+        let attempt = self.attempt;
+        self.courier.send(move |endpoint| endpoint.on_ended(attempt, end));
+    }
+}
+
+/// A connection request as it arrives.
+#[non_exhaustive]
+pub struct Incoming {
+    /// What answers it.
+    pub request: Box<dyn Request>,
+    /// The requester's adapter.
+    pub address: Address,
+    /// The requester's port, if the transport has one.
+    pub port: u64,
+    /// The requester's private data.
+    pub private_data: Vec<u8>,
+    /// Whether it comes from a datagram endpoint.
+    pub datagram: bool,
+}
+
+impl Incoming {
+    /// A request from a reliable endpoint with no port.
+    pub fn new(request: Box<dyn Request>, address: Address, private_data: &[u8]) -> Self {
+        Self { request, address, port: 0, private_data: private_data.to_vec(), datagram: false }
+    }
+}
+
+/// Takes the requests that reach one listener.
+#[derive(Clone)]
+pub struct ListenerSink(pub(crate) Courier<ListenerCore>);
+
+impl ListenerSink {
+    /// Passes on a request. If the listener has gone or its queue is full, the core drops it.
+    pub fn request(&self, incoming: Incoming) {
+        self.0.send(|listener| listener.on_request(incoming));
+    }
+}
+
+/// Takes the async errors of one endpoint or shared receive queue.
+#[derive(Clone)]
+pub struct FaultSink(pub(crate) FaultTarget);
+
+#[derive(Clone)]
+pub(crate) enum FaultTarget {
+    Endpoint { courier: Courier<EndpointCore>, epoch: u64 },
+    Shared(Courier<SharedCore>),
+}
+
+impl FaultSink {
+    /// The device failed the object. An endpoint is disconnected with no connection event, so where the connection's
+    /// fate is known, report [`End::Broken`] first.
+    pub fn broken(&self, cause: impl Into<String>) {
+        let cause = cause.into();
+        match &self.0 {
+            &FaultTarget::Endpoint { ref courier, epoch } => courier.send(move |target| target.on_fault(epoch, cause)),
+            FaultTarget::Shared(courier) => courier.send(|target| target.on_fault(cause)),
+        }
+    }
+
+    /// A shared receive queue fell below its watermark.
+    pub fn low_watermark(&self) {
+        if let FaultTarget::Shared(courier) = &self.0 {
+            courier.send(|target| target.on_low_watermark());
+        }
+    }
+}

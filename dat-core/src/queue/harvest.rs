@@ -1,0 +1,258 @@
+//! Turning the provider's completions into events.
+
+use std::any::Any;
+use std::sync::Arc;
+
+use super::{Health, QueueCore, State};
+use crate::endpoint::{EndpointCore, Side};
+use crate::provider::{self, Completions, Courier, WorkId};
+use crate::{AsyncKind, Error, Event, Result};
+
+/// The provider's completion queue, and the work queues that feed it.
+#[derive(Default)]
+pub(super) struct Sources {
+    provider: Option<Box<dyn provider::Evd>>,
+    provider_capacity: u32,
+    armed: bool,
+    /// Polled, but not yet events. Their slots are still taken, which bounds this.
+    backlog: Completions,
+    places: Vec<Place>,
+    vacant: Vec<usize>,
+    /// The sum of the attached queues' depths.
+    demand: u64,
+    /// Graceful disconnects that need completions harvested with no call from the consumer.
+    draining: usize,
+}
+
+#[derive(Default)]
+struct Place {
+    generation: u16,
+    depth: u32,
+    queue: Option<(Arc<EndpointCore>, Side)>,
+}
+
+impl Sources {
+    pub fn has_provider(&self) -> bool {
+        self.provider.is_some()
+    }
+
+    /// Returns whether the provider had anything.
+    #[inline]
+    fn poll(&mut self) -> bool {
+        let before = self.backlog.0.len();
+        if let Some(provider) = &mut self.provider {
+            provider.poll(&mut self.backlog);
+        }
+        self.backlog.0.len() > before
+    }
+}
+
+struct Doorbell(Courier<QueueCore>);
+
+impl provider::Cno for Doorbell {
+    fn notify(&self) {
+        self.0.send(|queue| {
+            let mut state = queue.state.lock();
+            state.sources.armed = false;
+            queue.harvest_and_announce(&mut state);
+            queue.watch(&mut state);
+        });
+    }
+
+    fn overrun(&self) {
+        self.0.send(|queue| {
+            let cause = "the device overran a completion queue".into();
+            queue.header.adapter.raise_now(AsyncKind::Overflow, queue.header.origin(), cause, Vec::new());
+        });
+    }
+}
+
+impl QueueCore {
+    /// Makes room for a work queue's completions. Returns the base of its ids, and the provider's attachment.
+    pub fn attach(
+        &self,
+        endpoint: &Arc<EndpointCore>,
+        side: Side,
+        depth: u32,
+    ) -> Result<(WorkId, Arc<dyn Any + Send + Sync>)> {
+        let mut state = self.state.lock();
+        if state.health == Health::Freed {
+            return Err(self.header.freed());
+        }
+        if state.sources.vacant.is_empty() && state.sources.places.len() == WorkId::MAX_PLACES {
+            let detail = format!("one event queue serves at most {} work queues", WorkId::MAX_PLACES);
+            return Err(Error::Exhausted { resource: "places in the event queue", detail });
+        }
+        let attachment = self.reserve(&mut state, depth)?.attachment();
+        let sources = &mut state.sources;
+        let index = sources.vacant.pop().unwrap_or_else(|| {
+            sources.places.push(Place::default());
+            sources.places.len() - 1
+        });
+        let place = &mut sources.places[index];
+        *place = Place { generation: place.generation.wrapping_add(1), depth, queue: Some((endpoint.clone(), side)) };
+        let id = WorkId::for_queue(index, place.generation);
+        sources.demand += u64::from(depth);
+        self.watch(&mut state);
+        Ok((id, attachment))
+    }
+
+    /// Grows the provider's queue so that it cannot overrun with `depth` more slots, nor with a full event queue's worth.
+    fn reserve<'a>(&self, state: &'a mut State, depth: u32) -> Result<&'a dyn provider::Evd> {
+        let (adapter, sources) = (&self.header.adapter, &mut state.sources);
+        let wanted = (sources.demand + u64::from(depth)).max(state.capacity as u64).next_power_of_two();
+        let wanted = wanted.min(adapter.limits().max_events.into()) as u32;
+        let provider = match &mut sources.provider {
+            Some(provider) => {
+                if wanted > sources.provider_capacity {
+                    provider.resize(wanted)?;
+                }
+                provider
+            }
+            none => {
+                let doorbell = Arc::new(Doorbell(Courier::new(adapter, self.this.clone())));
+                none.insert(adapter.provider()?.create_evd(wanted, doorbell)?)
+            }
+        };
+        sources.provider_capacity = sources.provider_capacity.max(wanted);
+        Ok(&**provider)
+    }
+
+    pub fn detach(&self, id: WorkId) {
+        let sources = &mut self.state.lock().sources;
+        if let Some(place) = sources.places.get_mut(id.place())
+            && place.queue.take().is_some()
+        {
+            sources.demand -= u64::from(place.depth);
+            sources.vacant.push(id.place());
+        }
+    }
+
+    /// Counts a graceful disconnect in or out.
+    pub fn set_draining(&self, draining: bool) {
+        let mut state = self.state.lock();
+        state.sources.draining = state.sources.draining.saturating_add_signed(if draining { 1 } else { -1 });
+        self.watch(&mut state);
+    }
+
+    /// Harvests for a post that found its work queue full, perhaps of suppressed work that has finished.
+    pub fn reap(&self) {
+        self.harvest_and_announce(&mut self.state.lock());
+    }
+
+    /// Empties the provider's queue into the backlog, since closing an endpoint may purge its entries.
+    pub fn collect(&self) {
+        let sources = &mut self.state.lock().sources;
+        while sources.poll() {}
+    }
+
+    /// Moves all of one work queue into this queue: first what finished, then the rest as flushed. The buffers of the
+    /// rest are leaked unless the provider has `released` them.
+    pub fn flush(&self, endpoint: &Arc<EndpointCore>, side: Side, released: bool) {
+        let mut guard = self.state.lock();
+        let state = &mut *guard;
+        while state.sources.poll() {}
+        let (before, mut lost) = (state.events.len(), Vec::new());
+        let mut deliver = |event: Event| {
+            if state.events.len() < state.capacity { state.events.push_back(event) } else { lost.push(event) }
+        };
+        let mut work = endpoint.work_queue(side).lock();
+        state.sources.backlog.0.retain(|completion| {
+            let ours = work.owns(completion.id);
+            if ours {
+                work.retire(endpoint, completion, &mut deliver);
+            }
+            !ours
+        });
+        work.flush(endpoint, released, &mut deliver);
+        drop(work);
+        if state.events.len() > before {
+            self.announce(state);
+        }
+        if !lost.is_empty() {
+            self.overflowed(state, lost.len(), lost);
+        }
+        self.watch(state);
+    }
+
+    /// Queues completions as events while there is room, and returns whether it queued any.
+    #[inline]
+    pub(super) fn harvest(&self, state: &mut State) -> bool {
+        let before = state.events.len();
+        // Suppressed work makes no event, so a poll that found only that does not show that the provider is empty.
+        while state.events.len() == before && !state.is_full() {
+            if state.sources.backlog.0.is_empty() && !state.sources.poll() {
+                return false;
+            }
+            Self::retire_backlog(state);
+        }
+        state.events.len() > before
+    }
+
+    fn retire_backlog(state: &mut State) {
+        let State { events, capacity, sources: Sources { backlog: Completions(backlog), places, .. }, .. } = state;
+        while events.len() < *capacity
+            && let Some(first) = backlog.front().map(|completion| completion.id)
+        {
+            let Some((endpoint, side)) = places.get(first.place()).and_then(|place| place.queue.as_ref()) else {
+                backlog.pop_front();
+                continue;
+            };
+            let mut work = endpoint.work_queue(*side).lock();
+            let ours = work.owns(first);
+            while events.len() < *capacity
+                && let Some(completion) = backlog.front().filter(|completion| completion.id.queue() == first.queue())
+            {
+                if ours {
+                    work.retire(endpoint, completion, &mut |event| events.push_back(event));
+                }
+                backlog.pop_front();
+            }
+        }
+    }
+
+    fn harvest_and_announce(&self, state: &mut State) {
+        let mut any = false;
+        while self.harvest(state) {
+            any = true;
+        }
+        if any {
+            self.announce(state);
+        }
+    }
+
+    /// Keeps the provider's queue armed exactly while someone who is not polling needs its completions.
+    #[inline]
+    pub(super) fn watch(&self, state: &mut State) {
+        if state.sources.armed != Self::is_watched(state) {
+            self.rearm(state);
+        }
+    }
+
+    #[inline]
+    fn is_watched(state: &State) -> bool {
+        let listening = match &state.waiter {
+            Some(waiter) => waiter.asleep && state.events.len() < waiter.threshold,
+            None => state.notifier.is_some() && !state.disabled,
+        };
+        // A full queue is watched again when an event leaves it.
+        (listening || !state.tasks.is_empty() || state.sources.draining > 0) && !state.is_full()
+    }
+
+    #[cold]
+    fn rearm(&self, state: &mut State) {
+        let watched = Self::is_watched(state);
+        let Some(provider) = &mut state.sources.provider else { return };
+        match (std::mem::replace(&mut state.sources.armed, watched), watched) {
+            (false, true) => {
+                provider.arm();
+                // Arming covers only later completions. One that landed just before it would never be announced.
+                self.harvest_and_announce(state);
+                // If that filled the queue, it must be seen as unarmed when there is room again.
+                self.watch(state);
+            }
+            (true, false) => provider.disarm(),
+            _ => {}
+        }
+    }
+}

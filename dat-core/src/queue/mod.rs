@@ -1,0 +1,339 @@
+//! Event queues: their settings, and how events get in.
+//!
+//! Locks nest in this order: an endpoint's control, an event queue, a work queue, then the provider's own. Events are
+//! dropped outside them all, since dropping a request calls the provider and may end an endpoint.
+
+mod harvest;
+mod wait;
+
+use std::collections::VecDeque;
+use std::sync::{Arc, Weak};
+use std::task::Waker;
+
+use harvest::Sources;
+
+use crate::adapter::AdapterCore;
+use crate::error::one_to;
+use crate::notifier::NotifierCore;
+use crate::object::{Handle, Header, Hold, Object, identity};
+use crate::sync::{Condvar, Mutex};
+use crate::{Adapter, AsyncError, AsyncKind, Counters, Error, Event, Limits, Notifier, ObjectKind, Result, Streams};
+
+/// A bounded queue of [`Event`]s, first in, first out.
+///
+/// A completion waits in the transport until there is room for it. Any other event that finds the queue full, and any
+/// completion that a disconnect moves into a full queue, goes to the async queue inside an [`AsyncKind::Overflow`]. So
+/// give a queue room for all the work that its endpoints can have posted, and their connection events.
+#[derive(Clone)]
+#[doc(alias = "EVD")]
+pub struct EventQueue(pub(crate) Handle<QueueCore>);
+identity!(EventQueue);
+
+/// An event queue's settings and contents at one moment.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct QueueStatus {
+    /// The events that it can hold.
+    pub capacity: u32,
+    /// The events that it holds, not counting completions that are still in the transport.
+    pub queued: u32,
+    /// Whether it triggers its notifier.
+    pub enabled: bool,
+    /// Whether it can be waited on.
+    pub waitable: bool,
+    /// Its notifier.
+    pub notifier: Option<Notifier>,
+}
+
+pub(crate) struct QueueCore {
+    pub header: Header,
+    this: Weak<Self>,
+    streams: Streams,
+    state: Mutex<State>,
+    changed: Condvar,
+}
+
+#[derive(Default)]
+struct State {
+    events: VecDeque<Event>,
+    capacity: usize,
+    health: Health,
+    unwaitable: bool,
+    disabled: bool,
+    waiter: Option<Waiter>,
+    tasks: Vec<Waker>,
+    notifier: Option<Hold<NotifierCore>>,
+    /// Whether the last yield ran another thread. If that is the peer, spinning only keeps it from answering.
+    shares_core: bool,
+    sources: Sources,
+    counters: Counters,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+enum Health {
+    #[default]
+    Sound,
+    Catastrophic,
+    Freed,
+}
+
+struct Waiter {
+    threshold: usize,
+    asleep: bool,
+    /// Why it must leave. This is kept here so that a cause which is gone again by the time it wakes still counts.
+    dismissed: Option<Error>,
+}
+
+impl Adapter {
+    /// Makes a queue for `capacity` events of any kind but async errors.
+    pub fn create_queue(&self, capacity: u32) -> Result<EventQueue> {
+        self.create_queue_for(Streams::all() - Streams::ASYNC, capacity)
+    }
+
+    /// Makes a queue that takes only some kinds of event.
+    pub fn create_queue_for(&self, streams: Streams, capacity: u32) -> Result<EventQueue> {
+        check_capacity(capacity, self.0.limits())?;
+        if streams.is_empty() {
+            return Err(Error::invalid("streams", "a queue must take at least one kind of event"));
+        }
+        Handle::adopt(QueueCore::new(&self.0, streams, capacity)).map(EventQueue)
+    }
+}
+
+fn check_capacity(capacity: u32, limits: &Limits) -> Result<()> {
+    one_to("the queue's capacity", capacity, limits.max_events)
+}
+
+impl EventQueue {
+    /// An async queue belongs to no adapter's list, because several adapters may share it.
+    pub(crate) fn for_async_errors(adapter: &Arc<AdapterCore>, capacity: u32) -> Result<Self> {
+        check_capacity(capacity, &Limits::default())?;
+        Ok(Self(Handle::new(QueueCore::new(adapter, Streams::ASYNC, capacity))))
+    }
+
+    /// The kinds of event that it takes.
+    pub fn streams(&self) -> Streams {
+        self.0.streams
+    }
+
+    /// Its settings and contents.
+    pub fn status(&self) -> Result<QueueStatus> {
+        self.change(|state| {
+            Ok(QueueStatus {
+                capacity: state.capacity as u32,
+                queued: state.events.len() as u32,
+                enabled: !state.disabled,
+                waitable: !state.unwaitable,
+                notifier: state.notifier.as_ref().map(|notifier| Notifier(notifier.handle())),
+            })
+        })
+    }
+
+    /// Its totals.
+    pub fn counters(&self) -> Counters {
+        self.0.counters()
+    }
+
+    /// Queues an [`Event::Software`].
+    pub fn post(&self, value: u64) -> Result<()> {
+        self.0.require(Streams::SOFTWARE)?;
+        self.0.header.adapter.settled(self.0.post(Event::Software(value)))
+    }
+
+    /// Changes the capacity, to no less than is queued, and keeps the events.
+    pub fn resize(&self, capacity: u32) -> Result<()> {
+        check_capacity(capacity, self.0.header.adapter.limits())?;
+        self.change(|state| {
+            if state.waiter.is_some() {
+                return Err(Error::HasWaiter);
+            }
+            if (capacity as usize) < state.events.len() {
+                return Err(Error::InUse(ObjectKind::EventQueue));
+            }
+            state.capacity = capacity as usize;
+            self.0.watch(state);
+            Ok(())
+        })
+    }
+
+    /// Attaches it to a notifier, or to none. Events that are queued already do not trigger it.
+    pub fn set_notifier(&self, notifier: Option<&Notifier>) -> Result<()> {
+        let mut hold = notifier.map(|notifier| notifier.0.hold()).transpose()?;
+        hold.iter().try_for_each(|notifier| notifier.header.check_adapter(&self.0.header.adapter))?;
+        self.change(|state| {
+            hold.iter().for_each(|new| new.attach());
+            std::mem::swap(&mut state.notifier, &mut hold);
+            hold.iter().for_each(|old| old.detach(false));
+            self.0.watch(state);
+            Ok(())
+        })
+    }
+
+    /// Sets whether new events trigger its notifier, as they do at first.
+    pub fn set_enabled(&self, enabled: bool) -> Result<()> {
+        self.change(|state| {
+            state.disabled = !enabled;
+            self.0.watch(state);
+            Ok(())
+        })
+    }
+
+    /// Sets whether it can be waited on. Making it unwaitable wakes its waiter with [`Error::Unwaitable`]; posting and
+    /// [`try_next`](Self::try_next) go on.
+    pub fn set_waitable(&self, waitable: bool) -> Result<()> {
+        self.change(|state| {
+            state.unwaitable = !waitable;
+            if !waitable {
+                self.0.dismiss(state, Error::Unwaitable);
+            }
+            Ok(())
+        })
+    }
+
+    /// Ends it now, with its events, unless an endpoint, a listener or (for an async queue) an adapter uses it.
+    pub fn free(&self) -> Result<()> {
+        self.0.free()
+    }
+
+    fn change<T>(&self, change: impl FnOnce(&mut State) -> Result<T>) -> Result<T> {
+        let mut state = self.0.state.lock();
+        let result = if state.health == Health::Freed { Err(self.0.header.freed()) } else { change(&mut state) };
+        drop(state);
+        self.0.header.adapter.settled(result)
+    }
+
+    /// Takes a hold for an object of `adapter` that will post events of this kind.
+    pub(crate) fn hold_for(&self, streams: Streams, adapter: &Arc<AdapterCore>) -> Result<Hold<QueueCore>> {
+        self.0.header.check_adapter(adapter)?;
+        self.0.require(streams)?;
+        self.0.hold()
+    }
+}
+
+impl QueueCore {
+    fn new(adapter: &Arc<AdapterCore>, streams: Streams, capacity: u32) -> Arc<Self> {
+        Arc::new_cyclic(|this| Self {
+            header: Header::new(ObjectKind::EventQueue, adapter),
+            this: this.clone(),
+            streams,
+            state: Mutex::new(State { capacity: capacity as usize, ..State::default() }),
+            changed: Condvar::new(),
+        })
+    }
+
+    fn require(&self, streams: Streams) -> Result<()> {
+        if self.streams.contains(streams) { Ok(()) } else { Err(Error::NeedsQueue(streams)) }
+    }
+
+    /// Queues the event that `make` gives, or fails without calling it. A full queue is not reported.
+    pub fn post_with(&self, make: impl FnOnce() -> Event) -> Result<()> {
+        let mut state = self.state.lock();
+        if state.health == Health::Freed {
+            return Err(self.header.freed());
+        }
+        if state.is_full() {
+            return Err(Error::EventQueueFull { capacity: state.capacity as u32 });
+        }
+        state.events.push_back(make());
+        self.announce(&mut state);
+        Ok(())
+    }
+
+    /// Queues an event, or reports its overflow.
+    pub fn post(&self, event: Event) -> Result<()> {
+        let mut event = Some(event);
+        let result = self.post_with(|| event.take().expect("`post_with` calls this at most once"));
+        if let Err(Error::EventQueueFull { .. }) = result {
+            // A request is refused at once, so that its requester does not wait for someone to read the report.
+            let lost = event.filter(|event| !matches!(event, Event::Request(_)));
+            self.overflowed(&mut self.state.lock(), 1, lost.into_iter().collect());
+        }
+        result
+    }
+
+    fn overflowed(&self, state: &mut State, count: usize, lost: Vec<Event>) {
+        state.counters.overflows += count as u64;
+        let cause = format!("an event queue was full at {} events, and turned away {count}", state.capacity);
+        self.header.adapter.raise(AsyncKind::Overflow, self.header.origin(), cause, lost);
+    }
+
+    pub fn post_async(&self, error: AsyncError) {
+        let mut state = self.state.lock();
+        if state.health == Health::Sound {
+            if state.is_full() {
+                log::error!("the async queue overflowed at {} events, and is now unusable", state.capacity);
+                state.counters.overflows += 1;
+                state.health = Health::Catastrophic;
+                self.dismiss(&mut state, Error::Catastrophic);
+            } else {
+                state.events.push_back(Event::Async(error));
+            }
+            self.announce(&mut state);
+        }
+        drop(state);
+        // The reporting adapter may only share this queue, and so would not run what its owner's mailbox now holds.
+        self.header.adapter.dispatch();
+    }
+
+    /// Tells whoever is listening that events were queued.
+    #[inline]
+    fn announce(&self, state: &mut State) {
+        match (&state.waiter, &state.notifier) {
+            (Some(waiter), _) if waiter.asleep && state.events.len() >= waiter.threshold => {
+                self.changed.notify_one();
+            }
+            (None, Some(notifier)) if !state.disabled => notifier.trigger(&self.this),
+            _ => {}
+        }
+        if !state.tasks.is_empty() {
+            self.wake_tasks(state);
+        }
+    }
+
+    fn wake_tasks(&self, state: &mut State) {
+        for task in state.tasks.drain(..) {
+            self.header.adapter.mailbox.callback(|| task.wake());
+        }
+    }
+
+    fn dismiss(&self, state: &mut State, why: Error) {
+        if let Some(waiter) = &mut state.waiter {
+            waiter.dismissed = Some(why);
+            self.changed.notify_one();
+        }
+        self.wake_tasks(state);
+    }
+}
+
+impl State {
+    #[inline]
+    fn is_full(&self) -> bool {
+        self.events.len() >= self.capacity
+    }
+}
+
+impl Object for QueueCore {
+    fn header(&self) -> &Header {
+        &self.header
+    }
+
+    fn destroy(&self) -> Result<()> {
+        let mut state = self.state.lock();
+        state.health = Health::Freed;
+        self.dismiss(&mut state, self.header.freed());
+        let contents = (std::mem::take(&mut state.events), std::mem::take(&mut state.sources));
+        let notifier = state.notifier.take();
+        drop(state);
+        drop(contents);
+        notifier.inspect(|notifier| notifier.detach(true));
+        Ok(())
+    }
+
+    fn counters(&self) -> Counters {
+        self.state.lock().counters.clone()
+    }
+
+    fn adapter_failed(&self, cause: &str) {
+        self.dismiss(&mut self.state.lock(), Error::AdapterFailed(cause.into()));
+    }
+}

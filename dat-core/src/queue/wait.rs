@@ -1,0 +1,171 @@
+//! How events get out. The waiter does the work: it polls, spins, yields, arms, polls again, and only then sleeps.
+
+use std::task::{Context, Poll};
+use std::time::{Duration, Instant};
+
+use super::{EventQueue, Health, QueueCore, State, Waiter};
+use crate::error::one_to;
+use crate::sync::{self, MutexGuard};
+use crate::{Error, Event, Result};
+
+/// Longer than a small message's round trip between cores, so that a ping-pong makes no system call.
+const SPIN: Duration = Duration::from_micros(10);
+/// Longer than a sleeping peer takes to wake and answer, so that two waiters find their way back to spinning.
+const YIELD: Duration = Duration::from_micros(100);
+/// A yield that takes this long has run another thread.
+const CONTENDED_YIELD: Duration = Duration::from_nanos(1500);
+
+impl EventQueue {
+    /// Removes the oldest event, if there is one. It never blocks.
+    #[inline]
+    pub fn try_next(&self) -> Result<Option<Event>> {
+        let mut state = self.0.state.lock();
+        let result = self.0.check_readable(&state).map(|()| self.0.dequeue(&mut state));
+        drop(state);
+        self.0.header.adapter.settled(result)
+    }
+
+    /// Removes the oldest event, waiting for one if need be. With no `timeout` it waits without limit.
+    ///
+    /// One thread may wait at a time; others get [`Error::HasWaiter`] meanwhile.
+    #[inline]
+    pub fn wait(&self, timeout: Option<Duration>) -> Result<Event> {
+        self.wait_for(1, timeout).map(|(event, _)| event)
+    }
+
+    /// Waits until `threshold` events are queued. Removes the oldest, and says how many remain.
+    pub fn wait_for(&self, threshold: u32, timeout: Option<Duration>) -> Result<(Event, u32)> {
+        let result = self.0.wait(threshold as usize, timeout);
+        self.0.header.adapter.settled(result)
+    }
+
+    /// Removes the oldest event, or has the task woken when there may be one. It works under any executor, and takes
+    /// nothing from the queue unless it returns it.
+    pub fn poll_next(&self, context: &mut Context<'_>) -> Poll<Result<Event>> {
+        let result = self.0.poll_next(context);
+        self.0.header.adapter.settled(result).transpose().map_or(Poll::Pending, Poll::Ready)
+    }
+}
+
+impl QueueCore {
+    #[inline]
+    fn check_readable(&self, state: &State) -> Result<()> {
+        match state.health {
+            Health::Sound if state.waiter.is_none() => Ok(()),
+            Health::Sound => Err(Error::HasWaiter),
+            Health::Catastrophic => Err(Error::Catastrophic),
+            Health::Freed => Err(self.header.freed()),
+        }
+    }
+
+    #[inline]
+    fn check_waitable(&self, state: &State) -> Result<()> {
+        self.check_readable(state)?;
+        if state.unwaitable { Err(Error::Unwaitable) } else { Ok(()) }
+    }
+
+    #[inline]
+    fn dequeue(&self, state: &mut State) -> Option<Event> {
+        let harvested = state.events.is_empty() && self.harvest(state);
+        if harvested && state.events.len() > 1 {
+            self.announce(state);
+        }
+        self.pop(state)
+    }
+
+    #[inline]
+    fn pop(&self, state: &mut State) -> Option<Event> {
+        let event = state.events.pop_front()?;
+        state.counters.events += 1;
+        self.watch(state);
+        Some(event)
+    }
+
+    fn poll_next(&self, context: &mut Context<'_>) -> Result<Option<Event>> {
+        // Cloning a waker runs the executor's code, which must not happen under the lock.
+        let mut waker = Some(context.waker().clone());
+        let mut state = self.state.lock();
+        self.check_waitable(&state)?;
+        if let Some(event) = self.dequeue(&mut state) {
+            return Ok(Some(event));
+        }
+        if !state.tasks.iter().any(|task| task.will_wake(context.waker())) {
+            state.tasks.extend(waker.take());
+        }
+        self.watch(&mut state);
+        Ok(self.pop(&mut state))
+    }
+
+    #[inline]
+    fn gather(&self, state: &mut State, threshold: usize) -> bool {
+        while state.events.len() < threshold && self.harvest(state) {}
+        state.events.len() >= threshold
+    }
+
+    fn wait(&self, threshold: usize, timeout: Option<Duration>) -> Result<(Event, u32)> {
+        let mut state = self.state.lock();
+        self.check_waitable(&state)?;
+        one_to("the threshold", threshold as u64, state.capacity as u64)?;
+        if !self.gather(&mut state, threshold) {
+            if timeout == Some(Duration::ZERO) {
+                return Err(Error::TimedOut);
+            }
+            state.waiter = Some(Waiter { threshold, asleep: false, dismissed: None });
+            state = self.block(state, threshold, timeout);
+            let dismissed = state.waiter.take().and_then(|waiter| waiter.dismissed);
+            // The events of a failed adapter say more than the failure does, so they come first.
+            let served = state.events.len() >= threshold && matches!(dismissed, None | Some(Error::AdapterFailed(_)));
+            if !served {
+                self.watch(&mut state);
+                return Err(dismissed.unwrap_or(Error::TimedOut));
+            }
+        }
+        let event = self.pop(&mut state).ok_or(Error::TimedOut)?;
+        Ok((event, state.events.len() as u32))
+    }
+
+    /// Returns when the threshold is met, the waiter is dismissed, or the time is up.
+    fn block<'a>(
+        &'a self,
+        mut state: MutexGuard<'a, State>,
+        threshold: usize,
+        timeout: Option<Duration>,
+    ) -> MutexGuard<'a, State> {
+        let mailbox = &self.header.adapter.mailbox;
+        let start = Instant::now();
+        let deadline = timeout.and_then(|timeout| start.checked_add(timeout));
+        let polls = sync::SPINS && state.sources.has_provider();
+        loop {
+            let now = Instant::now();
+            let dismissed = state.waiter.as_ref().is_none_or(|waiter| waiter.dismissed.is_some());
+            if self.gather(&mut state, threshold) || dismissed || deadline.is_some_and(|deadline| now >= deadline) {
+                return state;
+            }
+            if polls && now - start < YIELD {
+                let spin = now - start < SPIN && !state.shares_core;
+                drop(state);
+                mailbox.dispatch();
+                let contended = (!spin).then(yield_ran_another_thread);
+                state = self.state.lock();
+                state.shares_core = contended.unwrap_or(state.shares_core);
+                continue;
+            }
+            state.waiter.iter_mut().for_each(|waiter| waiter.asleep = true);
+            self.watch(&mut state);
+            if mailbox.is_unattended() {
+                drop(state);
+                mailbox.dispatch();
+                state = self.state.lock();
+            } else if state.events.len() < threshold {
+                state.counters.sleeps += 1;
+                state = sync::sleep(&self.changed, state, deadline);
+            }
+        }
+    }
+}
+
+fn yield_ran_another_thread() -> bool {
+    let start = Instant::now();
+    std::thread::yield_now();
+    start.elapsed() >= CONTENDED_YIELD
+}
