@@ -1,1 +1,48 @@
-//! The data path of the DAT providers that run on libibverbs.
+//! The data path of the DAT providers that run on libibverbs. Each of them adds only a connection manager.
+//!
+//! | A provider | With |
+//! |---|---|
+//! | Opens a port | [`Device::open`], [`DataPath::new`] |
+//! | Implements listening and connecting | [`Manager`], [`Connector`], and a [`QueuePair`] for each endpoint |
+//! | Lends its thread | [`DataPath::register`], [`DataPath::serve`] |
+//! | Gets the [`Ia`](dat_core::provider::Ia) for the core | [`DataPath::into_ia`] |
+//! | May send its own messages over the fabric | [`Mailbox`] |
+//!
+//! libibverbs is loaded when the first device is opened, and is never linked.
+
+mod adapter;
+mod data_path;
+mod device;
+mod endpoint;
+mod error;
+mod evd;
+mod events;
+mod library;
+mod liveness;
+mod mailbox;
+mod port;
+mod queue_pair;
+mod raw;
+mod srq;
+mod tunables;
+mod window;
+mod zone;
+
+pub use adapter::{Connector, Manager};
+pub use data_path::DataPath;
+pub use device::{Device, close_orphan, device_name_of, device_ports};
+pub use error::denied_device_node;
+pub use mailbox::{Letter, Mailbox};
+pub use port::{Gid, GidEntry, GidKind, Mtu, Port, Route};
+pub use queue_pair::{Peer, QueuePair, ReadDepths};
+pub use tunables::Tunables;
+
+/// The ids of work requests that the core did not make. The core's own have the top bit clear.
+mod work_id {
+    /// Marks a shared receive; the rest of the id is its slot.
+    pub const SHARED: u64 = 1 << 63;
+    /// A liveness probe.
+    pub const PROBE: u64 = u64::MAX;
+    /// An unsignalled invalidation, whose failure shows in the bind that follows it.
+    pub const UNBIND: u64 = u64::MAX - 1;
+}

@@ -1,0 +1,131 @@
+//! Joins the data path and a connection manager into an adapter.
+
+use std::sync::Arc;
+
+use dat_core::provider::{Cno, ConnSink, Ep, EpConfig, Evd, Ia, Listener, ListenerSink, Request, Zone};
+use dat_core::{Abilities, Address, Attributes, Result};
+use ibverbs_sys::{IBV_ATOMIC_NONE, IBV_DEVICE_MEM_WINDOW_TYPE_2A, IBV_DEVICE_MEM_WINDOW_TYPE_2B};
+
+use crate::data_path::DataPath;
+use crate::device::Device;
+use crate::endpoint::Endpoint;
+use crate::evd::CompletionQueue;
+use crate::queue_pair::{QueuePair, SPARE_REQUESTS};
+use crate::zone::ProtectionZone;
+
+/// A provider's connection manager, for one adapter.
+pub trait Manager: Send + Sync + 'static {
+    /// Makes the connecting half of a new endpoint.
+    fn connector(&self, queue_pair: Arc<QueuePair>) -> Result<Arc<dyn Connector>>;
+
+    /// As [`Ia::listen`].
+    fn listen(&self, qualifier: u64, sink: ListenerSink) -> Result<Box<dyn Listener>>;
+
+    /// Makes the thread call [`DataPath::serve`] again soon.
+    fn wake(&self);
+
+    /// As [`Ia::close`].
+    fn close(&self);
+}
+
+/// The connecting half of one endpoint. The data path reports a failed queue pair to the sink by itself.
+pub trait Connector: Send + Sync {
+    /// As [`Ep::connect`].
+    fn connect(&self, address: Address, qualifier: u64, private_data: &[u8], sink: ConnSink) -> Result<()>;
+
+    /// As [`Ep::accept`].
+    fn accept(&self, request: Box<dyn Request>, private_data: &[u8], sink: ConnSink);
+
+    /// Data has arrived before the requester's confirmation, and the connection has been reported as established.
+    fn confirm(&self);
+
+    /// As [`Ep::disconnect`]. The queue pair is in the error state already.
+    fn disconnect(&self);
+}
+
+impl Device {
+    pub(crate) fn has_windows(&self) -> bool {
+        let type_2 = IBV_DEVICE_MEM_WINDOW_TYPE_2A | IBV_DEVICE_MEM_WINDOW_TYPE_2B;
+        self.limits.device_cap_flags & type_2 != 0 && self.limits.max_mw > 0
+    }
+
+    /// What the device can do. The provider adds [`Abilities::DATAGRAMS`] and its limits on private data.
+    pub fn attributes(&self, provider: &str, address: Address) -> Attributes {
+        let device = &self.limits;
+        let count = |limit: i32| limit.max(0) as u32;
+        let mut attributes = Attributes::new(provider, address);
+        attributes.device = self.name().into();
+        attributes.vendor = if self.is_soft_roce() { "Soft-RoCE".into() } else { format!("{:#08x}", device.vendor_id) };
+        attributes.hardware_version = device.hw_ver;
+
+        attributes.abilities = Abilities::IMMEDIATE | Abilities::CROSS_PROCESS;
+        attributes.abilities.set(Abilities::ATOMICS, device.atomic_cap != IBV_ATOMIC_NONE);
+        attributes.abilities.set(Abilities::SHARED_RECEIVES, device.max_srq > 0);
+        attributes.abilities.set(Abilities::WINDOWS, self.has_windows());
+
+        let limits = &mut attributes.limits;
+        limits.max_endpoints = count(device.max_qp);
+        limits.max_events = count(device.max_cqe);
+        // A queue whose completions would not fit the largest completion queue could overrun it.
+        let depth = count(device.max_qp_wr.min(device.max_cqe)).saturating_sub(SPARE_REQUESTS);
+        limits.max_depth = depth.min(self.tunables().max_depth);
+        limits.max_shared_depth = count(device.max_srq_wr.min(device.max_cqe));
+        limits.max_segments = count(device.max_sge);
+        limits.max_message = self.port().max_message;
+        limits.mtu = self.port().mtu.bytes();
+        limits.max_region = device.max_mr_size;
+        limits.max_reads_in = self.max_reads().incoming.into();
+        limits.max_reads_out = self.max_reads().outgoing.into();
+        attributes
+    }
+}
+
+impl DataPath {
+    /// Makes the adapter that the core uses. `attributes` start from [`Device::attributes`].
+    pub fn into_ia(self: Arc<Self>, attributes: Attributes, manager: impl Manager) -> Box<dyn Ia> {
+        Box::new(Adapter { path: self, attributes, manager })
+    }
+}
+
+struct Adapter<M> {
+    path: Arc<DataPath>,
+    attributes: Attributes,
+    manager: M,
+}
+
+// SAFETY: the device checks keys, ranges and rights, and stops using a region when it is deregistered. It uses a posted
+// segment only until the completion, or until `Endpoint::close` resets the queue pair.
+unsafe impl<M: Manager> Ia for Adapter<M> {
+    fn attributes(&self) -> Attributes {
+        self.attributes.clone()
+    }
+
+    fn create_zone(&self) -> Result<Arc<dyn Zone>> {
+        Ok(Arc::new(ProtectionZone::new(&self.path)?))
+    }
+
+    fn create_evd(&self, capacity: u32, cno: Arc<dyn Cno>) -> Result<Box<dyn Evd>> {
+        Ok(Box::new(CompletionQueue::new(&self.path, capacity, cno)?))
+    }
+
+    fn create_ep(&self, config: EpConfig<'_>) -> Result<Arc<dyn Ep>> {
+        let queue_pair = QueuePair::new(&self.path, config)?;
+        let connector = self.manager.connector(queue_pair.clone())?;
+        if self.path.start_ticking() {
+            self.manager.wake();
+        }
+        Ok(Arc::new(Endpoint::new(queue_pair, connector)))
+    }
+
+    fn listen(&self, qualifier: u64, sink: ListenerSink) -> Result<Box<dyn Listener>> {
+        self.manager.listen(qualifier, sink)
+    }
+
+    fn wake(&self) {
+        self.manager.wake();
+    }
+
+    fn close(&self) {
+        self.manager.close();
+    }
+}

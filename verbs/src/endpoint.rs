@@ -1,0 +1,181 @@
+//! An endpoint, as the core sees it: posts go to the device, and the rest to the connection manager.
+
+use std::ffi::c_int;
+use std::sync::Arc;
+
+use dat_core::provider::{Bind, ConnSink, Ep, Request, Segment, Window, WorkId, downcast};
+use dat_core::{Address, DatagramPeer, Error, PostFlags, RemoteMemory, Result, Work};
+use ibverbs_sys::ibv_wr_opcode::*;
+use ibverbs_sys::{ibv_send_flags, ibv_send_wr};
+
+use crate::adapter::Connector;
+use crate::error::check;
+use crate::queue_pair::QueuePair;
+use crate::raw::{Poster, QUEUE_KEY};
+use crate::window::MemoryWindow;
+
+pub(crate) struct Endpoint {
+    /// Valid because `queue_pair` is held.
+    poster: Poster,
+    max_inline: u64,
+    queue_pair: Arc<QueuePair>,
+    connector: Arc<dyn Connector>,
+}
+
+/// The result of a post that returned `code`, to a queue of that depth.
+#[inline]
+pub(crate) fn posted(code: c_int, depth: impl FnOnce() -> u32) -> Result<()> {
+    #[cold]
+    fn refusal(code: c_int, depth: u32) -> Result<()> {
+        check(code).map_err(|cause| match cause.raw_os_error() {
+            Some(libc::ENOMEM) => Error::QueueFull { depth },
+            _ => Error::os("posting work", cause),
+        })
+    }
+    if code == 0 { Ok(()) } else { refusal(code, depth()) }
+}
+
+#[inline]
+fn send_flags(flags: PostFlags) -> u32 {
+    let flag = |ours, theirs: ibv_send_flags| if flags.contains(ours) { theirs.0 } else { 0 };
+    ibv_send_flags::IBV_SEND_SIGNALED.0
+        | flag(PostFlags::SOLICITED, ibv_send_flags::IBV_SEND_SOLICITED)
+        | flag(PostFlags::FENCE, ibv_send_flags::IBV_SEND_FENCE)
+}
+
+#[inline]
+fn aim(request: &mut ibv_send_wr, target: &RemoteMemory) {
+    request.wr.rdma.remote_addr = target.address;
+    request.wr.rdma.rkey = target.key;
+}
+
+#[inline]
+fn aim_atomic(request: &mut ibv_send_wr, target: &RemoteMemory, compare_or_add: u64, swap: u64) {
+    request.wr.atomic.remote_addr = target.address;
+    request.wr.atomic.rkey = target.key;
+    request.wr.atomic.compare_add = compare_or_add;
+    request.wr.atomic.swap = swap;
+}
+
+impl Endpoint {
+    pub fn new(queue_pair: Arc<QueuePair>, connector: Arc<dyn Connector>) -> Self {
+        Self { poster: queue_pair.qp.copy_poster(), max_inline: queue_pair.max_inline.into(), queue_pair, connector }
+    }
+
+    /// A datagram endpoint's sinks each stand for one look-up, so its failures go to the async queue instead.
+    fn remember(&self, sink: &ConnSink) {
+        if !self.queue_pair.is_datagram() {
+            self.queue_pair.sink.get_or_init(|| sink.clone());
+        }
+    }
+
+    #[inline]
+    fn fits_inline(&self, segments: &[Segment]) -> bool {
+        let len = match segments {
+            [only] => only.len.into(),
+            _ => scattered_len(segments),
+        };
+        len.wrapping_sub(1) < self.max_inline
+    }
+
+    #[inline(never)]
+    fn aim_datagram(&self, request: &mut ibv_send_wr, peer: &DatagramPeer) -> Result<()> {
+        request.wr.ud.ah = self.queue_pair.peers.handle(peer.route)?;
+        request.wr.ud.remote_qpn = peer.queue_pair;
+        request.wr.ud.remote_qkey = QUEUE_KEY;
+        Ok(())
+    }
+}
+
+/// Kept apart, so that the loop's set-up is not paid by posts of one segment.
+#[inline(never)]
+fn scattered_len(segments: &[Segment]) -> u64 {
+    Segment::total(segments)
+}
+
+impl Ep for Endpoint {
+    fn connect(&self, address: Address, qualifier: u64, private_data: &[u8], sink: ConnSink) -> Result<()> {
+        // A call that fails leaves the endpoint unused, so its sink must not be kept.
+        self.connector.connect(address, qualifier, private_data, sink.clone())?;
+        self.remember(&sink);
+        Ok(())
+    }
+
+    fn accept(&self, request: Box<dyn Request>, private_data: &[u8], sink: ConnSink) {
+        self.remember(&sink);
+        self.queue_pair.acceptor.get_or_init(|| Arc::downgrade(&self.connector));
+        self.connector.accept(request, private_data, sink);
+    }
+
+    fn confirm(&self) {
+        self.connector.confirm();
+    }
+
+    unsafe fn post(&self, id: WorkId, work: &Work, segments: &[Segment], flags: PostFlags) -> Result<()> {
+        let mut request = ibv_send_wr {
+            wr_id: id.0,
+            sg_list: segments.as_ptr().cast_mut().cast(),
+            num_sge: segments.len() as c_int,
+            send_flags: send_flags(flags),
+            ..Default::default()
+        };
+        let sends_data;
+        (request.opcode, sends_data) = match work {
+            Work::Send => (IBV_WR_SEND, true),
+            Work::SendWithInvalidate(key) => {
+                request.__bindgen_anon_1.invalidate_rkey = *key;
+                (IBV_WR_SEND_WITH_INV, true)
+            }
+            Work::SendTo(peer) => {
+                self.aim_datagram(&mut request, peer)?;
+                (IBV_WR_SEND, true)
+            }
+            Work::Write(target) => {
+                aim(&mut request, target);
+                (IBV_WR_RDMA_WRITE, true)
+            }
+            Work::WriteWithImmediate(target, value) => {
+                aim(&mut request, target);
+                // Not in network order: the original uDAPL sends it as it lies in memory.
+                request.__bindgen_anon_1.imm_data = *value;
+                (IBV_WR_RDMA_WRITE_WITH_IMM, true)
+            }
+            Work::Read(source) => {
+                aim(&mut request, source);
+                (IBV_WR_RDMA_READ, false)
+            }
+            Work::FetchAdd(word, addend) => {
+                aim_atomic(&mut request, word, *addend, 0);
+                (IBV_WR_ATOMIC_FETCH_AND_ADD, false)
+            }
+            Work::CompareSwap { at, expected, new } => {
+                aim_atomic(&mut request, at, *expected, *new);
+                (IBV_WR_ATOMIC_CMP_AND_SWP, false)
+            }
+            _ => return Err(Error::Unsupported("this operation")),
+        };
+        if sends_data && self.fits_inline(segments) {
+            request.send_flags |= ibv_send_flags::IBV_SEND_INLINE.0;
+        }
+        // SAFETY: the queue pair is held, its zone holds any address handle, and the caller vouches for the segments.
+        posted(unsafe { self.poster.send(&mut request) }, || self.queue_pair.shape.max_requests)
+    }
+
+    unsafe fn post_recv(&self, id: WorkId, segments: &[Segment]) -> Result<()> {
+        // SAFETY: the queue pair is held, and the caller vouches for the segments.
+        posted(unsafe { self.poster.receive(id.0, segments) }, || self.queue_pair.shape.max_receives)
+    }
+
+    fn bind(&self, id: WorkId, window: &dyn Window, bind: Option<Bind<'_>>, flags: PostFlags) -> Result<u32> {
+        downcast::<MemoryWindow>(window)?.rebind(&self.queue_pair, id, bind, send_flags(flags))
+    }
+
+    fn disconnect(&self) {
+        self.queue_pair.stop();
+        self.connector.disconnect();
+    }
+
+    fn close(&self) -> Result<()> {
+        self.queue_pair.reset()
+    }
+}

@@ -1,0 +1,59 @@
+//! Turns the failures of verbs into errors that name their cause.
+
+use std::ffi::{OsStr, c_int};
+use std::io;
+use std::path::Path;
+use std::ptr::NonNull;
+
+use dat_core::{Error, OpenError, Result};
+use rustix::fs::{Access, AtFlags, CWD, accessat};
+use rustix::process::{Resource, getrlimit};
+
+const NODES: &str = "/dev/infiniband";
+
+/// The result of a verb that returns an `errno`, or -1 with one set.
+pub(crate) fn check(code: c_int) -> io::Result<()> {
+    match code {
+        0 => Ok(()),
+        -1 => Err(io::Error::last_os_error()),
+        _ => Err(io::Error::from_raw_os_error(code.abs())),
+    }
+}
+
+/// The result of a verb that has just returned a new object, which locks about `locked` bytes of memory.
+pub(crate) fn created<T>(call: &'static str, locked: usize, object: *mut T) -> Result<NonNull<T>> {
+    NonNull::new(object).ok_or_else(|| allocation_failed(call, locked, io::Error::last_os_error()))
+}
+
+pub(crate) fn allocation_failed(call: &'static str, locked: usize, cause: io::Error) -> Error {
+    if locked > 0
+        && matches!(cause.raw_os_error(), Some(libc::ENOMEM | libc::EPERM))
+        && let Some(limit) = getrlimit(Resource::Memlock).current
+    {
+        // Memory is locked in whole pages, and a range can straddle one more.
+        let pages = (locked as u64).saturating_add(2 * rustix::param::page_size() as u64);
+        if pinned_bytes().is_none_or(|pinned| pinned.saturating_add(pages) > limit) {
+            return Error::LockedMemory { limit, requested: locked as u64 };
+        }
+    }
+    Error::os(call, cause)
+}
+
+fn pinned_bytes() -> Option<u64> {
+    let status = std::fs::read_to_string("/proc/self/status").ok()?;
+    let line = status.lines().find_map(|line| line.strip_prefix("VmPin:"))?;
+    Some(line.split_whitespace().next()?.parse::<u64>().ok()? * 1024)
+}
+
+pub(crate) fn denied_node(name: &OsStr) -> Option<OpenError> {
+    let path = Path::new(NODES).join(name);
+    let denied = accessat(CWD, &path, Access::READ_OK | Access::WRITE_OK, AtFlags::EACCESS)
+        .is_err_and(|cause| io::Error::from(cause).kind() == io::ErrorKind::PermissionDenied);
+    denied.then(|| OpenError::NoPermission { path: path.display().to_string() })
+}
+
+/// The error for the first device node that this user may not open, among those whose names start with `prefix`.
+pub fn denied_device_node(prefix: &str) -> Option<OpenError> {
+    let names = Path::new(NODES).read_dir().ok()?.flatten().map(|entry| entry.file_name());
+    names.filter(|name| name.to_string_lossy().starts_with(prefix)).find_map(|name| denied_node(&name))
+}

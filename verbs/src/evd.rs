@@ -1,0 +1,167 @@
+//! Completion queues, as the core polls them.
+
+use std::any::Any;
+use std::collections::HashMap;
+use std::mem::MaybeUninit;
+use std::sync::Arc;
+
+use dat_core::provider::{Cno, Completion, Completions, Evd, WorkId};
+use dat_core::{DtoStatus, Result};
+use ibverbs_sys::ibv_wc_status::*;
+use ibverbs_sys::{ibv_wc, ibv_wc_flags};
+use parking_lot::Mutex;
+
+use crate::data_path::DataPath;
+use crate::raw::Cq;
+use crate::work_id;
+
+const BATCH: usize = 16;
+
+/// What a queue pair needs of the completion queue that it reports to.
+pub(crate) struct Attachment {
+    pub cq: Arc<Cq>,
+    /// The base of the ids of each attached queue pair's shared receives.
+    pub shared_ids: Mutex<HashMap<u32, WorkId>>,
+    /// None for a queue that the core does not know of, which gets only probes.
+    cno: Option<Arc<dyn Cno>>,
+    path: Arc<DataPath>,
+}
+
+impl Attachment {
+    fn new(path: &Arc<DataPath>, entries: u32, key: usize, cno: Option<Arc<dyn Cno>>) -> Result<Arc<Self>> {
+        let cq = Arc::new(Cq::new(&path.channel, entries, key)?);
+        Ok(Arc::new(Self { cq, shared_ids: Mutex::default(), cno, path: path.clone() }))
+    }
+
+    /// A queue for the probes of one endpoint that posts no requests.
+    pub fn for_probes(path: &Arc<DataPath>) -> Result<Arc<Self>> {
+        Self::new(path, 2, 0, None)
+    }
+
+    /// Has the queue polled soon, even if its consumer never does.
+    pub fn have_polled(&self) {
+        match &self.cno {
+            Some(cno) => cno.notify(),
+            None => {
+                for probe in self.cq.poll::<2>(&mut MaybeUninit::uninit()) {
+                    self.unusual(probe);
+                }
+            }
+        }
+    }
+
+    /// Handles all but a plain success of the core's own work.
+    #[inline(never)]
+    fn unusual(&self, entry: &ibv_wc) -> Option<Completion> {
+        let status = entry.error().map(|(status, _)| status);
+        let id = match entry.wr_id() {
+            work_id::PROBE | work_id::UNBIND => {
+                let queue_pair = self.path.queue_pair(entry.qp_num)?;
+                match status {
+                    None => queue_pair.probe_answered(),
+                    Some(IBV_WC_RETRY_EXC_ERR) => queue_pair.broke("the peer went silent"),
+                    Some(status) => queue_pair.broke(&format!("the queue pair failed with status {status}")),
+                }
+                return None;
+            }
+            slot @ work_id::SHARED.. => self.shared_ids.lock().get(&entry.qp_num)?.with_slot(slot as u32),
+            id => WorkId(id),
+        };
+        let Some((status, vendor_status)) = entry.error() else {
+            // Drivers leave the other fields undefined unless a flag says otherwise.
+            let flagged = |flag: ibv_wc_flags| ((entry.wc_flags & flag).0 != 0).then(|| entry.imm_data);
+            let mut completion = Completion::received(id, entry.len() as u32);
+            completion.immediate = flagged(ibv_wc_flags::IBV_WC_WITH_IMM);
+            completion.invalidated = flagged(ibv_wc_flags::IBV_WC_WITH_INV);
+            return Some(completion);
+        };
+        if status != IBV_WC_WR_FLUSH_ERR {
+            log::debug!("queue pair {}: work failed with status {status} (vendor's {vendor_status:#x})", entry.qp_num);
+        }
+        Some(Completion::new(id, Err(dto_status(status))))
+    }
+}
+
+fn dto_status(status: Type) -> DtoStatus {
+    match status {
+        IBV_WC_WR_FLUSH_ERR => DtoStatus::Flushed,
+        IBV_WC_LOC_LEN_ERR => DtoStatus::LocalLength,
+        IBV_WC_LOC_PROT_ERR | IBV_WC_LOC_ACCESS_ERR => DtoStatus::LocalProtection,
+        IBV_WC_MW_BIND_ERR => DtoStatus::BindFailed,
+        IBV_WC_BAD_RESP_ERR => DtoStatus::BadResponse,
+        IBV_WC_REM_ACCESS_ERR => DtoStatus::RemoteAccess,
+        IBV_WC_REM_INV_REQ_ERR | IBV_WC_REM_OP_ERR | IBV_WC_REM_ABORT_ERR => DtoStatus::RemoteResponder,
+        IBV_WC_RETRY_EXC_ERR | IBV_WC_RESP_TIMEOUT_ERR => DtoStatus::Transport,
+        IBV_WC_RNR_RETRY_EXC_ERR => DtoStatus::ReceiverNotReady,
+        _ => DtoStatus::LocalEndpoint,
+    }
+}
+
+pub(crate) struct CompletionQueue {
+    cq: Arc<Cq>,
+    attachment: Arc<Attachment>,
+    entries: u32,
+    key: usize,
+}
+
+impl CompletionQueue {
+    pub fn new(path: &Arc<DataPath>, capacity: u32, cno: Arc<dyn Cno>) -> Result<Self> {
+        let (entries, key) = (entries_for(path, capacity), DataPath::new_key());
+        let attachment = Attachment::new(path, entries, key, Some(cno.clone()))?;
+        path.objects.lock().completion_queues.insert(key, cno);
+        Ok(Self { cq: attachment.cq.clone(), attachment, entries, key })
+    }
+}
+
+/// An overrun is fatal, and the core counts neither probes nor the flushed work of an endpoint that has just closed.
+fn entries_for(path: &DataPath, capacity: u32) -> u32 {
+    capacity.saturating_add(8).saturating_mul(2).min(path.device.limits.max_cqe as u32)
+}
+
+impl Evd for CompletionQueue {
+    fn attachment(&self) -> Arc<dyn Any + Send + Sync> {
+        self.attachment.clone()
+    }
+
+    fn poll(&mut self, out: &mut Completions) {
+        const EXTRAS: u32 = ibv_wc_flags::IBV_WC_WITH_IMM.0 | ibv_wc_flags::IBV_WC_WITH_INV.0;
+        let mut room = MaybeUninit::uninit();
+        loop {
+            let entries = self.cq.poll::<BATCH>(&mut room);
+            let mut hidden = 0;
+            for entry in entries {
+                if entry.is_valid() && entry.wr_id() < work_id::SHARED && entry.wc_flags.0 & EXTRAS == 0 {
+                    out.push(Completion::received(WorkId(entry.wr_id()), entry.len() as u32));
+                } else if let Some(completion) = self.attachment.unusual(entry) {
+                    out.push(completion);
+                } else {
+                    hidden += 1;
+                }
+            }
+            if hidden < BATCH {
+                return;
+            }
+        }
+    }
+
+    fn arm(&mut self) {
+        self.cq.arm();
+    }
+
+    fn resize(&mut self, capacity: u32) -> Result<()> {
+        let entries = entries_for(&self.attachment.path, capacity);
+        if entries > self.entries {
+            self.cq.resize(entries)?;
+            self.entries = entries;
+        }
+        Ok(())
+    }
+}
+
+impl Drop for CompletionQueue {
+    fn drop(&mut self) {
+        let cno = self.attachment.path.objects.lock().completion_queues.remove(&self.key);
+        // Outside the lock, as it may own news that owns queue pairs.
+        drop(cno);
+    }
+}

@@ -1,0 +1,83 @@
+//! Finds a silent peer within the dead-peer time, with no help from it.
+//!
+//! Every second tick, each connection gets a probe: an RDMA write of no bytes, which needs no key and which the peer's
+//! device acknowledges unseen. The device's own retransmission limit then fails the probe, or the consumer's work ahead
+//! of it. A clock of our own could not tell a dead peer from one that has posted no receive yet.
+//!
+//! Of the dead-peer time, 20% may pass before the next probe, 55% in retransmissions and 10% before the result is read.
+
+use std::collections::HashSet;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use crate::queue_pair::QueuePair;
+use crate::tunables::Tunables;
+
+const TICKS_PER_DEAD_PEER_TIME: u32 = 10;
+const RETRANSMISSION_SHARE: f64 = 0.55;
+/// 4.3 s. Any longer, and each lost packet would stall its connection for too long.
+const LONGEST_ACK_TIMER: u8 = 20;
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Timing {
+    pub tick: Duration,
+    pub ack_timer: u8,
+    pub ack_retry: u8,
+}
+
+impl Timing {
+    pub fn new(dead_peer_time: Duration, tunables: &Tunables, soft_roce: bool) -> Self {
+        // Soft-RoCE takes 7 retries to mean no limit. Hardware may wait twice as long as it is told.
+        let (ack_retry, slack) = if soft_roce { (tunables.ack_retry.min(6), 1) } else { (tunables.ack_retry, 2) };
+        let fits = |timer: u8| {
+            let patience = Duration::from_nanos(4096 << timer) * (u32::from(ack_retry) + 1) * slack;
+            timer != 0 && patience <= dead_peer_time.mul_f64(RETRANSMISSION_SHARE)
+        };
+        let ack_timer =
+            tunables.ack_timer.unwrap_or_else(|| (1..=LONGEST_ACK_TIMER).rfind(|&timer| fits(timer)).unwrap_or(1));
+        if tunables.ack_timer.is_some() && !fits(ack_timer) {
+            log::warn!("with DAPL_ACK_TIMER={ack_timer}, finding a silent peer can take more than {dead_peer_time:?}");
+        }
+        let tick =
+            (dead_peer_time / TICKS_PER_DEAD_PEER_TIME).clamp(Duration::from_millis(1), Duration::from_secs(86_400));
+        Self { tick, ack_timer, ack_retry }
+    }
+}
+
+/// Probes each connection that has no probe in flight, and has the results of the others read.
+pub(crate) fn tick(queue_pairs: &[Weak<QueuePair>]) {
+    let mut prodded = HashSet::new();
+    for queue_pair in queue_pairs.iter().filter_map(Weak::upgrade) {
+        if queue_pair.probe_unless_waiting() {
+            let completions = &queue_pair.requests;
+            if prodded.insert(Arc::as_ptr(completions)) {
+                completions.have_polled();
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn timing(seconds: f64, ack_timer: Option<u8>, soft_roce: bool) -> (u8, u8) {
+        let tunables = Tunables { ack_timer, ack_retry: 7, ..Tunables::from_environment(0) };
+        let timing = Timing::new(Duration::from_secs_f64(seconds), &tunables, soft_roce);
+        (timing.ack_timer, timing.ack_retry)
+    }
+
+    #[test]
+    fn retransmissions_end_inside_the_dead_peer_time() {
+        assert_eq!(timing(30.0, None, true), (19, 6));
+        assert_eq!(timing(30.0, None, false), (17, 7));
+        assert_eq!(timing(2.0, None, true), (15, 6));
+        assert_eq!(timing(86_400.0, None, false), (20, 7));
+        assert_eq!(timing(0.0, None, false), (1, 7));
+    }
+
+    #[test]
+    fn the_variable_wins() {
+        assert_eq!(timing(2.0, Some(31), false), (31, 7));
+    }
+}

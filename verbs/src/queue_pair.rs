@@ -1,0 +1,342 @@
+//! An endpoint's queue pair, as its connection manager sees it.
+
+use std::any::Any;
+use std::io;
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, OnceLock, Weak};
+
+use dat_core::provider::{ConnSink, End, EpConfig, FaultSink, downcast};
+use dat_core::{DatagramPeer, EndpointShape, Error, Result};
+use ibverbs_sys::ibv_qp_state::{IBV_QPS_ERR, IBV_QPS_INIT, IBV_QPS_RESET, IBV_QPS_RTR, IBV_QPS_RTS};
+use ibverbs_sys::{
+    ibv_qp_attr, ibv_qp_attr_mask, ibv_qp_cap, ibv_qp_state, ibv_send_flags, ibv_send_wr, ibv_wr_opcode,
+};
+use parking_lot::Mutex;
+
+use crate::adapter::Connector;
+use crate::data_path::DataPath;
+use crate::device::Device;
+use crate::endpoint::posted;
+use crate::evd::Attachment;
+use crate::port::{Mtu, Route};
+use crate::raw::{Qp, QpParents};
+use crate::srq::SharedReceives;
+use crate::work_id;
+use crate::zone::{Peers, ProtectionZone};
+
+/// Send slots beyond the consumer's: one for the probe, the rest for the invalidations that precede rebinds.
+pub(crate) const SPARE_REQUESTS: u32 = 17;
+
+/// How many RDMA reads and atomics can be in progress on a connection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ReadDepths {
+    /// Those that this side serves.
+    pub incoming: u8,
+    /// Those that it asks for.
+    pub outgoing: u8,
+}
+
+impl Device {
+    /// The most that the device allows. 255 is left out, as rdma_cm gives it another meaning.
+    pub fn max_reads(&self) -> ReadDepths {
+        let depth = |limit: i32| limit.clamp(0, 254) as u8;
+        ReadDepths { incoming: depth(self.limits.max_qp_rd_atom), outgoing: depth(self.limits.max_qp_init_rd_atom) }
+    }
+}
+
+/// The other end of a reliable connection.
+#[derive(Clone, Copy, Debug)]
+pub struct Peer {
+    /// The way to its port.
+    pub route: Route,
+    /// The number of its queue pair.
+    pub queue_pair: u32,
+    /// The MTU that both agreed on. It is lowered to the port's if it is more.
+    pub mtu: Mtu,
+    /// The read depths that both agreed on.
+    pub reads: ReadDepths,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Phase {
+    Unconnected,
+    Connected,
+    Probing,
+    Stopped,
+}
+
+/// The queue pair of one endpoint, for the life of one connection.
+pub struct QueuePair {
+    pub(crate) qp: Qp,
+    /// Unlike the number, this is never used again.
+    pub(crate) key: usize,
+    pub(crate) shape: EndpointShape,
+    pub(crate) max_inline: u32,
+    pub(crate) peers: Arc<Peers>,
+    pub(crate) requests: Arc<Attachment>,
+    receives: Arc<Attachment>,
+    phase: Mutex<Phase>,
+    pub(crate) sink: OnceLock<ConnSink>,
+    /// Set on the passive side only.
+    pub(crate) acceptor: OnceLock<Weak<dyn Connector>>,
+    faults: FaultSink,
+    path: Arc<DataPath>,
+}
+
+fn attachment(evd: Arc<dyn Any + Send + Sync>) -> Result<Arc<Attachment>> {
+    evd.downcast().map_err(|_| Error::Provider("the event queue comes from another provider".into()))
+}
+
+/// Devices do not say how much they can inline, so this halves the size until one works.
+fn create_with_inline(path: &DataPath, parents: &QpParents, shape: &EndpointShape) -> Result<(Qp, u32)> {
+    let shared = parents.shared.is_some();
+    let wanted = path.max_inline.load(Ordering::Relaxed);
+    let mut sizes = ibv_qp_cap {
+        max_send_wr: shape.max_requests + SPARE_REQUESTS.min(shape.max_requests + 1),
+        max_send_sge: shape.max_request_segments.max(1),
+        max_recv_wr: if shared { 0 } else { shape.max_receives.max(1) },
+        max_recv_sge: if shared { 0 } else { shape.max_recv_segments.max(1) },
+        max_inline_data: wanted,
+    };
+    let qp = loop {
+        match Qp::new(parents, shape.datagram, sizes) {
+            Err(Error::Os { source, .. })
+                if source.kind() == io::ErrorKind::InvalidInput && sizes.max_inline_data > 0 =>
+            {
+                sizes.max_inline_data /= 2;
+            }
+            other => break other?,
+        }
+    };
+    let inline = sizes.max_inline_data;
+    if inline < wanted {
+        log::warn!("{} cannot inline {wanted} bytes (DAPL_MAX_INLINE); using {inline}", path.device.name());
+        path.max_inline.fetch_min(inline, Ordering::Relaxed);
+    }
+    Ok((qp, inline))
+}
+
+impl QueuePair {
+    pub(crate) fn new(path: &Arc<DataPath>, config: EpConfig<'_>) -> Result<Arc<Self>> {
+        let zone = downcast::<ProtectionZone>(config.zone)?;
+        let requests = config.request_evd.map_or_else(|| Attachment::for_probes(path), attachment)?;
+        let receives = config.recv_evd.map_or_else(|| Ok(requests.clone()), attachment)?;
+        let shared = config.srq.map(|srq| downcast::<SharedReceives>(srq)).transpose()?;
+        let parents = QpParents {
+            pd: zone.pd.clone(),
+            send_cq: requests.cq.clone(),
+            recv_cq: receives.cq.clone(),
+            shared: shared.map(|shared| shared.queue.clone()),
+        };
+        let (qp, max_inline) = create_with_inline(path, &parents, &config.shape)?;
+        if shared.is_some() {
+            receives.shared_ids.lock().insert(qp.number, config.shared_id);
+        }
+        let queue_pair = Arc::new(Self {
+            qp,
+            key: DataPath::new_key(),
+            shape: config.shape,
+            max_inline,
+            peers: zone.peers.clone(),
+            requests,
+            receives,
+            phase: Mutex::new(Phase::Unconnected),
+            sink: OnceLock::new(),
+            acceptor: OnceLock::new(),
+            faults: config.faults,
+            path: path.clone(),
+        });
+        path.objects.lock().queue_pairs.insert(queue_pair.number(), Arc::downgrade(&queue_pair));
+        Ok(queue_pair)
+    }
+
+    /// Its number on the device.
+    pub fn number(&self) -> u32 {
+        self.qp.number
+    }
+
+    /// Whether it carries datagrams. If so it is ready to send from the start.
+    pub fn is_datagram(&self) -> bool {
+        self.shape.datagram
+    }
+
+    /// Whether it takes its receives from a shared queue.
+    pub fn shares_receives(&self) -> bool {
+        self.qp.parents.shared.is_some()
+    }
+
+    /// The read depths that its consumer asked for, but at least 1: with none, a read would wait for ever.
+    pub fn reads(&self) -> ReadDepths {
+        let most = self.path.device.max_reads();
+        let depth = |wanted: u32, most: u8| wanted.max(1).min(most.into()) as u8;
+        ReadDepths {
+            incoming: depth(self.shape.max_reads_in, most.incoming),
+            outgoing: depth(self.shape.max_reads_out, most.outgoing),
+        }
+    }
+
+    /// Names a peer's datagram queue pair for [`ConnSink::resolved`]. Address handles are cached, one for each route.
+    ///
+    /// On RoCE, a new route blocks until the peer's MAC address is known.
+    pub fn datagram_peer(&self, route: &Route, queue_pair: u32) -> Result<DatagramPeer> {
+        Ok(DatagramPeer { route: self.peers.name(route)?, queue_pair })
+    }
+
+    /// Makes a reliable queue pair ready to receive and to send, with packet numbers from 1. Probing starts here.
+    ///
+    /// On RoCE it blocks until the peer's MAC address is known. It fails once the endpoint has disconnected.
+    pub fn connect(&self, peer: &Peer) -> Result<()> {
+        use ibv_qp_attr_mask as mask;
+        let device = &self.path.device;
+        let attributes = ibv_qp_attr {
+            ah_attr: peer.route.address_vector(device.port(), device.tunables()),
+            dest_qp_num: peer.queue_pair,
+            path_mtu: peer.mtu.min(device.port().mtu).code().into(),
+            rq_psn: 1,
+            sq_psn: 1,
+            ..Default::default()
+        };
+        let receiving = mask::IBV_QP_AV
+            | mask::IBV_QP_PATH_MTU
+            | mask::IBV_QP_DEST_QPN
+            | mask::IBV_QP_RQ_PSN
+            | mask::IBV_QP_MAX_DEST_RD_ATOMIC
+            | mask::IBV_QP_MIN_RNR_TIMER;
+        let sending = mask::IBV_QP_SQ_PSN
+            | mask::IBV_QP_TIMEOUT
+            | mask::IBV_QP_RETRY_CNT
+            | mask::IBV_QP_RNR_RETRY
+            | mask::IBV_QP_MAX_QP_RD_ATOMIC;
+        self.transition(peer.reads, &[IBV_QPS_RTR, IBV_QPS_RTS], |state| {
+            Ok((attributes, mask::IBV_QP_STATE | if state == IBV_QPS_RTR { receiving } else { sending }))
+        })
+    }
+
+    /// As [`connect`](Self::connect), for a manager that has the attributes of each state and the mask of those to set.
+    /// Timers and retry counts are replaced with the adapter's own.
+    pub fn connect_with(
+        &self,
+        reads: ReadDepths,
+        attributes_for: impl FnMut(ibv_qp_state::Type) -> Result<(ibv_qp_attr, ibv_qp_attr_mask)>,
+    ) -> Result<()> {
+        // Only InfiniBand has partitions, which are set in the first state.
+        let states = &[IBV_QPS_INIT, IBV_QPS_RTR, IBV_QPS_RTS][usize::from(self.path.device.port().ethernet)..];
+        self.transition(reads, states, attributes_for)
+    }
+
+    fn transition(
+        &self,
+        reads: ReadDepths,
+        states: &[ibv_qp_state::Type],
+        mut attributes_for: impl FnMut(ibv_qp_state::Type) -> Result<(ibv_qp_attr, ibv_qp_attr_mask)>,
+    ) -> Result<()> {
+        let mut phase = self.phase.lock();
+        if *phase != Phase::Unconnected {
+            return Err(Error::Provider("the endpoint has been connected or disconnected already".into()));
+        }
+        let (device, timing) = (&self.path.device, &self.path.timing);
+        for &state in states {
+            let (given, mask) = attributes_for(state)?;
+            let attributes = ibv_qp_attr {
+                qp_state: state,
+                max_dest_rd_atomic: reads.incoming.max(1).min(device.max_reads().incoming),
+                max_rd_atomic: reads.outgoing.max(1).min(device.max_reads().outgoing),
+                min_rnr_timer: device.tunables().rnr_timer,
+                rnr_retry: device.tunables().rnr_retry,
+                timeout: timing.ack_timer,
+                retry_cnt: timing.ack_retry,
+                ..given
+            };
+            self.qp.modify(attributes, mask).map_err(|cause| Error::os("connecting the queue pair", cause))?;
+        }
+        *phase = Phase::Connected;
+        Ok(())
+    }
+
+    /// Enters the error state, which stops transfers and flushes posted work. The endpoint does this by itself when it
+    /// disconnects; a manager calls it to stop sooner.
+    pub fn stop(&self) {
+        let mut phase = self.phase.lock();
+        if std::mem::replace(&mut *phase, Phase::Stopped) != Phase::Stopped
+            && let Err(cause) = self.qp.halt(IBV_QPS_ERR)
+        {
+            log::warn!("cannot stop queue pair {}: {cause}", self.number());
+        }
+    }
+
+    /// In the error state a device may still be finishing a transfer. After a reset it is not.
+    pub(crate) fn reset(&self) -> Result<()> {
+        *self.phase.lock() = Phase::Stopped;
+        self.qp.halt(IBV_QPS_RESET).map_err(|cause| Error::os("resetting the queue pair", cause))
+    }
+
+    /// # Safety
+    /// The device may use what `request` names until it completes.
+    pub(crate) unsafe fn send(&self, request: &mut ibv_send_wr) -> Result<()> {
+        // SAFETY: the queue pair is alive, and the caller vouches for the rest.
+        posted(unsafe { self.qp.poster.send(request) }, || self.shape.max_requests)
+    }
+
+    /// Sends a probe if the connection has none in flight. Returns whether it has one from before.
+    pub(crate) fn probe_unless_waiting(&self) -> bool {
+        let mut phase = self.phase.lock();
+        if *phase != Phase::Connected {
+            return *phase == Phase::Probing;
+        }
+        let mut probe = ibv_send_wr {
+            wr_id: work_id::PROBE,
+            opcode: ibv_wr_opcode::IBV_WR_RDMA_WRITE,
+            send_flags: ibv_send_flags::IBV_SEND_SIGNALED.0,
+            ..Default::default()
+        };
+        // SAFETY: the request names no memory.
+        match unsafe { self.send(&mut probe) } {
+            Ok(()) => *phase = Phase::Probing,
+            // The work that fills the queue tests the peer as well, if its results are read.
+            Err(Error::QueueFull { .. }) => return true,
+            Err(error) => {
+                drop(phase);
+                self.broke(&error.to_string());
+            }
+        }
+        false
+    }
+
+    pub(crate) fn probe_answered(&self) {
+        let mut phase = self.phase.lock();
+        if *phase == Phase::Probing {
+            *phase = Phase::Connected;
+        }
+    }
+
+    /// Ends the connection of a queue pair that has failed, unless it was stopped on purpose.
+    pub(crate) fn broke(&self, cause: &str) {
+        if *self.phase.lock() != Phase::Stopped {
+            match self.sink.get() {
+                Some(sink) => sink.ended(End::Broken(cause.into())),
+                None => self.faults.broken(cause),
+            }
+        }
+    }
+
+    /// As [`broke`](Self::broke), for a failure that is an async error too.
+    pub(crate) fn faulted(&self, cause: &str) {
+        self.sink.get().inspect(|sink| sink.ended(End::Broken(cause.into())));
+        self.faults.broken(cause);
+    }
+
+    pub(crate) fn data_came_early(&self) {
+        if let (Some(sink), Some(connector)) = (self.sink.get(), self.acceptor.get().and_then(Weak::upgrade)) {
+            sink.established(&[]);
+            connector.confirm();
+        }
+    }
+}
+
+impl Drop for QueuePair {
+    fn drop(&mut self) {
+        // The number stays ours until the field `qp` is dropped, after this.
+        self.path.objects.lock().queue_pairs.remove(&self.number());
+        self.receives.shared_ids.lock().remove(&self.number());
+    }
+}

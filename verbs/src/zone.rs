@@ -1,0 +1,119 @@
+//! Protection zones, their registered memory, and the datagram peers known in them.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use dat_core::provider::{FaultSink, Region, Srq, Window, Zone};
+use dat_core::{Access, Error, Result};
+use ibverbs_sys::{ibv_access_flags, ibv_ah};
+use parking_lot::{Mutex, RwLock};
+
+use crate::data_path::DataPath;
+use crate::port::Route;
+use crate::raw::{Ah, Mr, Pd};
+use crate::srq::SharedReceives;
+use crate::window::MemoryWindow;
+
+pub(crate) struct ProtectionZone {
+    pub pd: Arc<Pd>,
+    pub peers: Arc<Peers>,
+    path: Arc<DataPath>,
+}
+
+impl ProtectionZone {
+    pub fn new(path: &Arc<DataPath>) -> Result<Self> {
+        let pd = Pd::new(&path.device)?;
+        let peers = Peers { pd: pd.clone(), zone_key: DataPath::new_key() as u32, known: RwLock::default() };
+        Ok(Self { pd, peers: Arc::new(peers), path: path.clone() })
+    }
+}
+
+pub(crate) fn remote_rights(access: Access) -> ibv_access_flags {
+    [
+        (Access::REMOTE_READ, ibv_access_flags::IBV_ACCESS_REMOTE_READ),
+        (Access::REMOTE_WRITE, ibv_access_flags::IBV_ACCESS_REMOTE_WRITE),
+        (Access::REMOTE_ATOMIC, ibv_access_flags::IBV_ACCESS_REMOTE_ATOMIC),
+    ]
+    .into_iter()
+    .filter(|(right, _)| access.contains(*right))
+    .fold(ibv_access_flags(0), |all, (_, flag)| all | flag)
+}
+
+impl Zone for ProtectionZone {
+    unsafe fn register(&self, address: *mut u8, len: usize, access: Access) -> Result<Arc<dyn Region>> {
+        let mut rights = remote_rights(access);
+        // Verbs grants no remote write without the local one.
+        if access.intersects(Access::LOCAL_WRITE | Access::REMOTE_WRITE | Access::REMOTE_ATOMIC) {
+            rights |= ibv_access_flags::IBV_ACCESS_LOCAL_WRITE;
+        }
+        if self.path.device.has_windows() {
+            rights |= ibv_access_flags::IBV_ACCESS_MW_BIND;
+        }
+        // SAFETY: the caller keeps the memory valid until `revoke` succeeds.
+        let mr = unsafe { Mr::new(&self.pd, address, len, rights) }?;
+        Ok(Arc::new(Registration(Mutex::new(mr))))
+    }
+
+    fn create_window(&self) -> Result<Arc<dyn Window>> {
+        Ok(Arc::new(MemoryWindow::new(&self.pd)?))
+    }
+
+    fn create_srq(&self, depth: u32, max_segments: u32, sink: FaultSink) -> Result<Arc<dyn Srq>> {
+        Ok(Arc::new(SharedReceives::new(&self.path, &self.pd, depth, max_segments, sink)?))
+    }
+}
+
+pub(crate) struct Registration(pub Mutex<Mr>);
+
+impl Region for Registration {
+    fn local_key(&self) -> u32 {
+        self.0.lock().local_key
+    }
+
+    fn remote_key(&self) -> u32 {
+        self.0.lock().remote_key
+    }
+
+    fn revoke(&self) -> Result<()> {
+        self.0.lock().revoke().map_err(|cause| Error::os("ibv_dereg_mr", cause))
+    }
+}
+
+/// One address handle for each peer port. They last as long as the zone, since consumers copy their names freely.
+pub(crate) struct Peers {
+    pd: Arc<Pd>,
+    zone_key: u32,
+    known: RwLock<Known>,
+}
+
+#[derive(Default)]
+struct Known {
+    names: HashMap<Route, u64>,
+    handles: Vec<Ah>,
+}
+
+impl Peers {
+    /// The name of the route's handle: the zone's key, then its place in the list, from 1.
+    pub fn name(&self, route: &Route) -> Result<u64> {
+        if let Some(&name) = self.known.read().names.get(route) {
+            return Ok(name);
+        }
+        // It can block, so senders must not wait behind it.
+        let handle = Ah::new(&self.pd, route)?;
+        let Known { names, handles } = &mut *self.known.write();
+        Ok(*names.entry(*route).or_insert_with(|| {
+            handles.push(handle);
+            u64::from(self.zone_key) << 32 | handles.len() as u64
+        }))
+    }
+
+    pub fn handle(&self, name: u64) -> Result<*mut ibv_ah> {
+        let index = (name ^ u64::from(self.zone_key) << 32).wrapping_sub(1);
+        let known = self.known.read();
+        let handle = usize::try_from(index).ok().and_then(|index| known.handles.get(index));
+        handle.map(|handle| handle.raw.as_ptr()).ok_or_else(|| Error::Invalid {
+            name: "datagram peer",
+            why: "it does not come from a connection made in this endpoint's zone".into(),
+        })
+    }
+}
