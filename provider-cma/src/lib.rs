@@ -1,1 +1,57 @@
-//! A DAT provider that connects through rdma_cm.
+//! The `cma` provider: RDMA endpoints that connect by IP address, through the kernel's rdma_cm.
+//!
+//! It talks to the original uDAPL's `libdaplofa.so.2`. Linking this crate registers the provider; open it as
+//! `cma:INTERFACE` or `cma:ADDRESS`. librdmacm and libibverbs are loaded when the first adapter is opened.
+
+mod channel;
+mod connections;
+mod handshake;
+mod id;
+mod interface;
+mod manager;
+mod service;
+mod wire;
+
+use dat_core::OpenError;
+use dat_core::provider::{Entry, Host, Ia, inventory};
+use verbs::{DataPath, Device, Tunables};
+
+use crate::channel::Channel;
+use crate::interface::Interface;
+use crate::manager::CmaManager;
+use crate::service::Lease;
+
+const DEFAULT_MAX_INLINE: u32 = 64;
+
+inventory::submit!(Entry::new("cma", open, discover));
+
+/// Opens an adapter. `parameters` start with an interface, one of its addresses, or this host's name; if they are
+/// empty, the first interface that has an RDMA device is used.
+pub fn open(parameters: &str, host: Host) -> Result<Box<dyn Ia>, OpenError> {
+    let name = match parameters.split_whitespace().next() {
+        Some(name) => name.into(),
+        None => discover().into_iter().next().ok_or_else(|| OpenError::BadParameters {
+            given: parameters.into(),
+            expected: "an interface or address, as in `cma:eth0`; none on this host has an RDMA device".into(),
+        })?,
+    };
+    let interface = Interface::find(&name)?;
+    let mut lease = Lease::take(&interface.name)?;
+    let (anchor, place) = lease.connections().channel()?.locate(&interface)?;
+    let device = Device::open(&place.device, place.port, Tunables::from_environment(DEFAULT_MAX_INLINE))?;
+
+    let mut attributes = device.attributes("cma", interface.address.into());
+    attributes.limits.max_request_data = wire::MAX_REQUEST_DATA as u32;
+    attributes.limits.max_accept_data = wire::MAX_ACCEPT_DATA as u32;
+    attributes.limits.max_reject_data = wire::MAX_REJECT_DATA as u32;
+    let path = DataPath::new(device, host)?;
+    lease.serve(&path, anchor)?;
+    Ok(path.clone().into_ia(attributes, CmaManager::new(lease, interface, path.device().max_reads())))
+}
+
+/// The interfaces that are up and have an RDMA device.
+pub fn discover() -> Vec<String> {
+    let Ok(channel) = Channel::new("") else { return Vec::new() };
+    let usable = |name: &String| Interface::find(name).is_ok_and(|interface| channel.locate(&interface).is_ok());
+    interface::names().into_iter().filter(usable).collect()
+}
