@@ -8,12 +8,15 @@
 //! | [`path`] | Which GID, LID and MTU reach a peer |
 //! | [`socket`] | One connection's handshake over a byte stream |
 //! | [`datagram`] | All of an adapter's handshakes over lossy datagrams |
+//! | `provider` (a feature) | What joins either protocol to sockets, to a device and to the core |
 //!
 //! The protocols do no I/O and read no clock. `handle_*` methods take input and the time; `poll_*` methods return
 //! what to send, what to report and when to call again.
 
 pub mod datagram;
 pub mod path;
+#[cfg(feature = "provider")]
+pub mod provider;
 pub mod socket;
 pub mod wire;
 

@@ -58,16 +58,23 @@ impl Handshake {
     /// Starts the active side. The consumer's connect timeout bounds its wait for a reply.
     pub fn initiate(request: &Message) -> Handshake {
         let service = request.source.service().unwrap_or(Service::Reliable);
-        Handshake { service, outbox: request.encode(), ..Handshake::new(State::AwaitingReply, None) }
+        Handshake { service, outbox: request.encode(), ..Handshake::new(State::AwaitingReply) }
     }
 
-    /// Starts the passive side, which must hear a whole request by `deadline`.
-    pub fn respond(deadline: Instant) -> Handshake {
-        Handshake::new(State::AwaitingRequest, Some(deadline))
+    /// Starts the passive side. Its listener bounds the wait for a request.
+    pub fn respond() -> Handshake {
+        Handshake::new(State::AwaitingRequest)
     }
 
-    fn new(state: State, deadline: Option<Instant>) -> Handshake {
-        Handshake { state, service: Service::Reliable, inbox: Vec::new(), outbox: Vec::new(), stop: None, deadline }
+    fn new(state: State) -> Handshake {
+        Handshake {
+            state,
+            service: Service::Reliable,
+            inbox: Vec::new(),
+            outbox: Vec::new(),
+            stop: None,
+            deadline: None,
+        }
     }
 
     /// Takes bytes from the stream, split in any way.
@@ -157,7 +164,6 @@ impl Handshake {
             (Op::Request, Ok(offer)) => {
                 self.state = State::Deciding(message);
                 self.service = offer.service;
-                self.deadline = None;
                 Some(Event::Requested(offer))
             }
             (Op::Request, Err(error)) => self.violated(error),

@@ -43,6 +43,8 @@ pub enum WireError {
     Qpn(u32),
     #[error("queue pair type {0} is neither RC (2) nor UD (4)")]
     Service(u8),
+    #[error("{0:?} is not expected here")]
+    Unexpected(Op),
     #[error("MTU code {0} is unknown")]
     Mtu(u8),
 }
@@ -385,5 +387,21 @@ impl Message {
             alternates,
         };
         [header.as_bytes(), &self.data].concat()
+    }
+}
+
+/// How a ucm adapter names itself on a socket: a bare confirmation from the queue pair that takes its messages.
+pub fn greeting(adapter: Address) -> Vec<u8> {
+    let (service, data) = (Service::Datagram, PrivateData::EMPTY);
+    let offer = Offer { address: adapter, service, reads_in: 0, mtu: None, preferred_gid: None, data };
+    Message::new(Op::Ready, &offer, Block::new_zeroed()).encode()
+}
+
+/// Reads the [`greeting`] that opens a byte stream; `None` until all of it is there.
+pub fn read_greeting(stream: &[u8]) -> Result<Option<Address>, WireError> {
+    match Message::decode_prefix(stream)? {
+        Some((message, _)) if message.op == Op::Ready => Ok(Some(message.offer()?.address)),
+        Some((message, _)) => Err(WireError::Unexpected(message.op)),
+        None => Ok(None),
     }
 }

@@ -212,8 +212,8 @@ impl Manager {
         }
     }
 
-    /// Ends everything shared with an adapter that is known to have closed, or else to be `silent`.
-    pub fn handle_peer_lost(&mut self, peer: Address, silent: bool, now: Instant) {
+    /// Ends everything shared with an adapter that is known to have closed.
+    pub fn handle_peer_lost(&mut self, peer: Address, now: Instant) {
         let Some(peer) = self.table.peer(self.identity(peer)) else { return };
         for id in peer.records.clone() {
             let ending = match self.table.state(id) {
@@ -222,14 +222,18 @@ impl Manager {
                     self.retire(id, now);
                     continue;
                 }
-                Some(State::Queued | State::AwaitingReply) if silent => Ending::Unreachable,
                 Some(State::Queued | State::AwaitingReply) => Ending::NoListener,
-                Some(_) if silent => Ending::Broken,
                 Some(State::Connected) => Ending::Disconnected,
                 Some(State::Deciding | State::Replied | State::AwaitingReady) => Ending::Refused,
             };
             self.end(id, ending, now);
         }
+    }
+
+    /// The connection that a message from [`poll_transmit`](Self::poll_transmit) belongs to.
+    pub fn owner(&self, transmit: &Transmit) -> Option<Id> {
+        let Message { from, to, .. } = transmit.message;
+        self.table.find(&Key { peer: self.identity(transmit.to), peer_port: to.port, local_port: from.port })
     }
 
     /// The next thing to act on.

@@ -336,7 +336,7 @@ fn a_lost_peer_ends_its_own_connections_only() {
     let (connected, _) = pair.connected();
     let (waiting, _) = pair.deciding();
     pair.client.connect(adapter(3), PORT, &offer(1, b"")).unwrap();
-    pair.client.handle_peer_lost(adapter(2), false, pair.now);
+    pair.client.handle_peer_lost(adapter(2), pair.now);
     let expected = [(connected, Event::Ended(Ending::Disconnected)), (waiting, Event::Ended(Ending::NoListener))];
     assert_eq!(deliver(&[], &mut pair.client, pair.now), expected);
 }

@@ -6,12 +6,15 @@ use std::time::{Duration, Instant};
 
 use udapl_cm::datagram::{self, Config, Id, Manager};
 use udapl_cm::socket::{self, Handshake, Stop};
-use udapl_cm::wire::{Block, MAX_LEN, Message, Offer, Op, Service};
+use udapl_cm::wire::{self, Block, MAX_LEN, Message, Offer, Op, Service};
 
 use super::fixtures::{PORT, adapter, data, offer};
 
 /// Whatever decodes, encodes to the same message.
 pub fn message(bytes: &[u8]) {
+    if let Ok(Some(adapter)) = wire::read_greeting(bytes) {
+        assert_eq!(wire::read_greeting(&wire::greeting(adapter)), Ok(Some(adapter)));
+    }
     if let Ok(message) = Message::decode(bytes) {
         let again = message.encode();
         assert!(again.len() <= bytes.len().min(MAX_LEN));
@@ -24,7 +27,7 @@ pub fn stream(input: &[u8]) {
     let Some((&piece, bytes)) = input.split_first() else { return };
     let socket_message = |op| Message::new(op, &offer(1, b""), Block::socket(([192, 0, 2, 1], 0).into()));
     let deadline = Instant::now();
-    for mut side in [Handshake::initiate(&socket_message(Op::Request)), Handshake::respond(deadline)] {
+    for mut side in [Handshake::initiate(&socket_message(Op::Request)), Handshake::respond()] {
         let mut seen = Vec::new();
         for piece in bytes.chunks(usize::from(piece) + 1).map(Some).chain([None]) {
             match piece {
@@ -141,7 +144,7 @@ impl Fabric {
             (12, _, Some((host, id))) if value & 1 == 0 => self.managers[host].reject(id, data(b"no"), now),
             (12, _, Some((host, id))) => drop(self.managers[host].handle_data(id, now)),
             (13, _, Some((host, id))) => self.managers[host].close(id, now),
-            (14, ..) if value < 32 => self.managers[SERVER].handle_peer_lost(adapter(SUSPECT as u32), value < 16, now),
+            (14, ..) if value < 32 => self.managers[SERVER].handle_peer_lost(adapter(SUSPECT as u32), now),
             _ => self.now += Duration::from_millis(u64::from(offset) << (value % 10)),
         }
         self.serve();

@@ -33,7 +33,7 @@ fn carry(from: &mut Handshake, to: &mut Handshake, size: usize) -> Vec<Event> {
 fn almost_connected(service: Service, size: usize, deadline: Instant) -> (Handshake, Handshake) {
     let (request, reply) = (Offer { service, ..offer(1, &[1; 68]) }, Offer { service, ..offer(2, b"yes") });
     let mut active = Handshake::initiate(&message(Op::Request, &request));
-    let mut passive = Handshake::respond(deadline);
+    let mut passive = Handshake::respond();
     assert_eq!(carry(&mut active, &mut passive, size), [Event::Requested(request)]);
     assert!(passive.accept(&message(Op::Reply, &reply), deadline));
     assert_eq!(carry(&mut passive, &mut active, size), [Event::Replied(reply)]);
@@ -43,7 +43,7 @@ fn almost_connected(service: Service, size: usize, deadline: Instant) -> (Handsh
 
 fn deciding() -> (Handshake, Handshake) {
     let mut active = Handshake::initiate(&message(Op::Request, &offer(1, b"")));
-    let mut passive = Handshake::respond(Instant::now());
+    let mut passive = Handshake::respond();
     assert_eq!(carry(&mut active, &mut passive, 999).len(), 1);
     (active, passive)
 }
@@ -102,18 +102,14 @@ fn a_requester_that_left_cannot_be_accepted() {
 }
 
 #[test]
-fn a_silent_peer_is_timed_out() {
+fn a_requester_that_never_confirms_is_timed_out() {
     let deadline = Instant::now() + Duration::from_secs(10);
-    let mut half_a_request = Handshake::respond(deadline);
-    half_a_request.handle_bytes(&message(Op::Request, &offer(1, b"")).encode()[..100]);
-    let (_, unconfirmed) = almost_connected(Service::Reliable, 999, deadline);
-    for mut side in [Handshake::respond(deadline), half_a_request, unconfirmed] {
-        assert_eq!(side.poll_timeout(), Some(deadline));
-        side.handle_timeout(deadline - Duration::from_millis(1));
-        assert_eq!(events(&mut side), []);
-        side.handle_timeout(deadline);
-        assert_eq!(events(&mut side), [Event::Ended(Ending::Broken)]);
-    }
+    let (_, mut side) = almost_connected(Service::Reliable, 999, deadline);
+    assert_eq!(side.poll_timeout(), Some(deadline));
+    side.handle_timeout(deadline - Duration::from_millis(1));
+    assert_eq!(events(&mut side), []);
+    side.handle_timeout(deadline);
+    assert_eq!(events(&mut side), [Event::Ended(Ending::Broken)]);
 }
 
 #[test]
@@ -132,7 +128,7 @@ fn a_bad_request_is_closed_without_an_answer() {
     too_much_data[17] = 69;
     let not_a_request = message(Op::Reply, &offer(1, b"")).encode();
     for bytes in [b"GET ".to_vec(), too_much_data, not_a_request, good.repeat(9)] {
-        let mut passive = Handshake::respond(Instant::now());
+        let mut passive = Handshake::respond();
         passive.handle_bytes(&bytes);
         assert_eq!(events(&mut passive), [Event::Ended(Ending::Broken)]);
         assert_eq!(passive.poll_transmit(), []);

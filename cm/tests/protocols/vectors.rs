@@ -184,7 +184,7 @@ fn socket_messages() {
     let mut active = Handshake::initiate(&request);
     assert_eq!(active.poll_transmit(), bytes("0001", b"hello"));
 
-    let mut passive = Handshake::respond(Instant::now());
+    let mut passive = Handshake::respond();
     passive.handle_bytes(active.poll_transmit());
     passive.poll_event().unwrap();
     passive.reject(data(b"no"));

@@ -1,0 +1,152 @@
+//! Runs a [`Protocol`] on a verbs device.
+
+use std::net::{IpAddr, Ipv6Addr};
+use std::sync::Arc;
+
+use dat_core::provider::{ConnSink, End, Host, Ia, Listener, ListenerSink, Poller, ProgressThread, Request};
+use dat_core::{Abilities, Address, DatagramPeer, Error, OpenError, Result};
+use mio::Token;
+use verbs::{DataPath, Device, GidKind, ReadDepths, Route, Tunables};
+
+use super::{Attempt, Parameters, Path, Protocol, QueuePair, Site, start_thread};
+use crate::path::{GidEntry, Link, Mtu, Port};
+use crate::wire::{self, MAX_PRIVATE_DATA, PrivateData, Service};
+
+/// Every port of this host, as adapter parameters.
+pub fn discover() -> Vec<String> {
+    verbs::device_ports().unwrap_or_default().iter().map(|(device, port)| format!("{device}:{port}")).collect()
+}
+
+/// Opens an adapter on the protocol that `start` makes. `default_inline` stands for an unset `DAPL_MAX_INLINE`.
+pub fn open<P: Protocol>(
+    provider: &str,
+    parameters: &Parameters,
+    default_inline: u32,
+    host: Host,
+    start: impl FnOnce(Site, &Arc<Device>) -> Result<Arc<P>, OpenError>,
+) -> Result<Box<dyn Ia>, OpenError> {
+    let name = match &parameters.device {
+        Some(name) => name.clone(),
+        None => verbs::device_ports()?.into_iter().next().map_or("at all".into(), |(name, _)| name),
+    };
+    let device = Device::open(&name, parameters.port, Tunables::from_environment(default_inline))?;
+    let unusable = |why: String| OpenError::Unsupported { name: format!("{provider}:{name}:{}", parameters.port), why };
+    // Only iWARP has an Ethernet port whose GID is not RoCE.
+    if device.port().ethernet && device.gid(0).is_some_and(|entry| entry.kind == GidKind::InfiniBand) {
+        return Err(unusable("an iWARP device connects only through rdma_cm; use the cma provider".into()));
+    }
+    let port = describe(&device, parameters.gid).map_err(unusable)?;
+
+    let poller = Poller::new()?;
+    let thread = poller.thread();
+    let protocol = start(Site { port, thread: thread.clone(), dead_peer_time: host.dead_peer_time() }, &device)?;
+    let mut attributes = device.attributes(provider, protocol.address());
+    attributes.abilities |= Abilities::DATAGRAMS;
+    let limits = &mut attributes.limits;
+    [limits.max_request_data, limits.max_accept_data, limits.max_reject_data] = [MAX_PRIVATE_DATA as u32; 3];
+
+    let data_path = DataPath::new(device, host)?;
+    data_path.register(thread.registry(), Token(0))?;
+    let served = data_path.clone();
+    start_thread(poller, &format!("udapl-{provider}"), protocol.clone(), move |events, now| served.serve(events, now))?;
+    Ok(data_path.into_ia(attributes, Manager { protocol, thread }))
+}
+
+fn describe(device: &Device, only_gid: Option<u8>) -> Result<Port, String> {
+    let interfaces = if_addrs::get_if_addrs().map_err(|error| Error::os("listing interfaces", error).to_string())?;
+    let entry = |entry: verbs::GidEntry| {
+        let (gid, roce_v2) = (Ipv6Addr::from(entry.gid), entry.kind == GidKind::RoceV2);
+        // Every other GID is made from an address of the interface, and RoCE v1 needs none.
+        let on_interface = !(roce_v2 && gid.is_unicast_link_local())
+            || interfaces.iter().any(|it| it.index == Some(entry.interface_index) && it.ip() == IpAddr::V6(gid));
+        GidEntry { index: entry.index, gid, roce_v2, on_interface }
+    };
+    let (port, tunables) = (device.port(), device.tunables());
+    let link = match port.ethernet {
+        true => Link::Ethernet,
+        false => Link::InfiniBand { lid: port.lid, global: tunables.global_routing },
+    };
+    let mtu = Mtu::from_code(port.mtu.code()).ok_or("the port's MTU is unknown")?;
+    let gids = device.gids().into_iter().map(entry).collect();
+    Port::new(link, gids, only_gid, mtu, tunables.mtu.map(|_| mtu)).map_err(|error| error.to_string())
+}
+
+/// The address vector from a local GID to a peer.
+pub fn route(local: GidEntry, peer: wire::Address) -> Route {
+    Route { gid: peer.gid.octets(), lid: peer.lid, source_index: local.index }
+}
+
+impl QueuePair for verbs::QueuePair {
+    fn number(&self) -> u32 {
+        self.number()
+    }
+
+    fn service(&self) -> Service {
+        if self.is_datagram() { Service::Datagram } else { Service::Reliable }
+    }
+
+    fn reads_in(&self) -> u8 {
+        self.reads().incoming
+    }
+
+    fn join(&self, path: &Path) -> Result<Option<DatagramPeer>> {
+        let route = route(path.local, path.peer);
+        if self.is_datagram() {
+            return self.datagram_peer(&route, path.peer.qpn).map(Some);
+        }
+        let mtu = verbs::Mtu::from_code(path.mtu.code()).unwrap_or(verbs::Mtu::Bytes256);
+        let reads = ReadDepths { outgoing: self.reads().outgoing.min(path.peer_reads_in), ..self.reads() };
+        self.connect(&verbs::Peer { route, queue_pair: path.peer.qpn, mtu, reads }).map(|()| None)
+    }
+}
+
+struct Manager<P> {
+    protocol: Arc<P>,
+    thread: ProgressThread,
+}
+
+impl<P: Protocol> verbs::Manager for Manager<P> {
+    fn connector(&self, queue_pair: Arc<verbs::QueuePair>) -> Result<Arc<dyn verbs::Connector>> {
+        Ok(Arc::new(Connector { protocol: self.protocol.clone(), queue_pair }))
+    }
+
+    fn listen(&self, qualifier: u64, sink: ListenerSink) -> Result<Box<dyn Listener>> {
+        self.protocol.listen(qualifier, sink)
+    }
+
+    fn wake(&self) {
+        self.thread.wake();
+    }
+
+    fn close(&self) {
+        self.thread.stop();
+        self.protocol.close();
+    }
+}
+
+struct Connector<P> {
+    protocol: Arc<P>,
+    queue_pair: Arc<verbs::QueuePair>,
+}
+
+impl<P: Protocol> verbs::Connector for Connector<P> {
+    fn connect(&self, address: Address, qualifier: u64, private_data: &[u8], sink: ConnSink) -> Result<()> {
+        let data = PrivateData::new(private_data).map_err(|error| Error::Provider(error.to_string()))?;
+        self.protocol.connect(Attempt::new(self.queue_pair.clone(), sink), address, qualifier, data)
+    }
+
+    fn accept(&self, request: Box<dyn Request>, private_data: &[u8], sink: ConnSink) {
+        match PrivateData::new(private_data) {
+            Ok(data) => self.protocol.accept(Attempt::new(self.queue_pair.clone(), sink), request, data),
+            Err(error) => sink.ended(End::AcceptFailed(error.to_string())),
+        }
+    }
+
+    fn confirm(&self) {
+        self.protocol.confirm(self.queue_pair.number());
+    }
+
+    fn disconnect(&self) {
+        self.protocol.disconnect(self.queue_pair.number());
+    }
+}

@@ -1,0 +1,106 @@
+//! What joins either protocol to sockets, to a device and to the core.
+//!
+//! Only the `device` module needs verbs, or Unix. All waiting and waking is in the core's [`Poller`].
+
+mod attempts;
+#[cfg(unix)]
+pub mod device;
+mod handles;
+mod parameters;
+mod sockets;
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use dat_core::provider::{Listener, ListenerSink, Poller, ProgressThread, Request};
+use dat_core::{Address, Result};
+use mio::{Events, Token};
+
+pub use attempts::{Attempt, Attempts, Path, QueuePair};
+pub use handles::{Pending, listener};
+pub use parameters::Parameters;
+pub use sockets::{Doors, Stream, dial_failure, stop_of, tcp_port};
+
+use crate::path::Port;
+use crate::wire::PrivateData;
+
+/// Tokens below this one are the device's and the mailbox's.
+const FIRST_SOCKET: Token = Token(8);
+/// The token of ucm's queue pair.
+pub const MAILBOX: Token = Token(2);
+
+/// What a protocol knows of its adapter.
+pub struct Site {
+    /// The device's port.
+    pub port: Port,
+    /// The adapter's thread.
+    pub thread: ProgressThread,
+    /// The time within which a silent peer must be given up.
+    pub dead_peer_time: Duration,
+}
+
+/// A connection protocol with its I/O. It names an endpoint by the number of its queue pair.
+pub trait Protocol: Send + Sync + 'static {
+    /// What peers connect to.
+    fn address(&self) -> Address;
+
+    /// Starts listening.
+    fn listen(&self, qualifier: u64, sink: ListenerSink) -> Result<Box<dyn Listener>>;
+
+    /// Starts connecting.
+    fn connect(&self, attempt: Attempt, address: Address, qualifier: u64, data: PrivateData) -> Result<()>;
+
+    /// Accepts a request.
+    fn accept(&self, attempt: Attempt, request: Box<dyn Request>, data: PrivateData);
+
+    /// Says that data has established the endpoint's connection.
+    fn confirm(&self, endpoint: u32);
+
+    /// Ends the endpoint's connection and attempts.
+    fn disconnect(&self, endpoint: u32);
+
+    /// Serves what is ready or due, on the adapter's thread. Returns when it is due again.
+    fn serve(&self, events: &Events, now: Instant) -> Option<Instant>;
+
+    /// Takes leave of the peers. The thread has stopped.
+    fn close(&self);
+}
+
+/// Starts the one thread of an adapter. `device` serves completions, async events and the core.
+pub fn start_thread(
+    poller: Poller,
+    name: &str,
+    protocol: Arc<impl Protocol>,
+    mut device: impl FnMut(&Events, Instant) -> Option<Instant> + Send + 'static,
+) -> Result<()> {
+    poller.spawn(name, move |events| {
+        let due = protocol.serve(events, Instant::now());
+        earliest([due, device(events, Instant::now())])
+    })
+}
+
+/// The first of some deadlines.
+pub fn earliest(deadlines: impl IntoIterator<Item = Option<Instant>>) -> Option<Instant> {
+    deadlines.into_iter().flatten().min()
+}
+
+/// When the thread will wake by itself. It is never put back, so a run of short-lived timers costs one wake-up and
+/// not one each.
+#[derive(Default)]
+pub struct Alarm(Option<Instant>);
+
+impl Alarm {
+    /// Wakes the thread if it would otherwise sleep past `deadline`.
+    pub fn need(&mut self, deadline: Option<Instant>, thread: &ProgressThread) {
+        let sooner = earliest([self.0, deadline]);
+        if std::mem::replace(&mut self.0, sooner) != sooner {
+            thread.wake();
+        }
+    }
+
+    /// On the thread: until when to sleep.
+    pub fn set(&mut self, deadline: Option<Instant>, now: Instant) -> Option<Instant> {
+        self.0 = earliest([self.0.filter(|at| *at > now), deadline]);
+        self.0
+    }
+}

@@ -1,0 +1,356 @@
+//! Non-blocking TCP, with limits on what strangers can hold.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::io::{self, ErrorKind, Read, Write};
+use std::net::{Shutdown, SocketAddr};
+use std::time::{Duration, Instant};
+
+use dat_core::provider::{End, ProgressThread};
+use dat_core::{Address, Error, Result};
+use mio::net::{TcpListener, TcpStream};
+use mio::{Interest, Token};
+use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
+
+use super::{FIRST_SOCKET, earliest};
+use crate::socket::Stop;
+
+/// The most peers that may be connected without having said what they want.
+const MAX_STRANGERS: usize = 256;
+/// How long such a peer may stay, and how long when others wait for its place.
+const PATIENCE: Duration = Duration::from_secs(10);
+const CROWDED_PATIENCE: Duration = Duration::from_secs(1);
+/// The pause after `accept` fails. No event says when a descriptor is free again.
+const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+/// More than a peer may send in all. The rest is left unread, so that no peer can hold the thread.
+const READ_LIMIT: usize = 512;
+
+/// The TCP port of a qualifier.
+pub fn tcp_port(qualifier: u64) -> Result<u16> {
+    match (qualifier as u16).wrapping_add(1000) {
+        0 => Err(Error::Invalid { name: "qualifier", why: format!("{qualifier} + 1000 is TCP port 0") }),
+        port => Ok(port),
+    }
+}
+
+/// Whether an error means that the peer's host answered, or that it did not.
+pub fn stop_of(error: &io::Error) -> Stop {
+    use ErrorKind::*;
+    match error.kind() {
+        UnexpectedEof | ConnectionRefused | ConnectionReset | ConnectionAborted | BrokenPipe => Stop::Closed,
+        _ => Stop::Silent,
+    }
+}
+
+/// Sorts a failure of [`Doors::dial`]: the network's answer is an event, and a lack of resources fails the call.
+pub fn dial_failure(target: SocketAddr, error: io::Error) -> Result<End> {
+    use ErrorKind::*;
+    match error.kind() {
+        ConnectionRefused => Ok(End::NoListener),
+        HostUnreachable | NetworkUnreachable | NetworkDown | PermissionDenied | InvalidInput => {
+            Ok(End::Unreachable(format!("{target}: {error}")))
+        }
+        _ => Err(Error::os("connecting a socket", error)),
+    }
+}
+
+/// A connected or connecting socket.
+pub struct Stream {
+    socket: TcpStream,
+    token: Token,
+    thread: ProgressThread,
+    interest: Option<Interest>,
+}
+
+impl Stream {
+    /// The token of its events, which is never used again.
+    pub fn token(&self) -> Token {
+        self.token
+    }
+
+    /// Whether the peer's host has answered.
+    pub fn is_connected(&self) -> bool {
+        self.socket.peer_addr().is_ok()
+    }
+
+    /// Passes on what has arrived. The end of the stream is an error.
+    pub fn read(&mut self, mut take: impl FnMut(&[u8])) -> io::Result<()> {
+        let (mut buffer, mut total) = ([0; READ_LIMIT], 0);
+        while total < READ_LIMIT {
+            match self.socket.read(&mut buffer) {
+                Ok(0) => return Err(ErrorKind::UnexpectedEof.into()),
+                Ok(count) => {
+                    total += count;
+                    take(&buffer[..count]);
+                }
+                Err(error) => return self.unless_blocked(error),
+            }
+        }
+        Ok(())
+    }
+
+    /// Writes what it can, and returns how much. If that is not all, an event says when to write again.
+    pub fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let count = match bytes {
+            [] => 0,
+            _ => self.socket.write(bytes).or_else(|error| self.unless_blocked(error).map(|()| 0))?,
+        };
+        // A socket is watched only from its first write on, and for writing only if need be, which saves a wake-up.
+        let wanted = if count < bytes.len() { Interest::READABLE | Interest::WRITABLE } else { Interest::READABLE };
+        match self.interest.replace(wanted) {
+            None => self.thread.registry().register(&mut self.socket, self.token, wanted)?,
+            Some(old) if old != wanted => self.thread.registry().reregister(&mut self.socket, self.token, wanted)?,
+            Some(_) => {}
+        }
+        Ok(count)
+    }
+
+    fn unless_blocked(&self, error: io::Error) -> io::Result<()> {
+        match error.kind() {
+            ErrorKind::WouldBlock => Ok(()),
+            ErrorKind::NotConnected => self.socket.take_error()?.map_or(Ok(()), Err),
+            _ => Err(error),
+        }
+    }
+
+    /// Closes it even if a forked child still holds the descriptor.
+    pub fn hang_up(self) {
+        // It fails only if the peer has already gone.
+        let _ = self.socket.shutdown(Shutdown::Both);
+    }
+}
+
+/// An adapter's listening sockets, and the source of all its others.
+pub struct Doors {
+    thread: ProgressThread,
+    keepalive: TcpKeepalive,
+    next_token: Token,
+    listeners: HashMap<Token, TcpListener>,
+    /// When each peer came that has not yet said what it wants. Tokens rise, so the oldest is first.
+    strangers: BTreeMap<Token, Instant>,
+    /// Listeners that may have someone to accept.
+    knocked: BTreeSet<Token>,
+    paused_until: Option<Instant>,
+}
+
+impl Doors {
+    /// Sockets whose peer has been silent for `dead_peer_time` are probed, so that none is held for ever.
+    pub fn new(thread: ProgressThread, dead_peer_time: Duration) -> Doors {
+        let idle = dead_peer_time.clamp(Duration::from_secs(4), Duration::from_secs(3600));
+        Doors {
+            thread,
+            keepalive: TcpKeepalive::new().with_time(idle).with_interval(idle / 4),
+            next_token: FIRST_SOCKET,
+            listeners: HashMap::new(),
+            strangers: BTreeMap::new(),
+            knocked: BTreeSet::new(),
+            paused_until: None,
+        }
+    }
+
+    /// Accepted sockets inherit these options from their listener.
+    fn socket(&self, address: SocketAddr) -> io::Result<Socket> {
+        let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+        socket.set_nonblocking(true)?;
+        socket.set_tcp_nodelay(true)?;
+        socket.set_tcp_keepalive(&self.keepalive)?;
+        // Programs choose qualifiers among the ephemeral ports, and can bind one only if our outgoing sockets allow
+        // it too. On Windows the option would let another program take over a listener.
+        socket.set_reuse_address(cfg!(unix))?;
+        Ok(socket)
+    }
+
+    fn new_token(&mut self) -> Token {
+        self.next_token.0 += 1;
+        self.next_token
+    }
+
+    fn stream(&mut self, socket: TcpStream) -> Stream {
+        Stream { socket, token: self.new_token(), thread: self.thread.clone(), interest: None }
+    }
+
+    /// Starts connecting, and returns the socket with its local address. Write to it next, if only no bytes.
+    pub fn dial(&mut self, target: SocketAddr) -> io::Result<(Stream, SocketAddr)> {
+        let socket = self.socket(target)?;
+        if let Err(error) = socket.connect(&target.into())
+            && error.kind() != ErrorKind::WouldBlock
+            && !is_in_progress(&error)
+        {
+            return Err(error);
+        }
+        let socket = TcpStream::from_std(socket.into());
+        let local = socket.local_addr()?;
+        // With no listener on an ephemeral port, the kernel may pick that very port and connect it to itself.
+        if local == target {
+            SockRef::from(&socket).set_linger(Some(Duration::ZERO))?;
+            return Err(ErrorKind::ConnectionRefused.into());
+        }
+        Ok((self.stream(socket), local))
+    }
+
+    /// Listens on the qualifier's port of `address`.
+    pub fn open(&mut self, address: Address, qualifier: u64) -> Result<Token> {
+        let port = tcp_port(qualifier)?;
+        let address = address.socket(port).ok_or_else(|| Error::InvalidAddress(format!("{address} is not IP")))?;
+        let token = self.new_token();
+        let listen = || {
+            let socket = self.socket(address)?;
+            socket.bind(&address.into())?;
+            socket.listen(crate::BACKLOG as i32)?;
+            let mut listener = TcpListener::from_std(socket.into());
+            self.thread.registry().register(&mut listener, token, Interest::READABLE)?;
+            Ok(listener)
+        };
+        let listener = listen().map_err(|error: io::Error| match error.kind() {
+            ErrorKind::AddrInUse => Error::QualifierInUse(qualifier),
+            ErrorKind::PermissionDenied => Error::Invalid {
+                name: "qualifier",
+                why: format!("{qualifier} is TCP port {port}, which is privileged"),
+            },
+            _ => Error::os("listening on a socket", error),
+        })?;
+        self.listeners.insert(token, listener);
+        Ok(token)
+    }
+
+    /// Stops listening, even if a forked child still holds the descriptor.
+    pub fn close(&mut self, door: Token) {
+        self.knocked.remove(&door);
+        if let Some(listener) = self.listeners.remove(&door) {
+            // Where a listener cannot be shut down, closing it is all that there is to do.
+            let _ = SockRef::from(&listener).shutdown(Shutdown::Both);
+        }
+    }
+
+    /// Notes an event, and returns whether it was a listener's.
+    pub fn knock(&mut self, token: Token) -> bool {
+        let listens = self.listeners.contains_key(&token);
+        if listens {
+            self.knocked.insert(token);
+        }
+        listens
+    }
+
+    /// The next peer to let in, with its listener. It is a stranger until [`forget`](Self::forget). Write to it next,
+    /// if only no bytes.
+    pub fn accept(&mut self, now: Instant) -> Option<(Token, Stream, SocketAddr)> {
+        self.paused_until = self.paused_until.filter(|until| *until > now);
+        while self.paused_until.is_none() && !self.is_crowded() {
+            let door = *self.knocked.first()?;
+            match self.listeners[&door].accept() {
+                Ok((socket, peer)) => {
+                    let stream = self.stream(socket);
+                    self.strangers.insert(stream.token, now);
+                    return Some((door, stream, peer));
+                }
+                Err(error) if error.kind() == ErrorKind::WouldBlock => drop(self.knocked.remove(&door)),
+                Err(error) if error.kind() == ErrorKind::ConnectionAborted => {}
+                Err(error) => {
+                    log::warn!("requests must wait: {}", Error::os("accepting a socket", error));
+                    self.paused_until = Some(now + ACCEPT_PAUSE);
+                }
+            }
+        }
+        None
+    }
+
+    /// Notes that a stranger has said what it wants, or has been closed.
+    pub fn forget(&mut self, token: Token) {
+        self.strangers.remove(&token);
+    }
+
+    /// A stranger that has stayed too long, and must be closed.
+    pub fn overdue(&mut self, now: Instant) -> Option<Token> {
+        self.oldest_strangers_deadline().filter(|deadline| *deadline <= now)?;
+        log::warn!("closing a socket whose peer says nothing");
+        self.strangers.pop_first().map(|(token, _)| token)
+    }
+
+    /// When to call [`overdue`](Self::overdue) and [`accept`](Self::accept) again.
+    pub fn poll_timeout(&self, now: Instant) -> Option<Instant> {
+        let waiting = !self.knocked.is_empty() && !self.is_crowded();
+        earliest([self.oldest_strangers_deadline(), waiting.then(|| self.paused_until.unwrap_or(now))])
+    }
+
+    fn is_crowded(&self) -> bool {
+        self.strangers.len() >= MAX_STRANGERS
+    }
+
+    fn oldest_strangers_deadline(&self) -> Option<Instant> {
+        let wanted = !self.knocked.is_empty() && (self.is_crowded() || self.paused_until.is_some());
+        self.strangers.values().next().map(|since| *since + if wanted { CROWDED_PATIENCE } else { PATIENCE })
+    }
+}
+
+#[cfg(unix)]
+fn is_in_progress(error: &io::Error) -> bool {
+    error.raw_os_error() == Some(libc::EINPROGRESS)
+}
+
+#[cfg(not(unix))]
+fn is_in_progress(_: &io::Error) -> bool {
+    false
+}
+
+#[cfg(test)]
+mod tests {
+    use dat_core::provider::Poller;
+
+    use super::*;
+
+    fn listening() -> (Doors, Token, u64) {
+        let mut doors = Doors::new(Poller::new().unwrap().thread(), Duration::from_secs(30));
+        let mut free = (20_000..30_000).filter_map(|it| Some((doors.open(Address::LOOPBACK, it).ok()?, it)));
+        let (door, qualifier) = free.next().unwrap();
+        (doors, door, qualifier)
+    }
+
+    fn knock(doors: &mut Doors, door: Token, qualifier: u64) -> std::net::TcpStream {
+        let visitor = std::net::TcpStream::connect(("127.0.0.1", tcp_port(qualifier).unwrap())).unwrap();
+        assert!(doors.knock(door));
+        visitor
+    }
+
+    /// The kernel may finish a connection a moment after `connect` returns.
+    fn let_in(doors: &mut Doors, door: Token, now: Instant) -> Stream {
+        let mut tries = (0..10_000).map(|_| {
+            doors.knock(door);
+            doors.accept(now).or_else(|| {
+                std::thread::sleep(Duration::from_millis(1));
+                None
+            })
+        });
+        tries.find_map(|accepted| accepted).unwrap().1
+    }
+
+    #[test]
+    fn qualifiers_map_to_ports_in_sixteen_bits() {
+        assert_eq!([45_248, 65_000, 0xAFF_AB1E].map(|qualifier| tcp_port(qualifier).unwrap()), [46_248, 464, 44_806]);
+        assert!(tcp_port(64_536).is_err());
+        let (mut doors, _, qualifier) = listening();
+        assert!(matches!(doors.open(Address::LOOPBACK, qualifier), Err(Error::QualifierInUse(it)) if it == qualifier));
+    }
+
+    #[test]
+    fn a_stranger_that_says_nothing_is_timed_out() {
+        let ((mut doors, door, qualifier), now) = (listening(), Instant::now());
+        let _visitors = [(); 2].map(|()| knock(&mut doors, door, qualifier));
+        let [talker, silent] = [(); 2].map(|()| let_in(&mut doors, door, now).token());
+        assert!(doors.accept(now).is_none());
+        doors.forget(talker);
+        assert_eq!(doors.poll_timeout(now), Some(now + PATIENCE));
+        assert_eq!(doors.overdue(now + PATIENCE / 2), None);
+        assert_eq!([(); 2].map(|()| doors.overdue(now + PATIENCE)), [Some(silent), None]);
+    }
+
+    #[test]
+    fn a_crowd_of_strangers_is_capped_and_gives_way() {
+        let ((mut doors, door, qualifier), now) = (listening(), Instant::now());
+        let admit = |_| (knock(&mut doors, door, qualifier), let_in(&mut doors, door, now).token());
+        let crowd: Vec<_> = (0..MAX_STRANGERS).map(admit).collect();
+        let _latecomer = knock(&mut doors, door, qualifier);
+        assert!(doors.accept(now).is_none());
+        assert_eq!(doors.poll_timeout(now), Some(now + CROWDED_PATIENCE));
+        assert_eq!([(); 2].map(|()| doors.overdue(now + CROWDED_PATIENCE)), [Some(crowd[0].1), None]);
+        let_in(&mut doors, door, now + CROWDED_PATIENCE);
+    }
+}

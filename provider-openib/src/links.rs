@@ -1,0 +1,254 @@
+//! An adapter's sockets, each with its handshake.
+
+use std::collections::HashMap;
+use std::io;
+use std::net::SocketAddr;
+use std::sync::{Arc, Weak};
+use std::time::Instant;
+
+use cm::Ending;
+use cm::provider::{Attempt, Attempts, Doors, Pending, Site, Stream, earliest, stop_of};
+use cm::socket::{Event, Handshake};
+use cm::wire::{Message, Offer, Service};
+use dat_core::provider::{End, Incoming, ListenerSink, TimerKey, Timers};
+use dat_core::{Address, Result};
+use mio::{Events, Token};
+
+use crate::manager::SocketManager;
+
+/// The most peers let in at one pass, so that a flood of them cannot keep the thread from its other work.
+const ACCEPTS_PER_PASS: usize = 64;
+
+/// A request that the consumer has yet to answer.
+pub struct Asked {
+    pub token: Token,
+    pub offer: Offer,
+}
+
+struct Link {
+    stream: Stream,
+    handshake: Handshake,
+    peer: SocketAddr,
+    /// On the passive side, the listener that let it in.
+    door: Option<Token>,
+    /// Whether it counts among that listener's unanswered requests.
+    unanswered: bool,
+    timer: Option<TimerKey>,
+    error: Option<io::Error>,
+}
+
+impl Link {
+    fn note<T>(&mut self, result: io::Result<T>) -> Option<T> {
+        result
+            .map_err(|error| {
+                self.handshake.handle_stop(stop_of(&error));
+                self.error.get_or_insert(error);
+            })
+            .ok()
+    }
+
+    fn read(&mut self) {
+        let result = self.stream.read(|bytes| self.handshake.handle_bytes(bytes));
+        self.note(result);
+    }
+
+    fn write(&mut self) {
+        let result = self.stream.write(self.handshake.poll_transmit());
+        let written = self.note(result).unwrap_or(self.handshake.poll_transmit().len());
+        self.handshake.transmitted(written);
+    }
+}
+
+struct Door {
+    sink: ListenerSink,
+    unanswered: usize,
+}
+
+pub struct Links {
+    site: Arc<Site>,
+    manager: Weak<SocketManager>,
+    pub doors: Doors,
+    pub attempts: Attempts<Token>,
+    listeners: HashMap<Token, Door>,
+    links: HashMap<Token, Link>,
+    /// One for each reply that has not been confirmed.
+    timers: Timers<Token>,
+    /// Connections that the peer has ended, and that are yet to be reported.
+    parted: Vec<Attempt>,
+}
+
+impl Links {
+    pub fn new(site: Arc<Site>, manager: Weak<SocketManager>) -> Links {
+        Links {
+            doors: Doors::new(site.thread.clone(), site.dead_peer_time),
+            site,
+            manager,
+            attempts: Attempts::default(),
+            listeners: HashMap::new(),
+            links: HashMap::new(),
+            timers: Timers::default(),
+            parted: Vec::new(),
+        }
+    }
+
+    pub fn listen(&mut self, address: Address, qualifier: u64, sink: ListenerSink) -> Result<Token> {
+        let door = self.doors.open(address, qualifier)?;
+        self.listeners.insert(door, Door { sink, unanswered: 0 });
+        Ok(door)
+    }
+
+    pub fn unlisten(&mut self, door: Token) {
+        self.doors.close(door);
+        self.listeners.remove(&door);
+    }
+
+    pub fn initiate(&mut self, stream: Stream, peer: SocketAddr, request: &Message, attempt: Attempt) {
+        self.attempts.insert(stream.token(), attempt);
+        let token = self.insert(stream, Handshake::initiate(request), peer, None);
+        self.advance(token);
+    }
+
+    pub fn accept(&mut self, token: Token, reply: &Message, attempt: Attempt) {
+        let deadline = Instant::now() + self.site.dead_peer_time;
+        if self.links.get_mut(&token).is_some_and(|link| link.handshake.accept(reply, deadline)) {
+            self.attempts.insert(token, attempt);
+            self.advance(token);
+        } else {
+            attempt.end(End::Refused);
+        }
+    }
+
+    /// Acts on a handshake, if its socket is still open.
+    pub fn update(&mut self, token: Token, change: impl FnOnce(&mut Handshake)) {
+        if let Some(link) = self.links.get_mut(&token) {
+            change(&mut link.handshake);
+            self.advance(token);
+        }
+    }
+
+    pub fn serve(&mut self, events: &Events, now: Instant) {
+        let parted_before = self.parted.len();
+        for event in events {
+            if !self.doors.knock(event.token()) {
+                self.read(event.token());
+            }
+        }
+        while let Some(token) = self.doors.overdue(now) {
+            self.update(token, Handshake::close);
+        }
+        for _ in 0..ACCEPTS_PER_PASS {
+            let Some((door, stream, peer)) = self.doors.accept(now) else { break };
+            let token = self.insert(stream, Handshake::respond(), peer, Some(door));
+            self.read(token);
+        }
+        while let Some(token) = self.timers.pop_due(now) {
+            self.update(token, |handshake| handshake.handle_timeout(now));
+        }
+
+        // A peer that confirms one connection and then ends another expects us to see it in that order. So while
+        // any confirmation is awaited, a disconnect is held until the sockets have been polled once more.
+        let reportable = if self.timers.next_deadline().is_none() { self.parted.len() } else { parted_before };
+        self.parted.drain(..reportable).for_each(|attempt| attempt.end(End::Disconnected));
+    }
+
+    pub fn poll_timeout(&self, now: Instant) -> Option<Instant> {
+        earliest([self.timers.next_deadline(), self.doors.poll_timeout(now), (!self.parted.is_empty()).then_some(now)])
+    }
+
+    fn insert(&mut self, stream: Stream, handshake: Handshake, peer: SocketAddr, door: Option<Token>) -> Token {
+        let token = stream.token();
+        self.links.insert(token, Link { stream, handshake, peer, door, unanswered: false, timer: None, error: None });
+        token
+    }
+
+    fn read(&mut self, token: Token) {
+        if let Some(link) = self.links.get_mut(&token) {
+            link.read();
+            self.advance(token);
+        }
+    }
+
+    /// Carries out what the handshake asks for, and closes the socket once it is finished.
+    fn advance(&mut self, token: Token) {
+        let Some(mut link) = self.links.remove(&token) else { return };
+        loop {
+            link.write();
+            match link.handshake.poll_event() {
+                Some(event) => self.on_event(&mut link, event),
+                None => break,
+            }
+        }
+        if link.unanswered && !link.handshake.is_deciding() {
+            link.unanswered = false;
+            if let Some(door) = link.door.and_then(|door| self.listeners.get_mut(&door)) {
+                door.unanswered -= 1;
+            }
+        }
+        if let Some(timer) = link.timer.take() {
+            self.timers.cancel(timer);
+        }
+        link.timer = link.handshake.poll_timeout().map(|deadline| self.timers.insert(deadline, token));
+
+        if link.handshake.is_finished() && link.handshake.poll_transmit().is_empty() {
+            self.doors.forget(token);
+            link.stream.hang_up();
+        } else {
+            self.links.insert(token, link);
+        }
+    }
+
+    fn on_event(&mut self, link: &mut Link, event: Event) {
+        let token = link.stream.token();
+        match event {
+            Event::Requested(offer) => self.on_request(link, offer),
+            Event::Replied(offer) => self.on_reply(link, &offer),
+            Event::Established => self.attempts.establish(token, &[]),
+            Event::Ended(Ending::Disconnected) => self.parted.extend(self.attempts.remove(token)),
+            Event::Ended(ending) => {
+                let cause = link.error.as_ref().map(|error| format!("{}: {error}", link.peer));
+                self.attempts.end(token, ending.to_end(cause));
+            }
+        }
+    }
+
+    fn on_request(&mut self, link: &mut Link, offer: Offer) {
+        let token = link.stream.token();
+        self.doors.forget(token);
+        let Some(door) = link.door.and_then(|door| self.listeners.get_mut(&door)) else {
+            return link.handshake.close();
+        };
+        if door.unanswered >= cm::BACKLOG {
+            log::warn!("refusing a request from {}: {} are unanswered", link.peer, door.unanswered);
+            return link.handshake.close();
+        }
+        door.unanswered += 1;
+        link.unanswered = true;
+
+        let manager = self.manager.clone();
+        let turn_down = move |data| manager.upgrade().map_or((), |manager| manager.turn_down(token, data));
+        let mut incoming =
+            Incoming::new(Pending::boxed(Asked { token, offer }, turn_down), link.peer.into(), &offer.data);
+        incoming.port = link.peer.port().into();
+        incoming.datagram = offer.service == Service::Datagram;
+        door.sink.request(incoming);
+    }
+
+    fn on_reply(&mut self, link: &mut Link, reply: &Offer) {
+        let (token, port) = (link.stream.token(), &self.site.port);
+        let (first, preferred) = port.to_offer();
+        let local = reply.preferred_gid.and(preferred).unwrap_or(first);
+        match self.attempts.get_mut(token).map(|attempt| attempt.join(port, local, reply)) {
+            Some(Ok(())) => {
+                link.handshake.confirm();
+                // The consumer may act the moment it hears, and the confirmation must be ahead of that.
+                link.write();
+                self.attempts.establish(token, &reply.data);
+            }
+            Some(Err(cause)) => {
+                link.handshake.close();
+                self.attempts.end(token, End::Unreachable(cause));
+            }
+            None => link.handshake.close(),
+        }
+    }
+}

@@ -1,0 +1,127 @@
+//! The consumer's calls, on the consumer's thread.
+
+use std::sync::{Arc, Weak};
+use std::time::Instant;
+
+use cm::provider::{Alarm, Attempt, Pending, Protocol, Site, dial_failure, listener, tcp_port};
+use cm::socket::Handshake;
+use cm::wire::{self, Block, Message, Offer, Op, PrivateData};
+use dat_core::provider::{End, Listener, ListenerSink, Request};
+use dat_core::{Address, Error, Result};
+use mio::{Events, Token};
+use parking_lot::Mutex;
+
+use crate::links::{Asked, Links};
+
+pub struct SocketManager {
+    site: Arc<Site>,
+    address: Address,
+    state: Mutex<(Links, Alarm)>,
+    this: Weak<SocketManager>,
+}
+
+impl SocketManager {
+    pub fn new(site: Site, address: Address) -> Arc<SocketManager> {
+        let site = Arc::new(site);
+        Arc::new_cyclic(|this: &Weak<_>| {
+            let state = Mutex::new((Links::new(site.clone(), this.clone()), Alarm::default()));
+            SocketManager { site, address, state, this: this.clone() }
+        })
+    }
+
+    /// Changes the links, and tells the thread if that gave it something to do sooner.
+    fn with_links<T>(&self, change: impl FnOnce(&mut Links) -> T) -> T {
+        let (links, alarm) = &mut *self.state.lock();
+        let result = change(links);
+        alarm.need(links.poll_timeout(Instant::now()), &self.site.thread);
+        result
+    }
+
+    pub fn turn_down(&self, token: Token, data: Option<PrivateData>) {
+        self.with_links(|links| match data {
+            Some(data) => links.update(token, |handshake| handshake.reject(data)),
+            None => links.update(token, Handshake::close),
+        });
+    }
+
+    /// Readies the queue pair, which can block, so no lock is held.
+    fn reply(&self, attempt: &mut Attempt, request: &Offer, data: PrivateData) -> Result<Message, String> {
+        let port = &self.site.port;
+        let (local, taken) = port.to_answer(request).map_err(|error| error.to_string())?;
+        let address = wire::Address { gid: taken.unwrap_or(request.address.gid), ..request.address };
+        attempt.join(port, local, &Offer { address, ..*request })?;
+        let offer =
+            Offer { preferred_gid: taken.map(|_| local.gid), ..attempt.offer(port, local, Some(request), data) };
+        let socket = self.address.socket(0).ok_or("the adapter has no IP address")?;
+        Ok(Message::new(Op::Reply, &offer, Block::socket(socket)))
+    }
+}
+
+impl Protocol for SocketManager {
+    fn address(&self) -> Address {
+        self.address
+    }
+
+    fn listen(&self, qualifier: u64, sink: ListenerSink) -> Result<Box<dyn Listener>> {
+        let door = self.with_links(|links| links.listen(self.address, qualifier, sink))?;
+        let this = self.this.clone();
+        Ok(listener(move || this.upgrade().map_or((), |this| this.with_links(|links| links.unlisten(door)))))
+    }
+
+    fn connect(&self, attempt: Attempt, address: Address, qualifier: u64, data: PrivateData) -> Result<()> {
+        let Some(target) = address.socket(tcp_port(qualifier)?) else {
+            return Err(Error::InvalidAddress(format!("openib connects to an IP address, and {address} is not one")));
+        };
+        let (first, preferred) = self.site.port.to_offer();
+        let offer = attempt.offer(&self.site.port, first, None, data);
+        let offer = Offer { preferred_gid: preferred.map(|entry| entry.gid), ..offer };
+        self.with_links(|links| {
+            match links.doors.dial(target) {
+                Ok((stream, local)) => {
+                    let request = Message::new(Op::Request, &offer, Block::socket(local));
+                    links.initiate(stream, target, &request, attempt);
+                }
+                Err(error) => attempt.end(dial_failure(target, error)?),
+            }
+            Ok(())
+        })
+    }
+
+    fn accept(&self, mut attempt: Attempt, request: Box<dyn Request>, data: PrivateData) {
+        let answered = Pending::<Asked>::from_request(request)
+            .and_then(|pending| Ok((self.reply(&mut attempt, &pending.details.offer, data)?, pending)));
+        match answered {
+            Ok((reply, mut pending)) => {
+                pending.accepted();
+                self.with_links(|links| links.accept(pending.details.token, &reply, attempt));
+            }
+            Err(cause) => attempt.end(End::AcceptFailed(cause)),
+        }
+    }
+
+    fn confirm(&self, endpoint: u32) {
+        self.with_links(|links| {
+            if let Some(token) = links.attempts.key_of(endpoint) {
+                links.update(token, |handshake| _ = handshake.handle_data());
+            }
+        });
+    }
+
+    fn disconnect(&self, endpoint: u32) {
+        self.with_links(|links| {
+            for token in links.attempts.remove_endpoint(endpoint) {
+                links.update(token, Handshake::close);
+            }
+        });
+    }
+
+    fn serve(&self, events: &Events, now: Instant) -> Option<Instant> {
+        let (links, alarm) = &mut *self.state.lock();
+        links.serve(events, now);
+        alarm.set(links.poll_timeout(now), now)
+    }
+
+    fn close(&self) {
+        self.state.lock().0 = Links::new(self.site.clone(), self.this.clone());
+    }
+}

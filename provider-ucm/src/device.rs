@@ -1,0 +1,52 @@
+//! ucm on a verbs device.
+
+use std::os::fd::AsRawFd;
+
+use cm::path::GidEntry;
+use cm::provider::{MAILBOX, Parameters, device};
+use cm::wire::{self, Address};
+use dat_core::provider::{Entry, Host, Ia, inventory};
+use dat_core::{Error, OpenError, Result};
+use mio::Interest;
+use mio::unix::SourceFd;
+
+use crate::manager::DatagramManager;
+use crate::post::Mailbox;
+use crate::settings::Settings;
+
+const DEFAULT_INLINE: u32 = 64;
+/// Asks for a `GID/LID/QPN` address, and so for no socket, where the adapter could have an IP address.
+const FABRIC: &str = "fabric";
+
+/// Opens an adapter. `parameters` is `DEVICE [PORT] [gid=INDEX] [fabric]`, with blanks or colons between the words.
+pub fn open(parameters: &str, host: Host) -> Result<Box<dyn Ia>, OpenError> {
+    let parameters = Parameters::parse(parameters, &[FABRIC])?;
+    device::open("ucm", &parameters, DEFAULT_INLINE, host, |site, device| {
+        let settings = Settings::from_environment(site.dead_peer_time);
+        let mailbox = verbs::Mailbox::new(device, settings.ring, wire::MAX_LEN)?;
+        let watched = site.thread.registry().register(&mut SourceFd(&mailbox.as_raw_fd()), MAILBOX, Interest::READABLE);
+        watched.map_err(|error| Error::os("watching the connection manager's queue pair", error))?;
+        Ok(DatagramManager::new(site, Box::new(mailbox), settings.protocol, parameters.flags.contains(&FABRIC)))
+    })
+}
+
+inventory::submit!(Entry::new("ucm", open, device::discover));
+
+impl Mailbox for verbs::Mailbox {
+    fn number(&self) -> u32 {
+        self.number()
+    }
+
+    fn send(&mut self, from: GidEntry, to: Address, bytes: &[u8]) -> Result<bool> {
+        self.send(&device::route(from, to), to.qpn, bytes)
+    }
+
+    fn receive(&mut self, deliver: &mut dyn FnMut(Address, &[u8])) -> bool {
+        self.receive(|letter| {
+            deliver(
+                Address { lid: letter.route.lid, gid: letter.route.gid.into(), qpn: letter.queue_pair },
+                letter.bytes,
+            )
+        })
+    }
+}

@@ -1,0 +1,232 @@
+//! One idle TCP connection to each peer adapter that is known by its IP address.
+//!
+//! It does two things that datagrams cannot. It turns an IP address and a qualifier, which is all that many programs
+//! pass around, into the queue pair that takes the peer's messages. And the peer's kernel closes it when the process
+//! ends, whereas a destroyed queue pair just goes quiet.
+//!
+//! The listener greets first. The caller greets back only if it keeps the line, and nothing more is ever sent.
+
+use std::collections::{HashMap, VecDeque};
+use std::io;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use cm::provider::{Doors, Site, Stream, dial_failure, earliest, stop_of};
+use cm::socket::Stop;
+use cm::wire::{self, Address};
+use dat_core::provider::{End, TimerKey, Timers};
+use mio::Token;
+
+/// TCP would wait a second before it repeated a lost SYN, so we dial again sooner, doubling this each time.
+const FIRST_REDIAL: Duration = Duration::from_millis(50);
+/// A peer's last datagrams may be just behind the end of its line.
+const LAST_WORDS: Duration = Duration::from_millis(50);
+const ACCEPTS_PER_PASS: usize = 64;
+
+pub enum News {
+    /// The outcome of [`Lifelines::look_up`].
+    LookedUp(SocketAddr, Result<Address, End>),
+    /// An adapter has closed, or its process has ended.
+    Lost(Address),
+}
+
+enum Stage {
+    Calling { target: SocketAddr, patience: Duration, timer: TimerKey },
+    Called,
+    Holding(Address),
+}
+
+struct Line {
+    stream: Stream,
+    stage: Stage,
+    heard: Vec<u8>,
+    unsent: Vec<u8>,
+}
+
+impl Line {
+    fn write(&mut self) -> io::Result<()> {
+        self.stream.write(&self.unsent).map(|count| drop(self.unsent.drain(..count)))
+    }
+}
+
+enum Due {
+    Redial(Token),
+    Loss(Address),
+}
+
+#[derive(Default)]
+struct Peer {
+    /// A peer is lost only with its last line, so a stranger who takes its name and hangs up does no harm.
+    lines: usize,
+    listeners: Vec<SocketAddr>,
+}
+
+pub struct Lifelines {
+    site: Arc<Site>,
+    number: u32,
+    pub doors: Doors,
+    lines: HashMap<Token, Line>,
+    peers: HashMap<Address, Peer>,
+    listeners: HashMap<SocketAddr, Address>,
+    timers: Timers<Due>,
+    news: VecDeque<News>,
+}
+
+impl Lifelines {
+    /// `number` is the queue pair that takes this adapter's messages.
+    pub fn new(site: Arc<Site>, number: u32) -> Lifelines {
+        Lifelines {
+            doors: Doors::new(site.thread.clone(), site.dead_peer_time),
+            site,
+            number,
+            lines: HashMap::new(),
+            peers: HashMap::new(),
+            listeners: HashMap::new(),
+            timers: Timers::default(),
+            news: VecDeque::new(),
+        }
+    }
+
+    /// The adapter that listened at `target` when it was looked up, if that adapter still lives.
+    pub fn known(&self, target: SocketAddr) -> Option<Address> {
+        self.listeners.get(&target).copied()
+    }
+
+    /// Notes that the adapter no longer listens there.
+    pub fn forget(&mut self, target: SocketAddr) {
+        if let Some(peer) = self.listeners.remove(&target).and_then(|adapter| self.peers.get_mut(&adapter)) {
+            peer.listeners.retain(|listener| *listener != target);
+        }
+    }
+
+    pub fn look_up(&mut self, target: SocketAddr, now: Instant) -> dat_core::Result<()> {
+        self.dial(target, FIRST_REDIAL, now)
+    }
+
+    fn dial(&mut self, target: SocketAddr, patience: Duration, now: Instant) -> dat_core::Result<()> {
+        match self.doors.dial(target).and_then(|(mut stream, _)| stream.write(&[]).map(|_| stream)) {
+            Ok(stream) => {
+                let timer = self.timers.insert(now + patience, Due::Redial(stream.token()));
+                let stage = Stage::Calling { target, patience, timer };
+                self.lines.insert(stream.token(), Line { stream, stage, heard: Vec::new(), unsent: Vec::new() });
+            }
+            Err(error) => self.news.push_back(News::LookedUp(target, Err(dial_failure(target, error)?))),
+        }
+        Ok(())
+    }
+
+    pub fn handle_event(&mut self, token: Token, now: Instant) {
+        if self.doors.knock(token) {
+            return;
+        }
+        let Some(mut line) = self.lines.remove(&token) else { return };
+        match self.converse(&mut line) {
+            Ok(true) => drop(self.lines.insert(token, line)),
+            Ok(false) => line.stream.hang_up(),
+            Err(error) => self.drop_line(line, &error, now),
+        }
+    }
+
+    /// Returns whether the line is worth keeping.
+    fn converse(&mut self, line: &mut Line) -> io::Result<bool> {
+        let nonsense = |why: String| io::Error::new(io::ErrorKind::InvalidData, format!("not a ucm adapter: {why}"));
+        let open = line.stream.read(|bytes| line.heard.extend_from_slice(bytes));
+        if let Stage::Holding(_) = line.stage {
+            if !line.heard.is_empty() {
+                return Err(nonsense("bytes follow its greeting".into()));
+            }
+        } else if let Some(adapter) = wire::read_greeting(&line.heard).map_err(|error| nonsense(error.to_string()))? {
+            line.heard = Vec::new();
+            let local = self.site.port.towards(adapter.gid).map_err(io::Error::other)?;
+            let peer = self.peers.entry(adapter).or_default();
+            if let Stage::Calling { target, timer, .. } = line.stage {
+                self.timers.cancel(timer);
+                peer.listeners.push(target);
+                self.listeners.insert(target, adapter);
+                self.news.push_back(News::LookedUp(target, Ok(adapter)));
+                if peer.lines > 0 {
+                    return Ok(false);
+                }
+                line.unsent = wire::greeting(self.site.port.address(local, self.number));
+            }
+            peer.lines += 1;
+            line.stage = Stage::Holding(adapter);
+            self.doors.forget(line.stream.token());
+        }
+        open.and_then(|()| line.write()).map(|()| true)
+    }
+
+    fn drop_line(&mut self, line: Line, error: &io::Error, now: Instant) {
+        let closed = stop_of(error) == Stop::Closed;
+        match line.stage {
+            Stage::Calling { target, timer, .. } => {
+                self.timers.cancel(timer);
+                let end = if closed { End::NoListener } else { End::Unreachable(format!("{target}: {error}")) };
+                self.news.push_back(News::LookedUp(target, Err(end)));
+            }
+            Stage::Called => self.doors.forget(line.stream.token()),
+            Stage::Holding(adapter) => self.release(adapter, closed, now),
+        }
+        line.stream.hang_up();
+    }
+
+    fn release(&mut self, adapter: Address, closed: bool, now: Instant) {
+        let Some(peer) = self.peers.get_mut(&adapter) else { return };
+        peer.lines -= 1;
+        if peer.lines == 0 {
+            peer.listeners.iter().for_each(|target| _ = self.listeners.remove(target));
+            self.peers.remove(&adapter);
+            // A line that went silent proves nothing about the fabric, which has its own probes.
+            if closed {
+                self.timers.insert(now + LAST_WORDS, Due::Loss(adapter));
+            }
+        }
+    }
+
+    /// Lets callers in, and does what is due.
+    pub fn handle_timeout(&mut self, now: Instant) {
+        while let Some(token) = self.doors.overdue(now) {
+            self.lines.remove(&token);
+        }
+        for _ in 0..ACCEPTS_PER_PASS {
+            let Some((_, stream, _)) = self.doors.accept(now) else { break };
+            let (token, port) = (stream.token(), &self.site.port);
+            let unsent = wire::greeting(port.address(port.best(), self.number));
+            self.lines.insert(token, Line { stream, stage: Stage::Called, heard: Vec::new(), unsent });
+            self.handle_event(token, now);
+        }
+        while let Some(due) = self.timers.pop_due(now) {
+            match due {
+                Due::Redial(token) => self.redial(token, now),
+                // Another process has its number by now. The probes will tell the old connections from the new.
+                Due::Loss(adapter) if self.peers.contains_key(&adapter) => {}
+                Due::Loss(adapter) => self.news.push_back(News::Lost(adapter)),
+            }
+        }
+    }
+
+    fn redial(&mut self, token: Token, now: Instant) {
+        if let Some(Line { stream, stage: Stage::Calling { target, patience, .. }, .. }) = self.lines.get(&token)
+            && !stream.is_connected()
+        {
+            let (target, patience) = (*target, *patience * 2);
+            self.lines.remove(&token);
+            if let Err(error) = self.dial(target, patience, now) {
+                self.news.push_back(News::LookedUp(target, Err(End::Broken(error.to_string()))));
+            }
+        }
+    }
+
+    pub fn poll_news(&mut self) -> Option<News> {
+        self.news.pop_front()
+    }
+
+    pub fn poll_timeout(&self, now: Instant) -> Option<Instant> {
+        earliest([self.timers.next_deadline(), self.doors.poll_timeout(now)])
+    }
+
+    pub fn hang_up(&mut self) {
+        self.lines.drain().for_each(|(_, line)| line.stream.hang_up());
+    }
+}

@@ -1,0 +1,172 @@
+//! The consumer's calls, on the consumer's thread.
+
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
+
+use cm::datagram::{Config, Id};
+use cm::path::Link;
+use cm::provider::{Alarm, Attempt, Pending, Protocol, Site, listener, tcp_port};
+use cm::wire::{self, Offer, PrivateData};
+use dat_core::provider::{End, Listener, ListenerSink, Request};
+use dat_core::{Address, Error, FabricAddress, Result};
+use mio::{Events, Token};
+use parking_lot::Mutex;
+
+use crate::post::Mailbox;
+use crate::switchboard::{Asked, Switchboard, Wish};
+
+/// How long closing waits for the answers to its last disconnects.
+const LINGER: Duration = Duration::from_millis(200);
+const LINGER_STEP: Duration = Duration::from_micros(500);
+
+pub struct DatagramManager {
+    site: Arc<Site>,
+    local: wire::Address,
+    /// Whether adapters go by their IP addresses, which on RoCE v2 their GIDs are.
+    by_ip: bool,
+    state: Mutex<(Switchboard, Alarm)>,
+    this: Weak<DatagramManager>,
+}
+
+fn port_of(qualifier: u64) -> Result<u16> {
+    match qualifier as u16 {
+        0 => Err(Error::Invalid { name: "qualifier", why: format!("the low 16 bits of {qualifier} are zero") }),
+        port => Ok(port),
+    }
+}
+
+impl DatagramManager {
+    pub fn new(site: Site, mailbox: Box<dyn Mailbox>, config: Config, fabric: bool) -> Arc<DatagramManager> {
+        let (best, site) = (site.port.best(), Arc::new(site));
+        let routable = site.port.link() == Link::Ethernet && best.roce_v2 && !best.gid.is_unicast_link_local();
+        Arc::new_cyclic(|this: &Weak<_>| DatagramManager {
+            local: site.port.address(best, mailbox.number()),
+            by_ip: routable && !fabric,
+            state: Mutex::new((Switchboard::new(site.clone(), mailbox, config, this.clone()), Alarm::default())),
+            site,
+            this: this.clone(),
+        })
+    }
+
+    /// The address by which consumers know an adapter.
+    pub fn name(&self, adapter: wire::Address) -> Address {
+        if self.by_ip && !adapter.gid.is_unicast_link_local() {
+            return adapter.gid.to_canonical().into();
+        }
+        Address::Fabric(FabricAddress { gid: adapter.gid.octets(), lid: adapter.lid, queue_pair: adapter.qpn })
+    }
+
+    /// Makes a change, sends what follows from it, and tells the thread if it has something to do sooner.
+    fn with_switchboard<T>(&self, change: impl FnOnce(&mut Switchboard) -> T) -> T {
+        let (switchboard, alarm) = &mut *self.state.lock();
+        let result = change(switchboard);
+        switchboard.flush();
+        alarm.need(switchboard.poll_timeout(Instant::now()), &self.site.thread);
+        result
+    }
+
+    pub fn turn_down(&self, id: Id, data: Option<PrivateData>) {
+        self.with_switchboard(|switchboard| match data {
+            Some(data) => switchboard.protocol.reject(id, data, Instant::now()),
+            None => switchboard.protocol.close(id, Instant::now()),
+        });
+    }
+
+    fn unlisten(&self, port: u16, door: Option<Token>) {
+        self.with_switchboard(|switchboard| {
+            switchboard.protocol.unlisten(port);
+            switchboard.listeners.remove(&port);
+            if let Some(door) = door {
+                switchboard.lifelines.doors.close(door);
+            }
+        });
+    }
+
+    /// Readies the queue pair, which can block, so no lock is held.
+    fn reply(&self, attempt: &mut Attempt, asked: &Asked, data: PrivateData) -> Result<Offer, String> {
+        let port = &self.site.port;
+        let local = port.known_as(asked.to.gid).map_err(|error| error.to_string())?;
+        attempt.join(port, local, &asked.offer)?;
+        Ok(attempt.offer(port, local, Some(&asked.offer), data))
+    }
+}
+
+impl Protocol for DatagramManager {
+    fn address(&self) -> Address {
+        self.name(self.local)
+    }
+
+    fn listen(&self, qualifier: u64, sink: ListenerSink) -> Result<Box<dyn Listener>> {
+        let port = port_of(qualifier)?;
+        let door = self.with_switchboard(|switchboard| {
+            if switchboard.listeners.contains_key(&port) {
+                return Err(Error::QualifierInUse(qualifier));
+            }
+            let door = self.by_ip.then(|| switchboard.lifelines.doors.open(self.address(), qualifier)).transpose()?;
+            switchboard.protocol.listen(port);
+            switchboard.listeners.insert(port, sink);
+            Ok(door)
+        })?;
+        let this = self.this.clone();
+        Ok(listener(move || this.upgrade().map_or((), |this| this.unlisten(port, door))))
+    }
+
+    fn connect(&self, attempt: Attempt, address: Address, qualifier: u64, data: PrivateData) -> Result<()> {
+        let wish = Wish { port: port_of(qualifier)?, data };
+        let unusable = || Error::InvalidAddress(format!("{address} names no ucm adapter"));
+        if let Address::Fabric(FabricAddress { gid, lid, queue_pair }) = address {
+            let to = wire::Address { lid, gid: gid.into(), qpn: queue_pair };
+            if !wire::is_qpn(to.qpn) {
+                return Err(unusable());
+            }
+            return self.with_switchboard(|it| it.request(attempt, to, wish, None)).map_err(|(_, error)| error);
+        }
+        let target = address.socket(tcp_port(qualifier)?).ok_or_else(unusable)?;
+        self.with_switchboard(|switchboard| switchboard.connect_by_ip(attempt, target, wish))
+    }
+
+    fn accept(&self, mut attempt: Attempt, request: Box<dyn Request>, data: PrivateData) {
+        let answered = Pending::<Asked>::from_request(request)
+            .and_then(|pending| Ok((self.reply(&mut attempt, &pending.details, data)?, pending)));
+        let (offer, mut pending) = match answered {
+            Ok(answered) => answered,
+            Err(cause) => return attempt.end(End::AcceptFailed(cause)),
+        };
+        pending.accepted();
+        self.with_switchboard(|switchboard| {
+            if switchboard.protocol.accept(pending.details.id, &offer, Instant::now()) {
+                switchboard.attempts.insert(pending.details.id, attempt);
+            } else {
+                attempt.end(End::Refused);
+            }
+        });
+    }
+
+    fn confirm(&self, endpoint: u32) {
+        self.with_switchboard(|switchboard| {
+            if let Some(id) = switchboard.attempts.key_of(endpoint) {
+                switchboard.protocol.handle_data(id, Instant::now());
+            }
+        });
+    }
+
+    fn disconnect(&self, endpoint: u32) {
+        self.with_switchboard(|switchboard| switchboard.disconnect(endpoint));
+    }
+
+    fn serve(&self, events: &Events, now: Instant) -> Option<Instant> {
+        let (switchboard, alarm) = &mut *self.state.lock();
+        switchboard.serve(Some(events), now);
+        alarm.set(switchboard.poll_timeout(now), now)
+    }
+
+    fn close(&self) {
+        let (switchboard, _) = &mut *self.state.lock();
+        let deadline = Instant::now() + LINGER;
+        while !switchboard.is_settled() && Instant::now() < deadline {
+            std::thread::sleep(LINGER_STEP);
+            switchboard.serve(None, Instant::now());
+        }
+        switchboard.lifelines.hang_up();
+    }
+}

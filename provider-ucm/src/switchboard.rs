@@ -1,0 +1,232 @@
+//! Joins the protocol to its endpoints, its listeners, its queue pair and its lifelines.
+
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::net::SocketAddr;
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
+
+use cm::Ending;
+use cm::datagram::{Config, Event, Id, Manager};
+use cm::provider::{Attempt, Attempts, MAILBOX, Pending, Site, earliest};
+use cm::wire::{Address, Offer, PrivateData, Service};
+use dat_core::provider::{End, Incoming, ListenerSink};
+use dat_core::{Error, Result};
+use mio::Events;
+
+use crate::lifelines::{Lifelines, News};
+use crate::manager::DatagramManager;
+use crate::post::{Mailbox, Post};
+
+/// While the send ring is full, nothing is due sooner than this.
+const BLOCKED_PAUSE: Duration = Duration::from_millis(1);
+
+/// A request that the consumer has yet to answer.
+#[derive(Clone, Copy)]
+pub struct Asked {
+    pub id: Id,
+    /// This adapter, as the requester knows it.
+    pub to: Address,
+    pub offer: Offer,
+}
+
+/// What a connect asks for.
+#[derive(Clone, Copy)]
+pub struct Wish {
+    pub port: u16,
+    pub data: PrivateData,
+}
+
+pub struct Switchboard {
+    site: Arc<Site>,
+    manager: Weak<DatagramManager>,
+    pub protocol: Manager,
+    pub lifelines: Lifelines,
+    pub listeners: HashMap<u16, ListenerSink>,
+    pub attempts: Attempts<Id>,
+    post: Post,
+    /// Connects that wait for a look-up, by ticket, and the tickets that wait for each.
+    on_hold: Attempts<u64>,
+    look_ups: HashMap<SocketAddr, Vec<(u64, Wish)>>,
+    tickets: u64,
+    /// For each unanswered request that a look-up led to, what was looked up.
+    targets: HashMap<Id, SocketAddr>,
+}
+
+impl Switchboard {
+    pub fn new(site: Arc<Site>, mailbox: Box<dyn Mailbox>, config: Config, manager: Weak<DatagramManager>) -> Self {
+        let local = site.port.address(site.port.best(), mailbox.number());
+        Switchboard {
+            protocol: Manager::new(config, local, site.port.routes_by_gid(), fastrand::u64(..), Instant::now()),
+            lifelines: Lifelines::new(site.clone(), local.qpn),
+            site,
+            manager,
+            listeners: HashMap::new(),
+            attempts: Attempts::default(),
+            post: Post::new(mailbox),
+            on_hold: Attempts::default(),
+            look_ups: HashMap::new(),
+            tickets: 0,
+            targets: HashMap::new(),
+        }
+    }
+
+    /// Connects to whichever adapter listens at `target`.
+    pub fn connect_by_ip(&mut self, attempt: Attempt, target: SocketAddr, wish: Wish) -> Result<()> {
+        if let Some(adapter) = self.lifelines.known(target) {
+            return self.request(attempt, adapter, wish, Some(target)).map_err(|(_, error)| error);
+        }
+        let waiting = match self.look_ups.entry(target) {
+            Entry::Occupied(entry) => entry.into_mut(),
+            Entry::Vacant(entry) => {
+                self.lifelines.look_up(target, Instant::now())?;
+                entry.insert(Vec::new())
+            }
+        };
+        self.tickets += 1;
+        waiting.push((self.tickets, wish));
+        self.on_hold.insert(self.tickets, attempt);
+        Ok(())
+    }
+
+    pub fn request(
+        &mut self,
+        attempt: Attempt,
+        to: Address,
+        wish: Wish,
+        target: Option<SocketAddr>,
+    ) -> Result<(), (Attempt, Error)> {
+        let port = &self.site.port;
+        let local = match port.towards(to.gid).and_then(|local| port.check_path(local, to).map(|()| local)) {
+            Ok(local) => local,
+            Err(error) => {
+                attempt.end(End::Unreachable(error.to_string()));
+                return Ok(());
+            }
+        };
+        match self.protocol.connect(to, wish.port, &attempt.offer(port, local, None, wish.data)) {
+            Ok(id) => {
+                self.attempts.insert(id, attempt);
+                self.targets.extend(target.map(|target| (id, target)));
+                Ok(())
+            }
+            Err(full) => Err((attempt, Error::Exhausted { resource: "connection records", detail: full.to_string() })),
+        }
+    }
+
+    pub fn disconnect(&mut self, endpoint: u32) {
+        self.on_hold.remove_endpoint(endpoint);
+        for id in self.attempts.remove_endpoint(endpoint) {
+            self.close(id);
+        }
+    }
+
+    fn close(&mut self, id: Id) {
+        self.targets.remove(&id);
+        self.protocol.close(id, Instant::now());
+    }
+
+    /// The thread's work. `events` is `None` when nothing says what is ready.
+    pub fn serve(&mut self, events: Option<&Events>, now: Instant) {
+        let mut has_mail = events.is_none() || self.post.has_more();
+        for event in events.into_iter().flatten() {
+            match event.token() {
+                MAILBOX => has_mail = true,
+                token => self.lifelines.handle_event(token, now),
+            }
+        }
+        // An answer that is already here must be read before its timer fires.
+        if has_mail || self.poll_timeout(now).is_some_and(|due| due <= now) {
+            self.post.receive(&self.site.port, &mut self.protocol);
+            self.report();
+        }
+        self.lifelines.handle_timeout(now);
+        self.protocol.handle_timeout(now);
+        self.flush();
+    }
+
+    /// Acts on all news, and sends what there is to send.
+    pub fn flush(&mut self) {
+        while let Some(news) = self.lifelines.poll_news() {
+            match news {
+                News::LookedUp(target, outcome) => self.on_look_up(target, &outcome),
+                News::Lost(adapter) => self.protocol.handle_peer_lost(adapter, Instant::now()),
+            }
+        }
+        self.report();
+        while let Err((id, cause)) = self.post.send(&self.site.port, &mut self.protocol) {
+            self.close(id);
+            self.attempts.end(id, End::Unreachable(cause));
+        }
+    }
+
+    pub fn poll_timeout(&self, now: Instant) -> Option<Instant> {
+        let soonest = if self.post.is_blocked() { now + BLOCKED_PAUSE } else { now };
+        let protocol = self.protocol.poll_timeout(now).map(|due| due.max(soonest));
+        earliest([protocol, self.lifelines.poll_timeout(now), self.post.has_more().then_some(now)])
+    }
+
+    /// Whether every message has left, and every disconnect has been answered.
+    pub fn is_settled(&self) -> bool {
+        self.protocol.load().unfinished == 0 && !self.post.is_blocked()
+    }
+
+    fn on_look_up(&mut self, target: SocketAddr, outcome: &Result<Address, End>) {
+        for (ticket, wish) in self.look_ups.remove(&target).unwrap_or_default() {
+            let Some(attempt) = self.on_hold.remove(ticket) else { continue };
+            match outcome {
+                Ok(adapter) => {
+                    if let Err((attempt, error)) = self.request(attempt, *adapter, wish, Some(target)) {
+                        attempt.end(End::Broken(error.to_string()));
+                    }
+                }
+                Err(end) => attempt.end(end.clone()),
+            }
+        }
+    }
+
+    fn report(&mut self) {
+        while let Some((id, event)) = self.protocol.poll_event() {
+            let target = self.targets.remove(&id);
+            match event {
+                Event::Requested { port, from, to, offer } => self.on_request(port, from, Asked { id, to, offer }),
+                Event::Replied(offer) => self.on_reply(id, &offer),
+                Event::Established => self.attempts.establish(id, &[]),
+                Event::Ended(ending) => {
+                    // Another adapter may listen there by now, and the core's next try will find it.
+                    if let (Ending::NoListener, Some(target)) = (ending, target) {
+                        self.lifelines.forget(target);
+                    }
+                    self.attempts.end(id, ending.to_end(None));
+                }
+            }
+        }
+    }
+
+    fn on_request(&mut self, port: u16, from: Address, asked: Asked) {
+        let (Asked { id, offer, .. }, manager) = (asked, self.manager.clone());
+        let (Some(sink), Some(address)) = (self.listeners.get(&port), manager.upgrade().map(|it| it.name(from))) else {
+            return self.close(id);
+        };
+        let turn_down = move |data| manager.upgrade().map_or((), |manager| manager.turn_down(id, data));
+        let mut incoming = Incoming::new(Pending::boxed(asked, turn_down), address, &offer.data);
+        incoming.datagram = offer.service == Service::Datagram;
+        sink.request(incoming);
+    }
+
+    fn on_reply(&mut self, id: Id, reply: &Offer) {
+        let port = &self.site.port;
+        let Some(attempt) = self.attempts.get_mut(id) else { return self.close(id) };
+        let local = port.towards(reply.address.gid).map_err(|error| error.to_string());
+        match local.and_then(|local| attempt.join(port, local, reply)) {
+            Ok(()) => {
+                self.protocol.confirm(id, Instant::now());
+                self.attempts.establish(id, &reply.data);
+            }
+            Err(cause) => {
+                self.close(id);
+                self.attempts.end(id, End::Unreachable(cause));
+            }
+        }
+    }
+}
