@@ -11,7 +11,7 @@ use dat_core::{Error, OpenError};
 use ibverbs_sys::ibv_context;
 use parking_lot::Mutex;
 use rdma_cm_sys::*;
-use verbs::ReadDepths;
+use verbs::{ReadDepths, check_descriptors};
 
 use crate::id::Id;
 use crate::interface::Interface;
@@ -55,15 +55,6 @@ fn no_device(interface: &str, node_prefix: &str) -> OpenError {
     verbs::denied_device_node(node_prefix).unwrap_or_else(|| OpenError::NoRdmaDevice { interface: interface.into() })
 }
 
-/// The same goes for a device that it has no descriptor to open.
-fn descriptors_left() -> Result<(), Error> {
-    let open = || std::fs::File::open("/").map_err(|cause| Error::os("opening an RDMA device", cause));
-    match [open(), open(), open()].into_iter().find_map(Result::err) {
-        Some(error @ Error::Exhausted { .. }) => Err(error),
-        _ => Ok(()),
-    }
-}
-
 impl Channel {
     /// `interface` is named in the error if this host has no RDMA device.
     pub fn new(interface: &str) -> Result<Arc<Self>, OpenError> {
@@ -72,7 +63,7 @@ impl Channel {
             Library::load()
         };
         let library = loaded.or_else(|cause| {
-            descriptors_left()?;
+            check_descriptors()?;
             Err(OpenError::LibraryMissing { library: SONAME.into(), detail: cause.to_string() })
         })?;
         // SAFETY: the call has no precondition.
@@ -80,7 +71,7 @@ impl Channel {
         let library = ManuallyDrop::new(library);
         let channel = Self { library, raw, last_context: AtomicPtr::default(), opener: std::process::id() };
         if raw.is_null() {
-            descriptors_left()?;
+            check_descriptors()?;
             let devices = verbs::device_ports()?;
             if !devices.is_empty() && !std::path::Path::new("/dev/infiniband/rdma_cm").exists() {
                 return Err(
@@ -124,7 +115,7 @@ impl Channel {
             bound => bound.ok().and_then(|()| id.device()),
         };
         let Some((context, port)) = context else {
-            descriptors_left()?;
+            check_descriptors()?;
             return Err(no_device(&interface.name, "uverbs"));
         };
         self.last_context.store(context.as_ptr(), Ordering::Relaxed);

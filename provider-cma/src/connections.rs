@@ -20,6 +20,8 @@ pub(crate) enum Role {
     Listener {
         sink: ListenerSink,
         max_reads: ReadDepths,
+        /// The index of its interface.
+        scope: u32,
     },
     /// A request that the consumer has not answered.
     Request,
@@ -103,9 +105,9 @@ impl Connections {
                 event.kind,
                 RDMA_CM_EVENT_DISCONNECTED | RDMA_CM_EVENT_REJECTED | RDMA_CM_EVENT_DEVICE_REMOVAL
             ),
-            Role::Listener { sink, max_reads } => {
+            Role::Listener { sink, max_reads, scope } => {
                 if let Some(id) = event.request.take()
-                    && let Some(peer) = id.peer()
+                    && let Some(peer) = id.peer(*scope)
                 {
                     let reads = ReadDepths {
                         incoming: event.reads.incoming.min(max_reads.incoming),

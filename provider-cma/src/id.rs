@@ -80,8 +80,8 @@ impl Id {
         unsafe { Some((NonNull::new((*self.raw).verbs)?, (*self.raw).port_num)) }
     }
 
-    /// The requester, for the id of a request.
-    pub fn peer(&self) -> Option<SocketAddr> {
+    /// The requester, for the id of a request. The kernel leaves out a link-local address's scope.
+    pub fn peer(&self, scope: u32) -> Option<SocketAddr> {
         // SAFETY: the id is alive, and its storage holds a whole address of the family that it names.
         let (_, address) = unsafe {
             SockAddr::try_init(|storage, _| {
@@ -90,7 +90,13 @@ impl Id {
             })
         }
         .ok()?;
-        address.as_socket()
+        let mut address = address.as_socket()?;
+        if let SocketAddr::V6(address) = &mut address
+            && address.ip().is_unicast_link_local()
+        {
+            address.set_scope_id(scope);
+        }
+        Some(address)
     }
 
     pub fn bind(&self, address: SocketAddr) -> io::Result<()> {

@@ -9,6 +9,7 @@ use dat_core::{Address, Error, OpenError, Result};
 #[derive(Clone, Debug)]
 pub(crate) struct Interface {
     pub name: String,
+    pub index: u32,
     /// The adapter's address.
     pub address: SocketAddr,
     /// Every address, the preferred ones first.
@@ -72,7 +73,7 @@ impl Interface {
             return Err(OpenError::PortDown { device: chosen.name.clone(), port: 1 });
         }
         let all = entries.iter().filter(|entry| entry.name == chosen.name).map(socket_address).collect();
-        Ok(Self { name: chosen.name.clone(), address: socket_address(chosen), all })
+        Ok(Self { name: chosen.name.clone(), index: chosen.index.unwrap_or(0), address: socket_address(chosen), all })
     }
 
     /// The source and the destination of a connection to `port` at `address`.
@@ -104,7 +105,8 @@ mod tests {
 
     fn ends(own: &[&str], peer: &str) -> Result<String> {
         let all: Vec<_> = own.iter().map(|text| text.parse::<Address>().unwrap().socket(0).unwrap()).collect();
-        let (source, destination) = Interface { name: "eth0".into(), address: all[0], all }.ends(peer.parse()?, 7)?;
+        let (source, destination) =
+            Interface { name: "eth0".into(), index: 2, address: all[0], all }.ends(peer.parse()?, 7)?;
         Ok(format!("{source} {destination}"))
     }
 

@@ -64,7 +64,7 @@ impl Manager for CmaManager {
         address.set_port(port(qualifier)?);
         let id = self.shared.new_id()?;
         let key = id.key;
-        let role = || Role::Listener { sink: sink.clone(), max_reads: self.max_reads };
+        let role = || Role::Listener { sink: sink.clone(), max_reads: self.max_reads, scope: interface.index };
         connections.start(id, *adapter, |id| id.bind(address).and_then(|()| id.listen()).map(|()| role())).map_err(
             |cause| match cause.raw_os_error() {
                 Some(libc::EADDRINUSE | libc::EBUSY | libc::EADDRNOTAVAIL) => Error::QualifierInUse(qualifier),

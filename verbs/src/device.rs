@@ -11,7 +11,7 @@ use std::sync::Arc;
 use dat_core::{Error, OpenError, Result};
 use ibverbs_sys::*;
 
-use crate::error::{check, created, denied_node};
+use crate::error::{check, check_descriptors, created, denied_node};
 use crate::library::{Library, library};
 use crate::port::{GidEntry, GidKind, Mtu, Port};
 use crate::tunables::Tunables;
@@ -177,6 +177,7 @@ impl Device {
         let no_such_device =
             |device| OpenError::NoSuchDevice { device, present: list.iter().map(|(name, _)| name).collect() };
         let Some((_, device)) = list.iter().find(|(candidate, _)| candidate == name) else {
+            check_descriptors()?;
             return Err(no_such_device(name.into()));
         };
         // SAFETY: the list keeps the device valid.

@@ -31,7 +31,8 @@ pub(crate) fn allocation_failed(call: &'static str, locked: usize, cause: io::Er
         && let Some(limit) = getrlimit(Resource::Memlock).current
     {
         // Memory is locked in whole pages, and a range can straddle one more.
-        let pages = (locked as u64).saturating_add(2 * rustix::param::page_size() as u64);
+        // SAFETY: the call has no precondition.
+        let pages = (locked as u64).saturating_add(2 * unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as u64);
         if pinned_bytes().is_none_or(|pinned| pinned.saturating_add(pages) > limit) {
             return Error::LockedMemory { limit, requested: locked as u64 };
         }
@@ -43,6 +44,16 @@ fn pinned_bytes() -> Option<u64> {
     let status = std::fs::read_to_string("/proc/self/status").ok()?;
     let line = status.lines().find_map(|line| line.strip_prefix("VmPin:"))?;
     Some(line.split_whitespace().next()?.parse::<u64>().ok()? * 1024)
+}
+
+/// Fails if the process is at or near its limit on descriptors. The RDMA libraries then report devices, and even
+/// themselves, as missing.
+pub fn check_descriptors() -> Result<()> {
+    let open = || std::fs::File::open("/").map_err(|cause| Error::os("opening an RDMA device", cause));
+    match [open(), open(), open()].into_iter().find_map(Result::err) {
+        Some(error @ Error::Exhausted { .. }) => Err(error),
+        _ => Ok(()),
+    }
 }
 
 pub(crate) fn denied_node(name: &OsStr) -> Option<OpenError> {

@@ -31,7 +31,7 @@ mod zone;
 pub use adapter::{Connector, Manager};
 pub use data_path::DataPath;
 pub use device::{Device, close_orphan, device_name_of, device_ports};
-pub use error::denied_device_node;
+pub use error::{check_descriptors, denied_device_node};
 pub use mailbox::{Letter, Mailbox};
 pub use port::{Gid, GidEntry, GidKind, Mtu, Port, Route};
 pub use queue_pair::{Peer, QueuePair, ReadDepths};

@@ -8,6 +8,8 @@ use std::sync::OnceLock;
 use dat_core::OpenError;
 use ibverbs_sys::*;
 
+use crate::error::check_descriptors;
+
 const SONAME: &str = "libibverbs.so.1";
 
 macro_rules! functions {
@@ -68,8 +70,10 @@ pub(crate) fn library() -> Result<&'static Library, OpenError> {
     if let Some(library) = LOADED.get() {
         return Ok(library);
     }
-    let library =
-        load().map_err(|cause| OpenError::LibraryMissing { library: SONAME.into(), detail: cause.to_string() })?;
+    let library = load().or_else(|cause| {
+        check_descriptors()?;
+        Err(OpenError::LibraryMissing { library: SONAME.into(), detail: cause.to_string() })
+    })?;
     // SAFETY: neither call has a precondition.
     unsafe {
         // Before Linux 5.12, `fork` can leave registered pages with the child, so that the parent's transfers go astray.
