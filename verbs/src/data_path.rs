@@ -52,10 +52,11 @@ impl DataPath {
     /// Prepares the data path of the adapter that `host` stands for.
     pub fn new(device: Arc<Device>, host: Host) -> Result<Arc<Self>> {
         let presence = device.is_soft_roce().then(|| Instant::now() + PRESENCE_INTERVAL);
+        let ack_delay = (!device.is_soft_roce()).then_some(device.limits.local_ca_ack_delay);
         Ok(Arc::new(Self {
             channel: Channel::new(&device)?,
             objects: Mutex::default(),
-            timing: Timing::new(host.dead_peer_time(), device.tunables(), device.is_soft_roce()),
+            timing: Timing::new(host.dead_peer_time(), device.tunables(), ack_delay),
             max_inline: device.tunables().max_inline.into(),
             first_token: AtomicUsize::new(0),
             deadlines: Mutex::new(Deadlines { probe: None, presence }),

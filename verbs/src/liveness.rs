@@ -26,17 +26,22 @@ pub(crate) struct Timing {
 }
 
 impl Timing {
-    pub fn new(dead_peer_time: Duration, tunables: &Tunables, soft_roce: bool) -> Self {
+    /// `ack_delay` is how long a card may take to acknowledge, in the timer's units; Soft-RoCE has none.
+    pub fn new(dead_peer_time: Duration, tunables: &Tunables, ack_delay: Option<u8>) -> Self {
         // Soft-RoCE takes 7 retries to mean no limit. Hardware may wait twice as long as it is told.
-        let (ack_retry, slack) = if soft_roce { (tunables.ack_retry.min(6), 1) } else { (tunables.ack_retry, 2) };
+        let (ack_retry, slack) =
+            if ack_delay.is_none() { (tunables.ack_retry.min(6), 1) } else { (tunables.ack_retry, 2) };
         let fits = |timer: u8| {
             let patience = Duration::from_nanos(4096 << timer) * (u32::from(ack_retry) + 1) * slack;
             timer != 0 && patience <= dead_peer_time.mul_f64(RETRANSMISSION_SHARE)
         };
         let ack_timer =
             tunables.ack_timer.unwrap_or_else(|| (1..=LONGEST_ACK_TIMER).rfind(|&timer| fits(timer)).unwrap_or(1));
-        if tunables.ack_timer.is_some() && !fits(ack_timer) {
-            log::warn!("with DAPL_ACK_TIMER={ack_timer}, finding a silent peer can take more than {dead_peer_time:?}");
+        let ack_timer = if ack_timer == 0 { 0 } else { ack_timer.max(ack_delay.unwrap_or(0)).min(31) };
+        if !fits(ack_timer) {
+            log::warn!(
+                "with an ACK timer of {ack_timer} (DAPL_ACK_TIMER), finding a silent peer can take more than {dead_peer_time:?}"
+            );
         }
         let tick =
             (dead_peer_time / TICKS_PER_DEAD_PEER_TIME).clamp(Duration::from_millis(1), Duration::from_secs(86_400));
@@ -63,7 +68,7 @@ mod tests {
 
     fn timing(seconds: f64, ack_timer: Option<u8>, soft_roce: bool) -> (u8, u8) {
         let tunables = Tunables { ack_timer, ack_retry: 7, ..Tunables::from_environment(0) };
-        let timing = Timing::new(Duration::from_secs_f64(seconds), &tunables, soft_roce);
+        let timing = Timing::new(Duration::from_secs_f64(seconds), &tunables, (!soft_roce).then_some(15));
         (timing.ack_timer, timing.ack_retry)
     }
 
@@ -73,11 +78,13 @@ mod tests {
         assert_eq!(timing(30.0, None, false), (17, 7));
         assert_eq!(timing(2.0, None, true), (15, 6));
         assert_eq!(timing(86_400.0, None, false), (20, 7));
-        assert_eq!(timing(0.0, None, false), (1, 7));
+        assert_eq!(timing(0.0, None, true), (1, 6));
     }
 
     #[test]
-    fn the_variable_wins() {
+    fn the_variable_wins_down_to_the_cards_own_delay() {
+        assert_eq!(timing(30.0, Some(3), false), (15, 7));
+        assert_eq!(timing(30.0, Some(0), false), (0, 7));
         assert_eq!(timing(2.0, Some(31), false), (31, 7));
     }
 }

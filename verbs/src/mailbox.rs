@@ -113,8 +113,7 @@ impl Mailbox {
             routes: HashMap::new(),
             channel,
         };
-        (0..depth).try_for_each(|slot| mailbox.post_receive(slot))?;
-        parents.recv_cq.arm();
+        mailbox.start_receiving()?;
         Ok(mailbox)
     }
 
@@ -166,9 +165,8 @@ impl Mailbox {
             let entries = self.qp.parents.recv_cq.poll::<BATCH>(&mut room);
             for entry in entries {
                 if let Some((status, _)) = entry.error() {
-                    // The queue pair is in the error state, where another post would only be flushed again.
-                    log::debug!("the connection manager's receive failed with status {status}");
-                    continue;
+                    self.restart(status);
+                    return false;
                 }
                 self.open(entry).map(&mut deliver);
                 if let Err(error) = self.post_receive(entry.wr_id() as usize) {
@@ -212,20 +210,49 @@ impl Mailbox {
     }
 
     fn free_send_slot(&mut self) -> Option<usize> {
-        if self.free_sends.is_empty() && !self.reclaim_sends() {
+        if !self.reclaim_sends() {
             self.qp.parents.send_cq.arm();
             self.reclaim_sends();
         }
         self.free_sends.last().copied()
     }
 
+    /// Returns whether a slot is free.
     fn reclaim_sends(&mut self) -> bool {
         for entry in self.qp.parents.send_cq.poll::<BATCH>(&mut MaybeUninit::uninit()) {
+            if let Some((status, _)) = entry.error() {
+                self.restart(status);
+                break;
+            }
             let slot = entry.wr_id() as usize;
             self.in_flight[slot - self.depth] = None;
             self.free_sends.push(slot);
         }
         !self.free_sends.is_empty()
+    }
+
+    /// One failure stops the whole queue pair; on Soft-RoCE, a send that finds no route is one. Starting again under
+    /// the same number loses only what was queued.
+    fn restart(&mut self, status: ibv_wc_status::Type) {
+        log::debug!("restarting the connection manager's queue pair after status {status}");
+        let restarted = self.qp.halt(ibv_qp_state::IBV_QPS_RESET).and_then(|()| {
+            for queue in [&self.qp.parents.send_cq, &self.qp.parents.recv_cq] {
+                while !queue.poll::<BATCH>(&mut MaybeUninit::uninit()).is_empty() {}
+            }
+            self.in_flight.fill(None);
+            self.free_sends = (self.depth..2 * self.depth).collect();
+            self.qp.initialise(true)
+        });
+        if let Err(error) =
+            restarted.map_err(|cause| Error::os("resetting", cause)).and_then(|()| self.start_receiving())
+        {
+            log::warn!("the connection manager's queue pair has failed: {error}");
+        }
+    }
+
+    fn start_receiving(&self) -> Result<()> {
+        self.qp.parents.recv_cq.arm();
+        (0..self.depth).try_for_each(|slot| self.post_receive(slot))
     }
 
     fn handle(&mut self, route: &Route) -> Result<Arc<Ah>> {

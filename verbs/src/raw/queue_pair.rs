@@ -113,7 +113,8 @@ impl Qp {
         Ok(queue_pair)
     }
 
-    fn initialise(&self, datagram: bool) -> io::Result<()> {
+    /// Leaves the reset state.
+    pub fn initialise(&self, datagram: bool) -> io::Result<()> {
         use {ibv_access_flags as access, ibv_qp_attr_mask as mask, ibv_qp_state::*};
         let device = &self.parents.pd.device;
         let mut rights =
