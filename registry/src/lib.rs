@@ -1,3 +1,32 @@
-//! The DAT (uDAPL) RDMA framework: open an adapter by name.
+//! The DAT (uDAPL) RDMA framework. One program runs over RDMA devices, shared memory or TCP, chosen by an adapter's
+//! name.
+//!
+//! ```
+//! let adapter = udapl::open_default()?;
+//! println!("{} is at {}", adapter.name(), adapter.address());
+//! # Ok::<(), udapl::OpenError>(())
+//! ```
+//!
+//! | Name | Adapter |
+//! |---|---|
+//! | A name in [dat.conf](conf) | What its entry says. These names come first |
+//! | `shm` | Shared memory, between processes on one Linux host |
+//! | `tcp`, `tcp:<interface or address>` | TCP, on loopback or on that address |
+//! | `mock` | An in-process fabric [for tests](mock) |
+//! | `cma:<interface or address>` | An RDMA device, connecting through rdma_cm |
+//! | `openib:<device>:<port>` | An RDMA device, connecting through a socket |
+//! | `ucm:<device>:<port>` | An RDMA device, connecting through datagrams |
+//!
+//! The last three need the cargo feature `rdma`. [`Adapter`] creates every other object, and [`provider`] is for
+//! those who write a transport. The library prints nothing; it reports through the `log` crate.
 
 pub mod conf;
+mod linked;
+mod open;
+mod suggest;
+
+pub use dat_core::*;
+pub use linked::discover;
+pub use open::{DEFAULT_ADAPTER, open, open_default, open_with};
+#[doc(inline)]
+pub use provider_mock as mock;

@@ -22,6 +22,11 @@ pub(super) fn split(line: &str) -> Result<Vec<String>, LineError> {
     Ok(fields)
 }
 
+/// The first word of a line that [`split`] may have refused.
+pub(super) fn first_word(line: &str) -> &str {
+    line.split(is_blank).find(|word| !word.is_empty()).unwrap_or_default().trim_matches('"')
+}
+
 /// Writes a field so that [`split`] reads it back.
 pub(super) fn quote(field: &str) -> String {
     format!("\"{}\"", field.replace('\\', "\\\\").replace('"', "\\\""))

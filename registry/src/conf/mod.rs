@@ -18,6 +18,8 @@ use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 use std::{env, fmt};
 
+use crate::OpenError;
+
 pub use entry::{Api, Entry, LineError};
 
 const OVERRIDE_VARIABLE: &str = "DAT_OVERRIDE";
@@ -42,11 +44,13 @@ pub struct Warning {
     pub line: usize,
     /// What is wrong with it.
     pub cause: LineError,
+    /// The line's first word, which is probably the name that it was meant to give.
+    pub(crate) name: String,
 }
 
 /// Why a file could not be read at all.
 #[derive(Debug, thiserror::Error)]
-#[error("cannot read {}{}: {cause}", path.display(), if *from_override { ", which DAT_OVERRIDE names" } else { "" })]
+#[error("cannot read {}: {}", path.display(), self.why())]
 #[non_exhaustive]
 pub struct ReadError {
     /// The file.
@@ -88,7 +92,9 @@ impl DatConf {
         for (line, text) in (1..).zip(text::lines(&text::decode(bytes))) {
             match Entry::parse(text, line) {
                 Ok(entry) => entries.extend(entry),
-                Err(cause) => warnings.push(Warning { path: path.clone(), line, cause }),
+                Err(cause) => {
+                    warnings.push(Warning { path: path.clone(), line, cause, name: fields::first_word(text).into() })
+                }
             }
         }
         Self { path: Some(path), entries, warnings }
@@ -118,6 +124,18 @@ impl DatConf {
     /// The lines that were skipped.
     pub fn warnings(&self) -> &[Warning] {
         &self.warnings
+    }
+}
+
+impl ReadError {
+    fn why(&self) -> String {
+        format!("{}{}", self.cause, if self.from_override { "; correct DAT_OVERRIDE, or unset it" } else { "" })
+    }
+}
+
+impl From<ReadError> for OpenError {
+    fn from(error: ReadError) -> Self {
+        Self::BadConfig { path: error.path.display().to_string(), why: error.why() }
     }
 }
 

@@ -1,0 +1,75 @@
+//! `udapl doctor`.
+
+mod finding;
+mod host;
+mod transfers;
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use anyhow::Result;
+use udapl::conf::DatConf;
+
+use crate::adapters;
+use finding::{Finding, Level};
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// The adapters that must work; faults elsewhere on the host are then only notes [default: every one]
+    #[arg(value_name = "ADAPTER")]
+    adapters: Vec<String>,
+}
+
+pub fn run(options: &Options) -> Result<ExitCode> {
+    let everything = options.adapters.is_empty();
+    let mut problems = 0;
+    let mut show = |finding: Finding| {
+        problems += usize::from(finding.level == Level::Problem);
+        writeln!(io::stdout(), "{finding}")
+    };
+
+    let loaded = DatConf::load();
+    let mut general = match &loaded {
+        Ok(conf) => check_conf(conf),
+        Err(error) => {
+            vec![Finding::problem("dat.conf", error, "make it a readable dat.conf; `udapl info --conf` prints one")]
+        }
+    };
+    general.extend(host::check());
+    for finding in general {
+        let aside = !everything && finding.level == Level::Problem;
+        show(if aside { Finding { level: Level::Note, ..finding } } else { finding })?;
+    }
+
+    let conf = loaded.unwrap_or_default();
+    let mut absent = 0;
+    for name in adapters::names(&options.adapters, &conf) {
+        match udapl::open(&name) {
+            Ok(adapter) => show(transfers::check(&adapter))?,
+            Err(error) if everything && transfers::is_for_other_hardware(&name, &error, &conf) => absent += 1,
+            Err(error) => show(transfers::failed_open(&name, &error, &conf))?,
+        }
+    }
+    if absent > 0 {
+        let what = format!("{absent} of the distribution's entries are for hardware that is not here");
+        show(Finding::note("dat.conf", what, "none is needed; `udapl info --conf` prints a file for this host"))?;
+    }
+
+    let verdict = match problems {
+        0 => "All is well.".into(),
+        1 => "1 problem.".into(),
+        _ => format!("{problems} problems."),
+    };
+    writeln!(io::stdout(), "\n{verdict}")?;
+    Ok(if problems == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+fn check_conf(conf: &DatConf) -> Vec<Finding> {
+    let summary = match conf.path() {
+        Some(path) => format!("{} names {} adapters", path.display(), conf.names().len()),
+        None => "there is none, and the built-in names need none".into(),
+    };
+    let skipped =
+        conf.warnings().iter().map(|warning| Finding::from_error("dat.conf", warning, "correct or remove the line"));
+    [Finding::ok("dat.conf", summary)].into_iter().chain(skipped).collect()
+}

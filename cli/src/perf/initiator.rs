@@ -1,0 +1,192 @@
+//! The side that measures.
+
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, anyhow, bail, ensure};
+use hdrhistogram::Histogram;
+use udapl::{Adapter, Close, ConnChange, RemoteMemory};
+
+use super::case::{Case, Mode, Operation, PHASES, Phase};
+use super::link::{Link, Role};
+use super::peer::Target;
+
+const RETRY_PAUSE: Duration = Duration::from_millis(200);
+const LONGEST_ROUND_TRIP_NS: u64 = 1 << 40;
+/// The time given to each phase that is not timed, at most.
+const UNTIMED: Duration = Duration::from_millis(20);
+
+/// When a phase ends.
+#[derive(Clone, Copy)]
+pub enum Budget {
+    Count(u64),
+    Time(Duration),
+}
+
+pub struct Measurement {
+    /// Messages, or round trips.
+    pub iterations: u64,
+    pub elapsed: Duration,
+    pub latency: Option<Latency>,
+}
+
+/// In nanoseconds: half a round trip for sends and writes, and the whole of a read.
+pub struct Latency {
+    pub median: f64,
+    pub p99: f64,
+    pub mean: f64,
+}
+
+pub struct Initiator<'a> {
+    pub adapter: &'a Adapter,
+    pub target: Target,
+    pub patience: Duration,
+    /// Whether the listener may not have started yet.
+    pub awaits_listener: bool,
+}
+
+impl Initiator<'_> {
+    pub fn measure(&mut self, case: &Case, budget: Budget) -> Result<Measurement> {
+        self.connect(case).and_then(|link| run(link, budget)).map_err(|error| anyhow!("{case}: {error}"))
+    }
+
+    fn connect(&mut self, case: &Case) -> Result<Link> {
+        let (target, start) = (self.target, Instant::now());
+        let mut announced = false;
+        loop {
+            let mut link = Link::new(self.adapter, case, Role::Initiator, Some(self.patience))?;
+            link.endpoint.connect(
+                target.address,
+                target.qualifier,
+                &case.encode(link.memory()),
+                Some(self.patience),
+            )?;
+            let event = link.connection_event(2 * self.patience)?;
+            match event.change {
+                ConnChange::Established => {
+                    self.awaits_listener = false;
+                    link.peer_memory = RemoteMemory::from_bytes(&event.private_data)?;
+                    return Ok(link);
+                }
+                ConnChange::PeerRejected => {
+                    let reason = String::from_utf8_lossy(&event.private_data).replace(char::is_control, "");
+                    bail!("{target} refused: {reason}")
+                }
+                _ if self.awaits_listener && start.elapsed() < self.patience => {
+                    if !std::mem::replace(&mut announced, true) {
+                        eprintln!(
+                            "Waiting up to {:?} for `udapl perf --listen` at {target} ({})",
+                            self.patience, event.cause
+                        );
+                    }
+                    thread::sleep(RETRY_PAUSE);
+                }
+                _ => bail!("cannot connect to {target}: {}", event.cause),
+            }
+        }
+    }
+}
+
+fn run(mut link: Link, budget: Budget) -> Result<Measurement> {
+    let untimed = Budget::Time(if let Budget::Time(time) = budget { time.min(UNTIMED) } else { UNTIMED });
+    let mut timed = None;
+    for phase in PHASES {
+        link.prepare(phase)?;
+        meet(&mut link)?;
+        if phase == Phase::Timed {
+            timed = Some(run_phase(&mut link, budget)?);
+        } else {
+            run_phase(&mut link, untimed)?;
+        }
+    }
+    // The responder answers this only if its own checks have passed.
+    meet(&mut link)?;
+    link.endpoint.disconnect(Close::Graceful)?;
+    link.connection_event(Duration::from_secs(10))?;
+    timed.ok_or_else(|| anyhow!("no phase was timed"))
+}
+
+/// Returns when the responder has taken all that was posted.
+fn meet(link: &mut Link) -> Result<()> {
+    link.mark()?;
+    link.await_mark()
+}
+
+fn run_phase(link: &mut Link, budget: Budget) -> Result<Measurement> {
+    let answered = |answered: bool| {
+        ensure!(answered, "the other side ended a phase early");
+        Ok(())
+    };
+    match (link.case.mode, link.case.operation) {
+        (Mode::Latency, Operation::Send) => bounce(link, budget, 2.0, Link::send, |link| {
+            link.repost().and_then(|()| link.await_send()).and_then(answered)
+        }),
+        (Mode::Latency, Operation::Write) => {
+            bounce(link, budget, 2.0, Link::write, |link| answered(link.await_write()?))
+        }
+        (Mode::Latency, Operation::Read) => bounce(link, budget, 1.0, Link::read, Link::drain),
+        (Mode::Bandwidth, Operation::Send) => stream(link, budget, Link::send),
+        (Mode::Bandwidth, Operation::Write) => stream(link, budget, Link::write_fixed),
+        (Mode::Bandwidth, Operation::Read) => stream(link, budget, Link::read),
+    }
+}
+
+/// Times one exchange after another. A sample runs from one post to the next, so samples cover all the time there
+/// is, and yet the clock is read while the message is on its way.
+#[inline(always)]
+fn bounce(
+    link: &mut Link,
+    budget: Budget,
+    legs: f64,
+    post: impl Fn(&mut Link) -> Result<()>,
+    await_answer: impl Fn(&mut Link) -> Result<()>,
+) -> Result<Measurement> {
+    let mut samples = Histogram::<u64>::new_with_max(LONGEST_ROUND_TRIP_NS, 3)?;
+    post(link)?;
+    let start = Instant::now();
+    let (mut previous, mut iterations) = (start, 0);
+    let (count, deadline) = budget.limits(start);
+    while iterations < count && deadline.is_none_or(|deadline| previous < deadline) {
+        await_answer(link)?;
+        post(link)?;
+        let now = Instant::now();
+        samples.saturating_record((now - previous).as_nanos() as u64);
+        (previous, iterations) = (now, iterations + 1);
+    }
+    await_answer(link)?;
+    meet(link)?;
+
+    let elapsed = previous - start;
+    let quantile = |quantile| samples.value_at_quantile(quantile) as f64 / legs;
+    let mean = elapsed.as_nanos() as f64 / iterations as f64 / legs;
+    Ok(Measurement { iterations, elapsed, latency: Some(Latency { median: quantile(0.5), p99: quantile(0.99), mean }) })
+}
+
+/// Keeps the window full. The time runs until the responder says that everything has arrived.
+#[inline(always)]
+fn stream(link: &mut Link, budget: Budget, post: impl Fn(&mut Link) -> Result<()>) -> Result<Measurement> {
+    let start = Instant::now();
+    let (count, deadline) = budget.limits(start);
+    let mut iterations = 0;
+    loop {
+        let batch = (count - iterations).min(link.case.window.into());
+        for _ in 0..batch {
+            post(link)?;
+        }
+        iterations += batch;
+        if iterations == count || deadline.is_some_and(|deadline| Instant::now() >= deadline) {
+            break;
+        }
+    }
+    meet(link)?;
+    Ok(Measurement { iterations, elapsed: start.elapsed(), latency: None })
+}
+
+impl Budget {
+    fn limits(self, start: Instant) -> (u64, Option<Instant>) {
+        match self {
+            Self::Count(count) => (count, None),
+            Self::Time(time) => (u64::MAX, Some(start + time)),
+        }
+    }
+}

@@ -1,0 +1,353 @@
+//! One side of a case's connection: its buffers, and the steps that both sides' loops are made of.
+
+use std::time::Duration;
+
+use anyhow::{Error, Result, anyhow, bail, ensure};
+use udapl::{
+    Access, Adapter, Buffer, Buffers, Completion, ConnChange, ConnEvent, DtoStatus, Endpoint, EndpointConfig, Event,
+    EventQueue, Exposed, Op, RemoteMemory, Zone,
+};
+
+use super::case::{Case, Mode, Operation, Phase, SPARE_REQUESTS};
+use super::cpu::Spinner;
+use super::pattern;
+
+const STAMP_LEN: usize = 8;
+/// Looks at exposed memory between two polls of the queue, which some providers need in order to make progress.
+const LOOKS_PER_POLL: u32 = 64;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Role {
+    Initiator,
+    Responder,
+}
+
+pub struct Link {
+    pub case: Case,
+    pub endpoint: Endpoint,
+    /// Where this side's writes go and its reads come from.
+    pub peer_memory: RemoteMemory,
+    queue: EventQueue,
+    exposed: Option<Exposed>,
+    /// Buffers for requests that are not in flight.
+    idle: Vec<Buffer>,
+    in_flight: u32,
+    /// A receive that is to be posted again, once the message that it asks for has left.
+    spent: Option<Buffer>,
+    /// A place to copy exposed memory to and from.
+    scratch: Vec<u8>,
+    /// Where the part of each message that changes starts, in this phase.
+    changing: usize,
+    /// The numbers of the next message out and the next one in.
+    next_out: u64,
+    next_in: u64,
+    /// The number of the one message that all reads, or all streamed writes, carry in this phase.
+    fixed: u64,
+    /// The peer's empty messages that have not been acted on.
+    marks: u32,
+    patience: Option<Duration>,
+    spinner: Spinner,
+}
+
+impl Link {
+    /// Makes an unconnected endpoint with its receives posted. With no `patience`, only a lost connection ends a wait.
+    pub fn new(adapter: &Adapter, case: &Case, role: Role, patience: Option<Duration>) -> Result<Self> {
+        let (limits, size) = (&adapter.attributes().limits, case.size as usize);
+        let bounces = case.mode == Mode::Latency && case.operation != Operation::Read;
+        let (is_source, is_target) = (role == Role::Initiator || bounces, role == Role::Responder || bounces);
+        let takes_sends = is_target && case.operation == Operation::Send;
+        let (receives, receive_len) = if takes_sends { (case.receives(limits), size) } else { (2, 1) };
+
+        let zone = adapter.create_zone()?;
+        let queue = adapter.create_queue((case.window + SPARE_REQUESTS + receives + 2).min(limits.max_events))?;
+        let mut config = EndpointConfig::new(&zone, &queue);
+        let shape = &mut config.shape;
+        (shape.max_requests, shape.max_receives) = (case.window + SPARE_REQUESTS, receives);
+        (shape.max_request_segments, shape.max_recv_segments) = (1, 1);
+        let reads = limits.max_reads_in.min(limits.max_reads_out).min(16);
+        (shape.max_reads_in, shape.max_reads_out) = (reads, reads);
+        let endpoint = adapter.create_endpoint(&config)?;
+        for buffer in buffers(&zone, receives, receive_len)? {
+            endpoint.post_recv(buffer, 0)?;
+        }
+
+        let access = Access::LOCAL_WRITE | Access::REMOTE_WRITE | Access::REMOTE_READ;
+        let exposes = is_target && !takes_sends;
+        Ok(Self {
+            case: *case,
+            endpoint,
+            peer_memory: RemoteMemory::default(),
+            queue,
+            exposed: exposes.then(|| zone.expose(size.next_multiple_of(8), access)).transpose()?,
+            idle: if is_source { buffers(&zone, case.window, size)? } else { Vec::new() },
+            in_flight: 0,
+            spent: None,
+            scratch: vec![0; if exposes { size } else { 0 }],
+            changing: 0,
+            next_out: case.seed,
+            next_in: case.seed,
+            fixed: case.seed,
+            marks: 0,
+            patience,
+            spinner: Spinner::new(patience),
+        })
+    }
+
+    /// What the peer needs in order to write here or read from here.
+    pub fn memory(&self) -> RemoteMemory {
+        self.exposed.as_ref().map(Exposed::remote).unwrap_or_default()
+    }
+
+    /// Waits for the connection to begin or end.
+    pub fn connection_event(&mut self, patience: Duration) -> Result<ConnEvent> {
+        loop {
+            match self.queue.wait(Some(patience)).map_err(|error| explain(error, patience))? {
+                Event::Connection(event) => return Ok(event),
+                // The peer's first message can overtake the news that the connection is ready.
+                Event::Completion(done) if done.result.is_ok() => self.complete(done)?,
+                _ => {}
+            }
+        }
+    }
+
+    /// Readies the buffers and the exposed memory for a phase. No request is in flight afterwards.
+    pub fn prepare(&mut self, phase: Phase) -> Result<()> {
+        self.drain()?;
+        let size = self.case.size as usize;
+        self.changing = if phase == Phase::Verifying { 0 } else { size.saturating_sub(STAMP_LEN) };
+        self.fixed = self.fixed.wrapping_add(1);
+        self.idle.iter_mut().for_each(|buffer| pattern::fill(buffer, self.fixed));
+        if let (Operation::Read, Some(exposed)) = (self.case.operation, &self.exposed) {
+            pattern::fill(&mut self.scratch, self.fixed);
+            exposed.write(0, &self.scratch)?;
+        }
+        Ok(())
+    }
+
+    /// Sends the next message.
+    #[inline]
+    pub fn send(&mut self) -> Result<()> {
+        let buffer = self.next_message()?;
+        Ok(self.endpoint.post_send(buffer, 0)?)
+    }
+
+    /// Writes the next message.
+    #[inline]
+    pub fn write(&mut self) -> Result<()> {
+        let buffer = self.next_message()?;
+        Ok(self.endpoint.post_write(buffer, self.peer_memory, 0)?)
+    }
+
+    /// Writes the phase's one message again.
+    #[inline]
+    pub fn write_fixed(&mut self) -> Result<()> {
+        let buffer = self.take_buffer()?;
+        Ok(self.endpoint.post_write(buffer, self.peer_memory, 0)?)
+    }
+
+    /// Reads the phase's one message, into a buffer that does not hold it.
+    #[inline]
+    pub fn read(&mut self) -> Result<()> {
+        let mut buffer = self.take_buffer()?;
+        pattern::fill(&mut buffer[self.changing..], !self.fixed);
+        Ok(self.endpoint.post_read(buffer, self.peer_memory, 0)?)
+    }
+
+    /// Waits for the peer's next send. Returns false if the phase ends instead.
+    #[inline]
+    pub fn await_send(&mut self) -> Result<bool> {
+        while self.spent.is_none() && self.marks == 0 {
+            self.step()?;
+        }
+        Ok(self.spent.is_some())
+    }
+
+    /// Posts the receive that the last send used.
+    #[inline]
+    pub fn repost(&mut self) -> Result<()> {
+        Ok(self.spent.take().map_or(Ok(()), |buffer| self.endpoint.post_recv(buffer, 0))?)
+    }
+
+    /// Spins until the last byte of the peer's next write lands. Returns false if the phase ends instead.
+    #[inline]
+    pub fn await_write(&mut self) -> Result<bool> {
+        let (last, expected) = (self.case.size as usize - 1, pattern::last_byte(self.next_in));
+        while self.marks == 0 {
+            let exposed = self.exposed()?;
+            for _ in 0..LOOKS_PER_POLL {
+                if exposed.load(last & !7)?.to_ne_bytes()[last & 7] == expected {
+                    self.spinner.found_something();
+                    let number = advance(&mut self.next_in);
+                    return self.check_exposed(self.changing, number).map(|()| true);
+                }
+            }
+            self.poll()?;
+        }
+        Ok(false)
+    }
+
+    /// Checks every byte that streamed writes have left here.
+    pub fn check_fixed(&mut self) -> Result<()> {
+        self.check_exposed(0, self.fixed)
+    }
+
+    /// Waits until no request is in flight.
+    #[inline]
+    pub fn drain(&mut self) -> Result<()> {
+        while self.in_flight > 0 {
+            self.step()?;
+        }
+        Ok(())
+    }
+
+    /// Sends an empty message, after all that is in flight.
+    pub fn mark(&mut self) -> Result<()> {
+        self.drain()?;
+        self.in_flight += 1;
+        Ok(self.endpoint.post_send(Buffers::none(), 0)?)
+    }
+
+    /// Waits for the peer's empty message.
+    pub fn await_mark(&mut self) -> Result<()> {
+        while self.marks == 0 {
+            self.step()?;
+        }
+        self.marks -= 1;
+        Ok(())
+    }
+
+    #[inline]
+    fn take_buffer(&mut self) -> Result<Buffer> {
+        loop {
+            if let Some(buffer) = self.idle.pop() {
+                self.in_flight += 1;
+                return Ok(buffer);
+            }
+            self.step()?;
+        }
+    }
+
+    #[inline]
+    fn next_message(&mut self) -> Result<Buffer> {
+        let mut buffer = self.take_buffer()?;
+        pattern::fill(&mut buffer[self.changing..], advance(&mut self.next_out));
+        Ok(buffer)
+    }
+
+    #[inline]
+    fn exposed(&self) -> Result<&Exposed> {
+        self.exposed.as_ref().ok_or_else(|| anyhow!("this side takes no writes"))
+    }
+
+    #[inline]
+    fn check_exposed(&mut self, from: usize, number: u64) -> Result<()> {
+        if let Some(exposed) = &self.exposed {
+            exposed.read(from, &mut self.scratch[from..])?;
+        }
+        pattern::check(&self.scratch[from..], number)
+    }
+
+    /// Acts on one event, if there is one or if this side waits.
+    #[inline(always)]
+    fn step(&mut self) -> Result<()> {
+        if self.case.waits { self.wait() } else { self.poll() }
+    }
+
+    fn wait(&mut self) -> Result<()> {
+        let event = self.queue.wait(self.patience);
+        self.handle(event.map_err(|error| explain(error, self.patience.unwrap_or_default()))?)
+    }
+
+    #[inline(always)]
+    fn poll(&mut self) -> Result<()> {
+        match self.queue.try_next()? {
+            Some(event) => {
+                self.spinner.found_something();
+                self.handle(event)
+            }
+            None if self.spinner.found_nothing() => Ok(()),
+            None => Err(explain(udapl::Error::TimedOut, self.patience.unwrap_or_default())),
+        }
+    }
+
+    #[inline(always)]
+    fn handle(&mut self, event: Event) -> Result<()> {
+        match event {
+            Event::Completion(done) => self.complete(done),
+            other => Err(unexpected(&other)),
+        }
+    }
+
+    #[inline(always)]
+    fn complete(&mut self, mut done: Completion) -> Result<()> {
+        if let Err(status) = done.result {
+            return Err(self.failure(done.op, status));
+        }
+        let buffer = done.buffers.pop();
+        match (done.op, buffer) {
+            (Op::Receive, Some(buffer)) if done.len == 0 => {
+                self.marks += 1;
+                self.endpoint.post_recv(buffer, 0)?;
+            }
+            (Op::Receive, Some(buffer)) => {
+                ensure!(done.len == self.case.size as usize, "a message of {} bytes arrived", done.len);
+                pattern::check(&buffer[self.changing..], advance(&mut self.next_in))?;
+                self.repost()?;
+                self.spent = Some(buffer);
+            }
+            (op, buffer) if op != Op::Receive && self.in_flight > 0 => {
+                self.in_flight -= 1;
+                if let Some(buffer) = buffer {
+                    if op == Op::Read {
+                        pattern::check(&buffer[self.changing..], self.fixed)?;
+                    }
+                    self.idle.push(buffer);
+                }
+            }
+            (op, _) => bail!("a completion ({op:?}) matches nothing that was posted"),
+        }
+        Ok(())
+    }
+
+    /// A flush is only the effect, so this looks for the cause in the events that follow it.
+    #[cold]
+    fn failure(&self, mut op: Op, mut status: DtoStatus) -> Error {
+        while status == DtoStatus::Flushed {
+            match self.queue.wait(Some(Duration::from_secs(1))) {
+                Ok(Event::Completion(done)) => (op, status) = (done.op, done.result.err().unwrap_or(status)),
+                Ok(other) => return unexpected(&other),
+                Err(_) => break,
+            }
+        }
+        anyhow!("an operation ({op:?}) failed: {status}")
+    }
+}
+
+#[cold]
+fn explain(error: udapl::Error, patience: Duration) -> Error {
+    match error {
+        udapl::Error::TimedOut => anyhow!("the peer has been silent for {patience:?}"),
+        other => other.into(),
+    }
+}
+
+#[inline]
+fn advance(number: &mut u64) -> u64 {
+    std::mem::replace(number, number.wrapping_add(1))
+}
+
+#[cold]
+fn unexpected(event: &Event) -> Error {
+    match event {
+        Event::Connection(ConnEvent { change: ConnChange::Disconnected, cause, .. }) => {
+            anyhow!("the other side stopped early, and may have said why ({cause})")
+        }
+        Event::Connection(ConnEvent { cause, .. }) => anyhow!("the connection failed: {cause}"),
+        other => anyhow!("unexpected event: {other:?}"),
+    }
+}
+
+fn buffers(zone: &Zone, count: u32, len: usize) -> Result<Vec<Buffer>> {
+    let pool = zone.pool(count as usize, len)?;
+    Ok(std::iter::from_fn(|| pool.take()).collect())
+}
