@@ -4,7 +4,7 @@ use std::ffi::c_int;
 use std::sync::Arc;
 
 use dat_core::provider::{Bind, ConnSink, Ep, Request, Segment, Window, WorkId, downcast};
-use dat_core::{Address, DatagramPeer, Error, PostFlags, RemoteMemory, Result, Work};
+use dat_core::{Address, Error, PostFlags, RemoteMemory, Result, Work};
 use ibverbs_sys::ibv_wr_opcode::*;
 use ibverbs_sys::{ibv_send_flags, ibv_send_wr};
 
@@ -69,56 +69,16 @@ impl Endpoint {
         }
     }
 
-    #[inline]
-    fn fits_inline(&self, segments: &[Segment]) -> bool {
-        let len = match segments {
-            [only] => only.len.into(),
-            _ => scattered_len(segments),
-        };
-        len.wrapping_sub(1) < self.max_inline
-    }
-
-    #[inline(never)]
-    fn aim_datagram(&self, request: &mut ibv_send_wr, peer: &DatagramPeer) -> Result<()> {
-        request.wr.ud.ah = self.queue_pair.peers.handle(peer.route)?;
-        request.wr.ud.remote_qpn = peer.queue_pair;
-        request.wr.ud.remote_qkey = QUEUE_KEY;
-        Ok(())
-    }
-}
-
-/// Kept apart, so that the loop's set-up is not paid by posts of one segment.
-#[inline(never)]
-fn scattered_len(segments: &[Segment]) -> u64 {
-    Segment::total(segments)
-}
-
-impl Ep for Endpoint {
-    fn connect(&self, address: Address, qualifier: u64, private_data: &[u8], sink: ConnSink) -> Result<()> {
-        // A call that fails leaves the endpoint unused, so its sink must not be kept.
-        self.connector.connect(address, qualifier, private_data, sink.clone())?;
-        self.remember(&sink);
-        Ok(())
-    }
-
-    fn accept(&self, request: Box<dyn Request>, private_data: &[u8], sink: ConnSink) {
-        self.remember(&sink);
-        self.queue_pair.acceptor.get_or_init(|| Arc::downgrade(&self.connector));
-        self.connector.accept(request, private_data, sink);
-    }
-
-    fn confirm(&self) {
-        self.connector.confirm();
-    }
-
-    unsafe fn post(&self, id: WorkId, work: &Work, segments: &[Segment], flags: PostFlags) -> Result<()> {
-        let mut request = ibv_send_wr {
-            wr_id: id.0,
-            sg_list: segments.as_ptr().cast_mut().cast(),
-            num_sge: segments.len() as c_int,
-            send_flags: send_flags(flags),
-            ..Default::default()
-        };
+    /// # Safety
+    /// As for [`Ep::post`].
+    #[inline(always)]
+    unsafe fn submit(&self, id: WorkId, work: &Work, segments: &[Segment], flags: PostFlags) -> Result<()> {
+        // SAFETY: zero is valid for every field. `Default` gives the same, but through a call and a copy.
+        let mut request: ibv_send_wr = unsafe { std::mem::zeroed() };
+        request.wr_id = id.0;
+        request.sg_list = segments.as_ptr().cast_mut().cast();
+        request.num_sge = segments.len() as c_int;
+        request.send_flags = send_flags(flags);
         let sends_data;
         (request.opcode, sends_data) = match work {
             Work::Send => (IBV_WR_SEND, true),
@@ -127,7 +87,9 @@ impl Ep for Endpoint {
                 (IBV_WR_SEND_WITH_INV, true)
             }
             Work::SendTo(peer) => {
-                self.aim_datagram(&mut request, peer)?;
+                request.wr.ud.ah = self.queue_pair.peers.handle(peer.route)?;
+                request.wr.ud.remote_qpn = peer.queue_pair;
+                request.wr.ud.remote_qkey = QUEUE_KEY;
                 (IBV_WR_SEND, true)
             }
             Work::Write(target) => {
@@ -154,11 +116,50 @@ impl Ep for Endpoint {
             }
             _ => return Err(Error::Unsupported("this operation")),
         };
-        if sends_data && self.fits_inline(segments) {
+        if sends_data && Segment::total(segments).wrapping_sub(1) < self.max_inline {
             request.send_flags |= ibv_send_flags::IBV_SEND_INLINE.0;
         }
         // SAFETY: the queue pair is held, its zone holds any address handle, and the caller vouches for the segments.
         posted(unsafe { self.poster.send(&mut request) }, || self.queue_pair.shape.max_requests)
+    }
+
+    /// # Safety
+    /// As for [`Ep::post`].
+    #[inline(never)]
+    unsafe fn submit_any(&self, id: WorkId, work: &Work, segments: &[Segment], flags: PostFlags) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.submit(id, work, segments, flags) }
+    }
+}
+
+impl Ep for Endpoint {
+    fn connect(&self, address: Address, qualifier: u64, private_data: &[u8], sink: ConnSink) -> Result<()> {
+        // A call that fails leaves the endpoint unused, so its sink must not be kept.
+        self.connector.connect(address, qualifier, private_data, sink.clone())?;
+        self.remember(&sink);
+        Ok(())
+    }
+
+    fn accept(&self, request: Box<dyn Request>, private_data: &[u8], sink: ConnSink) {
+        self.remember(&sink);
+        self.queue_pair.acceptor.get_or_init(|| Arc::downgrade(&self.connector));
+        self.connector.accept(request, private_data, sink);
+    }
+
+    fn confirm(&self) {
+        self.connector.confirm();
+    }
+
+    unsafe fn post(&self, id: WorkId, work: &Work, segments: &[Segment], flags: PostFlags) -> Result<()> {
+        // SAFETY: the caller vouches for the segments.
+        unsafe {
+            match (work, segments) {
+                // The commonest posts get copies of their own, with no loop and few registers to save.
+                (Work::Send, [_]) => self.submit(id, &Work::Send, segments, flags),
+                (&Work::Write(target), [_]) => self.submit(id, &Work::Write(target), segments, flags),
+                _ => self.submit_any(id, work, segments, flags),
+            }
+        }
     }
 
     unsafe fn post_recv(&self, id: WorkId, segments: &[Segment]) -> Result<()> {
