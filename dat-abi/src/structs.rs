@@ -210,3 +210,18 @@ records! {
         r#type: DAT_IB_EXT_TYPE, status: DAT_IB_STATUS, val: u32, remote_ah: DAT_IB_ADDR_HANDLE, context: DAT_CONTEXT,
     }
 }
+
+/// `text` as the contents of a name field, cut short if it does not fit.
+pub fn name_field(text: &str) -> [c_char; DAT_NAME_MAX_LENGTH] {
+    let mut field = [0; DAT_NAME_MAX_LENGTH];
+    field[..DAT_NAME_MAX_LENGTH - 1].iter_mut().zip(text.bytes()).for_each(|(place, byte)| *place = byte as c_char);
+    field
+}
+
+impl DAT_PROVIDER_INFO {
+    /// The adapter's name, unless it lacks its NUL.
+    pub fn name(&self) -> Option<&std::ffi::CStr> {
+        // SAFETY: the array holds a NUL, and is borrowed for as long as the string.
+        self.ia_name.contains(&0).then(|| unsafe { std::ffi::CStr::from_ptr(self.ia_name.as_ptr()) })
+    }
+}

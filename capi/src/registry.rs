@@ -1,0 +1,222 @@
+//! The calls that find a provider by name.
+//!
+//! Names lead to the `udapl` registry, whose adapters all have our table. A program can also add a table of its own.
+
+use std::ffi::{CStr, c_char};
+use std::ptr;
+
+use dat_abi::*;
+use parking_lot::Mutex;
+use udapl::conf::DatConf;
+
+use crate::dispatch::{not_a_handle, not_implemented, table_of};
+use crate::refuse;
+
+/// A table that the program added.
+struct Added {
+    info: DAT_PROVIDER_INFO,
+    table: usize,
+    /// Its open adapters. Unlike ours, they cannot be looked at once they are closed.
+    open: Vec<usize>,
+}
+
+static ADDED: Mutex<Vec<Added>> = Mutex::new(Vec::new());
+
+/// The table that opens every adapter of the `udapl` registry.
+fn our_table() -> &'static DAT_PROVIDER {
+    udapl_plugin::start_log();
+    udapl_plugin::serve(udapl::open_with);
+    udapl_plugin::provider_table(c"")
+}
+
+/// # Safety
+/// `name` is null or a string.
+unsafe fn added_table(name: *const c_char) -> Option<&'static DAT_PROVIDER> {
+    // SAFETY: the caller's promise.
+    let name = (!name.is_null()).then(|| unsafe { CStr::from_ptr(name) })?;
+    let table = ADDED.lock().iter().find(|added| added.info.name() == Some(name))?.table;
+    // SAFETY: a program keeps a table valid until it has removed it.
+    unsafe { ptr::with_exposed_provenance::<DAT_PROVIDER>(table).as_ref() }
+}
+
+/// # Safety
+/// `name` is null or a string.
+pub unsafe fn table_for(name: *const c_char) -> &'static DAT_PROVIDER {
+    // SAFETY: the caller's promise.
+    unsafe { added_table(name) }.unwrap_or_else(our_table)
+}
+
+/// Every adapter here is thread-safe, so it suits a program that asks for either kind.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn dat_ia_openv(
+    name: *mut c_char,
+    async_length: DAT_COUNT,
+    async_evd: *mut DAT_HANDLE,
+    ia: *mut DAT_HANDLE,
+    major: u32,
+    minor: u32,
+    _thread_safe: DAT_BOOLEAN,
+) -> DAT_RETURN {
+    const CALL: &str = "dat_ia_open";
+    if (major, minor) != (DAT_VERSION_MAJOR, DAT_VERSION_MINOR) {
+        let subtype = if major == DAT_VERSION_MAJOR { DAT_MINOR_NOT_FOUND } else { DAT_MAJOR_NOT_FOUND };
+        return refuse(CALL, DAT_PROVIDER_NOT_FOUND, subtype, format_args!("this is DAT 2.0, not {major}.{minor}"));
+    }
+    // SAFETY: the consumer passes a name, and room for two handles, which a successful open fills.
+    unsafe {
+        let table = table_for(name);
+        let Some(open) = table.ia_open_func else { return not_implemented(CALL) };
+        let code = open(name, async_length, async_evd, ia);
+        if code == DAT_SUCCESS
+            && let Some(added) = ADDED.lock().iter_mut().find(|added| added.table == ptr::from_ref(table).addr())
+        {
+            added.open.push((*ia).addr());
+        }
+        code
+    }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn dat_ia_close(ia: DAT_HANDLE, flags: DAT_CLOSE_FLAGS) -> DAT_RETURN {
+    const CALL: &str = "dat_ia_close";
+    // SAFETY: the consumer passes what was once a handle.
+    let table = unsafe { table_of(ia) }.filter(|table| {
+        let added = ADDED.lock();
+        let mut owners = added.iter().filter(|added| added.table == ptr::from_ref(*table).addr()).peekable();
+        owners.peek().is_none() || owners.any(|added| added.open.contains(&ia.addr()))
+    });
+    let Some(table) = table else { return not_a_handle(CALL, ia, DAT_INVALID_HANDLE_IA) };
+    let Some(close) = table.ia_close_func else { return not_implemented(CALL) };
+    // SAFETY: the handle is this table's.
+    let code = unsafe { close(ia, flags) };
+    if code == DAT_SUCCESS {
+        ADDED.lock().iter_mut().for_each(|added| added.open.retain(|open| *open != ia.addr()));
+    }
+    code
+}
+
+/// The original gives consumers small numbers for adapters, and this maps them to the provider's objects and back.
+/// Here the two are the same.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn dats_get_ia_handle(handle: DAT_HANDLE, other: *mut DAT_HANDLE) -> DAT_RETURN {
+    // SAFETY: the caller passes what was once a handle, and room for another.
+    unsafe {
+        if table_of(handle).is_none() || other.is_null() {
+            return dat_error(DAT_INVALID_HANDLE, DAT_INVALID_HANDLE_IA);
+        }
+        other.write(handle);
+    }
+    DAT_SUCCESS
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn dat_registry_add_provider(
+    table: *const DAT_PROVIDER,
+    info: *const DAT_PROVIDER_INFO,
+) -> DAT_RETURN {
+    const CALL: &str = "dat_registry_add_provider";
+    // SAFETY: the caller passes null or a description.
+    let Some(info) = unsafe { info.as_ref() }.filter(|info| info.name().is_some() && !table.is_null()) else {
+        return refuse(CALL, DAT_INVALID_PARAMETER, DAT_NO_SUBTYPE, "it needs a table, and a description with a name");
+    };
+    let mut added = ADDED.lock();
+    if added.iter().any(|added| added.info.name() == info.name()) {
+        return refuse(CALL, DAT_PROVIDER_ALREADY_REGISTERED, DAT_NO_SUBTYPE, "that name has a table");
+    }
+    added.push(Added { info: *info, table: table.expose_provenance(), open: Vec::new() });
+    DAT_SUCCESS
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn dat_registry_remove_provider(
+    table: *const DAT_PROVIDER,
+    info: *const DAT_PROVIDER_INFO,
+) -> DAT_RETURN {
+    const CALL: &str = "dat_registry_remove_provider";
+    // SAFETY: the caller passes null or a description.
+    let name = unsafe { info.as_ref() }.and_then(DAT_PROVIDER_INFO::name);
+    let mut added = ADDED.lock();
+    match added.iter().position(|added| added.table == table.addr() && added.info.name() == name) {
+        Some(index) if added[index].open.is_empty() => {
+            added.remove(index);
+            DAT_SUCCESS
+        }
+        Some(_) => refuse(CALL, DAT_PROVIDER_IN_USE, DAT_NO_SUBTYPE, "one of its adapters is open"),
+        None => {
+            refuse(CALL, DAT_PROVIDER_NOT_FOUND, DAT_NAME_NOT_REGISTERED, "that table was not added under that name")
+        }
+    }
+}
+
+/// The distinct entries of dat.conf, and then the tables that the program added.
+fn listed() -> Vec<DAT_PROVIDER_INFO> {
+    udapl_plugin::start_log();
+    let conf = DatConf::load().inspect_err(|error| log::warn!("{error}")).unwrap_or_default();
+    let from_file = conf.names().into_iter().map(|name| DAT_PROVIDER_INFO {
+        ia_name: name_field(name),
+        dapl_version_major: DAT_VERSION_MAJOR,
+        dapl_version_minor: DAT_VERSION_MINOR,
+        is_thread_safe: conf.entries().find(|entry| entry.name == name).is_some_and(|entry| entry.thread_safe).into(),
+    });
+    from_file.chain(ADDED.lock().iter().map(|added| added.info)).collect()
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn dat_registry_list_providers(
+    room: DAT_COUNT,
+    count: *mut DAT_COUNT,
+    list: *mut *mut DAT_PROVIDER_INFO,
+) -> DAT_RETURN {
+    let bad = |subtype, cause| refuse("dat_registry_list_providers", DAT_INVALID_PARAMETER, subtype, cause);
+    // SAFETY: the consumer passes null or room for a count.
+    let Some(count) = (unsafe { count.as_mut() }) else { return bad(DAT_INVALID_ARG2, "the count is null") };
+    let providers = listed();
+    *count = DAT_COUNT::try_from(providers.len()).unwrap_or(DAT_COUNT::MAX);
+    if room <= 0 {
+        // This is how programs ask for the count.
+        return dat_error(DAT_INVALID_PARAMETER, DAT_INVALID_ARG1);
+    }
+    for (index, provider) in providers.into_iter().enumerate().take(room as usize) {
+        // SAFETY: the consumer passes null or `room` pointers, each null or to room for a description.
+        unsafe {
+            if list.is_null() || list.add(index).read().is_null() {
+                return bad(DAT_INVALID_ARG3, "the list, or a pointer in it, is null");
+            }
+            list.add(index).read().write(provider);
+        }
+    }
+    *count = room.min(*count);
+    DAT_SUCCESS
+}
+
+/// No adapter is a path of another.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn dat_registry_providers_related(
+    first: *mut c_char,
+    second: *mut c_char,
+    related: *mut DAT_HA_RELATIONSHIP,
+) -> DAT_RETURN {
+    const CALL: &str = "dat_registry_providers_related";
+    if let Some((subtype, _)) =
+        (DAT_INVALID_ARG1..).zip([first, second, related.cast()]).find(|(_, given)| given.is_null())
+    {
+        return refuse(CALL, DAT_INVALID_PARAMETER, subtype, "an argument is null");
+    }
+    let (listed, built_in) = (listed(), udapl::discover());
+    // SAFETY: the consumer passes two strings.
+    for name in [first, second].map(|name| unsafe { CStr::from_ptr(name) }) {
+        if !listed.iter().any(|info| info.name() == Some(name))
+            && !built_in.iter().any(|entry| entry.name.as_bytes() == name.to_bytes())
+        {
+            return refuse(
+                CALL,
+                DAT_PROVIDER_NOT_FOUND,
+                DAT_NAME_NOT_REGISTERED,
+                format_args!("no adapter is named {name:?}"),
+            );
+        }
+    }
+    // SAFETY: the consumer passes room for the answer.
+    unsafe { related.write(DAT_HA_FALSE) };
+    DAT_SUCCESS
+}

@@ -1,0 +1,152 @@
+//! Posting work. These pin one handle, allocate nothing and take no lock of their own.
+
+use dat_abi::*;
+use dat_core::raw::Segment;
+use dat_core::{Error, PostFlags, RemoteMemory, Work};
+
+use crate::arguments::{array, input};
+use crate::failure::{Failure, Result};
+use crate::handle::Ref;
+use crate::objects::Ep;
+
+const _: () = {
+    use std::mem::offset_of;
+    assert!(size_of::<Segment>() == size_of::<DAT_LMR_TRIPLET>());
+    assert!(offset_of!(Segment, len) == offset_of!(DAT_LMR_TRIPLET, segment_length));
+    assert!(offset_of!(Segment, key) == offset_of!(DAT_LMR_TRIPLET, lmr_context));
+    assert!(PostFlags::SUPPRESS.bits() == DAT_COMPLETION_SUPPRESS_FLAG);
+    assert!(PostFlags::SOLICITED.bits() == DAT_COMPLETION_SOLICITED_WAIT_FLAG);
+    assert!(PostFlags::FENCE.bits() == DAT_COMPLETION_BARRIER_FENCE_FLAG);
+};
+
+#[inline(always)]
+pub(super) fn post_flags(flags: DAT_COMPLETION_FLAGS) -> PostFlags {
+    PostFlags::from_bits_retain(flags) & (PostFlags::SUPPRESS | PostFlags::SOLICITED | PostFlags::FENCE)
+}
+
+/// The segment list whose length is the argument at `position`.
+#[inline(always)]
+pub(super) unsafe fn segments<'a>(
+    count: DAT_COUNT,
+    local: *const DAT_LMR_TRIPLET,
+    position: u32,
+) -> Result<&'a [Segment]> {
+    // SAFETY: the contract, and the two types have one layout.
+    unsafe { array(count, local.cast(), position) }
+}
+
+#[inline(always)]
+pub(super) unsafe fn remote_memory(remote: *const DAT_RMR_TRIPLET, position: u32) -> Result<RemoteMemory> {
+    // SAFETY: the contract.
+    let DAT_RMR_TRIPLET { virtual_address, segment_length, rmr_context } = unsafe { input(remote, position) }?;
+    Ok(RemoteMemory { address: virtual_address, len: segment_length.into(), key: rmr_context })
+}
+
+#[inline(always)]
+pub(super) unsafe fn post(
+    ep: &Ep,
+    work: &Work,
+    local: &[Segment],
+    cookie: DAT_CONTEXT,
+    flags: DAT_COMPLETION_FLAGS,
+) -> Result {
+    // SAFETY: by the contract the segments are valid, and the standard has the consumer leave them alone.
+    unsafe { ep.endpoint.post_raw(work, local, cookie, post_flags(flags)) }.map_err(refused)
+}
+
+#[cold]
+pub(super) fn refused(error: Error) -> Failure {
+    match error {
+        Error::TooLarge { what: "the message" | "the datagram", .. } => {
+            Failure::new(DAT_LENGTH_ERROR, DAT_NO_SUBTYPE, error)
+        }
+        _ => error.into(),
+    }
+}
+
+#[inline(always)]
+pub unsafe fn ep_post_send_func(
+    ep: DAT_HANDLE,
+    count: DAT_COUNT,
+    local: *mut DAT_LMR_TRIPLET,
+    cookie: DAT_CONTEXT,
+    flags: DAT_COMPLETION_FLAGS,
+) -> Result {
+    // SAFETY: the contract.
+    unsafe { post(&*Ref::get(ep)?, &Work::Send, segments(count, local, 2)?, cookie, flags) }
+}
+
+pub unsafe fn ep_post_send_with_invalidate_func(
+    ep: DAT_HANDLE,
+    count: DAT_COUNT,
+    local: *mut DAT_LMR_TRIPLET,
+    cookie: DAT_CONTEXT,
+    flags: DAT_COMPLETION_FLAGS,
+    invalidate: DAT_BOOLEAN,
+    remote_key: u32,
+) -> Result {
+    let work = if invalidate == DAT_FALSE { Work::Send } else { Work::SendWithInvalidate(remote_key) };
+    // SAFETY: the contract.
+    unsafe { post(&*Ref::get(ep)?, &work, segments(count, local, 2)?, cookie, flags) }
+}
+
+#[inline(always)]
+pub unsafe fn ep_post_recv_func(
+    ep: DAT_HANDLE,
+    count: DAT_COUNT,
+    local: *mut DAT_LMR_TRIPLET,
+    cookie: DAT_CONTEXT,
+    _flags: DAT_COMPLETION_FLAGS,
+) -> Result {
+    // SAFETY: as in `post`.
+    unsafe { Ref::<Ep>::get(ep)?.endpoint.post_recv_raw(segments(count, local, 2)?, cookie) }.map_err(refused)
+}
+
+#[inline(always)]
+pub unsafe fn ep_post_rdma_write_func(
+    ep: DAT_HANDLE,
+    count: DAT_COUNT,
+    local: *mut DAT_LMR_TRIPLET,
+    cookie: DAT_CONTEXT,
+    remote: *const DAT_RMR_TRIPLET,
+    flags: DAT_COMPLETION_FLAGS,
+) -> Result {
+    // SAFETY: the contract.
+    unsafe { post(&*Ref::get(ep)?, &Work::Write(remote_memory(remote, 5)?), segments(count, local, 2)?, cookie, flags) }
+}
+
+#[inline(always)]
+pub unsafe fn ep_post_rdma_read_func(
+    ep: DAT_HANDLE,
+    count: DAT_COUNT,
+    local: *mut DAT_LMR_TRIPLET,
+    cookie: DAT_CONTEXT,
+    remote: *const DAT_RMR_TRIPLET,
+    flags: DAT_COMPLETION_FLAGS,
+) -> Result {
+    // SAFETY: the contract.
+    unsafe { post(&*Ref::get(ep)?, &Work::Read(remote_memory(remote, 5)?), segments(count, local, 2)?, cookie, flags) }
+}
+
+/// A read whose local side is named by a remote key. Transports want a local one, so it is looked up.
+pub unsafe fn ep_post_rdma_read_to_rmr_func(
+    ep: DAT_HANDLE,
+    local: *const DAT_RMR_TRIPLET,
+    cookie: DAT_CONTEXT,
+    remote: *const DAT_RMR_TRIPLET,
+    flags: DAT_COMPLETION_FLAGS,
+) -> Result {
+    // SAFETY: the contract.
+    let (ep, sink, source) = unsafe { (Ref::<Ep>::get(ep)?, remote_memory(local, 2)?, remote_memory(remote, 4)?) };
+    let local_key = ep.instance().remote_keys.lock().get(&sink.key).and_then(|range| {
+        let inside = range.bytes.start <= sink.address && sink.address.saturating_add(sink.len) <= range.bytes.end;
+        (inside && range.window.as_ref().is_none_or(|window| window.bound().is_some())).then_some(range.local_key)
+    });
+    let key = local_key.ok_or_else(|| {
+        let cause = format_args!("no region or bound window with key {:#x} covers the range", sink.key);
+        Failure::new(DAT_PROTECTION_VIOLATION, DAT_PROTECTION_WRITE, cause)
+    })?;
+    let segment = Segment { address: sink.address, len: sink.len as u32, key };
+    // SAFETY: the contract.
+    unsafe { post(&ep, &Work::Read(source), &[segment], cookie, flags) }
+}

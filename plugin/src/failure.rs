@@ -1,0 +1,192 @@
+//! From the core's errors to return codes. The words that a code has no room for go to the log.
+
+use std::fmt::Display;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use dat_abi::*;
+use dat_core::{EpState, Error, ObjectKind, OpenError, Streams};
+
+pub type Result<T = (), E = Failure> = std::result::Result<T, E>;
+
+pub struct Failure {
+    code: DAT_RETURN,
+    /// Only while the log is on, so that a refused post allocates nothing.
+    cause: Option<Box<str>>,
+}
+
+impl Failure {
+    #[cold]
+    pub fn new(kind: DAT_RETURN_TYPE, subtype: DAT_RETURN_SUBTYPE, cause: impl Display) -> Self {
+        Self {
+            code: dat_error(kind, subtype),
+            cause: log::log_enabled!(log::Level::Warn).then(|| cause.to_string().into()),
+        }
+    }
+
+    /// An answer such as "empty", which is not worth a line in the log.
+    #[inline]
+    pub fn routine(code: DAT_RETURN) -> Self {
+        Self { code, cause: None }
+    }
+
+    /// Blames the call's argument at `position`, counted from 1.
+    #[cold]
+    pub fn argument(position: u32, cause: impl Display) -> Self {
+        let subtype = if (1..=10).contains(&position) { DAT_INVALID_ARG1 + position - 1 } else { DAT_NO_SUBTYPE };
+        Self::new(DAT_INVALID_PARAMETER, subtype, cause)
+    }
+
+    #[cold]
+    pub fn unsupported(what: &'static str) -> Self {
+        Error::Unsupported(what).into()
+    }
+
+    #[cold]
+    fn log(&self, field: &str) {
+        let (kind, subtype) = return_names(self.code);
+        let [kind, subtype] = [kind, subtype].map(|name| name.unwrap_or_default().to_string_lossy());
+        let call = field.trim_end_matches("_func").replace("handle_extendedop", "extension_op");
+        let code = format!("{kind} {subtype}");
+        log::warn!("dat_{call}: {}: {}", code.trim_end(), self.cause.as_deref().unwrap_or_default());
+    }
+}
+
+/// Runs the body of the table's function `field`. No panic gets past it.
+#[inline(always)]
+pub fn answer(field: &'static str, body: impl FnOnce() -> Result) -> DAT_RETURN {
+    match catch_unwind(AssertUnwindSafe(body)) {
+        Ok(Ok(())) => DAT_SUCCESS,
+        Ok(Err(failure)) => {
+            if failure.cause.is_some() {
+                failure.log(field);
+            }
+            failure.code
+        }
+        Err(_) => dat_error(DAT_INTERNAL_ERROR, DAT_NO_SUBTYPE),
+    }
+}
+
+/// Says which argument the core's complaint about a value concerns.
+pub trait Blame<T> {
+    fn blame(self, position: u32) -> Result<T>;
+}
+
+impl<T> Blame<T> for Result<T, Error> {
+    #[inline(always)]
+    fn blame(self, position: u32) -> Result<T> {
+        self.map_err(|error| match error {
+            Error::Invalid { .. } | Error::TooLarge { .. } => Failure::argument(position, error),
+            _ => error.into(),
+        })
+    }
+}
+
+impl From<Error> for Failure {
+    #[cold]
+    fn from(error: Error) -> Self {
+        let (kind, subtype) = classify(&error);
+        Self::new(kind, subtype, error)
+    }
+}
+
+impl From<OpenError> for Failure {
+    fn from(error: OpenError) -> Self {
+        let (kind, subtype) = classify_open(&error);
+        Self::new(kind, subtype, error)
+    }
+}
+
+fn classify(error: &Error) -> (DAT_RETURN_TYPE, DAT_RETURN_SUBTYPE) {
+    match error {
+        Error::Invalid { .. } | Error::TooLarge { .. } => (DAT_INVALID_PARAMETER, DAT_NO_SUBTYPE),
+        Error::InUse(kind) => (DAT_INVALID_STATE, in_use(*kind)),
+        Error::Freed(kind) => (DAT_INVALID_HANDLE, invalid_handle(*kind)),
+        Error::Foreign(ObjectKind::Region | ObjectKind::Window) => (DAT_PROTECTION_VIOLATION, DAT_NO_SUBTYPE),
+        Error::Foreign(kind) => (DAT_INVALID_HANDLE, invalid_handle(*kind)),
+        Error::WrongState { state, .. } => (DAT_INVALID_STATE, wrong_state(*state)),
+        Error::NeedsQueue(streams) => (DAT_INVALID_HANDLE, missing_queue(*streams)),
+        Error::NeedsZone => (DAT_INVALID_STATE, DAT_INVALID_STATE_EP_NOTREADY),
+        Error::ReceivesAreShared => (DAT_INVALID_STATE, DAT_INVALID_STATE_SRQ_IN_USE),
+        Error::QueueFull { .. } | Error::Exhausted { .. } => (DAT_INSUFFICIENT_RESOURCES, DAT_RESOURCE_MEMORY),
+        Error::LockedMemory { .. } => (DAT_INSUFFICIENT_RESOURCES, DAT_RESOURCE_MEMORY_REGION),
+        Error::EventQueueFull { .. } => (DAT_QUEUE_FULL, DAT_NO_SUBTYPE),
+        Error::TimedOut => (DAT_TIMEOUT_EXPIRED, DAT_NO_SUBTYPE),
+        Error::Unwaitable => (DAT_INVALID_STATE, DAT_INVALID_STATE_EVD_UNWAITABLE),
+        Error::HasWaiter => (DAT_INVALID_STATE, DAT_INVALID_STATE_EVD_WAITER),
+        Error::Catastrophic => (DAT_INVALID_STATE, DAT_INVALID_STATE_EVD_ASYNC),
+        Error::QualifierInUse(_) => (DAT_CONN_QUAL_IN_USE, DAT_NO_SUBTYPE),
+        Error::InvalidAddress(_) => (DAT_INVALID_ADDRESS, DAT_INVALID_ADDRESS_UNSUPPORTED),
+        Error::Unsupported(_) => (DAT_MODEL_NOT_SUPPORTED, DAT_NO_SUBTYPE),
+        Error::Os { source, .. } => match source.raw_os_error() {
+            Some(libc::EINVAL | libc::EFAULT) => (DAT_INVALID_PARAMETER, DAT_NO_SUBTYPE),
+            Some(libc::EACCES | libc::EPERM) => (DAT_PRIVILEGES_VIOLATION, DAT_NO_SUBTYPE),
+            Some(libc::EAGAIN | libc::ENOSPC | libc::ENOBUFS) => (DAT_INSUFFICIENT_RESOURCES, DAT_RESOURCE_DEVICE),
+            _ => (DAT_INTERNAL_ERROR, DAT_NO_SUBTYPE),
+        },
+        _ => (DAT_INTERNAL_ERROR, DAT_NO_SUBTYPE),
+    }
+}
+
+fn classify_open(error: &OpenError) -> (DAT_RETURN_TYPE, DAT_RETURN_SUBTYPE) {
+    match error {
+        OpenError::NoSuchInterface { .. } | OpenError::NoRdmaDevice { .. } | OpenError::PortDown { .. } => {
+            (DAT_INVALID_ADDRESS, DAT_INVALID_ADDRESS_UNREACHABLE)
+        }
+        OpenError::BadParameters { .. } => (DAT_INVALID_ADDRESS, DAT_INVALID_ADDRESS_MALFORMED),
+        OpenError::NoPermission { .. } => (DAT_PRIVILEGES_VIOLATION, DAT_NO_SUBTYPE),
+        OpenError::LockedMemory { .. } => (DAT_INSUFFICIENT_RESOURCES, DAT_RESOURCE_MEMORY_REGION),
+        OpenError::AllFailed { causes, .. } if !causes.is_empty() => classify_open(&causes[causes.len() - 1]),
+        OpenError::Other(error) => classify(error),
+        _ => (DAT_PROVIDER_NOT_FOUND, DAT_NAME_NOT_REGISTERED),
+    }
+}
+
+fn in_use(kind: ObjectKind) -> DAT_RETURN_SUBTYPE {
+    match kind {
+        ObjectKind::Adapter => DAT_INVALID_STATE_IA_IN_USE,
+        ObjectKind::Endpoint => DAT_INVALID_STATE_EP_PROVIDERCONTROL,
+        ObjectKind::EventQueue => DAT_INVALID_STATE_EVD_IN_USE,
+        ObjectKind::Notifier => DAT_INVALID_STATE_CNO_IN_USE,
+        ObjectKind::Region => DAT_INVALID_STATE_LMR_IN_USE,
+        ObjectKind::SharedRecvQueue => DAT_INVALID_STATE_SRQ_IN_USE,
+        ObjectKind::Zone => DAT_INVALID_STATE_PZ_IN_USE,
+        _ => DAT_NO_SUBTYPE,
+    }
+}
+
+fn invalid_handle(kind: ObjectKind) -> DAT_RETURN_SUBTYPE {
+    match kind {
+        ObjectKind::Adapter => DAT_INVALID_HANDLE_IA,
+        ObjectKind::ConnRequest => DAT_INVALID_HANDLE_CR,
+        ObjectKind::Endpoint => DAT_INVALID_HANDLE_EP,
+        ObjectKind::Notifier => DAT_INVALID_HANDLE_CNO,
+        ObjectKind::Region => DAT_INVALID_HANDLE_LMR,
+        ObjectKind::SharedRecvQueue => DAT_INVALID_HANDLE_SRQ,
+        ObjectKind::Window => DAT_INVALID_HANDLE_RMR,
+        ObjectKind::Zone => DAT_INVALID_HANDLE_PZ,
+        _ => DAT_INVALID_HANDLE1,
+    }
+}
+
+fn missing_queue(streams: Streams) -> DAT_RETURN_SUBTYPE {
+    match streams {
+        Streams::CONNECTIONS => DAT_INVALID_HANDLE_EVD_CONN,
+        Streams::REQUESTS => DAT_INVALID_HANDLE_EVD_CR,
+        Streams::ASYNC => DAT_INVALID_HANDLE_EVD_ASYNC,
+        _ => DAT_INVALID_HANDLE_EVD_REQUEST,
+    }
+}
+
+fn wrong_state(state: EpState) -> DAT_RETURN_SUBTYPE {
+    match crate::objects::ep_state(state) {
+        DAT_EP_STATE_UNCONNECTED => DAT_INVALID_STATE_EP_UNCONNECTED,
+        DAT_EP_STATE_RESERVED => DAT_INVALID_STATE_EP_RESERVED,
+        DAT_EP_STATE_PASSIVE_CONNECTION_PENDING => DAT_INVALID_STATE_EP_PASSCONNPENDING,
+        DAT_EP_STATE_ACTIVE_CONNECTION_PENDING => DAT_INVALID_STATE_EP_ACTCONNPENDING,
+        DAT_EP_STATE_TENTATIVE_CONNECTION_PENDING => DAT_INVALID_STATE_EP_TENTCONNPENDING,
+        DAT_EP_STATE_COMPLETION_PENDING => DAT_INVALID_STATE_EP_COMPLPENDING,
+        DAT_EP_STATE_CONNECTED => DAT_INVALID_STATE_EP_CONNECTED,
+        DAT_EP_STATE_DISCONNECT_PENDING => DAT_INVALID_STATE_EP_DISCPENDING,
+        _ => DAT_INVALID_STATE_EP_DISCONNECTED,
+    }
+}

@@ -1,0 +1,284 @@
+//! C handles: slots that are never unmapped, so that a stale handle can be looked at and refused.
+//!
+//! A call pins its slot with one atomic addition. Freeing only marks the slot, and whoever unpins it last drops the
+//! object, so a call that races with a free never sees freed memory.
+
+use std::any::Any;
+use std::cell::UnsafeCell;
+use std::collections::VecDeque;
+use std::marker::PhantomData;
+use std::ops::Deref;
+use std::ptr;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicPtr, AtomicU64};
+
+use dat_abi::*;
+use parking_lot::Mutex;
+
+use crate::failure::{Failure, Result};
+use crate::instance::Instance;
+
+/// A freed slot waits behind this many others, so that its old handle stays invalid for a long time.
+const QUARANTINE: usize = 1024;
+const SLOTS_PER_BLOCK: usize = 256;
+/// Nothing is mapped below this address, where null and the special values of handles lie.
+const FIRST_ADDRESS: usize = 4096;
+
+/// A slot's state has a tag in its upper half, and the number of pins in its lower half.
+const TAG_SHIFT: u32 = 32;
+const VACANT: u64 = 0;
+const RETIRED: u64 = 1;
+const FIRST_KIND: u64 = 2;
+
+/// A type of object that handles name.
+pub trait Kind: Any + Send + Sync {
+    /// No two types share one: a slot's object is cast on the strength of it.
+    const TYPE: DAT_HANDLE_TYPE;
+    /// The subtype for a handle that is not one of these.
+    const INVALID: DAT_RETURN_SUBTYPE;
+    const NAME: &'static str;
+}
+
+/// Each slot has its own cache line, so that threads with objects of their own share nothing.
+#[derive(Default)]
+#[repr(C, align(64))]
+struct Slot {
+    /// Consumers and registries read this word. It stays in place when the slot is freed.
+    table: AtomicPtr<DAT_PROVIDER>,
+    state: AtomicU64,
+    consumer_context: AtomicU64,
+    content: UnsafeCell<Option<Content>>,
+}
+
+struct Content {
+    object: Box<dyn Any + Send + Sync>,
+    instance: Arc<Instance>,
+}
+
+// SAFETY: `content` is written only while the tag is `VACANT`, by the one thread that owns the slot then, and read
+// only under a pin that saw a kind's tag.
+unsafe impl Sync for Slot {}
+
+struct Slots {
+    blocks: Vec<&'static [Slot]>,
+    vacant: VecDeque<&'static Slot>,
+}
+
+static SLOTS: Mutex<Slots> = Mutex::new(Slots { blocks: Vec::new(), vacant: VecDeque::new() });
+
+impl Slot {
+    fn take_vacant() -> &'static Self {
+        let mut slots = SLOTS.lock();
+        while slots.vacant.len() <= QUARANTINE {
+            let block: &[Self] = Box::leak((0..SLOTS_PER_BLOCK).map(|_| Self::default()).collect());
+            slots.blocks.push(block);
+            slots.vacant.extend(block);
+        }
+        slots.vacant.pop_front().expect("more than `QUARANTINE` are vacant")
+    }
+
+    #[cold]
+    fn vacate(&'static self) {
+        // This fails if a stale handle has pinned the slot meanwhile. That pin's end then comes here too.
+        if self.state.compare_exchange(RETIRED << TAG_SHIFT, VACANT, Acquire, Relaxed).is_ok() {
+            // SAFETY: the tag is `VACANT` with no earlier pin left, and the slot is not yet on the list.
+            let content = unsafe { (*self.content.get()).take() };
+            SLOTS.lock().vacant.push_back(self);
+            drop(content);
+        }
+    }
+}
+
+/// Keeps a live slot's object from being dropped.
+pub struct Pinned(&'static Slot);
+
+impl Pinned {
+    /// Pins a slot in any state, and returns its tag.
+    #[inline(always)]
+    fn slot(slot: &'static Slot) -> (Self, u64) {
+        (Self(slot), slot.state.fetch_add(1, Acquire) >> TAG_SHIFT)
+    }
+
+    /// # Safety
+    /// `handle` is null, a small number or was once a handle.
+    #[inline(always)]
+    unsafe fn handle(handle: DAT_HANDLE) -> Option<(Self, u64)> {
+        if handle.addr() < FIRST_ADDRESS || !handle.cast::<Slot>().is_aligned() {
+            return None;
+        }
+        // SAFETY: it was a handle, and slots are never unmapped.
+        Some(Self::slot(unsafe { &*handle.cast() }))
+    }
+
+    /// Pins a live object of any type.
+    ///
+    /// # Safety
+    /// `handle` is null, a small number or was once a handle.
+    pub unsafe fn any(handle: DAT_HANDLE) -> Result<(Self, DAT_HANDLE_TYPE)> {
+        // SAFETY: the caller's promise.
+        match unsafe { Self::handle(handle) } {
+            Some((pinned, tag)) if tag >= FIRST_KIND => Ok((pinned, (tag - FIRST_KIND) as DAT_HANDLE_TYPE)),
+            _ => Err(not_live(handle, "object", DAT_INVALID_HANDLE1)),
+        }
+    }
+
+    #[inline(always)]
+    fn content(&self) -> &Content {
+        // SAFETY: only pins that saw a kind's tag get here, and the slot is not vacated while one lasts.
+        unsafe { (*self.0.content.get()).as_ref().unwrap_unchecked() }
+    }
+
+    pub fn consumer_context(&self) -> &AtomicU64 {
+        &self.0.consumer_context
+    }
+
+    /// Makes the handle invalid. Returns false if another thread just has.
+    fn retire(&self) -> bool {
+        let retired = |state: u64| {
+            (state >> TAG_SHIFT >= FIRST_KIND).then_some(RETIRED << TAG_SHIFT | state & u64::from(u32::MAX))
+        };
+        self.0.state.fetch_update(AcqRel, Acquire, retired).is_ok()
+    }
+}
+
+impl Drop for Pinned {
+    #[inline(always)]
+    fn drop(&mut self) {
+        if self.0.state.fetch_sub(1, Release) == RETIRED << TAG_SHIFT | 1 {
+            self.0.vacate();
+        }
+    }
+}
+
+#[cold]
+fn not_live(handle: DAT_HANDLE, name: &str, subtype: DAT_RETURN_SUBTYPE) -> Failure {
+    Failure::new(DAT_INVALID_HANDLE, subtype, format_args!("{handle:p} is not the handle of a live {name}"))
+}
+
+/// A pinned object of a known type.
+pub struct Ref<T>(Pinned, PhantomData<T>);
+
+impl<T: Kind> Ref<T> {
+    const TAG: u64 = FIRST_KIND + T::TYPE as u64;
+
+    /// Gives `object` a handle, which lasts until it is retired.
+    pub fn publish(instance: &Arc<Instance>, object: T) -> Self {
+        let slot = Slot::take_vacant();
+        slot.table.store(ptr::from_ref(instance.table.as_raw()).cast_mut(), Relaxed);
+        slot.consumer_context.store(0, Relaxed);
+        // SAFETY: the slot is vacant, and this thread took it off the list.
+        unsafe { *slot.content.get() = Some(Content { object: Box::new(object), instance: instance.clone() }) };
+        slot.state.fetch_add(Self::TAG << TAG_SHIFT | 1, Release);
+        instance.tally.created(T::TYPE);
+        Self(Pinned(slot), PhantomData)
+    }
+
+    /// # Safety
+    /// `handle` is null, a small number or was once a handle.
+    #[inline(always)]
+    pub unsafe fn get(handle: DAT_HANDLE) -> Result<Self> {
+        // SAFETY: the caller's promise.
+        match unsafe { Pinned::handle(handle) } {
+            Some((pinned, tag)) if tag == Self::TAG => Ok(Self(pinned, PhantomData)),
+            _ => Err(not_live(handle, T::NAME, T::INVALID)),
+        }
+    }
+
+    /// The object whose [`context`](Self::context) this was, if its slot still holds one of this type.
+    ///
+    /// # Safety
+    /// `context` is 0 or came from [`context`](Self::context).
+    pub unsafe fn from_context(context: u64) -> Option<Self> {
+        // SAFETY: it was a handle, or is null.
+        let (pinned, tag) = unsafe { Pinned::handle(from_context(context)) }?;
+        (tag == Self::TAG).then(|| Self(pinned, PhantomData))
+    }
+
+    pub fn handle(&self) -> DAT_HANDLE {
+        ptr::from_ref(self.0.0).cast_mut().cast()
+    }
+
+    /// The handle as a number, for the core to copy into events.
+    pub fn context(&self) -> u64 {
+        self.handle().expose_provenance() as u64
+    }
+
+    #[inline(always)]
+    pub fn instance(&self) -> &Arc<Instance> {
+        &self.0.content().instance
+    }
+
+    /// Makes the handle invalid, and says whether it was valid. The object is dropped when no call uses it any more.
+    pub fn retire(&self) -> bool {
+        let retired = self.0.retire();
+        if retired {
+            self.instance().tally.freed(T::TYPE);
+        }
+        retired
+    }
+}
+
+impl<T: Kind> Deref for Ref<T> {
+    type Target = T;
+
+    #[inline(always)]
+    fn deref(&self) -> &T {
+        // SAFETY: the pin saw the tag of `T`, which only `publish` of a `T` sets.
+        unsafe { &*ptr::from_ref(&*self.0.content().object).cast() }
+    }
+}
+
+impl Instance {
+    /// The object that `handle` names as a further argument of a call on this adapter.
+    ///
+    /// # Safety
+    /// `handle` is null, a small number or was once a handle, perhaps another provider's.
+    pub unsafe fn object<T: Kind>(self: &Arc<Self>, handle: DAT_HANDLE, subtype: DAT_RETURN_SUBTYPE) -> Result<Ref<T>> {
+        // Another provider's object is no slot, so only its first word may be read.
+        let ours = handle.addr() >= FIRST_ADDRESS
+            && handle.cast::<Slot>().is_aligned()
+            // SAFETY: every provider's objects start with a pointer to its table.
+            && ptr::eq(unsafe { AtomicPtr::from_ptr(handle.cast()) }.load(Relaxed), self.table.as_raw());
+        // SAFETY: the first word shows that it is a slot.
+        match ours.then(|| unsafe { Pinned::handle(handle) }).flatten() {
+            Some((pinned, tag)) if tag == Ref::<T>::TAG && Arc::ptr_eq(&pinned.content().instance, self) => {
+                Ok(Ref(pinned, PhantomData))
+            }
+            _ => Err(not_live(handle, &format!("{} of this adapter", T::NAME), subtype)),
+        }
+    }
+
+    /// As [`object`](Self::object), where null means none.
+    ///
+    /// # Safety
+    /// As for [`object`](Self::object).
+    pub unsafe fn optional<T: Kind>(
+        self: &Arc<Self>,
+        handle: DAT_HANDLE,
+        subtype: DAT_RETURN_SUBTYPE,
+    ) -> Result<Option<Ref<T>>> {
+        // SAFETY: the caller's promise.
+        (!handle.is_null()).then(|| unsafe { self.object(handle, subtype) }).transpose()
+    }
+
+    /// Retires every handle of this adapter but `spared`.
+    pub fn retire_all(self: &Arc<Self>, spared: DAT_HANDLE) {
+        let blocks = SLOTS.lock().blocks.clone();
+        for slot in blocks.into_iter().flatten().filter(|slot| !ptr::addr_eq(*slot, spared)) {
+            if slot.state.load(Relaxed) >> TAG_SHIFT < FIRST_KIND {
+                continue;
+            }
+            let (pinned, tag) = Pinned::slot(slot);
+            if tag >= FIRST_KIND && Arc::ptr_eq(&pinned.content().instance, self) {
+                pinned.retire();
+            }
+        }
+    }
+}
+
+/// The handle that [`Ref::context`] made a number of.
+#[inline(always)]
+pub fn from_context(context: u64) -> DAT_HANDLE {
+    ptr::with_exposed_provenance_mut(context as usize)
+}

@@ -1,0 +1,31 @@
+//! Serves a provider through the standard's provider table, which is how C programs reach it.
+//!
+//! A vendor needs one item, [`export_provider!`]. It makes a shared library that any `libdat2`, the original included,
+//! loads from a dat.conf entry. Our own `libdat2` is built on the rest.
+
+mod address;
+mod arguments;
+mod attributes;
+mod calls;
+mod counters;
+mod events;
+mod export;
+mod failure;
+mod handle;
+mod instance;
+mod logger;
+mod objects;
+mod table;
+
+#[doc(hidden)]
+pub use address::{SocketBytes, encode as encode_address, read as read_address};
+pub use logger::start_log;
+pub use table::{Opener, provider_table, serve};
+
+/// What [`export_provider!`] expands to.
+#[doc(hidden)]
+pub mod __private {
+    pub use dat_abi::DAT_PROVIDER_INFO;
+
+    pub use crate::export::{provider_fini, provider_init};
+}
