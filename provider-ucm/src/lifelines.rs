@@ -4,7 +4,8 @@
 //! pass around, into the queue pair that takes the peer's messages. And the peer's kernel closes it when the process
 //! ends, whereas a destroyed queue pair just goes quiet.
 //!
-//! The listener greets first. The caller greets back only if it keeps the line, and nothing more is ever sent.
+//! The listener greets first, and the caller greets back only if it keeps the line. Any further byte ends the line
+//! without meaning that its sender has gone.
 
 use std::collections::{HashMap, VecDeque};
 use std::io;
@@ -67,6 +68,8 @@ pub struct Lifelines {
     number: u32,
     pub doors: Doors,
     lines: HashMap<Token, Line>,
+    /// The look-ups under way.
+    calls: HashMap<SocketAddr, Token>,
     peers: HashMap<Address, Peer>,
     listeners: HashMap<SocketAddr, Address>,
     timers: Timers<Due>,
@@ -81,6 +84,7 @@ impl Lifelines {
             site,
             number,
             lines: HashMap::new(),
+            calls: HashMap::new(),
             peers: HashMap::new(),
             listeners: HashMap::new(),
             timers: Timers::default(),
@@ -104,11 +108,21 @@ impl Lifelines {
         self.dial(target, FIRST_REDIAL, now)
     }
 
+    /// Gives up a look-up.
+    pub fn cancel(&mut self, target: SocketAddr) {
+        if let Some(Line { stage: Stage::Calling { timer, .. }, .. }) =
+            self.calls.remove(&target).and_then(|token| self.lines.remove(&token))
+        {
+            self.timers.cancel(timer);
+        }
+    }
+
     fn dial(&mut self, target: SocketAddr, patience: Duration, now: Instant) -> dat_core::Result<()> {
         match self.doors.dial(target).and_then(|(mut stream, _)| stream.write(&[]).map(|_| stream)) {
             Ok(stream) => {
                 let timer = self.timers.insert(now + patience, Due::Redial(stream.token()));
                 let stage = Stage::Calling { target, patience, timer };
+                self.calls.insert(target, stream.token());
                 self.lines.insert(stream.token(), Line { stream, stage, heard: Vec::new(), unsent: Vec::new() });
             }
             Err(error) => self.news.push_back(News::LookedUp(target, Err(dial_failure(target, error)?))),
@@ -132,16 +146,15 @@ impl Lifelines {
     fn converse(&mut self, line: &mut Line) -> io::Result<bool> {
         let nonsense = |why: String| io::Error::new(io::ErrorKind::InvalidData, format!("not a ucm adapter: {why}"));
         let open = line.stream.read(|bytes| line.heard.extend_from_slice(bytes));
-        if let Stage::Holding(_) = line.stage {
-            if !line.heard.is_empty() {
-                return Err(nonsense("bytes follow its greeting".into()));
-            }
-        } else if let Some(adapter) = wire::read_greeting(&line.heard).map_err(|error| nonsense(error.to_string()))? {
-            line.heard = Vec::new();
+        if !matches!(line.stage, Stage::Holding(_))
+            && let Some(adapter) = wire::read_greeting(&line.heard).map_err(|error| nonsense(error.to_string()))?
+        {
+            line.heard = line.heard.split_off(wire::HEADER_LEN);
             let local = self.site.port.towards(adapter.gid).map_err(io::Error::other)?;
             let peer = self.peers.entry(adapter).or_default();
             if let Stage::Calling { target, timer, .. } = line.stage {
                 self.timers.cancel(timer);
+                self.calls.remove(&target);
                 peer.listeners.push(target);
                 self.listeners.insert(target, adapter);
                 self.news.push_back(News::LookedUp(target, Ok(adapter)));
@@ -154,6 +167,9 @@ impl Lifelines {
             line.stage = Stage::Holding(adapter);
             self.doors.forget(line.stream.token());
         }
+        if matches!(line.stage, Stage::Holding(_)) && !line.heard.is_empty() {
+            return Err(nonsense("bytes follow its greeting".into()));
+        }
         open.and_then(|()| line.write()).map(|()| true)
     }
 
@@ -162,6 +178,7 @@ impl Lifelines {
         match line.stage {
             Stage::Calling { target, timer, .. } => {
                 self.timers.cancel(timer);
+                self.calls.remove(&target);
                 let end = if closed { End::NoListener } else { End::Unreachable(format!("{target}: {error}")) };
                 self.news.push_back(News::LookedUp(target, Err(end)));
             }
@@ -187,7 +204,10 @@ impl Lifelines {
     /// Lets callers in, and does what is due.
     pub fn handle_timeout(&mut self, now: Instant) {
         while let Some(token) = self.doors.overdue(now) {
-            self.lines.remove(&token);
+            // Its greeting may only be slow, and then it must not take a bare hang-up for our death.
+            if let Some(mut line) = self.lines.remove(&token) {
+                let _ = line.stream.write(&[0]);
+            }
         }
         for _ in 0..ACCEPTS_PER_PASS {
             let Some((_, stream, _)) = self.doors.accept(now) else { break };
@@ -211,7 +231,7 @@ impl Lifelines {
             && !stream.is_connected()
         {
             let (target, patience) = (*target, *patience * 2);
-            self.lines.remove(&token);
+            self.cancel(target);
             if let Err(error) = self.dial(target, patience, now) {
                 self.news.push_back(News::LookedUp(target, Err(End::Broken(error.to_string()))));
             }

@@ -1,7 +1,7 @@
 //! Joins the protocol to its endpoints, its listeners, its queue pair and its lifelines.
 
-use std::collections::HashMap;
 use std::collections::hash_map::Entry;
+use std::collections::{BTreeMap, HashMap};
 use std::net::SocketAddr;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
@@ -46,8 +46,8 @@ pub struct Switchboard {
     pub attempts: Attempts<Id>,
     post: Post,
     /// Connects that wait for a look-up, by ticket, and the tickets that wait for each.
-    on_hold: Attempts<u64>,
-    look_ups: HashMap<SocketAddr, Vec<(u64, Wish)>>,
+    on_hold: Attempts<(SocketAddr, u64)>,
+    look_ups: HashMap<SocketAddr, BTreeMap<u64, Wish>>,
     tickets: u64,
     /// For each unanswered request that a look-up led to, what was looked up.
     targets: HashMap<Id, SocketAddr>,
@@ -80,12 +80,12 @@ impl Switchboard {
             Entry::Occupied(entry) => entry.into_mut(),
             Entry::Vacant(entry) => {
                 self.lifelines.look_up(target, Instant::now())?;
-                entry.insert(Vec::new())
+                entry.insert(BTreeMap::new())
             }
         };
         self.tickets += 1;
-        waiting.push((self.tickets, wish));
-        self.on_hold.insert(self.tickets, attempt);
+        waiting.insert(self.tickets, wish);
+        self.on_hold.insert((target, self.tickets), attempt);
         Ok(())
     }
 
@@ -115,7 +115,13 @@ impl Switchboard {
     }
 
     pub fn disconnect(&mut self, endpoint: u32) {
-        self.on_hold.remove_endpoint(endpoint);
+        for (target, ticket) in self.on_hold.remove_endpoint(endpoint) {
+            // A look-up that nobody waits for would go on backing off, and hold up the next connect.
+            if self.look_ups.get_mut(&target).is_some_and(|it| it.remove(&ticket).is_some() && it.is_empty()) {
+                self.look_ups.remove(&target);
+                self.lifelines.cancel(target);
+            }
+        }
         for id in self.attempts.remove_endpoint(endpoint) {
             self.close(id);
         }
@@ -173,7 +179,7 @@ impl Switchboard {
 
     fn on_look_up(&mut self, target: SocketAddr, outcome: &Result<Address, End>) {
         for (ticket, wish) in self.look_ups.remove(&target).unwrap_or_default() {
-            let Some(attempt) = self.on_hold.remove(ticket) else { continue };
+            let Some(attempt) = self.on_hold.remove((target, ticket)) else { continue };
             match outcome {
                 Ok(adapter) => {
                     if let Err((attempt, error)) = self.request(attempt, *adapter, wish, Some(target)) {

@@ -130,6 +130,8 @@ pub struct Doors {
     /// Listeners that may have someone to accept.
     knocked: BTreeSet<Token>,
     paused_until: Option<Instant>,
+    /// Whether the last `accept` failed, which has then been logged.
+    failing: bool,
 }
 
 impl Doors {
@@ -144,6 +146,7 @@ impl Doors {
             strangers: BTreeMap::new(),
             knocked: BTreeSet::new(),
             paused_until: None,
+            failing: false,
         }
     }
 
@@ -238,6 +241,7 @@ impl Doors {
             let door = *self.knocked.first()?;
             match self.listeners[&door].accept() {
                 Ok((socket, peer)) => {
+                    self.failing = false;
                     let stream = self.stream(socket);
                     self.strangers.insert(stream.token, now);
                     return Some((door, stream, peer));
@@ -245,7 +249,9 @@ impl Doors {
                 Err(error) if error.kind() == ErrorKind::WouldBlock => drop(self.knocked.remove(&door)),
                 Err(error) if error.kind() == ErrorKind::ConnectionAborted => {}
                 Err(error) => {
-                    log::warn!("requests must wait: {}", Error::os("accepting a socket", error));
+                    if !std::mem::replace(&mut self.failing, true) {
+                        log::warn!("requests must wait: {}", Error::os("accepting a socket", error));
+                    }
                     self.paused_until = Some(now + ACCEPT_PAUSE);
                 }
             }
