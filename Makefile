@@ -9,7 +9,7 @@
 SHELL := bash
 .SHELLFLAGS := -euo pipefail -c
 .DELETE_ON_ERROR:
-.DEFAULT_GOAL := build
+.DEFAULT_GOAL := lib
 MAKEFLAGS += --no-print-directory
 
 CARGO ?= cargo

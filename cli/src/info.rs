@@ -63,7 +63,7 @@ fn print_text(out: &mut impl Write, outcomes: &[Outcome]) -> io::Result<()> {
     // A distribution's dat.conf has dozens of entries that fail for the same few reasons.
     let mut failures: Vec<(String, Vec<&str>)> = Vec::new();
     for (name, outcome) in outcomes {
-        match outcome.as_ref().map_err(ToString::to_string) {
+        match outcome.as_ref().map_err(cause) {
             Ok(attributes) => print_adapter(out, name, attributes)?,
             Err(cause) => match failures.iter_mut().find(|(known, _)| *known == cause) {
                 Some((_, names)) => names.push(name),
@@ -80,11 +80,20 @@ fn print_text(out: &mut impl Write, outcomes: &[Outcome]) -> io::Result<()> {
     Ok(())
 }
 
+/// The error without the adapter's name, which stands above it.
+fn cause(error: &OpenError) -> String {
+    match error {
+        OpenError::Unsupported { why, .. } => why.clone(),
+        other => other.to_string(),
+    }
+}
+
 fn print_adapter(out: &mut impl Write, name: &str, attributes: &Attributes) -> io::Result<()> {
     let Attributes { provider, device, vendor, address, limits, .. } = attributes;
     let Limits { max_endpoints, max_events, max_depth, max_shared_depth, max_segments, .. } = limits;
     let Limits { max_reads_in, max_reads_out, max_request_data, max_accept_data, max_reject_data, .. } = limits;
     let [message, mtu, region] = [limits.max_message.into(), limits.mtu.into(), limits.max_region].map(Size);
+    let region = if region.0 == u64::MAX { "unlimited".into() } else { region.to_string() };
     writeln!(
         out,
         "{name}: opens

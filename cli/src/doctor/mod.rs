@@ -66,7 +66,7 @@ pub fn run(options: &Options) -> Result<ExitCode> {
 
 fn check_conf(conf: &DatConf) -> Vec<Finding> {
     let summary = match conf.path() {
-        Some(path) => format!("{} names {} adapters", path.display(), conf.names().len()),
+        Some(path) => format!("{}, adapters named: {}", path.display(), conf.names().len()),
         None => "there is none, and the built-in names need none".into(),
     };
     let skipped =

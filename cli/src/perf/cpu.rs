@@ -7,7 +7,7 @@ use anyhow::{Result, anyhow, ensure};
 use rustix::thread::{CpuSet, sched_setaffinity};
 
 /// Some tens of microseconds of polling: longer than a small message's round trip, which so makes no system call.
-const POLLS_PER_YIELD: u32 = 2000;
+const MOST_POLLS_PER_YIELD: u32 = 2000;
 
 /// Keeps the calling thread on one CPU.
 pub fn pin(cpu: Option<usize>) -> Result<()> {
@@ -50,7 +50,9 @@ impl Spinner {
         std::thread::yield_now();
         // If another thread ran here, it may be the one that we wait for, and spinning would only delay it.
         let before = std::mem::replace(&mut self.preemptions, preemptions());
-        self.polls_per_yield = if before == self.preemptions { POLLS_PER_YIELD } else { 0 };
+        // One yield that runs nothing proves little, since the scheduler may decline, so spinning returns by steps.
+        let longer = (2 * self.polls_per_yield + 1).min(MOST_POLLS_PER_YIELD);
+        self.polls_per_yield = if before == self.preemptions { longer } else { 0 };
         self.polls = 0;
         let now = Instant::now();
         self.patience.is_none_or(|patience| now - *self.first_yield.get_or_insert(now) < patience)

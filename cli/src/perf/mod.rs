@@ -18,7 +18,7 @@ use std::io::{self, Write};
 use std::time::Duration;
 
 use anyhow::Result;
-use indicatif::{ProgressBar, ProgressStyle};
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use udapl::Adapter;
 
 use case::{Case, Mode, Operation};
@@ -39,13 +39,13 @@ pub fn loopback(adapter: &Adapter) -> Result<()> {
     let limits = &adapter.attributes().limits;
     let (target, peer) = Peer::start_thread(adapter, None, PATIENCE)?;
     let mut initiator = Initiator { adapter, target, patience: PATIENCE, awaits_listener: false };
-    for operation in [Operation::Send, Operation::Write, Operation::Read] {
+    let outcome = [Operation::Send, Operation::Write, Operation::Read].into_iter().try_for_each(|operation| {
         // Larger than any MTU, so that a path which drops full packets fails.
         let mut case = Case::new(operation, Mode::Bandwidth, limits.max_message.min(16 << 10), limits);
         (case.window, case.waits, case.last) = (1, true, operation == Operation::Read);
-        initiator.measure(&case, Budget::Time(Duration::ZERO))?;
-    }
-    peer.finish()
+        initiator.measure(&case, Budget::Time(Duration::ZERO)).map(drop)
+    });
+    peer.finish(outcome)
 }
 
 fn listen(adapter: &Adapter, options: &Options) -> Result<()> {
@@ -68,23 +68,27 @@ fn measure(adapter: &Adapter, options: &Options) -> Result<()> {
         Some(text) => (Target::resolve(text, options.qualifier)?, None),
         None => Peer::start(adapter, options).map(|(target, peer)| (target, Some(peer)))?,
     };
-    // Only now, because the peer and the provider's threads would inherit it.
-    cpu::pin(options.cpu)?;
-
-    let mut initiator = Initiator { adapter, target, patience: options.timeout, awaits_listener: peer.is_none() };
+    let initiator = Initiator { adapter, target, patience: options.timeout, awaits_listener: peer.is_none() };
     let mut report = Report::new(adapter, options.json);
+    // Pinning comes last, because the peer and the provider's threads would inherit it.
+    let outcome = cpu::pin(options.cpu).and_then(|()| run_cases(initiator, &cases, options.budget(), &mut report));
+    match peer {
+        Some(peer) => peer.finish(outcome)?,
+        None => outcome?,
+    }
+    Ok(report.finish()?)
+}
+
+fn run_cases(mut initiator: Initiator<'_>, cases: &[Case], budget: Budget, report: &mut Report<'_>) -> Result<()> {
     let style = ProgressStyle::with_template("{bar:30} {pos}/{len}  {msg}")?;
-    let progress =
-        ProgressBar::new(cases.len() as u64).with_style(style).with_finish(indicatif::ProgressFinish::AndClear);
+    let progress = ProgressBar::new(cases.len() as u64).with_style(style).with_finish(ProgressFinish::AndClear);
     for (index, case) in cases.iter().enumerate() {
         progress.set_message(case.to_string());
-        let measurement = initiator.measure(case, options.budget())?;
+        let measurement = initiator.measure(case, budget)?;
         progress.suspend(|| report.add(case, measurement, cases.get(index + 1)))?;
         progress.inc(1);
     }
-    drop(progress);
-    peer.map_or(Ok(()), Peer::finish)?;
-    Ok(report.finish()?)
+    Ok(())
 }
 
 #[cfg(test)]

@@ -1,17 +1,20 @@
 //! Where the responder is, and starting one when the user has not.
 
-use std::io::{BufRead, BufReader};
+use std::io::{self, BufRead, BufReader};
 use std::net::ToSocketAddrs;
 use std::process::{Child, Command, Stdio};
 use std::thread::{self, JoinHandle};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use std::{env, fmt};
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Result, anyhow};
 use udapl::{Abilities, Adapter, Address};
 
 use super::responder::Responder;
 use super::{Options, cpu};
+
+/// The time that a peer gets to say why it failed.
+const LAST_WORDS: Duration = Duration::from_millis(500);
 
 /// A listener, written `ADDRESS@QUALIFIER`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -86,36 +89,43 @@ impl Peer {
     pub fn start_thread(adapter: &Adapter, cpu: Option<usize>, patience: Duration) -> Result<(Target, Self)> {
         let responder = Responder::listen(adapter, None)?;
         let target = responder.target();
-        let serve = move || {
-            // The measuring side stops at the lost connection, and never comes to ask why.
-            cpu::pin(cpu)
-                .and_then(|()| responder.serve(Some(patience), patience))
-                .inspect_err(|error| eprintln!("udapl: {error}"))
-        };
+        let serve = move || cpu::pin(cpu).and_then(|()| responder.serve(Some(patience), patience));
         Ok((target, Self::Thread(thread::Builder::new().spawn(serve)?)))
     }
 
-    /// Waits for its end, after the last case.
-    pub fn finish(self) -> Result<()> {
-        let succeeded = match self {
-            Self::Process(mut process) => process.0.wait()?.success(),
-            Self::Thread(thread) => matches!(thread.join(), Ok(Ok(()))),
+    /// Joins the measuring side's `outcome` with the peer's. A peer process prints its own error.
+    pub fn finish(mut self, outcome: Result<()>) -> Result<()> {
+        let start = Instant::now();
+        while outcome.is_err() && !self.has_ended() {
+            if start.elapsed() > LAST_WORDS {
+                return outcome;
+            }
+            thread::sleep(Duration::from_millis(5));
+        }
+        let answered = match self {
+            Self::Process(mut process) => {
+                let status = process.0.wait()?;
+                return outcome.and(status.success().then_some(()).ok_or_else(|| anyhow!("the peer failed: {status}")));
+            }
+            Self::Thread(thread) => thread.join().unwrap_or_else(|_| Err(anyhow!("the peer panicked"))),
         };
-        ensure!(succeeded, "the answering side failed");
-        Ok(())
+        match (outcome, answered) {
+            (Err(ours), Err(theirs)) if !ours.is::<io::Error>() => Err(anyhow!("{ours}\n{theirs}")),
+            (outcome, answered) => outcome.and(answered),
+        }
+    }
+
+    fn has_ended(&mut self) -> bool {
+        match self {
+            Self::Process(process) => !matches!(process.0.try_wait(), Ok(None)),
+            Self::Thread(thread) => thread.is_finished(),
+        }
     }
 }
 
 impl Drop for Process {
     fn drop(&mut self) {
-        // A peer that has failed needs a moment to say why.
-        for _ in 0..100 {
-            if !matches!(self.0.try_wait(), Ok(None)) {
-                return;
-            }
-            thread::sleep(Duration::from_millis(5));
-        }
-        // These fail only if it has ended meanwhile.
+        // These do nothing if it has ended already.
         let _ = self.0.kill();
         let _ = self.0.wait();
     }

@@ -1,0 +1,183 @@
+//! The `udapl` command, run as a user runs it.
+
+use std::fs;
+use std::io::{BufRead, BufReader};
+use std::process::{Child, Command, Output, Stdio};
+
+use serde_json::Value;
+use tempfile::NamedTempFile;
+
+const LOCAL: &str = "local u2.0 nonthreadsafe default builtin:shm udapl.1.0 \"\" \"\"\n";
+
+/// The command, with no dat.conf.
+fn udapl(arguments: &str) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_udapl"));
+    command.args(arguments.split_whitespace()).env("DAT_OVERRIDE", "/dev/null");
+    command
+}
+
+fn with_conf(arguments: &str, text: &str) -> Output {
+    let file = NamedTempFile::new().unwrap();
+    fs::write(&file, text).unwrap();
+    udapl(arguments).env("DAT_OVERRIDE", file.path()).output().unwrap()
+}
+
+fn run(arguments: &str) -> Output {
+    udapl(arguments).output().unwrap()
+}
+
+/// Checks the exit status and that each of `words` was printed, and returns the standard output.
+#[track_caller]
+fn expect(output: Output, status: i32, words: &[&str]) -> String {
+    let [out, errors] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+    assert_eq!(output.status.code(), Some(status), "{out}{errors}");
+    for words in words {
+        assert!(out.contains(words) || errors.contains(words), "no `{words}` in:\n{out}{errors}");
+    }
+    out
+}
+
+#[track_caller]
+fn json(output: Output) -> Value {
+    serde_json::from_str(&expect(output, 0, &[])).unwrap()
+}
+
+/// A process that does not outlive its test.
+struct Running(Child);
+
+impl Running {
+    /// Starts it, and returns its first line.
+    fn start(arguments: &str) -> (Self, String) {
+        let mut running = Self(udapl(arguments).stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap());
+        let line = BufReader::new(running.0.stdout.as_mut().unwrap()).lines().next().unwrap().unwrap();
+        (running, line)
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        let _ = self.0.kill();
+        let _ = self.0.wait();
+    }
+}
+
+#[test]
+fn info_gives_limits_or_the_cause() {
+    let conf =
+        format!("{LOCAL}broken line\n{}", LOCAL.replace("local", "gone").replace("builtin:shm", "/absent/lib.so"));
+    expect(with_conf("info", &conf), 0, &["local: opens", "line 2: too few fields", "cannot load /absent/lib.so"]);
+    expect(with_conf("info gone", &conf), 1, &["cannot load /absent/lib.so"]);
+    expect(run("info smh"), 1, &["did you mean `shm`"]);
+
+    let report = json(with_conf("info --json", &conf));
+    let adapter = |name| report["adapters"].as_array().unwrap().iter().find(|adapter| adapter["name"] == name).unwrap();
+    assert_eq!(report["warnings"][0]["line"], 2);
+    assert_eq!(adapter("local")["provider"], "shm");
+    assert!(adapter("shm")["limits"]["max_message"].as_u64().unwrap() >= 1 << 20);
+    assert_eq!(adapter("gone")["opens"], false);
+}
+
+#[test]
+fn the_printed_conf_reads_back() {
+    let conf = expect(run("info --conf"), 0, &["builtin:shm", "builtin:tcp"]);
+    assert!(!conf.contains("mock"));
+    let report = json(with_conf("info --json shm tcp", &conf));
+    assert_eq!(report["warnings"], serde_json::json!([]));
+}
+
+#[test]
+fn debians_conf_is_read_whole_and_tried_in_silence() {
+    // It comes with libdapl2, which `make test` installs.
+    let output = udapl("info --json").env("DAT_OVERRIDE", "/etc/dat.conf").output().unwrap();
+    assert_eq!(String::from_utf8_lossy(&output.stderr), "");
+    let report = json(output);
+    let names = report["adapters"].as_array().unwrap().iter().map(|adapter| adapter["name"].as_str().unwrap());
+    assert_eq!(names.filter(|name| name.starts_with("ofa-v2-")).count(), 62);
+    assert_eq!(report["warnings"], serde_json::json!([]));
+}
+
+#[test]
+fn doctor_transfers_on_each_adapter() {
+    let verified = ["shm: send, write and read verified", "tcp: send, write", "mock: send, write", "All is well"];
+    expect(run("doctor shm tcp mock"), 0, &verified);
+}
+
+#[test]
+fn doctor_names_each_fault_of_the_conf() {
+    let stock = "ofa-v2-qib9-1 u2.0 nonthreadsafe default libdaploscm.so.2 dapl.2.0 \"qib9 1\" \"\"\n";
+    let conf = format!("{LOCAL}broken line\n{stock}{}", stock.replace("qib9", "qbi9"));
+    let words = ["line 2: too few fields", "PROBLEM  ofa-v2-qbi9-1", "line 4)", "1 of the distribution's entries"];
+    expect(with_conf("doctor", &conf), 1, &words);
+    expect(with_conf("doctor local", &conf), 0, &["note     dat.conf", "All is well"]);
+    expect(with_conf("doctor ofa-v2-qib9-1", &conf), 1, &["PROBLEM  ofa-v2-qib9-1"]);
+    let absent = udapl("doctor").env("DAT_OVERRIDE", "/absent/dat.conf").output().unwrap();
+    expect(absent, 1, &["PROBLEM  dat.conf: cannot read /absent/dat.conf"]);
+}
+
+#[test]
+fn perf_runs_each_case_on_each_software_adapter() {
+    for adapter in ["shm", "tcp", "mock"] {
+        let report = json(run(&format!("perf {adapter} --json --sizes 1,13,70001 --iterations 5")));
+        let results = report["results"].as_array().unwrap();
+        assert_eq!(results.len(), 3 * 3 * 2);
+        for result in results {
+            assert_eq!(result["iterations"], 5);
+            let figure = |name| result[name].as_f64().unwrap();
+            if result["mode"] == "latency" {
+                assert!(0.0 < figure("median_ns") && figure("median_ns") <= figure("p99_ns"), "{result}");
+            } else {
+                assert!(
+                    (figure("bytes_per_second") * figure("seconds") / figure("size") - 5.0).abs() < 1e-6,
+                    "{result}"
+                );
+            }
+        }
+    }
+}
+
+#[test]
+fn perf_prints_a_row_for_each_size_with_both_sides_on_one_cpu() {
+    let allowed = rustix::thread::sched_getaffinity(None).unwrap();
+    let cpu = (0..).find(|&cpu| allowed.is_set(cpu)).unwrap();
+    for waiting in ["", "--wait"] {
+        let output = run(&format!("perf -s 1K..4K -t 0.005 --cpu {cpu} --peer-cpu {cpu} {waiting}"));
+        let table = expect(output, 0, &["provider shm", "2 KiB", "verified"]);
+        assert_eq!(table.lines().filter(|line| line.contains("KiB")).count(), 9);
+    }
+}
+
+#[test]
+fn perf_runs_its_two_sides_apart() {
+    let (mut listener, target) = Running::start("perf tcp --listen --qualifier 0");
+    expect(run(&format!("perf tcp --connect {target} -s 100 -n 5")), 0, &["verified"]);
+    assert!(listener.0.wait().unwrap().success());
+}
+
+#[test]
+fn a_listener_fails_when_its_peer_is_killed() {
+    let (mut listener, target) = Running::start("perf --listen --qualifier 0 --timeout 5");
+    // Its first line comes with the first row, and many cases remain.
+    drop(Running::start(&format!("perf --connect {target} -s 1..1M")));
+    assert_eq!(listener.0.wait().unwrap().code(), Some(1));
+}
+
+#[test]
+fn perf_refuses_what_it_cannot_do() {
+    for (arguments, status, words) in [
+        ("--sizes 0", 2, "at least 1"),
+        ("--sizes 8..4", 2, "smaller size comes first"),
+        ("--sizes 4X", 2, "`4X` is not a size"),
+        ("--time nan", 2, "expected a number"),
+        ("--listen --sizes 8", 2, "cannot be used with"),
+        ("--sizes 3G", 1, "the size 3 GiB is outside"),
+        ("--window 4294967295", 1, "the window 4294967295 is outside"),
+        ("--window 4096 --sizes 1M", 1, "limit of 2 GiB"),
+        ("--cpu 99999", 1, "CPU 99999"),
+        ("--peer-cpu 99999", 1, "CPU 99999"),
+        ("mock --peer-cpu 99999", 1, "CPU 99999"),
+        ("--connect 127.0.0.1@x", 1, "not a number"),
+        ("mock --connect 127.0.0.1 --timeout 0.3", 1, "cannot connect to 127.0.0.1@18600"),
+    ] {
+        expect(run(&format!("perf {arguments}")), status, &[words]);
+    }
+}
