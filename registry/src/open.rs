@@ -95,12 +95,18 @@ impl Entry {
         self.load(options)
     }
 
+    #[cfg(target_os = "linux")]
+    fn load(&self, options: &AdapterOptions) -> Result<Adapter, OpenError> {
+        let Self { name, library, parameters, thread_safe, .. } = self;
+        Adapter::from_provider(name, options, |host| {
+            provider_loaded::open(library, name, parameters, *thread_safe, host)
+        })
+    }
+
+    #[cfg(not(target_os = "linux"))]
     fn load(&self, _options: &AdapterOptions) -> Result<Adapter, OpenError> {
-        let detail = match std::fs::metadata(&self.library) {
-            Ok(_) => "this build loads no provider library".into(),
-            Err(error) => error.to_string(),
-        };
-        Err(OpenError::LibraryMissing { library: self.library.clone(), detail })
+        let why = format!("provider libraries, such as {}, load only on Linux; use a builtin: entry", self.library);
+        Err(OpenError::Unsupported { name: self.name.clone(), why })
     }
 }
 
