@@ -1,1 +1,60 @@
-//! The conformance kit for DAT providers.
+//! The conformance kit: one set of cases that every DAT provider must pass.
+//!
+//! Give a test target `harness = false`, and make this its `main`:
+//!
+//! ```no_run
+//! fn main() -> std::process::ExitCode {
+//!     udapl_conformance::run("shm")
+//! }
+//! ```
+//!
+//! Each case states one promise, and a failure quotes the rules behind it. The two sides of a connection are two
+//! processes if the provider declares [`CROSS_PROCESS`](udapl::Abilities::CROSS_PROCESS), and otherwise two threads
+//! with an adapter each. A case is skipped, with the reason, only if the provider does not declare an ability or the
+//! host cannot make a fault.
+//!
+//! Cases run in worker processes, so a crash or a hang fails one case only. The workers are this program, started again
+//! with the same arguments: whatever it does before it calls the kit, they do too.
+//!
+//! | Variable | Meaning |
+//! |---|---|
+//! | `UDAPL_KIT_PATIENCE` | Seconds to wait for something that must happen (30). A whole case gets four times that |
+//! | `UDAPL_KIT_SERVE` | `ADDRESS:PORT`: run no case, but be the passive side for one run on another host |
+//! | `UDAPL_KIT_PEER` | `ADDRESS:PORT` of such a passive side |
+//! | `UDAPL_KIT_INTERFACE` | The adapter's network interface, which the kit may then cut and take down |
+//! | `UDAPL_KIT_SOFT_ROCE` | The adapter's Soft-RoCE device on that interface, which the kit may delete and add again |
+//!
+//! Set the last two only on a machine that is made for testing.
+
+#[macro_use]
+mod outcome;
+#[macro_use]
+mod case;
+
+mod cases;
+mod harness;
+mod rig;
+mod rules;
+mod subject;
+
+use std::ffi::OsString;
+use std::process::ExitCode;
+
+pub use subject::Subject;
+
+/// Runs the kit on an adapter's name or a [`Subject`], with the program's arguments as options.
+///
+/// The options are those of Rust's test harness: a filter, `--skip`, `--exact`, `--list` and so on.
+#[must_use]
+pub fn run(subject: impl Into<Subject>) -> ExitCode {
+    run_with([subject], std::env::args_os().skip(1))
+}
+
+/// Like [`run`], for several subjects and with the options given.
+#[must_use]
+pub fn run_with(
+    subjects: impl IntoIterator<Item = impl Into<Subject>>,
+    options: impl IntoIterator<Item = impl Into<OsString>>,
+) -> ExitCode {
+    harness::main(subjects.into_iter().map(Into::into).collect(), options.into_iter().map(Into::into).collect())
+}

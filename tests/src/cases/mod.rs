@@ -1,0 +1,54 @@
+//! The cases. Each function's name is its promise; the table at the top of each file gives its rules.
+
+mod atomics;
+mod connecting;
+mod counters;
+mod datagrams;
+mod disconnecting;
+mod listening;
+mod notifiers;
+mod objects;
+mod one_sided;
+mod pipelines;
+mod posting;
+mod protection;
+mod queues;
+mod shared_receives;
+mod sizes;
+mod windows;
+
+use crate::case::Case;
+
+/// What nearly every case uses.
+mod prelude {
+    pub(super) use udapl::ConnChange::{Broken, Disconnected, Established, NonPeerRejected, PeerRejected};
+    pub(super) use udapl::*;
+
+    pub(super) use crate::case::Case;
+    pub(super) use crate::harness::patience;
+    pub(super) use crate::outcome::Outcome;
+    pub(super) use crate::rig::*;
+}
+
+pub(crate) fn all() -> impl Iterator<Item = &'static Case> {
+    [
+        objects::CASES,
+        queues::CASES,
+        notifiers::CASES,
+        connecting::CASES,
+        listening::CASES,
+        disconnecting::CASES,
+        posting::CASES,
+        sizes::CASES,
+        pipelines::CASES,
+        one_sided::CASES,
+        atomics::CASES,
+        protection::CASES,
+        windows::CASES,
+        shared_receives::CASES,
+        datagrams::CASES,
+        counters::CASES,
+    ]
+    .into_iter()
+    .flatten()
+}

@@ -1,0 +1,39 @@
+//! The library's latest log lines, which a failure shows because they give the cause of each connection event.
+
+use std::collections::VecDeque;
+
+use parking_lot::Mutex;
+
+const KEPT: usize = 8;
+
+struct Journal(Mutex<VecDeque<String>>);
+
+static JOURNAL: Journal = Journal(Mutex::new(VecDeque::new()));
+
+impl log::Log for Journal {
+    fn enabled(&self, _: &log::Metadata<'_>) -> bool {
+        true
+    }
+
+    fn log(&self, record: &log::Record<'_>) {
+        let line = format!("\n    log: {}", record.args());
+        let mut lines = self.0.lock();
+        if lines.len() == KEPT {
+            lines.pop_front();
+        }
+        lines.push_back(line);
+    }
+
+    fn flush(&self) {}
+}
+
+/// Does nothing in a program that has a logger of its own.
+pub(super) fn start() {
+    if log::set_logger(&JOURNAL).is_ok() {
+        log::set_max_level(log::LevelFilter::Debug);
+    }
+}
+
+pub(super) fn take() -> String {
+    JOURNAL.0.lock().drain(..).collect()
+}

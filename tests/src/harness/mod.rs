@@ -1,0 +1,86 @@
+//! The processes of a run.
+//!
+//! The supervisor prints results and keeps the time limit. It starts the active worker, which starts the passive one.
+//! Both serve case after case, and are replaced only after a failure.
+
+mod journal;
+mod line;
+mod remote;
+mod supervisor;
+mod worker;
+
+use std::ffi::OsString;
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::process::{Child, Command, ExitCode};
+use std::sync::LazyLock;
+use std::time::Duration;
+
+pub(crate) use line::{Line, Message, Verdict};
+
+use crate::Subject;
+
+/// `active:SUBJECT` or `passive:SUBJECT` in a worker, whose standard input is then its line to whoever started it.
+const ROLE: &str = "UDAPL_KIT_ROLE";
+
+/// How long to wait for something that must happen.
+pub(crate) fn patience() -> Duration {
+    static SECONDS: LazyLock<u64> =
+        LazyLock::new(|| udapl::provider::env_number("UDAPL_KIT_PATIENCE", 1..=3600).unwrap_or(30));
+    Duration::from_secs(*SECONDS)
+}
+
+pub(crate) use remote::other_host;
+
+pub(crate) fn main(subjects: Vec<Subject>, options: Vec<OsString>) -> ExitCode {
+    let result = match std::env::var(ROLE) {
+        Ok(role) => work(&role, &subjects).map(|()| ExitCode::SUCCESS),
+        Err(_) => supervisor::supervise(subjects, options),
+    };
+    result.unwrap_or_else(|error| {
+        eprintln!("the conformance kit cannot run: {error}");
+        ExitCode::FAILURE
+    })
+}
+
+fn work(role: &str, subjects: &[Subject]) -> io::Result<()> {
+    let unknown = || io::Error::other(format!("{ROLE}={role} names no worker; unset it"));
+    let (side, number) = role.split_once(':').ok_or_else(unknown)?;
+    let subject = number.parse().ok().and_then(|number: usize| subjects.get(number)).ok_or_else(unknown)?;
+    // A worker that hangs must not outlive a supervisor that is interrupted.
+    rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL))?;
+    journal::start();
+    let line = Line::new(io::stdin().as_fd().try_clone_to_owned()?)?;
+    match side {
+        "active" => worker::lead(subject, number, &line)?,
+        "passive" => worker::follow(subject, &line),
+        _ => return Err(unknown()),
+    }
+    // The program must not go on to whatever follows its call to the kit.
+    std::process::exit(0)
+}
+
+/// A worker process, which is killed when dropped.
+struct Worker(Child);
+
+impl Worker {
+    fn start(role: &str, environment: &[(String, String)], line: OwnedFd) -> io::Result<Self> {
+        // Unlike the program's path, this still names the same file after a rebuild.
+        let mut command = Command::new("/proc/self/exe");
+        command.args(std::env::args_os().skip(1)).envs(environment.iter().cloned()).env(ROLE, role);
+        command.stdin(line).stdout(io::stderr()).spawn().map(Self)
+    }
+
+    /// Says how a worker whose line has closed ended.
+    fn fate(&mut self) -> String {
+        self.0.wait().map_or_else(|error| error.to_string(), |status| status.to_string())
+    }
+}
+
+impl Drop for Worker {
+    fn drop(&mut self) {
+        // Both fail only if it has been reaped already.
+        let _ = self.0.kill();
+        let _ = self.0.wait();
+    }
+}
