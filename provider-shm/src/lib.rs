@@ -1,1 +1,30 @@
-//! A DAT provider over shared memory.
+//! A DAT provider over shared memory, between processes of one user on one Linux host.
+//!
+//! A connection is a Unix socket and a memory segment with a ring in each direction. The socket carries the greeting,
+//! descriptors and wake-ups, and its end shows a dead peer. Nothing is left in the file system.
+//!
+//! Linking this crate registers the provider under the name `shm`.
+#![cfg(target_os = "linux")]
+
+mod arena;
+mod grants;
+mod link;
+mod mapping;
+mod medium;
+mod peer;
+mod ring;
+mod segment;
+mod socket;
+
+use dat_core::OpenError;
+use dat_core::provider::{Entry, Host, Ia, inventory};
+
+inventory::submit!(Entry::new("shm", open, || vec![String::new()]));
+
+/// Opens an adapter. It takes no parameters.
+pub fn open(parameters: &str, host: Host) -> Result<Box<dyn Ia>, OpenError> {
+    if !parameters.trim().is_empty() {
+        return Err(OpenError::BadParameters { given: parameters.into(), expected: "none for shm".into() });
+    }
+    Ok(soft::sockets::open(medium::SharedMemory::new()?, host)?)
+}

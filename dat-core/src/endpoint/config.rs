@@ -9,7 +9,7 @@ use crate::memory::ZoneCore;
 use crate::object::Hold;
 use crate::queue::QueueCore;
 use crate::shared_recv::SharedCore;
-use crate::{Abilities, Error, EventQueue, Result, SharedRecvQueue, Streams, Zone};
+use crate::{Abilities, Error, EventQueue, ObjectKind, Result, SharedRecvQueue, Streams, Zone};
 
 /// An endpoint's kind and sizes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -59,7 +59,7 @@ pub struct EndpointConfig {
     pub request_queue: Option<EventQueue>,
     /// Where receives complete.
     pub recv_queue: Option<EventQueue>,
-    /// Where connection events go.
+    /// Where connection events go. Unlike the others, it may belong to another adapter.
     pub connection_queue: Option<EventQueue>,
     /// Where its receives come from, if they are not posted on it.
     pub shared_recv: Option<SharedRecvQueue>,
@@ -109,6 +109,11 @@ impl Parts {
         }
         config.zone.iter().try_for_each(|zone| zone.0.header.check_adapter(adapter))?;
         config.shared_recv.iter().try_for_each(|shared| shared.0.header.check_adapter(adapter))?;
+        if let (Some(shared), Some(zone)) = (&config.shared_recv, &config.zone)
+            && shared.status()?.zone != *zone
+        {
+            return Err(Error::Foreign(ObjectKind::SharedRecvQueue));
+        }
         let hold = |queue: &Option<EventQueue>, streams| {
             queue.as_ref().map(|queue| queue.hold_for(streams, adapter)).transpose()
         };
@@ -116,7 +121,10 @@ impl Parts {
             zone: config.zone.as_ref().map(|zone| zone.0.hold()).transpose()?,
             request_queue: hold(&config.request_queue, Streams::COMPLETIONS)?,
             recv_queue: hold(&config.recv_queue, Streams::COMPLETIONS)?,
-            connection_queue: hold(&config.connection_queue, Streams::CONNECTIONS)?,
+            // No provider feeds this queue, so it may be any adapter's, as DAT programs expect.
+            connection_queue: (config.connection_queue.as_ref())
+                .map(|queue| queue.hold_for(Streams::CONNECTIONS, &queue.0.header.adapter))
+                .transpose()?,
             shared: config.shared_recv.as_ref().map(|shared| shared.0.hold()).transpose()?,
             shape,
         })

@@ -400,6 +400,10 @@ impl EndpointCore {
         if let Some(queue) = &control.parts.connection_queue {
             // An overflow has been reported on the async queue, and a freed queue has no reader.
             let _ = queue.post(Event::Connection(event));
+            if !Arc::ptr_eq(&queue.header.adapter, &self.header.adapter) {
+                let owner = queue.header.adapter.clone();
+                self.header.adapter.mailbox.callback(move || owner.dispatch());
+            }
         }
     }
 }

@@ -29,7 +29,8 @@ unsafe impl Send for Heap {}
 // SAFETY: shared access only reads the address.
 unsafe impl Sync for Heap {}
 
-pub(super) fn heap(len: usize) -> Result<Box<dyn Memory>> {
+/// Allocates on the heap, as adapters do by default.
+pub fn heap_memory(len: usize) -> Result<Box<dyn Memory>> {
     let exhausted = || Error::os("allocating a buffer", io::ErrorKind::OutOfMemory);
     // Aligning by hand lets the allocator hand out fresh zero pages untouched, which it does not do when asked to align.
     let layout = Layout::from_size_align(len.saturating_add(2 * ALIGN), 1).map_err(|_| exhausted())?;
@@ -48,7 +49,7 @@ unsafe impl Memory for Heap {
 
 impl Drop for Heap {
     fn drop(&mut self) {
-        // SAFETY: `heap` allocated `start` with this layout.
+        // SAFETY: `heap_memory` allocated `start` with this layout.
         unsafe { alloc::dealloc(self.start.as_ptr(), self.layout) };
     }
 }

@@ -39,7 +39,7 @@ use std::time::Instant;
 
 pub use env::env_number;
 pub use inventory;
-pub use memory::Memory;
+pub use memory::{Memory, heap_memory};
 pub use progress::{Poller, ProgressThread};
 pub use sinks::{ConnSink, End, FaultSink, Host, Incoming, ListenerSink};
 pub(crate) use sinks::{Courier, FaultTarget};
@@ -106,7 +106,7 @@ pub unsafe trait Ia: Send + Sync {
 
     /// Allocates zeroed memory for buffers. Override it if some memory is faster to share.
     fn allocate(&self, len: usize) -> Result<Box<dyn Memory>> {
-        memory::heap(len)
+        heap_memory(len)
     }
 
     /// The clock that the core's timeouts follow.
@@ -205,7 +205,7 @@ pub trait Evd: Send {
 
 /// The consumer's side of a completion queue: a sleeping thread, a task or a [`Notifier`](crate::Notifier).
 pub trait Cno: Send + Sync {
-    /// Says that the queue may hold completions, and is no longer armed. The core polls it, if it has room for events.
+    /// Says that the queue may hold completions, and is no longer armed. The core then polls it until it is empty.
     /// A needless call does no harm.
     fn notify(&self);
 

@@ -54,6 +54,8 @@ impl provider::Cno for Doorbell {
         self.0.send(|queue| {
             let mut state = queue.state.lock();
             state.sources.armed = false;
+            // A provider may need its queue read for its own sake, even while there is no room for events.
+            while state.sources.poll() {}
             queue.harvest_and_announce(&mut state);
             queue.watch(&mut state);
         });

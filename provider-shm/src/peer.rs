@@ -1,0 +1,202 @@
+//! Another adapter's process, and the two ways into its memory: mapping its arena, and the kernel's copy calls.
+
+use std::collections::HashMap;
+use std::io;
+use std::os::fd::OwnedFd;
+use std::sync::{Arc, Weak};
+use std::time::Instant;
+
+use dat_core::Result;
+use parking_lot::Mutex;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::process::{Pid, PidfdFlags, pidfd_open};
+use smallvec::SmallVec;
+use soft::Spans;
+
+use crate::mapping::{self, Mapping};
+
+/// A peer's arena is mapped in aligned stretches of this size, so that many buffers share one mapping.
+const STRETCH: u64 = 64 << 20;
+/// The mappings that one link keeps.
+const MAX_VIEWS: usize = 32;
+
+/// The peers that an adapter has links to. They share descriptors and mappings, however many links there are.
+pub struct Peers {
+    /// By the inode of their arena.
+    known: Mutex<HashMap<u64, Weak<Peer>>>,
+    use_copy_calls: bool,
+}
+
+pub struct Peer {
+    arena: OwnedFd,
+    arena_size: u64,
+    /// Set if the kernel lets this process copy to and from that one.
+    copy_target: Option<libc::pid_t>,
+    /// Shows its exit even when a forked child keeps its sockets open.
+    exit_watch: Option<OwnedFd>,
+    /// When that was last looked at, and what it showed.
+    exited: Mutex<Option<(Instant, bool)>>,
+    views: Mutex<Vec<Weak<View>>>,
+}
+
+struct View {
+    offset: u64,
+    mapping: Mapping,
+}
+
+impl Peers {
+    pub fn new(use_copy_calls: bool) -> Self {
+        Self { known: Mutex::default(), use_copy_calls }
+    }
+
+    /// `process` is 0 for a peer in another process namespace.
+    pub fn meet(&self, arena: OwnedFd, process: libc::pid_t) -> Result<Arc<Peer>> {
+        let (inode, arena_size) = mapping::inspect_file(&arena)?;
+        let mut known = self.known.lock();
+        if let Some(peer) = known.get(&inode).and_then(Weak::upgrade) {
+            return Ok(peer);
+        }
+        let peer = Arc::new(Peer {
+            arena,
+            arena_size,
+            copy_target: (self.use_copy_calls && may_copy(process)).then_some(process),
+            exit_watch: Pid::from_raw(process).and_then(|pid| pidfd_open(pid, PidfdFlags::empty()).ok()),
+            exited: Mutex::new(None),
+            views: Mutex::default(),
+        });
+        known.retain(|_, peer| peer.strong_count() > 0);
+        known.insert(inode, Arc::downgrade(&peer));
+        Ok(peer)
+    }
+}
+
+/// The kernel checks permission before addresses, so a fault on the null page shows that copies are allowed.
+fn may_copy(process: libc::pid_t) -> bool {
+    let mut byte = 0u8;
+    let (local, remote) = (vector(&raw mut byte, 1), vector(std::ptr::null_mut(), 1));
+    // SAFETY: the only local memory named is `byte`.
+    let copied = unsafe { libc::process_vm_readv(process, &local, 1, &remote, 1, 0) };
+    copied == 1 || io::Error::last_os_error().raw_os_error() == Some(libc::EFAULT)
+}
+
+fn vector(start: *mut u8, len: usize) -> libc::iovec {
+    libc::iovec { iov_base: start.cast(), iov_len: len }
+}
+
+fn remote_vector(address: u64, len: usize) -> libc::iovec {
+    vector(std::ptr::without_provenance_mut(address as usize), len)
+}
+
+type CopyCall = unsafe extern "C" fn(
+    libc::pid_t,
+    *const libc::iovec,
+    libc::c_ulong,
+    *const libc::iovec,
+    libc::c_ulong,
+    libc::c_ulong,
+) -> isize;
+
+impl Peer {
+    pub fn allows_copy_calls(&self) -> bool {
+        self.copy_target.is_some()
+    }
+
+    /// Whether the process has ended. All the links that ask at the same `now` share one system call.
+    pub fn has_exited(&self, now: Instant) -> bool {
+        let mut exited = self.exited.lock();
+        let known = exited.filter(|(at, _)| *at == now).map(|(_, answer)| answer);
+        let answer = known.unwrap_or_else(|| {
+            self.exit_watch.as_ref().is_some_and(|watch| {
+                poll(&mut [PollFd::new(watch, PollFlags::IN)], Some(&Timespec::default())).is_ok_and(|ready| ready > 0)
+            })
+        });
+        *exited = Some((now, answer));
+        answer
+    }
+
+    /// Fills `local` from the peer's memory.
+    pub fn read(&self, address: u64, local: Spans<'_>) -> io::Result<()> {
+        self.copy(libc::process_vm_readv, local, &[remote_vector(address, local.len())])
+    }
+
+    /// Copies `local`, which is not empty, to the peer's memory, the last byte last.
+    pub fn write(&self, address: u64, local: Spans<'_>) -> io::Result<()> {
+        let body = local.len() - 1;
+        let parts = [remote_vector(address, body), remote_vector(address + body as u64, 1)];
+        // The kernel copies one remote piece after another, and only x86 keeps such stores in order by itself.
+        if cfg!(target_arch = "x86_64") {
+            return self.copy(libc::process_vm_writev, local, &parts);
+        }
+        self.copy(libc::process_vm_writev, local.first(body), &parts[..1])?;
+        std::sync::atomic::fence(std::sync::atomic::Ordering::SeqCst);
+        self.copy(libc::process_vm_writev, local.after(body), &parts[1..])
+    }
+
+    fn copy(&self, call: CopyCall, local: Spans<'_>, remote: &[libc::iovec]) -> io::Result<()> {
+        let process = self.copy_target.ok_or(io::ErrorKind::PermissionDenied)?;
+        let pieces: SmallVec<[_; 8]> = local.pieces().map(|(start, len)| vector(start, len)).collect();
+        // SAFETY: the local pieces are valid, as `Spans` promises, and the kernel checks the remote ones.
+        let copied =
+            unsafe { call(process, pieces.as_ptr(), pieces.len() as _, remote.as_ptr(), remote.len() as _, 0) };
+        match usize::try_from(copied) {
+            Ok(copied) if copied == local.len() => Ok(()),
+            Ok(_) => Err(io::Error::from_raw_os_error(libc::EFAULT)),
+            Err(_) => Err(io::Error::last_os_error()),
+        }
+    }
+
+    fn view(&self, offset: u64, len: u64) -> Option<Arc<View>> {
+        let end = offset.checked_add(len).filter(|end| *end <= self.arena_size)?;
+        let mut views = self.views.lock();
+        views.retain(|view| view.strong_count() > 0);
+        if let Some(view) = views.iter().filter_map(Weak::upgrade).find(|view| view.find(offset, len).is_some()) {
+            return Some(view);
+        }
+        let start = offset - offset % STRETCH;
+        let size = end.checked_next_multiple_of(STRETCH)?.min(self.arena_size) - start;
+        let mapping = Mapping::new(&self.arena, start, size.try_into().ok()?);
+        let mapping = mapping.inspect_err(|error| log::warn!("cannot map a peer's buffers: {error}")).ok()?;
+        let view = Arc::new(View { offset: start, mapping });
+        views.push(Arc::downgrade(&view));
+        Some(view)
+    }
+}
+
+impl View {
+    #[inline]
+    fn find(&self, offset: u64, len: u64) -> Option<*mut u8> {
+        let within = offset.checked_sub(self.offset)?;
+        (within.checked_add(len)? <= self.mapping.len() as u64)
+            .then(|| self.mapping.start().as_ptr().wrapping_add(within as usize))
+    }
+}
+
+/// One link's way into its peer's memory.
+pub struct Reach {
+    pub peer: Arc<Peer>,
+    /// The most recently used first.
+    views: Vec<Arc<View>>,
+}
+
+impl Reach {
+    pub fn new(peer: Arc<Peer>) -> Self {
+        Self { peer, views: Vec::new() }
+    }
+
+    /// The address here of `len` bytes of the peer's arena. It is valid until the next call.
+    #[inline]
+    pub fn map(&mut self, offset: u64, len: u64) -> Option<*mut u8> {
+        self.views.first().and_then(|view| view.find(offset, len)).or_else(|| self.map_anew(offset, len))
+    }
+
+    #[cold]
+    fn map_anew(&mut self, offset: u64, len: u64) -> Option<*mut u8> {
+        let view = match self.views.iter().position(|view| view.find(offset, len).is_some()) {
+            Some(index) => self.views.remove(index),
+            None => self.peer.view(offset, len)?,
+        };
+        self.views.truncate(MAX_VIEWS - 1);
+        self.views.insert(0, view);
+        self.views[0].find(offset, len)
+    }
+}

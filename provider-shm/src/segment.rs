@@ -1,0 +1,129 @@
+//! The memory that the two sides of a connection share. The greeting's version covers this layout.
+//!
+//! The peer can change any of it at any time, so it is all atomics or raw bytes, and each value read from it is checked.
+
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, AtomicU64};
+
+use dat_core::{Error, Result};
+
+use crate::mapping::{self, Mapping};
+
+pub const CELL: usize = 64;
+pub const CELLS: u64 = 2048;
+pub const RING_BYTES: usize = CELL * CELLS as usize;
+pub const GRANT_SLOTS: usize = 128;
+
+/// Keeps values with different writers apart, by the pair of lines that processors fetch together.
+#[repr(C, align(128))]
+pub struct Line<T>(pub T);
+
+/// What one side says about itself.
+#[repr(C)]
+pub struct Status {
+    /// Whether it needs waking. The other side reads this after each write, so it changes seldom.
+    pub attention: Line<AtomicU32>,
+    /// The cells that it has read, ever.
+    pub consumed: Line<AtomicU64>,
+    /// 0 until it closes.
+    pub farewell: Line<AtomicU64>,
+    /// 1 if it can use the kernel's copy calls on the other side.
+    pub can_copy: Line<AtomicU32>,
+    /// One more than the slot of the other side's grant that it is using, or 0.
+    pub using: Line<AtomicU32>,
+}
+
+#[repr(C)]
+pub struct GrantSlot {
+    /// The key, and the rights above it; 0 if the slot is empty.
+    pub key: AtomicU64,
+    pub address: AtomicU64,
+    pub len: AtomicU64,
+    /// The place in the arena, or `NOT_IN_ARENA`.
+    pub offset: AtomicU64,
+    pub check: AtomicU64,
+}
+
+pub const NOT_IN_ARENA: u64 = u64::MAX;
+
+/// Guards values that name memory, so that a stray write to the segment cannot redirect a copy.
+#[inline]
+pub fn checksum(words: &[u64]) -> u64 {
+    words
+        .iter()
+        .fold(0x7564_6170_6c21, |sum: u64, word| (sum ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(29))
+}
+
+#[repr(C, align(4096))]
+pub struct Ring(pub [AtomicU64; RING_BYTES / 8]);
+
+/// Index 0 of each pair belongs to the side that accepted. A side writes its own ring and grants.
+#[repr(C)]
+struct Layout {
+    status: [Status; 2],
+    grants: [[GrantSlot; GRANT_SLOTS]; 2],
+    rings: [Ring; 2],
+}
+
+/// One side's view of the segment.
+#[derive(Clone)]
+pub struct Segment {
+    mapping: Arc<Mapping>,
+    side: usize,
+}
+
+impl Segment {
+    /// Makes one for the side that accepts, with the file for the other.
+    pub fn create() -> Result<(Self, OwnedFd)> {
+        let file = mapping::create_file("udapl-link", size_of::<Layout>() as u64)?;
+        Ok((Self::map(&file, 0)?, file))
+    }
+
+    pub fn join(file: &OwnedFd) -> Result<Self> {
+        if mapping::inspect_file(file)?.1 != size_of::<Layout>() as u64 {
+            return Err(Error::Provider("the peer's shared segment has the wrong size".into()));
+        }
+        Self::map(file, 1)
+    }
+
+    fn map(file: &OwnedFd, side: usize) -> Result<Self> {
+        Ok(Self { mapping: Arc::new(Mapping::new(file, 0, size_of::<Layout>())?), side })
+    }
+
+    #[inline]
+    fn layout(&self) -> &Layout {
+        // SAFETY: the mapping is page-aligned, has the layout's size and cannot shrink, and atomics take any contents.
+        unsafe { self.mapping.start().cast().as_ref() }
+    }
+
+    #[inline]
+    pub fn ours(&self) -> &Status {
+        &self.layout().status[self.side & 1]
+    }
+
+    #[inline]
+    pub fn theirs(&self) -> &Status {
+        &self.layout().status[!self.side & 1]
+    }
+
+    #[inline]
+    pub fn our_grants(&self) -> &[GrantSlot; GRANT_SLOTS] {
+        &self.layout().grants[self.side & 1]
+    }
+
+    #[inline]
+    pub fn their_grants(&self) -> &[GrantSlot; GRANT_SLOTS] {
+        &self.layout().grants[!self.side & 1]
+    }
+
+    #[inline]
+    pub fn our_ring(&self) -> &Ring {
+        &self.layout().rings[self.side & 1]
+    }
+
+    #[inline]
+    pub fn their_ring(&self) -> &Ring {
+        &self.layout().rings[!self.side & 1]
+    }
+}

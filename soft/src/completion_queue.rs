@@ -1,0 +1,99 @@
+//! Completion queues. Completions stay in their queue pair until polled, so this holds only the list of those to run.
+
+use std::any::Any;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
+
+use dat_core::provider::{self, Cno, Completions};
+use parking_lot::Mutex;
+
+use crate::{Link, QueuePair};
+
+/// This many queue pairs stay listed however idle they are, since polling so few costs less than one wake-up.
+const ALWAYS_LISTED: usize = 2;
+/// Past that, one that this many polls have found idle is left to its link's wake-ups.
+const IDLE_POLLS: u32 = 1024;
+
+/// The side of a completion queue that queue pairs see.
+pub(crate) struct Mailslot<L> {
+    armed: AtomicBool,
+    has_joiners: AtomicBool,
+    joiners: Mutex<Vec<Arc<QueuePair<L>>>>,
+    cno: Arc<dyn Cno>,
+}
+
+impl<L> Mailslot<L> {
+    #[inline]
+    pub fn is_armed(&self) -> bool {
+        self.armed.load(SeqCst)
+    }
+
+    pub fn list(&self, pair: Arc<QueuePair<L>>) {
+        self.joiners.lock().push(pair);
+        self.has_joiners.store(true, SeqCst);
+    }
+
+    #[inline]
+    pub fn notify(&self) {
+        if self.is_armed() && self.armed.swap(false, SeqCst) {
+            self.cno.notify();
+        }
+    }
+}
+
+pub(crate) struct CompletionQueue<L> {
+    slot: Arc<Mailslot<L>>,
+    listed: Vec<Arc<QueuePair<L>>>,
+}
+
+impl<L: Link> CompletionQueue<L> {
+    pub fn new(cno: Arc<dyn Cno>) -> Self {
+        let slot = Mailslot { armed: false.into(), has_joiners: false.into(), joiners: Mutex::default(), cno };
+        Self { slot: Arc::new(slot), listed: Vec::new() }
+    }
+
+    /// Visits each listed queue pair with the idleness past which it should leave, and keeps those that stay.
+    #[inline]
+    fn visit(&mut self, idle_limit: u32, mut stays: impl FnMut(&Arc<QueuePair<L>>, &Mailslot<L>, u32) -> bool) {
+        if self.slot.has_joiners.load(SeqCst) {
+            self.slot.has_joiners.store(false, SeqCst);
+            self.listed.append(&mut self.slot.joiners.lock());
+        }
+        let mut index = 0;
+        while let Some(pair) = self.listed.get(index) {
+            let limit = if self.listed.len() > ALWAYS_LISTED { idle_limit } else { u32::MAX };
+            if stays(pair, &self.slot, limit) {
+                index += 1;
+            } else {
+                self.listed.swap_remove(index);
+            }
+        }
+    }
+}
+
+impl<L: Link> provider::Evd for CompletionQueue<L> {
+    fn attachment(&self) -> Arc<dyn Any + Send + Sync> {
+        self.slot.clone()
+    }
+
+    fn poll(&mut self, out: &mut Completions) {
+        self.visit(IDLE_POLLS, |pair, slot, limit| pair.poll(slot, out, limit));
+    }
+
+    fn arm(&mut self) {
+        self.slot.armed.store(true, SeqCst);
+        self.visit(1, |pair, slot, limit| pair.arm(slot, limit));
+    }
+
+    fn disarm(&mut self) {
+        self.slot.armed.store(false, SeqCst);
+    }
+}
+
+impl<L> Drop for CompletionQueue<L> {
+    fn drop(&mut self) {
+        // Each of these refers back to the slot.
+        let _joiners = std::mem::take(&mut *self.slot.joiners.lock());
+    }
+}

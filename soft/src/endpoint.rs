@@ -1,0 +1,107 @@
+//! The core's endpoint trait, over a queue pair and a provider's way of connecting.
+
+use std::sync::Arc;
+
+use dat_core::provider::{self, Bind, ConnSink, Segment, Window as _, WorkId, downcast};
+use dat_core::{Address, DtoStatus, PostFlags, Result, Work};
+
+use crate::engine::{Request, Stage};
+use crate::keys::Window;
+use crate::shared_queue::own;
+use crate::{Frame, Link, Nic, QueuePair};
+
+/// Where a connect goes.
+#[derive(Clone, Copy, Debug)]
+pub struct Dial<'a> {
+    /// The peer adapter.
+    pub address: Address,
+    /// The listener.
+    pub qualifier: u64,
+    /// The request's private data.
+    pub private_data: &'a [u8],
+}
+
+/// Sets up one endpoint's links. For a reliable endpoint, success is [`QueuePair::start`]. For a datagram one it is
+/// [`ConnSink::resolved`], after [`Nic::add_route`] on both sides unless the requester [has one](Nic::has_route).
+pub trait Connector<L>: Send + Sync + 'static {
+    /// Serves [`Ep::connect`](provider::Ep::connect).
+    fn connect(&self, pair: &Arc<QueuePair<L>>, dial: Dial<'_>, sink: ConnSink) -> Result<()>;
+
+    /// Serves [`Ep::accept`](provider::Ep::accept).
+    fn accept(
+        &self,
+        pair: &Arc<QueuePair<L>>,
+        request: Box<dyn provider::Request>,
+        private_data: &[u8],
+        sink: ConnSink,
+    );
+
+    /// Gives up the attempts of a queue pair that has been disconnected.
+    fn abandon(&self, pair: &Arc<QueuePair<L>>);
+
+    /// A status with which the next request is to fail, for a provider that injects faults.
+    #[inline]
+    fn injected_failure(&self) -> Option<DtoStatus> {
+        None
+    }
+}
+
+pub(crate) struct Endpoint<L, C> {
+    pub nic: Arc<Nic<L>>,
+    pub pair: Arc<QueuePair<L>>,
+    pub connector: C,
+}
+
+impl<L: Link, C: Connector<L>> provider::Ep for Endpoint<L, C> {
+    fn connect(&self, address: Address, qualifier: u64, private_data: &[u8], sink: ConnSink) -> Result<()> {
+        self.connector.connect(&self.pair, Dial { address, qualifier, private_data }, sink)
+    }
+
+    fn accept(&self, request: Box<dyn provider::Request>, private_data: &[u8], sink: ConnSink) {
+        self.connector.accept(&self.pair, request, private_data, sink);
+    }
+
+    unsafe fn post(&self, id: WorkId, work: &Work, segments: &[Segment], flags: PostFlags) -> Result<()> {
+        if let Work::SendTo(peer) = work {
+            let route = self.nic.route_to(*peer)?;
+            let bytes = self.pair.take_datagram(id, segments, self.connector.injected_failure());
+            if let Some((route, bytes)) = route.zip(bytes) {
+                route.forward_datagram(peer.queue_pair, bytes);
+            }
+            return Ok(());
+        }
+        let frame = Frame::for_work(work, Segment::total(segments) as u32)?;
+        let stage = self.connector.injected_failure().map_or(Stage::Queued, |status| Stage::Ended(Err(status)));
+        self.pair.post(Request { id, frame, segments: own(segments), fenced: flags.contains(PostFlags::FENCE), stage });
+        Ok(())
+    }
+
+    unsafe fn post_recv(&self, id: WorkId, segments: &[Segment]) -> Result<()> {
+        self.pair.post_recv(id, segments);
+        Ok(())
+    }
+
+    /// No earlier request of this side can depend on a window, so a bind takes effect at once and only completes in turn.
+    fn bind(&self, id: WorkId, window: &dyn provider::Window, bind: Option<Bind<'_>>, _: PostFlags) -> Result<u32> {
+        let window = downcast::<Window>(window)?;
+        let state = &mut match self.connector.injected_failure() {
+            Some(status) => {
+                self.pair.post_ended(&mut self.pair.state.lock(), id, Err(status));
+                return Ok(0);
+            }
+            None => window.revoke().map(|()| self.pair.state.lock())?,
+        };
+        let key = bind.map(|bind| state.engine.keys.add_window(bind.address, bind.len, bind.access));
+        *window.0.lock() = key.map(|key| (self.pair.dependant(), key));
+        self.pair.post_ended(state, id, Ok(()));
+        Ok(key.unwrap_or_default())
+    }
+
+    fn disconnect(&self) {
+        self.pair.disconnect();
+        if self.pair.is_datagram() {
+            self.nic.remove_datagram_pair(self.pair.number());
+        }
+        self.connector.abandon(&self.pair);
+    }
+}

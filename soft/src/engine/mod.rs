@@ -1,0 +1,294 @@
+//! One side of a connection: the requester, the responder, and the frames that they share a link for.
+//!
+//! Requests are numbered implicitly, and every frame acknowledges those that its sender has carried out. A message
+//! that finds no receive stays in the link if nothing behind it is needed. Otherwise it is refused as a card would
+//! refuse it, and sent again later, so that it never blocks an acknowledgement, a response or the link's end.
+
+mod inbound;
+mod outbound;
+
+use std::collections::VecDeque;
+use std::sync::Weak;
+
+use dat_core::provider::{Completion, End, Segment, WorkId};
+use dat_core::{DtoStatus, Limits};
+use inbound::Inbound;
+use outbound::{Outbound, Response};
+
+use crate::keys::{Dependant, KeyRing};
+use crate::shared_queue::{Receive, Segments, SharedQueue};
+use crate::{Down, Farewell, Frame, Link};
+
+/// Indexes the two directions of a queue pair.
+pub(crate) const REQUESTS: usize = 0;
+pub(crate) const RECEIVES: usize = 1;
+
+/// The most reads and atomics that may be unanswered. A peer that asks for more is broken.
+const MAX_READS: usize = 64;
+
+pub(crate) struct Request {
+    pub id: WorkId,
+    pub frame: Frame,
+    pub segments: Segments,
+    pub fenced: bool,
+    pub stage: Stage,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Stage {
+    Queued,
+    /// Begun on the link, under this number.
+    Sent(u32),
+    /// Over, and waiting only for earlier requests.
+    Ended(Result<(), DtoStatus>),
+}
+
+/// Why a connection stops.
+pub(crate) struct Stop {
+    pub end: End,
+    /// What the peer's next request is told.
+    pub fault: Option<DtoStatus>,
+}
+
+type Step<T> = Result<T, Box<Stop>>;
+
+#[cold]
+fn broken<T>(cause: impl Into<String>, fault: Option<DtoStatus>) -> Step<T> {
+    Err(Box::new(Stop { end: End::Broken(cause.into()), fault }))
+}
+
+fn nonsense<T>(what: &str) -> Step<T> {
+    broken(format!("the peer broke the protocol: {what}"), None)
+}
+
+pub(crate) struct Shared {
+    pub queue: SharedQueue,
+    pub base: WorkId,
+    pub waiter: Weak<dyn Dependant>,
+    pub waiting: bool,
+}
+
+/// Where a route hands the datagrams that arrive on it.
+pub(crate) type Delivery = Box<dyn Fn(u32, &[u8]) + Send>;
+
+pub(crate) struct Engine {
+    pub keys: KeyRing,
+    pub done: [VecDeque<Completion>; 2],
+
+    pub requests: VecDeque<Request>,
+    /// How many of `requests` have left, or needed not to.
+    started: usize,
+    /// The number of the next request to be sent, and of the oldest that is not acknowledged.
+    sent: u32,
+    acked: u32,
+    /// The requests before this number must be acknowledged before one may bypass the link.
+    barrier: u32,
+    reads_out: usize,
+    pub max_reads_out: usize,
+    /// The peer is discarding our requests.
+    paused: bool,
+    must_restart: bool,
+    /// The connection is closing, so no further request starts.
+    pub frozen: bool,
+    outbound: Outbound,
+
+    pub receives: VecDeque<Receive>,
+    pub shared: Option<Shared>,
+    /// The receive for the message that is arriving or about to.
+    pub claimed: Option<Receive>,
+    inbound: Inbound,
+    /// The peer's requests that have been carried out, and how many it has been told of.
+    executed: u32,
+    told: u32,
+    pub owes_ack: bool,
+    refusal: Refusal,
+    responses: VecDeque<Response>,
+
+    pub delivery: Option<Delivery>,
+    pub datagrams_out: VecDeque<(u32, Vec<u8>)>,
+    datagram_in: Vec<u8>,
+
+    /// Whether the peer must act on what was written, even with no call from its consumer.
+    pub urgent: bool,
+}
+
+/// How far a message that found no receive has got.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+enum Refusal {
+    #[default]
+    None,
+    OwesNotReady,
+    AwaitsReceive,
+    OwesReady,
+    AwaitsRestart,
+}
+
+/// What a pass over the link achieved.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Pass {
+    pub moved: bool,
+    /// It stopped for fairness, with more to do.
+    pub unfinished: bool,
+}
+
+impl Engine {
+    pub fn new(keys: KeyRing) -> Self {
+        Self {
+            keys,
+            done: Default::default(),
+            requests: VecDeque::new(),
+            started: 0,
+            sent: 0,
+            acked: 0,
+            barrier: 0,
+            reads_out: 0,
+            max_reads_out: MAX_READS,
+            paused: false,
+            must_restart: false,
+            frozen: false,
+            outbound: Outbound::Idle,
+            receives: VecDeque::new(),
+            shared: None,
+            claimed: None,
+            inbound: Inbound::Idle,
+            executed: 0,
+            told: 0,
+            owes_ack: false,
+            refusal: Refusal::None,
+            responses: VecDeque::new(),
+            delivery: None,
+            datagrams_out: VecDeque::new(),
+            datagram_in: Vec::new(),
+            urgent: false,
+        }
+    }
+
+    /// Reads what has arrived, and writes what can leave. A consumer that is `polling` will soon be back or post a
+    /// reply, so it puts off acknowledging and refusing.
+    #[inline]
+    pub fn run<L: Link>(&mut self, link: &mut L, polling: bool) -> Step<Pass> {
+        let mut pass = self.receive(link)?;
+        let lenient = polling && pass.moved;
+        while !lenient && self.must_refuse(link) {
+            self.refuse();
+            pass = Pass { moved: true, ..self.receive(link)? };
+        }
+        self.owes_ack |= !lenient && self.executed != self.told;
+        if self.has_output() {
+            pass.moved |= self.transmit(link)?;
+        }
+        Ok(pass)
+    }
+
+    #[inline]
+    fn has_output(&self) -> bool {
+        self.owes_ack
+            || self.must_restart
+            || self.started < self.requests.len()
+            || !self.responses.is_empty()
+            || !self.datagrams_out.is_empty()
+            || matches!(self.refusal, Refusal::OwesNotReady | Refusal::OwesReady)
+    }
+
+    /// Whether work would stall if the consumer made no further call.
+    #[inline]
+    pub fn is_blocked(&self) -> bool {
+        self.has_output() || self.reads_out > 0
+    }
+
+    /// Names the requests that await acknowledgement, if any do, so that a change in them can be noticed.
+    #[inline]
+    pub fn awaited(&self) -> Option<(u32, u32)> {
+        (self.sent != self.acked && !self.paused).then_some((self.acked, self.sent))
+    }
+
+    /// Whether the peer may still fetch memory under this key.
+    pub fn has_lent<L: Link>(&self, key: u32) -> bool {
+        self.requests.iter().any(|request| {
+            matches!(request.stage, Stage::Sent(number) if !self.is_acked(number))
+                && request.frame.payload_len() as usize >= L::LENDS_FROM
+                && request.segments.iter().any(|segment| segment.key == key)
+        })
+    }
+
+    pub fn farewell(&self, fault: Option<DtoStatus>) -> Farewell {
+        Farewell { ack: self.executed, fault }
+    }
+
+    #[inline]
+    fn is_acked(&self, number: u32) -> bool {
+        (self.acked.wrapping_sub(number) as i32) > 0
+    }
+
+    #[inline]
+    fn take_ack(&mut self, ack: u32) -> Step<()> {
+        if ack == self.acked {
+            return Ok(());
+        }
+        if ack.wrapping_sub(self.acked) > self.sent.wrapping_sub(self.acked) {
+            return nonsense("it acknowledged a request that was not sent");
+        }
+        self.acked = ack;
+        self.complete()
+    }
+
+    /// Completes requests that are over, in order.
+    #[inline]
+    fn complete(&mut self) -> Step<()> {
+        while let Some(request) = self.requests.front() {
+            let result = match request.stage {
+                Stage::Sent(number) if self.is_acked(number) && !request.frame.kind.is_answered() => Ok(()),
+                Stage::Ended(result) if self.started > 0 || result.is_err() => result,
+                _ => break,
+            };
+            self.done[REQUESTS].push_back(Completion::new(request.id, result));
+            self.requests.pop_front();
+            self.started = self.started.saturating_sub(1);
+            if let Err(status) = result {
+                return broken(format!("a request failed: {status}"), None);
+            }
+        }
+        Ok(())
+    }
+
+    /// Fails the oldest request. The caller stops the connection.
+    fn fail_oldest(&mut self, status: DtoStatus) {
+        if let Some(request) = self.requests.pop_front() {
+            self.done[REQUESTS].push_back(Completion::new(request.id, Err(status)));
+        }
+    }
+
+    #[cold]
+    fn link_down(&mut self, down: Down) -> Box<Stop> {
+        let end =
+            match down {
+                Down::Closed(Farewell { ack, fault }) => match (self.take_ack(ack), fault) {
+                    (Err(stop), _) => return stop,
+                    (Ok(()), None) => End::Disconnected,
+                    (Ok(()), Some(status)) => {
+                        if self.requests.front().is_some_and(|request| {
+                            request.stage == Stage::Sent(ack) || request.frame.kind.is_answered()
+                        }) {
+                            self.fail_oldest(status);
+                        }
+                        End::Broken(format!("a request failed: {status}"))
+                    }
+                },
+                Down::Gone => End::Disconnected,
+                Down::Silent(cause) => {
+                    self.fail_oldest(DtoStatus::Transport);
+                    End::Broken(cause.into())
+                }
+                Down::Broken(cause) => End::Broken(cause.into()),
+            };
+        Box::new(Stop { end, fault: None })
+    }
+}
+
+fn max_message() -> u32 {
+    Limits::default().max_message
+}
+
+fn remote_segment(frame: &Frame) -> [Segment; 1] {
+    [Segment { address: frame.address, len: frame.len, key: frame.key }]
+}

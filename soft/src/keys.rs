@@ -1,0 +1,226 @@
+//! Zones, regions and windows: which key reaches which memory.
+//!
+//! A queue pair checks keys against a small cache of its own, under its own lock. Revoking a key visits each queue
+//! pair that has looked it up and takes that lock, so when it returns no copy is still running.
+
+use std::collections::HashMap;
+use std::hash::{BuildHasher, DefaultHasher, Hasher, RandomState};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Weak};
+
+use dat_core::provider::{self, FaultSink, Segment};
+use dat_core::{Access, Error, Result};
+use parking_lot::Mutex;
+
+use crate::shared_queue::SharedQueue;
+
+/// What a key allows.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Grant {
+    /// The key, which is never 0.
+    pub key: u32,
+    /// Its rights.
+    pub access: Access,
+    /// The first byte that it reaches.
+    pub address: u64,
+    /// The number of bytes that it reaches.
+    pub len: u64,
+}
+
+impl Grant {
+    /// Whether it gives `right` to `len` bytes at `address`.
+    #[inline]
+    pub fn allows(&self, address: u64, len: u32, right: Access) -> bool {
+        let offset = address.checked_sub(self.address);
+        self.access.contains(right) && offset.is_some_and(|at| at <= self.len && u64::from(len) <= self.len - at)
+    }
+}
+
+/// Numbers that cannot be predicted without the secret: SipHash of a counter.
+pub(crate) struct Randomness {
+    secret: DefaultHasher,
+    drawn: AtomicU64,
+}
+
+impl Randomness {
+    pub fn new(seed: Option<u64>) -> Self {
+        let mut secret = if seed.is_some() { DefaultHasher::new() } else { RandomState::new().build_hasher() };
+        // A forked child inherits its parent's `RandomState`, so the process id sets them apart.
+        secret.write_u64(seed.unwrap_or(std::process::id().into()));
+        Self { secret, drawn: AtomicU64::new(0) }
+    }
+
+    pub fn draw(&self) -> u64 {
+        let mut hasher = self.secret.clone();
+        hasher.write_u64(self.drawn.fetch_add(1, Ordering::Relaxed));
+        hasher.finish()
+    }
+}
+
+/// A queue pair, as the objects that it depends on see it.
+pub(crate) trait Dependant: Send + Sync {
+    /// Stops using a key, and returns whether the peer has too.
+    fn forget(&self, key: u32) -> bool;
+
+    /// A receive has been posted on the shared queue that it was waiting for.
+    fn receive_posted(&self);
+}
+
+fn revoke_from(user: &Weak<dyn Dependant>, key: u32) -> Result<()> {
+    if user.upgrade().is_none_or(|user| user.forget(key)) {
+        return Ok(());
+    }
+    Err(Error::Provider("a peer process is stopped in the middle of using this memory".into()))
+}
+
+pub(crate) struct Zone(pub Arc<Keys>);
+
+pub(crate) struct Keys {
+    regions: Mutex<HashMap<u32, Registration>>,
+    randomness: Arc<Randomness>,
+}
+
+struct Registration {
+    grant: Grant,
+    /// By queue pair number.
+    users: HashMap<u32, Weak<dyn Dependant>>,
+}
+
+impl Zone {
+    pub fn new(randomness: Arc<Randomness>) -> Self {
+        Self(Arc::new(Keys { regions: Mutex::default(), randomness }))
+    }
+}
+
+impl Keys {
+    fn draw(&self, taken: impl Fn(u32) -> bool) -> u32 {
+        loop {
+            let key = self.randomness.draw() as u32;
+            if key != 0 && !taken(key) {
+                return key;
+            }
+        }
+    }
+}
+
+impl provider::Zone for Zone {
+    unsafe fn register(&self, address: *mut u8, len: usize, access: Access) -> Result<Arc<dyn provider::Region>> {
+        let mut regions = self.0.regions.lock();
+        let key = self.0.draw(|key| regions.contains_key(&key));
+        let grant = Grant { key, access, address: address.expose_provenance() as u64, len: len as u64 };
+        regions.insert(key, Registration { grant, users: HashMap::new() });
+        Ok(Arc::new(Region { keys: self.0.clone(), key }))
+    }
+
+    fn create_window(&self) -> Result<Arc<dyn provider::Window>> {
+        Ok(Arc::new(Window::default()))
+    }
+
+    fn create_srq(&self, _depth: u32, _max_segments: u32, sink: FaultSink) -> Result<Arc<dyn provider::Srq>> {
+        Ok(Arc::new(SharedQueue::new(sink)))
+    }
+}
+
+struct Region {
+    keys: Arc<Keys>,
+    key: u32,
+}
+
+impl provider::Region for Region {
+    fn local_key(&self) -> u32 {
+        self.key
+    }
+
+    fn remote_key(&self) -> u32 {
+        self.key
+    }
+
+    fn revoke(&self) -> Result<()> {
+        let Some(registration) = self.keys.regions.lock().remove(&self.key) else { return Ok(()) };
+        // Every user is visited, whatever happens with the others.
+        let outcomes: Vec<_> = registration.users.values().map(|user| revoke_from(user, self.key)).collect();
+        outcomes.into_iter().collect()
+    }
+}
+
+/// A window's key lives in the one queue pair that bound it.
+#[derive(Default)]
+pub(crate) struct Window(pub Mutex<Option<(Weak<dyn Dependant>, u32)>>);
+
+impl provider::Window for Window {
+    fn revoke(&self) -> Result<()> {
+        let bound = self.0.lock().take();
+        bound.map_or(Ok(()), |(user, key)| revoke_from(&user, key))
+    }
+}
+
+const CACHED: usize = 32;
+
+/// The keys that one queue pair can use.
+pub(crate) struct KeyRing {
+    pub zone: Arc<Keys>,
+    owner: (u32, Weak<dyn Dependant>),
+    cache: [Grant; CACHED],
+    windows: HashMap<u32, Grant>,
+}
+
+impl KeyRing {
+    pub fn new(zone: Arc<Keys>, number: u32, owner: Weak<dyn Dependant>) -> Self {
+        Self { zone, owner: (number, owner), cache: [Grant::default(); CACHED], windows: HashMap::new() }
+    }
+
+    /// A region's grant, or one that allows nothing.
+    #[inline]
+    fn region(&mut self, key: u32) -> &Grant {
+        let slot = key as usize % CACHED;
+        if self.cache[slot].key != key {
+            self.cache[slot] = self.look_up(key).unwrap_or_default();
+        }
+        &self.cache[slot]
+    }
+
+    #[cold]
+    fn look_up(&self, key: u32) -> Option<Grant> {
+        let mut regions = self.zone.regions.lock();
+        let Registration { grant, users } = regions.get_mut(&key)?;
+        if !users.contains_key(&self.owner.0) {
+            // A region may outlive any number of connections.
+            if users.len() == users.capacity() {
+                users.retain(|_, user| user.strong_count() > 0);
+                users.reserve(users.len());
+            }
+            users.insert(self.owner.0, self.owner.1.clone());
+        }
+        Some(*grant)
+    }
+
+    /// Whether every segment that has bytes lies in a region with this right.
+    #[inline]
+    pub fn allows_local(&mut self, segments: &[Segment], right: Access) -> bool {
+        segments
+            .iter()
+            .all(|segment| segment.len == 0 || self.region(segment.key).allows(segment.address, segment.len, right))
+    }
+
+    /// The grant that lets the peer do this, if there is one.
+    pub fn remote(&mut self, key: u32, address: u64, len: u32, right: Access) -> Option<Grant> {
+        let grant = self.windows.get(&key).copied().unwrap_or_else(|| *self.region(key));
+        grant.allows(address, len, right).then_some(grant)
+    }
+
+    pub fn add_window(&mut self, address: u64, len: u64, access: Access) -> u32 {
+        let regions = self.zone.regions.lock();
+        let key = self.zone.draw(|key| regions.contains_key(&key) || self.windows.contains_key(&key));
+        self.windows.insert(key, Grant { key, access, address, len });
+        key
+    }
+
+    pub fn has_window(&self, key: u32) -> bool {
+        self.windows.contains_key(&key)
+    }
+
+    pub fn forget(&mut self, key: u32) {
+        self.windows.remove(&key);
+        self.cache[key as usize % CACHED] = Grant::default();
+    }
+}

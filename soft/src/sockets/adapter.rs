@@ -1,0 +1,73 @@
+//! The core's adapter trait, over a medium.
+
+use std::sync::Arc;
+
+use dat_core::provider::{self, Cno, EpConfig, Host, ListenerSink, Memory};
+use dat_core::{Attributes, Result};
+use mio::{Interest, Token};
+
+use super::Medium;
+use super::connector::SocketConnector;
+use super::hub::{Entry, Hub};
+
+/// Opens an adapter on a medium, and starts its thread.
+pub fn open<M: Medium>(medium: M, host: Host) -> Result<Box<dyn provider::Ia>> {
+    let thread_name = format!("udapl-{}", medium.attributes().provider);
+    Ok(Box::new(SocketAdapter(Hub::start(medium, host, &thread_name)?)))
+}
+
+struct SocketAdapter<M: Medium>(Arc<Hub<M>>);
+
+struct Listening<M: Medium>(Arc<Hub<M>>, Token);
+
+impl<M: Medium> provider::Listener for Listening<M> {}
+
+impl<M: Medium> Drop for Listening<M> {
+    fn drop(&mut self) {
+        if let Some(Entry::Listener { mut socket, .. }) = self.0.table.lock().entries.remove(&self.1) {
+            let _ = self.0.thread.registry().deregister(&mut socket);
+        }
+    }
+}
+
+// SAFETY: a queue pair touches a segment only under its lock, after checking its key, and before it completes it.
+// Disconnecting and revoking take that lock, and the peer is served only through keys with the right that it uses.
+unsafe impl<M: Medium> provider::Ia for SocketAdapter<M> {
+    fn attributes(&self) -> Attributes {
+        self.0.medium.attributes()
+    }
+
+    fn create_zone(&self) -> Result<Arc<dyn provider::Zone>> {
+        Ok(self.0.nic.create_zone())
+    }
+
+    fn create_evd(&self, _capacity: u32, cno: Arc<dyn Cno>) -> Result<Box<dyn provider::Evd>> {
+        Ok(self.0.nic.create_evd(cno))
+    }
+
+    fn create_ep(&self, config: EpConfig<'_>) -> Result<Arc<dyn provider::Ep>> {
+        self.0.nic.create_ep(config, SocketConnector { hub: self.0.clone(), attempts: Default::default() })
+    }
+
+    fn listen(&self, qualifier: u64, sink: ListenerSink) -> Result<Box<dyn provider::Listener>> {
+        let mut socket = self.0.medium.listen(qualifier)?;
+        let mut table = self.0.table.lock();
+        let token = self.0.register(&mut socket, Interest::READABLE)?;
+        table.entries.insert(token, Entry::Listener { socket, qualifier, sink });
+        Ok(Box::new(Listening(self.0.clone(), token)))
+    }
+
+    fn allocate(&self, len: usize) -> Result<Box<dyn Memory>> {
+        self.0.medium.allocate(len).unwrap_or_else(|| provider::heap_memory(len))
+    }
+
+    fn wake(&self) {
+        self.0.thread.wake();
+    }
+
+    fn close(&self) {
+        self.0.thread.stop();
+        self.0.nic.close();
+        self.0.table.lock().entries.clear();
+    }
+}

@@ -1,0 +1,181 @@
+//! The exchange of greetings, on both sides.
+
+use std::any::Any;
+use std::sync::Arc;
+
+use dat_core::provider::{self, ConnSink, End, Incoming};
+use dat_core::{DatagramPeer, Result};
+use mio::Token;
+use parking_lot::Mutex;
+
+use super::hub::{Entry, Hub, Table};
+use super::{Answer, Greeting, Medium, Verb};
+use crate::{Connector, Dial, QueuePair};
+
+type Pair<M> = Arc<QueuePair<<M as Medium>::Link>>;
+
+/// A request that awaits its answer.
+pub(super) struct Dialling<M: Medium> {
+    socket: M::Socket,
+    pair: Pair<M>,
+    sink: ConnSink,
+}
+
+/// A request that awaits the consumer.
+struct Pending<M: Medium> {
+    hub: Arc<Hub<M>>,
+    socket: M::Socket,
+    token: Token,
+    request: Greeting,
+}
+
+impl<M: Medium> provider::Request for Pending<M> {
+    fn reject(mut self: Box<Self>, private_data: &[u8]) {
+        // It fails only if the requester has gone.
+        let _ = self.hub.medium.send(&mut self.socket, &Greeting::new(Verb::Reject, private_data));
+    }
+}
+
+pub(super) struct SocketConnector<M: Medium> {
+    pub hub: Arc<Hub<M>>,
+    pub attempts: Mutex<Vec<Token>>,
+}
+
+impl<M: Medium> Hub<M> {
+    fn greeting(&self, verb: Verb, pair: &Pair<M>, private_data: &[u8]) -> Greeting {
+        let (datagram, queue_pair) = (pair.is_datagram(), pair.number());
+        Greeting { datagram, queue_pair, adapter: self.nic.id(), ..Greeting::new(verb, private_data) }
+    }
+
+    pub(super) fn hear_request(self: &Arc<Self>, table: &mut Table<M>, token: Token) {
+        let Some(Entry::Ungreeted(ungreeted)) = table.entries.get_mut(&token) else { return };
+        let Some(heard) = self.medium.receive(&mut ungreeted.socket).transpose() else { return };
+        let Some(mut ungreeted) = table.take_ungreeted(token) else { return };
+        let (address, port) = ungreeted.peer;
+        match heard {
+            Ok(request) if request.verb == Verb::Request && request.qualifier == ungreeted.qualifier => {
+                let (datagram, data) = (request.datagram, request.private_data.clone());
+                let pending = Pending { hub: self.clone(), socket: ungreeted.socket, token, request };
+                let mut incoming = Incoming::new(Box::new(pending), address, &data);
+                (incoming.port, incoming.datagram) = (port, datagram);
+                ungreeted.sink.request(incoming);
+            }
+            Ok(_) => drop(self.medium.send(&mut ungreeted.socket, &Greeting::new(Verb::NoListener, &[]))),
+            Err(End::Broken(cause)) => log::warn!("dropping a connection from {address}: {cause}"),
+            Err(_) => {}
+        }
+    }
+
+    pub(super) fn hear_answer(&self, table: &mut Table<M>, token: Token) {
+        let Some(Entry::Dialling(dialling)) = table.entries.get_mut(&token) else { return };
+        let Some(heard) = self.medium.receive(&mut dialling.socket).transpose() else { return };
+        let Some(Entry::Dialling(Dialling { socket, pair, sink })) = table.entries.remove(&token) else { return };
+        let linked = heard.and_then(|answer| match answer.verb {
+            Verb::Accept if answer.datagram == pair.is_datagram() => {
+                self.finish_dial(table, (token, socket), &pair, &answer, &sink)
+            }
+            Verb::Reject => Err(End::Rejected(answer.private_data)),
+            Verb::NoListener => Err(End::NoListener),
+            _ => Err(End::Broken("the peer's answer does not fit the request".into())),
+        });
+        linked.unwrap_or_else(|end| sink.ended(end));
+    }
+
+    fn finish_dial(
+        &self,
+        table: &mut Table<M>,
+        (token, socket): (Token, M::Socket),
+        pair: &Pair<M>,
+        answer: &Greeting,
+        sink: &ConnSink,
+    ) -> Result<(), End> {
+        if !(pair.is_datagram() && answer.routed && self.nic.has_route(answer.adapter)) {
+            let link = self.medium.link(socket, self.ticket(token), None)?;
+            let carrier = self.carrier(pair, answer);
+            self.add_link(table, token, &carrier);
+            carrier.start(link, Some(sink.clone()).filter(|_| !pair.is_datagram()), &answer.private_data);
+            // The event that brought the answer may also have been the one for frames, or for the socket's end.
+            self.ticket(token).recall();
+        }
+        if pair.is_datagram() {
+            sink.resolved(datagram_peer(answer), &answer.private_data);
+        }
+        Ok(())
+    }
+
+    /// The queue pair that a new link belongs to.
+    fn carrier(&self, pair: &Pair<M>, peer: &Greeting) -> Pair<M> {
+        if pair.is_datagram() { self.nic.add_route(peer.adapter) } else { pair.clone() }
+    }
+
+    fn answer(&self, pending: Pending<M>, pair: &Pair<M>, private_data: &[u8], sink: &ConnSink) -> Result<(), End> {
+        let Pending { mut socket, token, request, .. } = pending;
+        if self.medium.receive(&mut socket)?.is_some() {
+            return Err(End::Broken("the peer sent a second request".into()));
+        }
+        let routed = pair.is_datagram() && self.nic.has_route(request.adapter);
+        let greeting = Greeting { routed, ..self.greeting(Verb::Accept, pair, private_data) };
+        let established = || {
+            if !pair.is_datagram() {
+                sink.established(&[])
+            }
+        };
+        let link = self.medium.link(
+            socket,
+            self.ticket(token),
+            Some(Answer { greeting: &greeting, established: &established }),
+        )?;
+        let carrier = self.carrier(pair, &request);
+        self.add_link(&mut self.table.lock(), token, &carrier);
+        carrier.start(link, Some(sink.clone()).filter(|_| !pair.is_datagram()), &[]);
+        // The socket's events went unheard while the consumer was deciding.
+        self.ticket(token).recall();
+        if pair.is_datagram() {
+            sink.resolved(datagram_peer(&request), &[]);
+        }
+        Ok(())
+    }
+}
+
+fn datagram_peer(greeting: &Greeting) -> DatagramPeer {
+    DatagramPeer { route: greeting.adapter, queue_pair: greeting.queue_pair }
+}
+
+impl<M: Medium> Connector<M::Link> for SocketConnector<M> {
+    fn connect(&self, pair: &Pair<M>, dial: Dial<'_>, sink: ConnSink) -> Result<()> {
+        let hub = &self.hub;
+        let request = Greeting { qualifier: dial.qualifier, ..hub.greeting(Verb::Request, pair, dial.private_data) };
+        let dialled = hub.medium.dial(dial.address, dial.qualifier)?;
+        match dialled.and_then(|mut socket| hub.medium.send(&mut socket, &request).map(|()| socket)) {
+            Ok(mut socket) => {
+                // The lock keeps the socket's first event from finding no entry.
+                let mut table = hub.table.lock();
+                let token = hub.register(&mut socket, M::INTEREST)?;
+                table.entries.insert(token, Entry::Dialling(Dialling { socket, pair: pair.clone(), sink }));
+                let mut attempts = self.attempts.lock();
+                attempts.retain(|token| matches!(table.entries.get(token), Some(Entry::Dialling(_))));
+                attempts.push(token);
+            }
+            Err(end) => sink.ended(end),
+        }
+        Ok(())
+    }
+
+    fn accept(&self, pair: &Pair<M>, request: Box<dyn provider::Request>, private_data: &[u8], sink: ConnSink) {
+        let pending = (request as Box<dyn Any>).downcast::<Pending<M>>();
+        let pending = pending.map_err(|_| End::Broken("the request comes from another provider".into()));
+        pending
+            .and_then(|pending| self.hub.answer(*pending, pair, private_data, &sink))
+            .unwrap_or_else(|end| sink.ended(end));
+    }
+
+    fn abandon(&self, _: &Pair<M>) {
+        let attempts = std::mem::take(&mut *self.attempts.lock());
+        for token in attempts {
+            let mut table = self.hub.table.lock();
+            if matches!(table.entries.get(&token), Some(Entry::Dialling(_))) {
+                table.entries.remove(&token);
+            }
+        }
+    }
+}

@@ -1,0 +1,74 @@
+//! A whole adapter for transports that connect through sockets: listeners, the greeting, and the progress thread.
+//!
+//! The requester sends a [`Greeting`], the listening consumer answers with one, and the socket becomes a [`Link`].
+//! The accepting side is established before its answer leaves, so none of its connections can end before the last
+//! one that the requester knows of has begun.
+
+mod adapter;
+mod connector;
+mod greeting;
+mod hub;
+
+use std::io;
+use std::time::Duration;
+
+pub use adapter::open;
+use dat_core::provider::{End, Memory};
+use dat_core::{Address, Attributes, Result};
+pub use greeting::{Greeting, Verb};
+pub use hub::Ticket;
+use mio::Interest;
+use mio::event::Source;
+
+use crate::Link;
+
+/// A kind of socket, and the link that it turns into. No method blocks.
+pub trait Medium: Send + Sync + 'static {
+    /// A listening socket.
+    type Listener: Source + Send;
+    /// A socket that is exchanging greetings. Dropping it closes it.
+    type Socket: Source + Send;
+    /// An established one. It stays registered under its [`Ticket`] until it deregisters itself in [`Link::close`].
+    type Link: Link;
+
+    /// What a socket is first registered for.
+    const INTEREST: Interest;
+
+    /// Describes the adapter.
+    fn attributes(&self) -> Attributes;
+
+    /// Allocates buffer memory, if this medium has a faster kind than the heap.
+    fn allocate(&self, _len: usize) -> Option<Result<Box<dyn Memory>>> {
+        None
+    }
+
+    /// How often each link gets a [`Link::tick`].
+    fn tick_period(&self) -> Duration;
+
+    /// Starts listening.
+    fn listen(&self, qualifier: u64) -> Result<Self::Listener>;
+
+    /// Takes the next connection, with the requester's address and port. `WouldBlock` says that there is none.
+    fn accept(&self, listener: &Self::Listener) -> io::Result<(Self::Socket, Address, u64)>;
+
+    /// Starts connecting. The outer error fails the consumer's call, and the inner one becomes its connection event.
+    fn dial(&self, address: Address, qualifier: u64) -> Result<Result<Self::Socket, End>>;
+
+    /// Sends a greeting, or keeps it to send from [`receive`](Self::receive) if the socket is still connecting.
+    fn send(&self, socket: &mut Self::Socket, greeting: &Greeting) -> Result<(), End>;
+
+    /// Reads the peer's greeting, if it has come. A closed socket gives [`End::Refused`].
+    fn receive(&self, socket: &mut Self::Socket) -> Result<Option<Greeting>, End>;
+
+    /// Makes the link, on the side that has read the accept or is about to `answer` with one. In the latter case
+    /// `established` is called when nothing can fail but the peer, just before the answer leaves.
+    fn link(&self, socket: Self::Socket, ticket: Ticket, answer: Option<Answer<'_>>) -> Result<Self::Link, End>;
+}
+
+/// An accept that [`Medium::link`] must send.
+pub struct Answer<'a> {
+    /// The accept.
+    pub greeting: &'a Greeting,
+    /// What to call just before it leaves.
+    pub established: &'a dyn Fn(),
+}
