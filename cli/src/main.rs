@@ -1,6 +1,7 @@
 //! The `udapl` command.
 
 mod adapters;
+mod conform;
 mod doctor;
 mod info;
 mod perf;
@@ -39,6 +40,8 @@ enum Command {
     Doctor(doctor::Options),
     /// Measure latency, message rate and bandwidth, and verify the data
     Perf(perf::Options),
+    /// Run the conformance kit on an adapter
+    Conform(conform::Options),
     /// Print the completion script for a shell
     Completions {
         /// The shell
@@ -67,6 +70,7 @@ fn run(command: Command) -> Result<ExitCode> {
     match command {
         Command::Info(options) => return info::run(&options),
         Command::Doctor(options) => return doctor::run(&options),
+        Command::Conform(options) => return conform::run(options),
         Command::Perf(options) => perf::run(&options)?,
         Command::Completions { shell } => {
             let mut script = Vec::new();

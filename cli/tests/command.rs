@@ -181,3 +181,10 @@ fn perf_refuses_what_it_cannot_do() {
         expect(run(&format!("perf {arguments}")), status, &[words]);
     }
 }
+
+#[test]
+fn conform_runs_the_kit_on_a_configured_adapter() {
+    let output = expect(with_conf("conform local atomic", LOCAL), 0, &["test result: ok"]);
+    assert!(!output.contains(" 0 passed"), "{output}");
+    expect(run("conform smh"), 1, &["did you mean `shm`"]);
+}

@@ -30,3 +30,7 @@ pub use linked::discover;
 pub use open::{DEFAULT_ADAPTER, open, open_default, open_with};
 #[doc(inline)]
 pub use provider_mock as mock;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/configuration.md")]
+mod configuration_page {}
