@@ -50,6 +50,7 @@ check-deb: deb
 check-git-install:
 	packaging/check-git-install
 
-# Whether the crates build from their archives does not depend on debug information, which costs time.
+# Cargo takes a packaged version to be unchanging, and in a folder that it has seen would verify against old copies.
 check-crates: build-packages
-	CARGO_PROFILE_DEV_DEBUG=0 $(CARGO) package --workspace --allow-dirty
+	scratch=$$(mktemp -d) && trap 'rm -rf "$$scratch"' EXIT && \
+	  CARGO_PROFILE_DEV_OPT_LEVEL=0 CARGO_PROFILE_DEV_DEBUG=0 $(CARGO) package --workspace --allow-dirty --target-dir "$$scratch"
