@@ -1,0 +1,125 @@
+//! Making connections.
+
+use std::time::Duration;
+
+use dat_core::{Adapter, Address, ConnRequest, EndpointShape, Event, Listener, Streams, Zone};
+
+use crate::{Connection, Error, Events};
+
+/// The settings of a [`Node`]'s connections.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Options {
+    /// The longest message that a connection can receive; 16 KiB by default. A longer one breaks the connection.
+    /// With 0, it receives only into the buffers given to [`Connection::offer`].
+    pub message_len: usize,
+    /// The receives of that size that a connection keeps posted; 8 by default.
+    pub receives_ahead: u32,
+    /// The endpoints' sizes. Requests past `max_requests` wait their turn.
+    pub shape: EndpointShape,
+    /// How long a connect waits for an answer; 10 s by default.
+    pub connect_timeout: Option<Duration>,
+    /// The requests that may await an [`Acceptor`]; 1,024 by default. Further ones are refused.
+    pub backlog: u32,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            message_len: 16 * 1024,
+            receives_ahead: 8,
+            shape: EndpointShape::default(),
+            connect_timeout: Some(Duration::from_secs(10)),
+            backlog: 1024,
+        }
+    }
+}
+
+/// An adapter with one zone, which all its connections share.
+#[derive(Clone, Debug)]
+pub struct Node {
+    zone: Zone,
+    options: Options,
+}
+
+impl Node {
+    /// Makes a zone on an adapter, with the default options.
+    pub fn new(adapter: &Adapter) -> Result<Self, Error> {
+        Ok(Self::with_options(adapter.create_zone()?, Options::default()))
+    }
+
+    /// Uses a zone that exists.
+    pub fn with_options(zone: Zone, options: Options) -> Self {
+        Self { zone, options }
+    }
+
+    /// Where buffers, pools and exposed memory for its connections come from.
+    pub fn zone(&self) -> &Zone {
+        &self.zone
+    }
+
+    /// What peers connect to.
+    pub fn address(&self) -> Address {
+        self.zone.adapter().address()
+    }
+
+    /// Listens on a qualifier, or with `None` on a free one.
+    pub fn listen(&self, qualifier: impl Into<Option<u64>>) -> Result<Acceptor, Error> {
+        let adapter = self.zone.adapter();
+        let queue = adapter.create_queue_for(Streams::REQUESTS, self.options.backlog)?;
+        Ok(Acceptor { node: self.clone(), listener: adapter.listen(qualifier, &queue)?, requests: Events::new(queue) })
+    }
+
+    /// Connects to a listener.
+    pub async fn connect(&self, address: Address, qualifier: u64) -> Result<Connection, Error> {
+        self.connect_with(address, qualifier, &[]).await
+    }
+
+    /// Connects to a listener, with private data for it.
+    pub async fn connect_with(&self, address: Address, qualifier: u64, data: &[u8]) -> Result<Connection, Error> {
+        let connection = Connection::new(&self.zone, &self.options, None)?;
+        connection.endpoint().connect(address, qualifier, data, self.options.connect_timeout)?;
+        connection.established().await?;
+        Ok(connection)
+    }
+
+    /// Accepts a request, with private data for the requester. The connection can be used at once: its operations
+    /// wait until it is [established](Connection::established), and fail if it never is.
+    pub fn accept(&self, request: &ConnRequest, data: &[u8]) -> Result<Connection, Error> {
+        let connection = Connection::new(&self.zone, &self.options, Some(request.private_data()))?;
+        request.accept(connection.endpoint(), data)?;
+        Ok(connection)
+    }
+}
+
+/// A listener whose requests are awaited.
+#[derive(Debug)]
+pub struct Acceptor {
+    node: Node,
+    listener: Listener,
+    requests: Events,
+}
+
+impl Acceptor {
+    /// The qualifier that it listens on.
+    pub fn qualifier(&self) -> u64 {
+        self.listener.qualifier()
+    }
+
+    /// Waits for a request, to [accept](Node::accept) or [reject](ConnRequest::reject).
+    pub async fn request(&self) -> Result<ConnRequest, Error> {
+        loop {
+            // A datagram endpoint cannot have a connection, and dropping its request refuses it.
+            if let Event::Request(request) = self.requests.next().await?
+                && !request.is_datagram()
+            {
+                return Ok(request);
+            }
+        }
+    }
+
+    /// Waits for a request, and accepts it.
+    pub async fn accept(&self) -> Result<Connection, Error> {
+        self.node.accept(&self.request().await?, &[])
+    }
+}
