@@ -16,6 +16,8 @@ use crate::raw::Cq;
 use crate::work_id;
 
 const BATCH: usize = 16;
+/// Soft-RoCE passes on the kernel's flag for an invalidation, which is not the one in the library's header.
+const SOFT_ROCE_WITH_INV: ibv_wc_flags = ibv_wc_flags(1 << 2);
 
 /// What a queue pair needs of the completion queue that it reports to.
 pub(crate) struct Attachment {
@@ -58,6 +60,7 @@ impl Attachment {
             work_id::PROBE | work_id::UNBIND => {
                 let queue_pair = self.path.queue_pair(entry.qp_num)?;
                 match status {
+                    None if entry.wr_id() == work_id::UNBIND => queue_pair.invalidations.one_finished(),
                     None => queue_pair.probe_answered(),
                     Some(IBV_WC_RETRY_EXC_ERR) => queue_pair.broke("the peer went silent"),
                     Some(status) => queue_pair.broke(&format!("the queue pair failed with status {status}")),
@@ -72,7 +75,11 @@ impl Attachment {
             let flagged = |flag: ibv_wc_flags| ((entry.wc_flags & flag).0 != 0).then(|| entry.imm_data);
             let mut completion = Completion::received(id, entry.len() as u32);
             completion.immediate = flagged(ibv_wc_flags::IBV_WC_WITH_IMM);
-            completion.invalidated = flagged(ibv_wc_flags::IBV_WC_WITH_INV);
+            completion.invalidated = flagged(if self.path.device.is_soft_roce() {
+                SOFT_ROCE_WITH_INV | ibv_wc_flags::IBV_WC_WITH_INV
+            } else {
+                ibv_wc_flags::IBV_WC_WITH_INV
+            });
             return Some(completion);
         };
         if status != IBV_WC_WR_FLUSH_ERR {
@@ -124,7 +131,7 @@ impl Evd for CompletionQueue {
     }
 
     fn poll(&mut self, out: &mut Completions) {
-        const EXTRAS: u32 = ibv_wc_flags::IBV_WC_WITH_IMM.0 | ibv_wc_flags::IBV_WC_WITH_INV.0;
+        const EXTRAS: u32 = ibv_wc_flags::IBV_WC_WITH_IMM.0 | ibv_wc_flags::IBV_WC_WITH_INV.0 | SOFT_ROCE_WITH_INV.0;
         let mut room = MaybeUninit::uninit();
         loop {
             let entries = self.cq.poll::<BATCH>(&mut room);

@@ -43,6 +43,6 @@ mod work_id {
     pub const SHARED: u64 = 1 << 63;
     /// A liveness probe.
     pub const PROBE: u64 = u64::MAX;
-    /// An unsignalled invalidation, whose failure shows in the bind that follows it.
+    /// The invalidation that precedes a bind or an unbind.
     pub const UNBIND: u64 = u64::MAX - 1;
 }

@@ -21,10 +21,11 @@ use crate::evd::Attachment;
 use crate::port::{Mtu, Route};
 use crate::raw::{Qp, QpParents};
 use crate::srq::SharedReceives;
+use crate::window::Invalidations;
 use crate::work_id;
 use crate::zone::{Peers, ProtectionZone};
 
-/// Send slots beyond the consumer's: one for the probe, the rest for the invalidations that precede rebinds.
+/// Send slots beyond the consumer's: one for the probe, the rest for the invalidations that precede rebinds and unbinds.
 pub(crate) const SPARE_REQUESTS: u32 = 17;
 
 /// How many RDMA reads and atomics can be in progress on a connection.
@@ -76,6 +77,7 @@ pub struct QueuePair {
     pub(crate) requests: Arc<Attachment>,
     receives: Arc<Attachment>,
     phase: Mutex<Phase>,
+    pub(crate) invalidations: Invalidations,
     pub(crate) sink: OnceLock<ConnSink>,
     /// Set on the passive side only.
     pub(crate) acceptor: OnceLock<Weak<dyn Connector>>,
@@ -141,6 +143,7 @@ impl QueuePair {
             requests,
             receives,
             phase: Mutex::new(Phase::Unconnected),
+            invalidations: Invalidations::default(),
             sink: OnceLock::new(),
             acceptor: OnceLock::new(),
             faults: config.faults,

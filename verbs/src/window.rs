@@ -1,32 +1,78 @@
 //! Memory windows.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use dat_core::provider::{Bind, Window, WorkId, downcast};
 use dat_core::{Error, ObjectKind, Result};
 use ibverbs_sys::ibv_wr_opcode::{IBV_WR_BIND_MW, IBV_WR_LOCAL_INV, IBV_WR_RDMA_WRITE};
-use ibverbs_sys::{ibv_mw_bind_info, ibv_send_wr};
+use ibverbs_sys::{ibv_mw_bind_info, ibv_send_flags, ibv_send_wr};
 use parking_lot::Mutex;
 
 use crate::queue_pair::QueuePair;
-use crate::raw::{Mw, Pd};
+use crate::raw::{Mr, Mw, Pd};
 use crate::work_id;
 use crate::zone::{Registration, remote_rights};
+
+/// Counts the invalidations on one queue pair, which finish in order.
+#[derive(Default)]
+pub(crate) struct Invalidations {
+    posted: Mutex<u64>,
+    finished: AtomicU64,
+}
+
+impl Invalidations {
+    pub fn one_finished(&self) {
+        self.finished.fetch_add(1, Ordering::Relaxed);
+    }
+}
 
 pub(crate) struct MemoryWindow(Mutex<State>);
 
 struct State {
+    // First, so that it lets go of the fences before they are dropped.
     mw: Mw,
     /// The key of the queue pair that last carried work for the window.
     carrier: Option<usize>,
     bound: bool,
+    /// Soft-RoCE checks an access against the window's region, not the window. There it gets a region of its own size.
+    needs_fence: bool,
+    fence: Option<Mr>,
+    /// Earlier fences, each with the number of the invalidation that frees it.
+    retired: Vec<(u64, Mr)>,
+}
+
+impl State {
+    fn vacate(&mut self) -> Result<()> {
+        self.mw.vacate()?;
+        (self.bound, self.fence, self.retired) = (false, None, Vec::new());
+        Ok(())
+    }
+
+    fn invalidate(&mut self, queue_pair: &QueuePair, key: u32) -> Result<()> {
+        let finished = queue_pair.invalidations.finished.load(Ordering::Relaxed);
+        self.retired.retain(|(number, _)| *number > finished);
+        if self.bound {
+            let send_flags = ibv_send_flags::IBV_SEND_SIGNALED.0;
+            let mut request =
+                ibv_send_wr { wr_id: work_id::UNBIND, opcode: IBV_WR_LOCAL_INV, send_flags, ..Default::default() };
+            request.__bindgen_anon_1.invalidate_rkey = key;
+            let mut posted = queue_pair.invalidations.posted.lock();
+            // SAFETY: the request names no memory.
+            unsafe { queue_pair.send(&mut request) }?;
+            *posted += 1;
+            self.retired.extend(self.fence.take().map(|fence| (*posted, fence)));
+            self.bound = false;
+        }
+        Ok(())
+    }
 }
 
 impl MemoryWindow {
     pub fn new(pd: &Arc<Pd>) -> Result<Self> {
-        let mut mw = Mw::vacant(pd);
+        let (mut mw, needs_fence) = (Mw::vacant(pd), pd.device.is_soft_roce());
         mw.allocated()?;
-        Ok(Self(Mutex::new(State { mw, carrier: None, bound: false })))
+        Ok(Self(Mutex::new(State { mw, carrier: None, bound: false, needs_fence, fence: None, retired: Vec::new() })))
     }
 
     /// Posts what ends the present binding and makes the new one, with one completion. Returns the new key, or 0.
@@ -34,32 +80,25 @@ impl MemoryWindow {
         let state = &mut *self.0.lock();
         // Work on another queue pair may have been flushed, so the window's state is unknown. A new one's is known.
         if state.carrier.is_some_and(|carrier| carrier != queue_pair.key) {
-            state.mw.vacate()?;
-            state.bound = false;
+            state.vacate()?;
         }
         let mw = state.mw.allocated()?;
         state.carrier = Some(queue_pair.key);
         // SAFETY: the window is allocated, and the lock is held.
         let old_key = unsafe { (*mw).rkey };
-        let mut request = ibv_send_wr { wr_id: id.0, send_flags, opcode: IBV_WR_LOCAL_INV, ..Default::default() };
-        let mut invalidation = request;
-        invalidation.__bindgen_anon_1.invalidate_rkey = old_key;
+        let mut request = ibv_send_wr { wr_id: id.0, send_flags, opcode: IBV_WR_RDMA_WRITE, ..Default::default() };
 
         let Some(bind) = bind else {
-            // With nothing to undo, an empty write gives the completion its place in the order.
-            request = if state.bound { invalidation } else { ibv_send_wr { opcode: IBV_WR_RDMA_WRITE, ..request } };
-            // SAFETY: neither request names memory.
-            unsafe { queue_pair.send(&mut request) }?;
-            state.bound = false;
-            return Ok(0);
+            state.invalidate(queue_pair, old_key)?;
+            // An empty write gives the completion its place in the order, whether or not the window was bound.
+            // SAFETY: the request names no memory.
+            return unsafe { queue_pair.send(&mut request) }.map(|()| 0);
         };
         let region = downcast::<Registration>(bind.region)?.0.lock();
-        let mr = region.as_ptr().ok_or(Error::Freed(ObjectKind::Region))?;
-        if state.bound {
-            // SAFETY: the request names no memory.
-            unsafe { queue_pair.send(&mut ibv_send_wr { wr_id: work_id::UNBIND, send_flags: 0, ..invalidation }) }?;
-            state.bound = false;
-        }
+        // SAFETY: the range is in the region, which the core keeps until the binding ends or its connection does.
+        let fence = state.needs_fence.then(|| unsafe { region.part(bind.address, bind.len) }).transpose()?;
+        let mr = fence.as_ref().unwrap_or(&region).as_ptr().ok_or(Error::Freed(ObjectKind::Region))?;
+        state.invalidate(queue_pair, old_key)?;
         // The low byte of a key is the consumer's to choose, and changing it retires the old key.
         let key = old_key & !0xff | old_key.wrapping_add(1) & 0xff;
         request.opcode = IBV_WR_BIND_MW;
@@ -76,16 +115,13 @@ impl MemoryWindow {
             queue_pair.send(&mut request)?;
             (*mw).rkey = key;
         }
-        state.bound = true;
+        (state.bound, state.fence) = (true, fence);
         Ok(key)
     }
 }
 
 impl Window for MemoryWindow {
     fn revoke(&self) -> Result<()> {
-        let mut state = self.0.lock();
-        state.mw.vacate()?;
-        state.bound = false;
-        Ok(())
+        self.0.lock().vacate()
     }
 }

@@ -36,6 +36,7 @@ pub(crate) struct Mr {
     raw: Option<Handle<ibv_mr>>,
     pub local_key: u32,
     pub remote_key: u32,
+    access: ibv_access_flags,
     pd: Arc<Pd>,
 }
 
@@ -56,7 +57,19 @@ impl Mr {
         };
         // SAFETY: the region has just been made.
         let ibv_mr { lkey, rkey, .. } = unsafe { raw.read() };
-        Ok(Self { raw: Some(Handle(raw)), local_key: lkey, remote_key: rkey, pd: pd.clone() })
+        Ok(Self { raw: Some(Handle(raw)), local_key: lkey, remote_key: rkey, access, pd: pd.clone() })
+    }
+
+    /// Registers part of this region again, with no remote right of its own.
+    ///
+    /// # Safety
+    /// The device may use that part for as long as a window is bound to the new region.
+    pub unsafe fn part(&self, address: u64, len: u64) -> Result<Self> {
+        let local = ibv_access_flags::IBV_ACCESS_LOCAL_WRITE | ibv_access_flags::IBV_ACCESS_MW_BIND;
+        // SAFETY: the caller's promise.
+        unsafe {
+            Self::new(&self.pd, std::ptr::without_provenance_mut(address as usize), len as usize, self.access & local)
+        }
     }
 
     pub fn as_ptr(&self) -> Option<*mut ibv_mr> {
