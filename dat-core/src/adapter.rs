@@ -329,6 +329,18 @@ impl AdapterCore {
         }
     }
 
+    pub fn inject(&self, kind: AsyncKind, id: ObjectId, cause: String) {
+        let live = self.objects.lock().snapshot();
+        match live.iter().find(|object| object.header().id == id) {
+            Some(object) if matches!(kind, AsyncKind::EndpointBroken | AsyncKind::SharedQueueBroken) => {
+                object.device_fault(cause);
+            }
+            Some(object) => self.raise_now(kind, object.header().origin(), cause, Vec::new()),
+            None if id == self.id => self.raise_now(kind, self.origin(), cause, Vec::new()),
+            None => {}
+        }
+    }
+
     pub fn fail(&self, cause: String) {
         self.raise_now(AsyncKind::AdapterCatastrophic, self.origin(), cause.clone(), Vec::new());
         let live = self.objects.lock().snapshot();

@@ -115,6 +115,9 @@ pub(crate) trait Object: Send + Sync + 'static {
         Counters::default()
     }
 
+    /// The device failed this object.
+    fn device_fault(&self, _cause: String) {}
+
     /// The link went down or the device was removed.
     fn adapter_failed(&self, _cause: &str) {}
 }

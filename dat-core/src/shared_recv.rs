@@ -202,6 +202,10 @@ impl Object for SharedCore {
         &self.header
     }
 
+    fn device_fault(&self, cause: String) {
+        self.on_fault(cause);
+    }
+
     fn destroy(&self) -> Result<()> {
         let State { live, slots, .. } = std::mem::take(&mut *self.state.lock());
         let Some((provider, _zone)) = live else { return Ok(()) };

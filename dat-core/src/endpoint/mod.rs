@@ -282,6 +282,13 @@ impl Object for EndpointCore {
         total
     }
 
+    fn device_fault(&self, cause: String) {
+        let epoch = self.control.lock().transport.as_ref().map(|transport| transport.epoch);
+        if let Some((this, epoch)) = self.this.upgrade().zip(epoch) {
+            this.on_fault(epoch, cause);
+        }
+    }
+
     fn adapter_failed(&self, cause: &str) {
         let mut control = self.control.lock();
         if let Some(this) = self.this.upgrade().filter(|_| control.is_live()) {

@@ -9,7 +9,7 @@ use crate::dispatch::Mailbox;
 use crate::endpoint::EndpointCore;
 use crate::listener::ListenerCore;
 use crate::shared_recv::SharedCore;
-use crate::{Address, AsyncKind, DatagramPeer};
+use crate::{Address, AsyncKind, DatagramPeer, ObjectId};
 
 /// Runs steps on an object for as long as it exists.
 pub(crate) struct Courier<T> {
@@ -61,6 +61,12 @@ impl Host {
     pub fn disturbed(&self, cause: impl Into<String>) {
         let cause = cause.into();
         self.courier.send(|core| core.raise_now(AsyncKind::AdapterCatastrophic, core.origin(), cause, Vec::new()));
+    }
+
+    /// For providers that inject faults: acts as if the device had reported `kind` for an object of this adapter.
+    pub fn inject(&self, kind: AsyncKind, object: ObjectId, cause: impl Into<String>) {
+        let cause = cause.into();
+        self.courier.send(move |core| core.inject(kind, object, cause));
     }
 
     /// Reports that the link is down or the device is gone. Every connection breaks and every waiter wakes.

@@ -81,4 +81,11 @@ impl Completions {
     pub fn push(&mut self, completion: Completion) {
         self.0.push_back(completion);
     }
+
+    /// Moves all of `other`'s completions behind these, and returns whether there were any.
+    pub fn append(&mut self, other: &mut Self) -> bool {
+        let any = !other.0.is_empty();
+        self.0.append(&mut other.0);
+        any
+    }
 }
