@@ -37,6 +37,9 @@ pub fn open(
     let poller = Poller::new()?;
     let thread = poller.thread();
     let mut ia = OpenIa::new(lease, ASYNC_CAPACITY, thread.clone()).map_err(|failure| {
+        if failure.kind() == DAT_INSUFFICIENT_RESOURCES {
+            return failure.into();
+        }
         Error::Provider(format!(
             "{library} cannot open `{name}` with the parameters `{parameters}`: {failure}; check them and the device, \
              or set DAPL_DBG_TYPE=0x3 for the library's log"

@@ -64,7 +64,8 @@ fn limits(adapter: &DAT_IA_ATTR, provider: &DAT_PROVIDER_ATTR) -> Limits {
     let mut limits = Limits::default();
     limits.max_endpoints = least(&[count(adapter.max_eps)], limits.max_endpoints);
     limits.max_events = least(&[count(adapter.max_evd_qlen)], limits.max_events);
-    limits.max_depth = least(&[count(adapter.max_dto_per_ep)], limits.max_depth);
+    // One EVD must hold all that an endpoint can have posted, since a library drops what does not fit.
+    limits.max_depth = least(&[count(adapter.max_dto_per_ep), limits.max_events / 2], limits.max_depth);
     limits.max_shared_depth = count(adapter.max_recv_per_srq);
     limits.max_segments = least(&segments.map(count), limits.max_segments);
     limits.max_message = least(&[adapter.max_message_size, adapter.max_rdma_size], limits.max_message);

@@ -83,6 +83,10 @@ pub unsafe fn load(library: &CStr, exports: &[Export]) -> Result<Library, OpenEr
     let library = library.to_string_lossy().into_owned();
     // SAFETY: the stub has no code, and the caller vouches for the library's.
     let loaded = unsafe { Library::open(Some(path), RTLD_NOW | RTLD_LOCAL) }.map_err(|error| {
+        // The loader gives its cause only as text, and a lack of descriptors must not read as a missing file.
+        if let Err(error) = file.try_clone() {
+            return Error::os("loading a provider library", error).into();
+        }
         let detail = error.to_string();
         let detail = detail.strip_prefix(&format!("{library}: ")).unwrap_or(&detail).into();
         OpenError::LibraryMissing { library: library.clone(), detail }

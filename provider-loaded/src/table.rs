@@ -5,6 +5,7 @@ use std::fmt;
 
 use dat_abi::*;
 use dat_core::Error;
+use rustix::process::{Resource, getrlimit};
 
 /// A library's functions. It is read one field at a time, since a library without extensions has a shorter one.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -83,13 +84,22 @@ impl From<Failure> for Error {
         match failure.kind() {
             DAT_INSUFFICIENT_RESOURCES => Self::Exhausted {
                 resource: "resources",
-                detail: format!("{failure}; check `ulimit -l`, `ulimit -n` and the device's limits"),
+                detail: format!(
+                    "{failure}; check the device's limits, the open-files limit of {} (`ulimit -n`) and the \
+                     locked-memory limit of {} (`ulimit -l`)",
+                    limit(Resource::Nofile),
+                    limit(Resource::Memlock),
+                ),
             },
             DAT_INVALID_ADDRESS => Self::InvalidAddress(failure.to_string()),
             DAT_INVALID_PARAMETER | DAT_LENGTH_ERROR => Self::Invalid { name: "argument", why: failure.to_string() },
             _ => Self::Provider(failure.to_string()),
         }
     }
+}
+
+fn limit(resource: Resource) -> String {
+    getrlimit(resource).current.map_or("none".into(), |limit| limit.to_string())
 }
 
 /// The text in a fixed-size field, which need not end in a NUL.
