@@ -20,7 +20,7 @@ UDAPL := $(OUT)/udapl
 
 # Cargo picks the features of each dependency from the crates selected, and compiles it again for
 # each new choice. So all calls in one profile select the same crates.
-WORKSPACE := --workspace --features rdma
+WORKSPACE := --workspace --features rdma,tokio
 SHIPPED_CRATES := udapl-cli udapl-capi
 SELECTION = $(if $(filter dev,$(PROFILE)),$(WORKSPACE) --all-targets,$(SHIPPED_CRATES:%=-p %) --features rdma)
 

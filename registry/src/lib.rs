@@ -17,8 +17,9 @@
 //! | `openib:<device>:<port>` | An RDMA device, connecting through a socket |
 //! | `ucm:<device>:<port>` | An RDMA device, connecting through datagrams |
 //!
-//! The last three need the cargo feature `rdma`. [`Adapter`] creates every other object, and [`provider`] is for
-//! those who write a transport. The library prints nothing; it reports through the `log` crate.
+//! The last three need the cargo feature `rdma`. [`Adapter`] creates every other object, [`task`] offers connections
+//! as futures with little ceremony, and [`provider`] is for those who write a transport. The library prints nothing; it
+//! reports through the `log` crate.
 
 pub mod conf;
 mod linked;
@@ -30,7 +31,18 @@ pub use linked::discover;
 pub use open::{DEFAULT_ADAPTER, open, open_default, open_with};
 #[doc(inline)]
 pub use provider_mock as mock;
+#[doc(inline)]
+pub use task;
 
+/// Has the samples in the manual compiled and run.
 #[cfg(doctest)]
-#[doc = include_str!("../../docs/configuration.md")]
-mod configuration_page {}
+mod manual {
+    #[doc = include_str!("../../README.md")]
+    mod readme {}
+    #[doc = include_str!("../../docs/async.md")]
+    mod async_page {}
+    #[doc = include_str!("../../docs/concepts.md")]
+    mod concepts {}
+    #[doc = include_str!("../../docs/configuration.md")]
+    mod configuration {}
+}
