@@ -14,7 +14,7 @@ pub(super) const CASES: &[Case] = &[
     pair!(a_request_is_handed_to_another_listener, GAP_1),
 ];
 
-/// Makes one connect to each place that the other side names, and checks its event.
+/// Connects a new endpoint, and checks its event.
 #[track_caller]
 fn dial(rig: &Rig, place: (Address, u64), change: ConnChange) -> Outcome<Link> {
     let link = rig.link()?;

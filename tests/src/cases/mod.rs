@@ -4,8 +4,13 @@ mod atomics;
 mod connecting;
 mod counters;
 mod datagrams;
+mod dead_links;
+mod dead_peers;
 mod disconnecting;
+mod exhaustion;
+mod idling;
 mod listening;
+mod nonsense;
 mod notifiers;
 mod objects;
 mod one_sided;
@@ -15,6 +20,7 @@ mod protection;
 mod queues;
 mod shared_receives;
 mod sizes;
+mod teardown;
 mod windows;
 
 use crate::case::Case;
@@ -48,6 +54,13 @@ pub(crate) fn all() -> impl Iterator<Item = &'static Case> {
         shared_receives::CASES,
         datagrams::CASES,
         counters::CASES,
+        teardown::CASES,
+        nonsense::CASES,
+        exhaustion::CASES,
+        idling::CASES,
+        // These come last, because a failure in them may leave the host's network broken.
+        dead_peers::CASES,
+        dead_links::CASES,
     ]
     .into_iter()
     .flatten()

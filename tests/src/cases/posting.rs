@@ -150,7 +150,7 @@ fn a_receive_that_is_too_small_breaks_the_connection(rig: &Rig) -> Outcome {
             link.post_heap(None, &[heap.piece(0, len - 1)], 0)?;
             rig.post_receives(&link, 1..2)?;
             rig.meet()?;
-            ends(&link.receives, 0, Err(DtoStatus::LocalLength))?;
+            rig.fails_locally(&link.receives, 0, DtoStatus::LocalLength)?;
             flushed(&link.receives, 1)?;
             link.changes(Broken)?;
             heap.check_margins()?;

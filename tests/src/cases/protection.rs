@@ -4,6 +4,7 @@ use super::prelude::*;
 
 pub(super) const CASES: &[Case] = &[
     pair!(a_wrong_remote_key_is_refused, DTO_6, DTO_7, EP_15),
+    pair!(a_failure_is_reported_as_broken_even_if_it_is_read_late, EP_15, DTO_7),
     pair!(a_remote_range_is_enforced_to_the_byte, MEM_1, DTO_7),
     pair!(each_remote_right_is_enforced, MEM_2, DTO_7),
     pair!(memory_of_another_zone_is_out_of_reach, MEM_1, DTO_7),
@@ -126,6 +127,17 @@ fn a_wrong_remote_key_is_refused(rig: &Rig) -> Outcome {
     })
 }
 
+fn a_failure_is_reported_as_broken_even_if_it_is_read_late(rig: &Rig) -> Outcome {
+    let link = rig.connect()?;
+    if rig.is_active() {
+        Touch::Read.post(rig, &link, rig.hear_memory()?)?;
+        link.changes(Broken)?;
+        return ends(&link.requests, 0, Err(DtoStatus::RemoteAccess)).map(drop);
+    }
+    rig.tell_memory(rig.target(Kind::Heap, SIZE, Access::empty())?.remote());
+    Ok(())
+}
+
 fn a_remote_range_is_enforced_to_the_byte(rig: &Rig) -> Outcome {
     let step = |touch| if touch == Touch::Add { 8 } else { 1 };
     each_is_refused(rig, |kind, touch| spoiled(rig, kind, |right| right.at(SIZE as u64 - 8 + step(touch))))?;
@@ -215,7 +227,7 @@ fn a_bad_local_segment_fails_its_request(rig: &Rig) -> Outcome {
             log::debug!("trying {:?} with {fault}", work.op());
             // SAFETY: the rig keeps the memory of every piece, and nothing borrows it.
             unsafe { link.post_raw(&work, &[piece.segment()], 0, PostFlags::SUPPRESS) }?;
-            ends(&link.requests, 0, Err(DtoStatus::LocalProtection))?;
+            rig.fails_locally(&link.requests, 0, DtoStatus::LocalProtection)?;
             link.changes(Broken)?;
         } else {
             link.post_recv(rig.buffer(SIZE)?, 0)?;
@@ -242,8 +254,7 @@ fn a_receive_never_touches_freed_or_read_only_memory(rig: &Rig) -> Outcome {
             heap.region.free()?;
         }
         rig.meet()?;
-        // Devices differ in which of the two they report.
-        check_matches!(completion(&link.receives)?.result, Err(DtoStatus::LocalProtection | DtoStatus::LocalEndpoint));
+        rig.fails_locally(&link.receives, 0, DtoStatus::LocalProtection)?;
         same_bytes(&heap.read(0, len), &vec![0; len])?;
     }
     Ok(())

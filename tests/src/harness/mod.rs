@@ -17,6 +17,7 @@ use std::sync::LazyLock;
 use std::time::Duration;
 
 pub(crate) use line::{Line, Message, Verdict};
+pub(crate) use remote::is_between_hosts;
 
 use crate::Subject;
 
@@ -29,8 +30,6 @@ pub(crate) fn patience() -> Duration {
         LazyLock::new(|| udapl::provider::env_number("UDAPL_KIT_PATIENCE", 1..=3600).unwrap_or(30));
     Duration::from_secs(*SECONDS)
 }
-
-pub(crate) use remote::other_host;
 
 pub(crate) fn main(subjects: Vec<Subject>, options: Vec<OsString>) -> ExitCode {
     let result = match std::env::var(ROLE) {

@@ -13,12 +13,17 @@ fn address_in(variable: &str) -> io::Result<Option<SocketAddr>> {
 }
 
 /// Where the passive side runs, if not on this host.
-pub(crate) fn other_host() -> io::Result<Option<SocketAddr>> {
+pub(super) fn other_host() -> io::Result<Option<SocketAddr>> {
     address_in("UDAPL_KIT_PEER")
 }
 
 pub(super) fn serving_address() -> io::Result<Option<SocketAddr>> {
     address_in("UDAPL_KIT_SERVE")
+}
+
+/// Whether the two sides are on different hosts.
+pub(crate) fn is_between_hosts() -> bool {
+    [other_host(), serving_address()].iter().any(|address| matches!(address, Ok(Some(_))))
 }
 
 /// Waits for the other host, which may still be starting.

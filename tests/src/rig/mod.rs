@@ -3,14 +3,17 @@
 mod expect;
 mod link;
 mod memory;
+pub(crate) mod network;
 mod peer;
+pub(crate) mod process;
 
 use std::any::Any;
 use std::ops::Deref;
 
 use parking_lot::Mutex;
 use udapl::{
-    Abilities, Adapter, AdapterOptions, AsyncKind, Buffer, Close, Error, Event, EventQueue, Limits, Notifier, Zone,
+    Abilities, Adapter, AdapterOptions, AsyncKind, Buffer, Close, DtoStatus, Error, Event, EventQueue, Limits,
+    Notifier, Zone,
 };
 
 pub(crate) use expect::*;
@@ -19,7 +22,7 @@ pub(crate) use memory::{EVERY_RIGHT, Heap, Kind, Piece, Target, pattern, same_by
 pub(crate) use peer::Peer;
 
 use crate::Subject;
-use crate::outcome::Outcome;
+use crate::outcome::{Outcome, Stop};
 use crate::rules::{EVD_13, OBJ_9};
 
 pub(crate) struct Rig {
@@ -58,13 +61,13 @@ impl Rig {
         if let Ok(errors) = self.adapter.async_queue() {
             while let Ok(Some(Event::Async(error))) = errors.try_next() {
                 if error.kind == AsyncKind::Overflow {
-                    return Err(crate::outcome::Stop::failed(format!("unexpected: {error}")).blame(&EVD_13));
+                    return Err(Stop::failed(format!("unexpected: {error}")).blame(&EVD_13));
                 }
             }
         }
         match self.adapter.close(Close::Abrupt) {
             Ok(()) | Err(Error::Freed(_)) => Ok(()),
-            Err(error) => Err(crate::outcome::Stop::from(error).blame(&OBJ_9)),
+            Err(error) => Err(Stop::from(error).blame(&OBJ_9)),
         }
     }
 
@@ -79,6 +82,16 @@ impl Rig {
 
     pub fn can(&self, ability: Abilities) -> bool {
         self.adapter.attributes().abilities.contains(ability)
+    }
+
+    /// Checks that the next completion failed for this local cause.
+    #[track_caller]
+    pub fn fails_locally(&self, queue: &EventQueue, cookie: u64, cause: DtoStatus) -> Outcome {
+        let done = completion(queue)?;
+        // Linux's Soft-RoCE driver reports most local causes as this one, so no provider above it can tell them apart.
+        let is_vague = self.adapter.attributes().vendor == "Soft-RoCE" && done.result == Err(DtoStatus::LocalEndpoint);
+        check_eq!((done.cookie, if is_vague { Err(cause) } else { done.result }), (cookie, Err(cause)));
+        Ok(())
     }
 
     #[track_caller]
