@@ -2,7 +2,7 @@
 //!
 //! ```text
 //! cm-checks [FILTER]                       the cases, on a guest of the lab
-//! cm-checks listen ADAPTER COUNT           accepts that many connections
+//! cm-checks listen ADAPTER COUNT FILE      creates the file once it listens, and accepts that many connections
 //! cm-checks connect ADAPTER ADDRESS COUNT  makes them one after another, and prints how long they took
 //! ```
 
@@ -27,7 +27,7 @@ macro_rules! cases {
 fn main() -> Outcome<ExitCode> {
     let arguments: Vec<String> = std::env::args().skip(1).collect();
     match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
-        ["listen", adapter, count] => series::listen(adapter, count.parse()?)?,
+        ["listen", adapter, count, flag] => series::listen(adapter, count.parse()?, flag)?,
         ["connect", adapter, address, count] => series::connect(adapter, address.parse()?, count.parse()?)?,
         _ => {
             let cases = cases![

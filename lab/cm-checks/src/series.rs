@@ -11,9 +11,10 @@ use crate::side::{PATIENCE, Side};
 const QUALIFIER: u64 = 20_000;
 
 /// Each connection must be requested, established and disconnected exactly once.
-pub fn listen(adapter: &str, count: usize) -> Outcome {
+pub fn listen(adapter: &str, count: usize, flag: &str) -> Outcome {
     let side = Side::open(adapter)?;
     let _listener = side.listen(QUALIFIER)?;
+    std::fs::write(flag, "")?;
     let (mut live, mut requested, mut ended) = (HashMap::new(), 0_usize, 0);
     while ended < count {
         match side.next()? {
