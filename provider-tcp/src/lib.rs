@@ -1,1 +1,37 @@
-//! A DAT provider over TCP.
+//! A DAT provider over TCP, for hosts with no RDMA device. Nothing is encrypted or authenticated.
+//!
+//! A connection is one socket. Small frames pass through a buffer, so that many share a system call, and large
+//! payloads go straight between the socket and registered memory. `docs/providers/tcp.md` has the wire format.
+//!
+//! Linking this crate registers the provider under the name `tcp`.
+
+mod batching;
+mod handshake;
+mod inbound;
+mod interface;
+mod linger;
+mod link;
+mod medium;
+mod outbound;
+mod stream;
+mod wire;
+
+use dat_core::OpenError;
+use dat_core::provider::{Entry, Host, Ia, inventory};
+
+inventory::submit!(Entry::new("tcp", open, interface::discover));
+
+/// Opens an adapter on an interface or a local address, or with no parameter on 127.0.0.1.
+pub fn open(parameters: &str, host: Host) -> Result<Box<dyn Ia>, OpenError> {
+    let name = match parameters.split_whitespace().collect::<Vec<_>>()[..] {
+        [] => None,
+        // dat.conf entries for other providers name a port too, and it means nothing here.
+        [name] | [name, "0" | "1"] => Some(name),
+        _ => {
+            let expected = "an interface or a local address, such as `eth0` or `192.0.2.1`".into();
+            return Err(OpenError::BadParameters { given: parameters.into(), expected });
+        }
+    };
+    let interface = name.map_or_else(|| Ok(interface::Interface::loopback()), interface::Interface::find)?;
+    Ok(soft::sockets::open(medium::Tcp { interface, dead_peer_time: host.dead_peer_time() }, host)?)
+}

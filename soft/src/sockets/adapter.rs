@@ -66,8 +66,6 @@ unsafe impl<M: Medium> provider::Ia for SocketAdapter<M> {
     }
 
     fn close(&self) {
-        self.0.thread.stop();
-        self.0.nic.close();
-        self.0.table.lock().entries.clear();
+        self.0.close();
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use dat_core::provider::{self, ConnSink, End, Incoming};
 use dat_core::{DatagramPeer, Result};
-use mio::Token;
+use mio::{Interest, Token};
 use parking_lot::Mutex;
 
 use super::hub::{Entry, Hub, Table};
@@ -68,7 +68,15 @@ impl<M: Medium> Hub<M> {
 
     pub(super) fn hear_answer(&self, table: &mut Table<M>, token: Token) {
         let Some(Entry::Dialling(dialling)) = table.entries.get_mut(&token) else { return };
-        let Some(heard) = self.medium.receive(&mut dialling.socket).transpose() else { return };
+        let was_sending = self.medium.is_sending(&dialling.socket);
+        let mut heard = self.medium.receive(&mut dialling.socket);
+        if was_sending
+            && !self.medium.is_sending(&dialling.socket)
+            && let Err(error) = self.thread.registry().reregister(&mut dialling.socket, token, M::INTEREST)
+        {
+            heard = Err(End::Broken(format!("cannot watch the socket: {error}")));
+        }
+        let Some(heard) = heard.transpose() else { return };
         let Some(Entry::Dialling(Dialling { socket, pair, sink })) = table.entries.remove(&token) else { return };
         let linked = heard.and_then(|answer| match answer.verb {
             Verb::Accept if answer.datagram == pair.is_datagram() => {
@@ -150,7 +158,9 @@ impl<M: Medium> Connector<M::Link> for SocketConnector<M> {
             Ok(mut socket) => {
                 // The lock keeps the socket's first event from finding no entry.
                 let mut table = hub.table.lock();
-                let token = hub.register(&mut socket, M::INTEREST)?;
+                let interest =
+                    if hub.medium.is_sending(&socket) { M::INTEREST | Interest::WRITABLE } else { M::INTEREST };
+                let token = hub.register(&mut socket, interest)?;
                 table.entries.insert(token, Entry::Dialling(Dialling { socket, pair: pair.clone(), sink }));
                 let mut attempts = self.attempts.lock();
                 attempts.retain(|token| matches!(table.entries.get(token), Some(Entry::Dialling(_))));

@@ -1,6 +1,6 @@
 //! The progress thread, and the table of what each of its sockets is for.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::io;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Weak};
@@ -9,11 +9,12 @@ use std::time::{Duration, Instant};
 use dat_core::provider::{Host, ListenerSink, Poller, ProgressThread, TimerKey, Timers};
 use dat_core::{Address, Error, Result};
 use mio::event::Source;
-use mio::{Events, Interest, Registry, Token};
+use mio::{Events, Interest, Token};
 use parking_lot::Mutex;
 
-use super::Medium;
 use super::connector::Dialling;
+use super::ticket::{Errands, Requests};
+use super::{Linger, Medium, Ticket};
 use crate::{Nic, QueuePair};
 
 /// A peer that connects and says nothing is dropped after this long, or when this many newer ones are waiting.
@@ -21,55 +22,17 @@ const GREETING_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_UNGREETED: usize = 4096;
 /// A listener that could not accept, for lack of descriptors or memory, tries again after this long.
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
-
-/// A link's place in its adapter's progress thread.
-#[derive(Clone)]
-pub struct Ticket {
-    token: Token,
-    thread: ProgressThread,
-    requests: Arc<Mutex<Requests>>,
-}
-
-/// What links ask of the thread. They ask under their queue pair's lock, so this lock is never held around another.
-#[derive(Default)]
-struct Requests {
-    recalled: Vec<Token>,
-    closed: Vec<Token>,
-}
-
-impl Ticket {
-    /// The token that its socket is registered under.
-    pub fn token(&self) -> Token {
-        self.token
-    }
-
-    /// Where its socket is registered.
-    pub fn registry(&self) -> &Registry {
-        self.thread.registry()
-    }
-
-    /// Serves [`Link::recall`](crate::Link::recall).
-    pub fn recall(&self) {
-        let mut requests = self.requests.lock();
-        if !requests.recalled.contains(&self.token) {
-            requests.recalled.push(self.token);
-            self.thread.wake();
-        }
-    }
-
-    /// Gives up the place, for [`Link::close`](crate::Link::close).
-    pub fn close(&self, socket: &mut impl Source) {
-        // A forked child may hold the socket open, so closing it is not enough to end its events.
-        let _ = self.registry().deregister(socket);
-        self.requests.lock().closed.push(self.token);
-    }
-}
+const AUDIT_PERIOD: Duration = Duration::from_millis(1);
+/// A closing adapter waits this long for peers to take its links' last words, looking after each pause.
+const LAST_WORDS_PATIENCE: Duration = Duration::from_millis(250);
+const LAST_WORDS_PAUSE: Duration = Duration::from_micros(100);
 
 pub(super) enum Entry<M: Medium> {
     Listener { socket: M::Listener, qualifier: u64, sink: ListenerSink },
     Ungreeted(Ungreeted<M>),
     Dialling(Dialling<M>),
     Linked(Weak<QueuePair<M::Link>>),
+    Lingering { rest: Box<dyn Linger>, timeout: TimerKey },
 }
 
 pub(super) struct Ungreeted<M: Medium> {
@@ -87,6 +50,16 @@ pub(super) struct Table<M: Medium> {
     ungreeted_count: usize,
     accept_retry: Option<Instant>,
     next_tick: Option<Instant>,
+    linger_timeouts: Timers<Token>,
+}
+
+/// What only the thread knows.
+struct Rounds {
+    host: Host,
+    alarms: Timers<Token>,
+    unarmed: HashSet<Token>,
+    next_audit: Option<Instant>,
+    next_inspection: Option<Instant>,
 }
 
 pub(super) struct Hub<M: Medium> {
@@ -108,6 +81,7 @@ impl<M: Medium> Hub<M> {
             ungreeted_count: 0,
             accept_retry: None,
             next_tick: None,
+            linger_timeouts: Timers::default(),
         };
         let hub = Arc::new(Self {
             medium,
@@ -118,7 +92,14 @@ impl<M: Medium> Hub<M> {
             next_token: AtomicUsize::new(0),
         });
         let served = hub.clone();
-        poller.spawn(thread_name, move |events| served.pass(events, &host))?;
+        let mut rounds = Rounds {
+            host,
+            alarms: Timers::default(),
+            unarmed: HashSet::new(),
+            next_audit: None,
+            next_inspection: Some(Instant::now()),
+        };
+        poller.spawn(thread_name, move |events| served.pass(events, &mut rounds))?;
         Ok(hub)
     }
 
@@ -144,13 +125,90 @@ impl<M: Medium> Hub<M> {
         }
     }
 
-    fn pass(self: &Arc<Self>, events: &Events, host: &Host) -> Option<Instant> {
-        let Requests { recalled, closed } = std::mem::take(&mut *self.requests.lock());
+    fn pass(self: &Arc<Self>, events: &Events, rounds: &mut Rounds) -> Option<Instant> {
+        let Errands { recalled, alarms, closed, lingering } = self.take_errands();
         closed.iter().for_each(|token| drop(self.table.lock().entries.remove(token)));
+        self.add_lingering(lingering);
+        for (time, token) in alarms {
+            rounds.alarms.insert(time, token);
+        }
         events.iter().map(|event| event.token()).chain(recalled).for_each(|token| self.ready(token));
         let now = Instant::now();
+        std::iter::from_fn(|| rounds.alarms.pop_due(now)).for_each(|token| self.ready(token));
         let own_deadline = self.run_timers(now);
-        own_deadline.into_iter().chain(host.run(now)).min()
+        if rounds.next_audit.take_if(|at| *at <= now).is_some() {
+            rounds.unarmed.retain(|token| self.linked(*token).is_some_and(|pair| pair.audit()));
+        }
+        if rounds.next_inspection.take_if(|at| *at <= now).is_some() {
+            match self.medium.inspect() {
+                Ok(pause) => rounds.next_inspection = pause.map(|pause| now + pause),
+                Err(cause) => rounds.host.failed(cause),
+            }
+        }
+        let host_deadline = rounds.host.run(now);
+        self.plan_audit(rounds);
+        let deadlines = [rounds.alarms.next_deadline(), rounds.next_audit, rounds.next_inspection];
+        deadlines.into_iter().chain([own_deadline, host_deadline]).flatten().min()
+    }
+
+    fn take_errands(&self) -> Errands {
+        let mut requests = self.requests.lock();
+        requests.attended = true;
+        std::mem::take(&mut requests.errands)
+    }
+
+    /// Comes last in a pass, since anything before it may leave a link unarmed.
+    fn plan_audit(&self, rounds: &mut Rounds) {
+        let mut requests = self.requests.lock();
+        rounds.unarmed.extend(requests.unarmed.drain(..));
+        requests.attended = !rounds.unarmed.is_empty();
+        if requests.attended {
+            rounds.next_audit.get_or_insert_with(|| Instant::now() + AUDIT_PERIOD);
+        }
+    }
+
+    fn linked(&self, token: Token) -> Option<Arc<QueuePair<M::Link>>> {
+        match self.table.lock().entries.get(&token)? {
+            Entry::Linked(pair) => pair.upgrade(),
+            _ => None,
+        }
+    }
+
+    fn add_lingering(&self, lingering: Vec<(Token, Instant, Box<dyn Linger>)>) {
+        for (token, deadline, rest) in lingering {
+            let mut table = self.table.lock();
+            let timeout = table.linger_timeouts.insert(deadline, token);
+            table.entries.insert(token, Entry::Lingering { rest, timeout });
+            self.advance_lingering(&mut table, token);
+        }
+    }
+
+    fn advance_lingering(&self, table: &mut Table<M>, token: Token) {
+        if let Some(Entry::Lingering { rest, timeout }) = table.entries.get_mut(&token)
+            && rest.advance(&self.ticket(token))
+        {
+            table.linger_timeouts.cancel(*timeout);
+            table.entries.remove(&token);
+        }
+    }
+
+    /// Stops the thread and closes every socket. The process may exit next, so last words get a moment to leave.
+    pub fn close(&self) {
+        self.thread.stop();
+        self.nic.close();
+        self.add_lingering(self.take_errands().lingering);
+        let mut entries = std::mem::take(&mut self.table.lock().entries);
+        let deadline = Instant::now() + LAST_WORDS_PATIENCE;
+        loop {
+            entries.retain(|token, entry| match entry {
+                Entry::Lingering { rest, .. } => !rest.advance(&self.ticket(*token)),
+                _ => false,
+            });
+            if entries.is_empty() || Instant::now() >= deadline {
+                return;
+            }
+            std::thread::sleep(LAST_WORDS_PAUSE);
+        }
     }
 
     fn ready(self: &Arc<Self>, token: Token) {
@@ -161,6 +219,7 @@ impl<M: Medium> Hub<M> {
                 drop(table);
                 pair.inspect(|pair| pair.service());
             }
+            Some(Entry::Lingering { .. }) => self.advance_lingering(&mut table, token),
             Some(Entry::Listener { .. }) => self.accept_all(&mut table, token),
             Some(Entry::Ungreeted(_)) => self.hear_request(&mut table, token),
             Some(Entry::Dialling(_)) => self.hear_answer(&mut table, token),
@@ -207,6 +266,9 @@ impl<M: Medium> Hub<M> {
             let listeners: Vec<Token> = listeners.map(|(token, _)| *token).collect();
             listeners.into_iter().for_each(|listener| self.accept_all(&mut table, listener));
         }
+        while let Some(token) = table.linger_timeouts.pop_due(now) {
+            table.entries.remove(&token);
+        }
         let mut ticking = Vec::new();
         if table.next_tick.is_some_and(|tick| tick <= now) {
             ticking.extend(table.entries.values().filter_map(|entry| match entry {
@@ -215,7 +277,12 @@ impl<M: Medium> Hub<M> {
             }));
             table.next_tick = (!ticking.is_empty()).then(|| now + self.medium.tick_period());
         }
-        let deadline = [table.ungreeted.next_deadline(), table.accept_retry, table.next_tick];
+        let deadline = [
+            table.ungreeted.next_deadline(),
+            table.accept_retry,
+            table.next_tick,
+            table.linger_timeouts.next_deadline(),
+        ];
         drop(table);
         ticking.iter().for_each(|pair| pair.tick(now));
         deadline.into_iter().flatten().min()

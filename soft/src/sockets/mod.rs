@@ -8,6 +8,7 @@ mod adapter;
 mod connector;
 mod greeting;
 mod hub;
+mod ticket;
 
 use std::io;
 use std::time::Duration;
@@ -16,9 +17,9 @@ pub use adapter::open;
 use dat_core::provider::{End, Memory};
 use dat_core::{Address, Attributes, Result};
 pub use greeting::{Greeting, Verb};
-pub use hub::Ticket;
 use mio::Interest;
 use mio::event::Source;
+pub use ticket::{Linger, Ticket};
 
 use crate::Link;
 
@@ -28,7 +29,7 @@ pub trait Medium: Send + Sync + 'static {
     type Listener: Source + Send;
     /// A socket that is exchanging greetings. Dropping it closes it.
     type Socket: Source + Send;
-    /// An established one. It stays registered under its [`Ticket`] until it deregisters itself in [`Link::close`].
+    /// An established one. It starts registered under its [`Ticket`], and gives that up in [`Link::close`].
     type Link: Link;
 
     /// What a socket is first registered for.
@@ -45,6 +46,12 @@ pub trait Medium: Send + Sync + 'static {
     /// How often each link gets a [`Link::tick`].
     fn tick_period(&self) -> Duration;
 
+    /// Looks at the device under the adapter, at first and then after each pause that it returns. An error fails the
+    /// adapter, with that cause.
+    fn inspect(&self) -> Result<Option<Duration>, String> {
+        Ok(None)
+    }
+
     /// Starts listening.
     fn listen(&self, qualifier: u64) -> Result<Self::Listener>;
 
@@ -56,6 +63,11 @@ pub trait Medium: Send + Sync + 'static {
 
     /// Sends a greeting, or keeps it to send from [`receive`](Self::receive) if the socket is still connecting.
     fn send(&self, socket: &mut Self::Socket, greeting: &Greeting) -> Result<(), End>;
+
+    /// Whether a greeting is kept. Until it has left, the socket is watched for room as well.
+    fn is_sending(&self, _socket: &Self::Socket) -> bool {
+        false
+    }
 
     /// Reads the peer's greeting, if it has come. A closed socket gives [`End::Refused`].
     fn receive(&self, socket: &mut Self::Socket) -> Result<Option<Greeting>, End>;

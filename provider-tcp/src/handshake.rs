@@ -1,0 +1,98 @@
+//! A socket while it connects and exchanges greetings.
+
+use std::io::{self, ErrorKind, IoSlice, Read};
+
+use dat_core::Error;
+use dat_core::provider::End;
+use mio::event::Source;
+use mio::net::TcpStream;
+use mio::{Interest, Registry, Token};
+use soft::sockets::{Greeting, Verb};
+
+use crate::stream::{Socket, is_peer_gone, is_unreachable};
+
+pub struct Handshake {
+    pub socket: Socket,
+    pub unsent: Vec<u8>,
+    /// The start of a greeting, or what came behind one.
+    pub unread: Vec<u8>,
+}
+
+/// What a failed call means for an attempt to connect.
+pub fn ending(call: &'static str, error: io::Error) -> End {
+    match error.kind() {
+        ErrorKind::ConnectionRefused => End::NoListener,
+        _ if is_peer_gone(&error) => End::Refused,
+        // The second is a firewall's refusal.
+        kind if is_unreachable(&error) || kind == ErrorKind::PermissionDenied => End::Unreachable(error.to_string()),
+        _ => End::Broken(Error::os(call, error).to_string()),
+    }
+}
+
+impl Handshake {
+    pub fn new(socket: TcpStream) -> Self {
+        Self { socket: Socket(socket), unsent: Vec::new(), unread: Vec::new() }
+    }
+
+    /// Sends a greeting, and keeps what the socket cannot take yet.
+    pub fn send(&mut self, greeting: &Greeting) -> Result<(), End> {
+        self.unsent = greeting.encode();
+        self.push()
+    }
+
+    fn push(&mut self) -> Result<(), End> {
+        while !self.unsent.is_empty() {
+            match self.socket.send(&[IoSlice::new(&self.unsent)]) {
+                Ok(Some(count)) => drop(self.unsent.drain(..count)),
+                Ok(None) => break,
+                // Some systems say this both while a socket connects and when it has failed to.
+                Err(error) if error.kind() == ErrorKind::NotConnected => {
+                    let failure = self.socket.0.take_error().unwrap_or_else(Some);
+                    return failure.map_or(Ok(()), |error| Err(ending("connecting", error)));
+                }
+                Err(error) => return Err(ending("sending a greeting", error)),
+            }
+        }
+        Ok(())
+    }
+
+    /// Reads the peer's greeting, if all of it has come.
+    pub fn receive(&mut self) -> Result<Option<Greeting>, End> {
+        self.push()?;
+        while self.unsent.is_empty() {
+            if let Some((greeting, len)) = Greeting::decode(&self.unread).map_err(End::Broken)? {
+                self.unread.drain(..len);
+                return if self.is_echo(&greeting) { Err(End::NoListener) } else { Ok(Some(greeting)) };
+            }
+            let mut bytes = [0; Greeting::MAX_LEN];
+            match (&self.socket.0).read(&mut bytes) {
+                Ok(0) => return Err(End::Refused),
+                Ok(count) => self.unread.extend_from_slice(&bytes[..count]),
+                Err(error) if error.kind() == ErrorKind::WouldBlock => break,
+                Err(error) if error.kind() == ErrorKind::Interrupted => {}
+                Err(error) => return Err(ending("receiving a greeting", error)),
+            }
+        }
+        Ok(None)
+    }
+
+    /// A socket that dials a vacant local port may be given that very port, and so connect to itself.
+    fn is_echo(&self, greeting: &Greeting) -> bool {
+        let Socket(socket) = &self.socket;
+        greeting.verb == Verb::Request && socket.local_addr().is_ok_and(|own| socket.peer_addr().ok() == Some(own))
+    }
+}
+
+impl Source for Handshake {
+    fn register(&mut self, registry: &Registry, token: Token, interest: Interest) -> io::Result<()> {
+        self.socket.0.register(registry, token, interest)
+    }
+
+    fn reregister(&mut self, registry: &Registry, token: Token, interest: Interest) -> io::Result<()> {
+        self.socket.0.reregister(registry, token, interest)
+    }
+
+    fn deregister(&mut self, registry: &Registry) -> io::Result<()> {
+        self.socket.0.deregister(registry)
+    }
+}

@@ -1,0 +1,233 @@
+//! Frames over a socket: who is woken for them, and whether the peer is still there.
+
+use std::time::{Duration, Instant};
+
+use mio::Interest;
+use soft::sockets::Ticket;
+use soft::{Down, Farewell, Frame, Kind, Link, Spans};
+
+use crate::batching::{Batching, Turn};
+use crate::inbound::Inbound;
+use crate::linger::LastWords;
+use crate::outbound::Outbound;
+use crate::stream::Stream;
+use crate::wire::Record;
+
+/// Each tick that finds the peer silent pings it. Silence is noticed up to two ticks late, which leaves one to spare.
+pub const TICKS_PER_DEAD_PEER_TIME: u32 = 8;
+const FATAL_SILENT_TICKS: u32 = 5;
+/// How long a message with no receive stays in the socket. The socket's end and the peer's pings are behind it.
+const HOLD_TIME: Duration = Duration::from_millis(20);
+/// An unarmed link stays in the thread's interest for this many turns, since many are armed again at once.
+const TURNS_BEFORE_UNWATCHING: u32 = 16;
+/// The payload after which a turn writes no more, so that a fast peer cannot keep it from reading.
+const TURN_PAYLOAD: usize = 4 << 20;
+
+pub struct TcpLink {
+    stream: Stream,
+    inbound: Inbound,
+    outbound: Outbound,
+    ticket: Ticket,
+    batching: Batching,
+    turn: Turn,
+    armed: bool,
+    /// The turns that have ended since one ended armed.
+    unarmed_turns: u32,
+    /// The queue pair has more to write than was taken.
+    refused: bool,
+    /// When the message that has no receive must be given up, and when the thread will next come to see.
+    hold_until: Option<Instant>,
+    hold_alarm: Option<Instant>,
+    silent_ticks: u32,
+    dead_peer_time: Duration,
+    /// The peer has closed or failed, so it needs no farewell.
+    is_down: bool,
+}
+
+impl TcpLink {
+    pub fn new(stream: Stream, inbound: Inbound, outbound: Outbound, ticket: Ticket, dead_peer_time: Duration) -> Self {
+        Self {
+            stream,
+            inbound,
+            outbound,
+            ticket,
+            batching: Batching::default(),
+            turn: Turn::default(),
+            armed: false,
+            unarmed_turns: 0,
+            refused: false,
+            hold_until: None,
+            hold_alarm: None,
+            silent_ticks: 0,
+            dead_peer_time,
+            is_down: false,
+        }
+    }
+
+    #[inline]
+    fn look<T>(&mut self, read: impl FnOnce(&mut Inbound, &mut Stream) -> Result<T, Down>) -> Result<T, Down> {
+        self.turn.looked = true;
+        read(&mut self.inbound, &mut self.stream).inspect_err(|_| self.is_down = true)
+    }
+
+    /// Writes more of a payload, of which `done` bytes have been taken just now. Returns the new `done`.
+    #[inline]
+    fn write_rest(&mut self, payload: Spans<'_>, mut done: usize) -> usize {
+        while done < payload.len() && self.turn.payload + done < TURN_PAYLOAD {
+            // SAFETY: spans are valid during the call that they are passed to, and these are the rest of the payload.
+            match unsafe { self.outbound.resume(&mut self.stream, payload.after(done).pieces()) } {
+                0 => break,
+                taken => done += taken,
+            }
+        }
+        self.turn.payload += done;
+        self.refused = done < payload.len();
+        done
+    }
+
+    /// With no room for it, other bytes are on their way, and they show life as well.
+    fn heartbeat(&mut self, record: &Record) {
+        if self.outbound.has_room() {
+            self.outbound.append(record);
+        }
+    }
+
+    /// Makes sure of another turn: by the socket's events if the link is armed, and otherwise by audits.
+    #[inline]
+    fn arrange_next_turn(&mut self, turn: Turn) {
+        let cut_short = std::mem::take(&mut self.inbound.cut_short);
+        let (registry, token) = (self.ticket.registry(), self.ticket.token());
+        if !self.armed {
+            match self.unarmed_turns {
+                0 => self.ticket.audit(),
+                TURNS_BEFORE_UNWATCHING => self.stream.watch(registry, token, None),
+                _ => {}
+            }
+            self.unarmed_turns = self.unarmed_turns.saturating_add(1);
+            return;
+        }
+        self.unarmed_turns = 0;
+        let wants_room = self.refused || self.stream.is_congested();
+        let interest = if wants_room { Interest::READABLE | Interest::WRITABLE } else { Interest::READABLE };
+        self.stream.watch(registry, token, Some(interest));
+        if cut_short || self.stream.has_failed() || (self.refused && turn.payload >= TURN_PAYLOAD) {
+            self.ticket.recall();
+        }
+        // Most connections are idle most of the time, and those are armed.
+        self.inbound.shrink();
+        self.outbound.shrink();
+    }
+}
+
+impl Link for TcpLink {
+    #[inline]
+    fn begin(&mut self, frame: &Frame, payload: Spans<'_>, _lasting: bool) -> Option<usize> {
+        if frame.kind == Kind::Ack {
+            self.batching.keep_ack(frame.ack);
+            return Some(0);
+        }
+        self.refused = true;
+        if self.turn.payload >= TURN_PAYLOAD {
+            return None;
+        }
+        // SAFETY: spans are valid during the call that they are passed to, and these are the frame's payload.
+        let done = unsafe { self.outbound.begin(&mut self.stream, frame, payload.pieces()) }?;
+        self.batching.forget_ack();
+        self.turn.wrote = true;
+        Some(self.write_rest(payload, done))
+    }
+
+    fn resume(&mut self, payload: Spans<'_>) -> usize {
+        self.write_rest(payload, 0)
+    }
+
+    /// Nothing can hurry the peer: it is polling, or its thread is watching the socket, or an audit is near.
+    #[inline]
+    fn flush(&mut self, _urgent: bool) {
+        let turn = std::mem::take(&mut self.turn);
+        if let Some(ack) = self.batching.due_ack(turn, self.armed)
+            && (self.outbound.has_room() || self.outbound.push(&mut self.stream))
+        {
+            self.outbound.append(&Record::Frame(Frame { ack, ..Frame::new(Kind::Ack, 0) }));
+            self.batching.forget_ack();
+        }
+        if std::mem::take(&mut self.inbound.pinged) {
+            self.heartbeat(&Record::Pong);
+        }
+        if !self.batching.may_wait(turn) {
+            self.outbound.push(&mut self.stream);
+        }
+        self.arrange_next_turn(turn);
+        self.stream.begin_turn();
+    }
+
+    #[inline]
+    fn next(&mut self) -> Result<Option<Frame>, Down> {
+        self.hold_until = None;
+        self.look(Inbound::next)
+    }
+
+    #[inline]
+    fn read(&mut self, into: Spans<'_>) -> Result<usize, Down> {
+        // SAFETY: these spans were given to be filled, are not empty, and are no longer than the rest of the payload.
+        self.look(|inbound, stream| unsafe { inbound.read(stream, into.pieces(), into.len()) })
+    }
+
+    fn skip(&mut self, len: usize) -> Result<usize, Down> {
+        self.look(|inbound, stream| inbound.skip(stream, len))
+    }
+
+    /// A receiver that is only a little behind pushes back through TCP, and nothing is sent twice.
+    fn can_hold(&mut self) -> bool {
+        let now = Instant::now();
+        let until = *self.hold_until.get_or_insert(now + HOLD_TIME.min(self.dead_peer_time / TICKS_PER_DEAD_PEER_TIME));
+        let holds = now < until && !self.stream.has_failed();
+        if holds && self.hold_alarm.is_none_or(|alarm| alarm <= now) {
+            self.hold_alarm = Some(until);
+            self.ticket.recall_at(until);
+        }
+        holds
+    }
+
+    fn set_armed(&mut self, armed: bool) {
+        (self.armed, self.stream.stops_early) = (armed, !armed);
+        self.stream.begin_turn();
+    }
+
+    fn recall(&mut self) {
+        self.ticket.recall();
+    }
+
+    fn woken(&mut self) {
+        self.set_armed(false);
+        (self.turn.serviced, self.refused) = (true, false);
+    }
+
+    /// Ticks are counted, not timed, so a process that was itself suspended does not blame its peers.
+    fn tick(&mut self, _now: Instant) -> bool {
+        if std::mem::take(&mut self.stream.heard) {
+            (self.silent_ticks, self.stream.verdict) = (0, None);
+            return false;
+        }
+        self.silent_ticks = self.silent_ticks.saturating_add(1);
+        if self.silent_ticks >= FATAL_SILENT_TICKS {
+            let cause = format!("the peer has stopped answering; the dead-peer time is {:?}", self.dead_peer_time);
+            self.stream.verdict = Some(Down::Silent(cause.into()));
+            return true;
+        }
+        self.heartbeat(&Record::Ping);
+        self.flush(false);
+        false
+    }
+
+    fn close(&mut self, farewell: Farewell) -> bool {
+        if self.is_down {
+            self.stream.abandon().iter_mut().for_each(|socket| self.ticket.close(&mut socket.0));
+        } else {
+            self.outbound.append(&Record::Farewell(farewell));
+            let rest = LastWords::new(self.stream.detach(), std::mem::take(&mut self.outbound));
+            self.ticket.linger(Box::new(rest), Instant::now() + self.dead_peer_time);
+        }
+        true
+    }
+}

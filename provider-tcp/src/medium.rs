@@ -1,0 +1,197 @@
+//! Making sockets, and turning them into links.
+
+use std::io::{self, ErrorKind};
+use std::net::{Shutdown, SocketAddr};
+use std::time::Duration;
+
+use dat_core::provider::End;
+use dat_core::{Abilities, Address, Attributes, Error, Result};
+use mio::event::Source;
+use mio::net::{TcpListener, TcpStream};
+use mio::{Interest, Registry, Token};
+use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
+use soft::sockets::{Answer, Greeting, Medium, Ticket};
+
+use crate::handshake::{Handshake, ending};
+use crate::inbound::Inbound;
+use crate::interface::{Interface, port};
+use crate::link::{TICKS_PER_DEAD_PEER_TIME, TcpLink};
+use crate::outbound::Outbound;
+use crate::stream::Stream;
+
+const INSPECTION_PAUSE: Duration = Duration::from_millis(500);
+/// Past this, a time would overflow the clock sooner than it would pass.
+const LONGEST_DEAD_PEER_TIME: Duration = Duration::from_secs(365 * 86_400);
+
+pub struct Tcp {
+    pub interface: Interface,
+    pub dead_peer_time: Duration,
+}
+
+impl Tcp {
+    fn dead_peer_time(&self) -> Duration {
+        self.dead_peer_time.min(LONGEST_DEAD_PEER_TIME)
+    }
+
+    fn is_loopback(&self) -> bool {
+        self.interface.local.ip().is_loopback()
+    }
+
+    /// Makes the socket for a connection.
+    fn dialler(&self, destination: SocketAddr) -> io::Result<Socket> {
+        let socket = new_socket(destination)?;
+        if !destination.ip().is_loopback() {
+            // Heartbeats begin with the accept. Until then, only the kernel can find that the host has gone silent.
+            let pause = (self.dead_peer_time / 5).clamp(Duration::from_secs(1), Duration::from_secs(32_767));
+            socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(pause).with_interval(pause).with_retries(3))?;
+        }
+        if let Some(source) = self.interface.source(destination) {
+            put_off_choosing_a_port(&socket);
+            socket.bind(&source.into())?;
+        }
+        Ok(socket)
+    }
+}
+
+fn new_socket(address: SocketAddr) -> io::Result<Socket> {
+    let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+    socket.set_nonblocking(true)?;
+    // Many qualifiers are ephemeral ports, and a listener can share one with a connection only if both say so. On
+    // Windows the option would let a second listener take the port.
+    if cfg!(unix) {
+        socket.set_reuse_address(true)?;
+    }
+    Ok(socket)
+}
+
+/// A port chosen at the bind is kept from every other destination, and takes ever longer to find.
+#[cfg(target_os = "linux")]
+fn put_off_choosing_a_port(socket: &Socket) {
+    use std::os::fd::AsRawFd;
+    let (on, len): (libc::c_int, _) = (1, size_of::<libc::c_int>() as libc::socklen_t);
+    // SAFETY: the call reads `len` bytes of `on`. If it fails, the bind chooses a port, which works too.
+    unsafe {
+        libc::setsockopt(socket.as_raw_fd(), libc::SOL_IP, libc::IP_BIND_ADDRESS_NO_PORT, (&raw const on).cast(), len)
+    };
+}
+
+#[cfg(not(target_os = "linux"))]
+fn put_off_choosing_a_port(_: &Socket) {}
+
+fn is_under_way(error: &io::Error) -> bool {
+    #[cfg(unix)]
+    if error.raw_os_error() == Some(libc::EINPROGRESS) {
+        return true;
+    }
+    cfg!(windows) && error.kind() == ErrorKind::WouldBlock
+}
+
+/// A listening socket that frees its port when it is dropped, even if a forked child holds a copy.
+pub struct Listener(TcpListener);
+
+impl Drop for Listener {
+    fn drop(&mut self) {
+        let _ = SockRef::from(&self.0).shutdown(Shutdown::Both);
+    }
+}
+
+impl Source for Listener {
+    fn register(&mut self, registry: &Registry, token: Token, interest: Interest) -> io::Result<()> {
+        self.0.register(registry, token, interest)
+    }
+
+    fn reregister(&mut self, registry: &Registry, token: Token, interest: Interest) -> io::Result<()> {
+        self.0.reregister(registry, token, interest)
+    }
+
+    fn deregister(&mut self, registry: &Registry) -> io::Result<()> {
+        self.0.deregister(registry)
+    }
+}
+
+impl Medium for Tcp {
+    type Listener = Listener;
+    type Socket = Handshake;
+    type Link = TcpLink;
+
+    const INTEREST: Interest = Interest::READABLE;
+
+    fn attributes(&self) -> Attributes {
+        let mut attributes = Attributes::new("tcp", self.interface.local.into());
+        attributes.device.clone_from(&self.interface.name);
+        attributes.abilities = soft::ABILITIES | Abilities::CROSS_PROCESS;
+        attributes
+    }
+
+    fn tick_period(&self) -> Duration {
+        (self.dead_peer_time() / TICKS_PER_DEAD_PEER_TIME).max(Duration::from_millis(1))
+    }
+
+    fn inspect(&self) -> Result<Option<Duration>, String> {
+        if self.is_loopback() { Ok(None) } else { self.interface.fault().map_or(Ok(Some(INSPECTION_PAUSE)), Err) }
+    }
+
+    fn listen(&self, qualifier: u64) -> Result<Listener> {
+        let mut address = self.interface.local;
+        address.set_port(port(qualifier));
+        let listening = new_socket(address).and_then(|socket| {
+            socket.bind(&address.into())?;
+            socket.listen(i32::MAX)?;
+            Ok(Listener(TcpListener::from_std(socket.into())))
+        });
+        listening.map_err(|error| match error.kind() {
+            ErrorKind::AddrInUse => Error::QualifierInUse(qualifier),
+            _ => Error::os("listening", error),
+        })
+    }
+
+    fn accept(&self, listener: &Listener) -> io::Result<(Handshake, Address, u64)> {
+        let (socket, peer) = listener.0.accept()?;
+        Ok((Handshake::new(socket), peer.into(), peer.port().into()))
+    }
+
+    fn dial(&self, address: Address, qualifier: u64) -> Result<Result<Handshake, End>> {
+        let destination = self.interface.destination(address, qualifier)?;
+        if self.is_loopback() && !destination.ip().is_loopback() {
+            let cause = format!("this adapter is on loopback, and {address} is not; open `tcp:<interface or address>`");
+            return Ok(Err(End::Unreachable(cause)));
+        }
+        let socket = self.dialler(destination).map_err(|error| Error::os("making a socket", error))?;
+        match socket.connect(&destination.into()) {
+            Err(error) if error.kind() == ErrorKind::AddrNotAvailable => Err(Error::Exhausted {
+                resource: "local ports",
+                detail: format!("none is free for {destination}; widen net.ipv4.ip_local_port_range"),
+            }),
+            Err(error) if !is_under_way(&error) => Ok(Err(ending("connecting", error))),
+            _ => Ok(Ok(Handshake::new(TcpStream::from_std(socket.into())))),
+        }
+    }
+
+    fn send(&self, socket: &mut Handshake, greeting: &Greeting) -> Result<(), End> {
+        socket.send(greeting)
+    }
+
+    fn is_sending(&self, socket: &Handshake) -> bool {
+        !socket.unsent.is_empty()
+    }
+
+    fn receive(&self, socket: &mut Handshake) -> Result<Option<Greeting>, End> {
+        socket.receive()
+    }
+
+    fn link(&self, mut handshake: Handshake, ticket: Ticket, answer: Option<Answer<'_>>) -> Result<TcpLink, End> {
+        handshake.socket.0.set_nodelay(true).map_err(|error| ending("setting TCP_NODELAY", error))?;
+        if let Some(answer) = answer {
+            (answer.established)();
+            handshake.send(answer.greeting).map_err(|end| if end == End::Refused { End::Disconnected } else { end })?;
+        }
+        let Handshake { socket, unsent, unread } = handshake;
+        Ok(TcpLink::new(
+            Stream::new(socket),
+            Inbound::new(unread),
+            Outbound::new(unsent),
+            ticket,
+            self.dead_peer_time(),
+        ))
+    }
+}

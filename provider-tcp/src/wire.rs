@@ -1,0 +1,119 @@
+//! The records that follow the greetings. Their version is the greeting's.
+
+use soft::{Farewell, Frame, Kind};
+
+/// The length of every record's header but a [long](LONG_LEN) frame's.
+pub const SHORT_LEN: usize = 12;
+pub const LONG_LEN: usize = 40;
+/// A payload stops for another header after each piece of this size, so that a farewell never waits for its end.
+pub const PIECE_LEN: usize = 64 * 1024;
+
+const MORE_TYPE: u8 = 0x80;
+const FAREWELL_TYPE: u8 = 0x81;
+const PING_TYPE: u8 = 0x82;
+const PONG_TYPE: u8 = 0x83;
+
+/// What stands between the pieces of a payload.
+pub const MORE: [u8; SHORT_LEN] = [MORE_TYPE, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Record {
+    /// The first piece of its payload follows.
+    Frame(Frame),
+    /// The next piece follows.
+    More,
+    /// Nothing follows.
+    Farewell(Farewell),
+    /// Asks for any sign of life.
+    Ping,
+    Pong,
+}
+
+impl Record {
+    /// Writes its header at the start of `bytes`, and returns that part.
+    #[inline]
+    pub fn encode<'a>(&self, bytes: &'a mut [u8; LONG_LEN]) -> &'a [u8] {
+        let (kind, fault, ack, len) = match self {
+            Self::Frame(frame) => (frame.kind as u8, 0, frame.ack, frame.len),
+            Self::More => (MORE_TYPE, 0, 0, 0),
+            Self::Farewell(farewell) => (FAREWELL_TYPE, farewell.fault_number(), farewell.ack, 0),
+            Self::Ping => (PING_TYPE, 0, 0, 0),
+            Self::Pong => (PONG_TYPE, 0, 0, 0),
+        };
+        bytes[..4].copy_from_slice(&[kind, fault, 0, 0]);
+        bytes[4..8].copy_from_slice(&ack.to_le_bytes());
+        bytes[8..12].copy_from_slice(&len.to_le_bytes());
+        match self {
+            Self::Frame(frame) if !frame.kind.is_short() => {
+                bytes[12..16].copy_from_slice(&frame.key.to_le_bytes());
+                bytes[16..24].copy_from_slice(&frame.address.to_le_bytes());
+                bytes[24..32].copy_from_slice(&frame.operand.to_le_bytes());
+                bytes[32..].copy_from_slice(&frame.swap.to_le_bytes());
+                bytes
+            }
+            _ => &bytes[..SHORT_LEN],
+        }
+    }
+
+    /// Reads a header from the start of `bytes`, with its length, or `None` if more must come first.
+    #[inline]
+    pub fn decode(bytes: &[u8]) -> Result<Option<(Self, usize)>, &'static str> {
+        let Some(short) = bytes.first_chunk::<SHORT_LEN>() else { return Ok(None) };
+        let (ack, len) = (u32::from_le_bytes(field(short, 4)), u32::from_le_bytes(field(short, 8)));
+        let record = match (field(short, 0), ack, len) {
+            ([MORE_TYPE, 0, 0, 0], 0, 0) => Self::More,
+            ([FAREWELL_TYPE, fault @ 0..=2, 0, 0], _, 0) => Self::Farewell(Farewell::from_numbers(ack, fault)),
+            ([PING_TYPE, 0, 0, 0], 0, 0) => Self::Ping,
+            ([PONG_TYPE, 0, 0, 0], 0, 0) => Self::Pong,
+            ([number, 0, 0, 0], ..) => {
+                let kind = Kind::from_number(number).ok_or("a record is of no known type")?;
+                let frame = Frame { ack, ..Frame::new(kind, len) };
+                if !kind.is_short() {
+                    return Ok(bytes.first_chunk().map(|long| (Self::Frame(with_long_fields(frame, long)), LONG_LEN)));
+                }
+                Self::Frame(frame)
+            }
+            _ => return Err("a record's reserved bytes are not zero"),
+        };
+        Ok(Some((record, SHORT_LEN)))
+    }
+}
+
+#[inline]
+fn with_long_fields(frame: Frame, header: &[u8; LONG_LEN]) -> Frame {
+    let [address, operand, swap] = [16, 24, 32].map(|at| u64::from_le_bytes(field(header, at)));
+    Frame { key: u32::from_le_bytes(field(header, 12)), address, operand, swap, ..frame }
+}
+
+#[inline]
+fn field<const LEN: usize>(header: &[u8], at: usize) -> [u8; LEN] {
+    let mut field = [0; LEN];
+    field.copy_from_slice(&header[at..][..LEN]);
+    field
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_format_is_fixed() {
+        let swap = Frame { kind: Kind::CompareSwap, ack: 1, len: 8, key: 2, address: 3, operand: 4, swap: 5 };
+        let cases: [(Record, &[u8]); 6] = [
+            (Record::Frame(Frame { ack: 0x0102, ..Frame::new(Kind::Send, 7) }), b"\x06\0\0\0\x02\x01\0\0\x07\0\0\0"),
+            (
+                Record::Frame(swap),
+                b"\x0d\0\0\0\x01\0\0\0\x08\0\0\0\x02\0\0\0\x03\0\0\0\0\0\0\0\x04\0\0\0\0\0\0\0\x05\0\0\0\0\0\0\0",
+            ),
+            (Record::More, &MORE),
+            (Record::Farewell(Farewell::from_numbers(9, 1)), b"\x81\x01\0\0\x09\0\0\0\0\0\0\0"),
+            (Record::Ping, b"\x82\0\0\0\0\0\0\0\0\0\0\0"),
+            (Record::Pong, b"\x83\0\0\0\0\0\0\0\0\0\0\0"),
+        ];
+        for (record, bytes) in cases {
+            assert_eq!(record.encode(&mut [0xff; LONG_LEN]), bytes);
+            assert_eq!(Record::decode(&[bytes, b"rest"].concat()), Ok(Some((record, bytes.len()))));
+            (0..bytes.len()).for_each(|len| assert_eq!(Record::decode(&bytes[..len]), Ok(None)));
+        }
+    }
+}

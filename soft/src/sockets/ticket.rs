@@ -1,0 +1,90 @@
+//! What a link can ask of its adapter's progress thread.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use dat_core::provider::ProgressThread;
+use mio::event::Source;
+use mio::{Registry, Token};
+use parking_lot::Mutex;
+
+/// A link's place in its adapter's progress thread.
+#[derive(Clone)]
+pub struct Ticket {
+    pub(super) token: Token,
+    pub(super) thread: ProgressThread,
+    pub(super) requests: Arc<Mutex<Requests>>,
+}
+
+/// Links ask under their queue pair's lock, so the lock on this is never held around another.
+#[derive(Default)]
+pub(super) struct Requests {
+    /// The thread will look here again within an audit period, unwoken.
+    pub attended: bool,
+    pub errands: Errands,
+    pub unarmed: Vec<Token>,
+}
+
+#[derive(Default)]
+pub(super) struct Errands {
+    pub recalled: Vec<Token>,
+    pub alarms: Vec<(Instant, Token)>,
+    pub closed: Vec<Token>,
+    pub lingering: Vec<(Token, Instant, Box<dyn Linger>)>,
+}
+
+/// A closed link's socket that still has last words to deliver. Dropping it closes the socket.
+pub trait Linger: Send {
+    /// Does what it can without blocking, and returns whether it has finished. It is called once unasked, and then as
+    /// a link would be serviced.
+    fn advance(&mut self, ticket: &Ticket) -> bool;
+}
+
+impl Ticket {
+    /// The token that its socket is registered under.
+    pub fn token(&self) -> Token {
+        self.token
+    }
+
+    /// Where its socket is registered.
+    pub fn registry(&self) -> &Registry {
+        self.thread.registry()
+    }
+
+    /// Serves [`Link::recall`](crate::Link::recall).
+    pub fn recall(&self) {
+        let recalled = &mut self.requests.lock().errands.recalled;
+        if !recalled.contains(&self.token) {
+            recalled.push(self.token);
+            self.thread.wake();
+        }
+    }
+
+    /// Has the link serviced at `time`, or a little later.
+    pub fn recall_at(&self, time: Instant) {
+        self.requests.lock().errands.alarms.push((time, self.token));
+        self.thread.wake();
+    }
+
+    /// Has the queue pair [audited](crate::QueuePair::audit) about every millisecond, until its link is armed.
+    pub fn audit(&self) {
+        let mut requests = self.requests.lock();
+        requests.unarmed.push(self.token);
+        if !std::mem::replace(&mut requests.attended, true) {
+            self.thread.wake();
+        }
+    }
+
+    /// Gives up the place, for [`Link::close`](crate::Link::close).
+    pub fn close(&self, socket: &mut impl Source) {
+        // A forked child may hold the socket open, so closing it is not enough to end its events.
+        let _ = self.registry().deregister(socket);
+        self.requests.lock().errands.closed.push(self.token);
+    }
+
+    /// In place of [`close`](Self::close), leaves the place to `rest` until that finishes or `deadline` comes.
+    pub fn linger(&self, rest: Box<dyn Linger>, deadline: Instant) {
+        self.requests.lock().errands.lingering.push((self.token, deadline, rest));
+        self.thread.wake();
+    }
+}
