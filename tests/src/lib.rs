@@ -33,12 +33,16 @@ mod case;
 
 mod cases;
 mod harness;
+#[cfg(doctest)]
+mod misuse;
 mod rig;
 mod rules;
+mod soak;
 mod subject;
 
 use std::ffi::OsString;
 use std::process::ExitCode;
+use std::time::Duration;
 
 pub use subject::Subject;
 
@@ -56,5 +60,23 @@ pub fn run_with(
     subjects: impl IntoIterator<Item = impl Into<Subject>>,
     options: impl IntoIterator<Item = impl Into<OsString>>,
 ) -> ExitCode {
-    harness::main(subjects.into_iter().map(Into::into).collect(), options.into_iter().map(Into::into).collect())
+    let subjects: Vec<_> = subjects.into_iter().map(Into::into).collect();
+    harness::work_or(&subjects, || harness::supervise(&subjects, options.into_iter().map(Into::into).collect()))
+}
+
+/// Connects, transfers and kills peer processes from many threads for `duration`.
+///
+/// It fails on a wrong byte, a lost or repeated completion, a connection to a live peer that ends, or descriptors,
+/// threads or memory that are not back where they began. The subject's variables are set in the peers only.
+#[must_use]
+pub fn soak(subject: impl Into<Subject>, duration: Duration) -> ExitCode {
+    let subject = subject.into();
+    harness::work_or(std::slice::from_ref(&subject), || {
+        let outcome = soak::survive(&subject, duration);
+        match &outcome {
+            Ok(summary) => println!("soak of {} passed: {summary}", subject.label),
+            Err(stop) => println!("soak of {} FAILED: {stop}", subject.label),
+        }
+        Ok(outcome.map_or(ExitCode::FAILURE, |_| ExitCode::SUCCESS))
+    })
 }

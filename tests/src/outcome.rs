@@ -35,6 +35,15 @@ impl Stop {
     }
 }
 
+impl Display for Stop {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Failed { what, at, .. } => write!(f, "{what} ({at})"),
+            Self::Skipped(why) => f.write_str(why),
+        }
+    }
+}
+
 impl<E: std::error::Error> From<E> for Stop {
     #[track_caller]
     fn from(error: E) -> Self {

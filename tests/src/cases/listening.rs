@@ -94,7 +94,7 @@ fn a_full_request_queue_refuses_the_requester(rig: &Rig) -> Outcome {
 
 fn a_reserved_endpoint_is_held_until_its_listener_is_freed(rig: &Rig) -> Outcome {
     let (link, queue) = (rig.link()?, rig.queue(4)?);
-    let listener = rig.listen_by(|qualifier| rig.adapter.listen_once(qualifier, &link, &queue))?;
+    let listener = listen_by(|qualifier| rig.adapter.listen_once(qualifier, &link, &queue))?;
     check_eq!(link.state(), EpState::Reserved);
     check_matches!(link.free(), Err(Error::WrongState { .. }));
     check_matches!(link.connect(rig.adapter.address(), listener.qualifier(), &[], None), Err(Error::WrongState { .. }));
@@ -114,7 +114,7 @@ fn a_reserved_endpoint_takes_the_one_request(rig: &Rig) -> Outcome {
     }
     let (link, queue) = (rig.link()?, rig.queue(4)?);
     let next_request = || -> Outcome<ConnRequest> {
-        let listener = rig.keep(rig.listen_by(|qualifier| rig.adapter.listen_once(qualifier, &link, &queue))?);
+        let listener = rig.keep(listen_by(|qualifier| rig.adapter.listen_once(qualifier, &link, &queue))?);
         rig.tell_place(listener.qualifier());
         let request = request(&queue)?;
         check_eq!((request.endpoint(), link.state()), (Some(link.endpoint.clone()), EpState::PassivePending));
@@ -137,7 +137,7 @@ fn a_listener_makes_endpoints(rig: &Rig) -> Outcome {
         return rig.exchange(&dial(rig, place, Established)?);
     }
     let queue = rig.queue(4)?;
-    let listener = rig.listen_by(|qualifier| rig.adapter.listen_with_endpoints(qualifier, &queue))?;
+    let listener = listen_by(|qualifier| rig.adapter.listen_with_endpoints(qualifier, &queue))?;
     rig.tell_place(listener.qualifier());
     let next_request = || -> Outcome<_> {
         let request = request(&queue)?;

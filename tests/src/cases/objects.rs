@@ -39,7 +39,7 @@ fn a_queue_in_use_is_not_freed(rig: &Rig) -> Outcome {
     let endpoint = rig.adapter.create_endpoint(&EndpointConfig::new(&rig.zone, &queue))?;
     check_matches!(queue.free(), Err(Error::InUse(ObjectKind::EventQueue)));
     endpoint.free()?;
-    let listener = rig.listen_by(|qualifier| rig.adapter.listen(qualifier, &queue))?;
+    let listener = listen_by(|qualifier| rig.adapter.listen(qualifier, &queue))?;
     check_matches!(queue.free(), Err(Error::InUse(ObjectKind::EventQueue)));
     listener.free()?;
     queue.free()?;

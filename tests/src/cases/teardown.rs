@@ -28,7 +28,7 @@ fn one_of_everything(rig: &Rig, adapter: Adapter) -> Outcome<Vec<Step>> {
     config.shared_recv.clone_from(&shared);
     let far = adapter.create_endpoint(&config)?;
 
-    let listener = rig.listen_by(|qualifier| adapter.listen(qualifier, &requests))?;
+    let listener = listen_by(|qualifier| adapter.listen(qualifier, &requests))?;
     near.connect(adapter.address(), listener.qualifier(), &[], None)?;
     request(&requests)?.accept(&far, &[])?;
     (0..2).try_for_each(|_| changes(&queue, Established).map(drop))?;

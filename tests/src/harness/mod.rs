@@ -9,7 +9,6 @@ mod remote;
 mod supervisor;
 mod worker;
 
-use std::ffi::OsString;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::process::{Child, Command, ExitCode};
@@ -18,10 +17,11 @@ use std::time::Duration;
 
 pub(crate) use line::{Line, Message, Verdict};
 pub(crate) use remote::is_between_hosts;
+pub(crate) use supervisor::supervise;
 
 use crate::Subject;
 
-/// `active:SUBJECT` or `passive:SUBJECT` in a worker, whose standard input is then its line to whoever started it.
+/// `ROLE:SUBJECT_NUMBER` in a worker, whose standard input is then its line to whoever started it.
 const ROLE: &str = "UDAPL_KIT_ROLE";
 
 /// How long to wait for something that must happen.
@@ -31,10 +31,11 @@ pub(crate) fn patience() -> Duration {
     Duration::from_secs(*SECONDS)
 }
 
-pub(crate) fn main(subjects: Vec<Subject>, options: Vec<OsString>) -> ExitCode {
+/// Does a worker's job if this process is one, and otherwise `job`.
+pub(crate) fn work_or(subjects: &[Subject], job: impl FnOnce() -> io::Result<ExitCode>) -> ExitCode {
     let result = match std::env::var(ROLE) {
-        Ok(role) => work(&role, &subjects).map(|()| ExitCode::SUCCESS),
-        Err(_) => supervisor::supervise(subjects, options),
+        Ok(role) => work(&role, subjects).map(|()| ExitCode::SUCCESS),
+        Err(_) => job(),
     };
     result.unwrap_or_else(|error| {
         eprintln!("the conformance kit cannot run: {error}");
@@ -53,6 +54,7 @@ fn work(role: &str, subjects: &[Subject]) -> io::Result<()> {
     match side {
         "active" => worker::lead(subject, number, &line)?,
         "passive" => worker::follow(subject, &line),
+        "victim" => crate::soak::be_victim(subject, &line),
         _ => return Err(unknown()),
     }
     // The program must not go on to whatever follows its call to the kit.
@@ -60,18 +62,22 @@ fn work(role: &str, subjects: &[Subject]) -> io::Result<()> {
 }
 
 /// A worker process, which is killed when dropped.
-struct Worker(Child);
+pub(crate) struct Worker(Child);
 
 impl Worker {
-    fn start(role: &str, environment: &[(String, String)], line: OwnedFd) -> io::Result<Self> {
+    pub fn start(role: &str, environment: &[(String, String)], line: OwnedFd) -> io::Result<Self> {
         // Unlike the program's path, this still names the same file after a rebuild.
         let mut command = Command::new("/proc/self/exe");
         command.args(std::env::args_os().skip(1)).envs(environment.iter().cloned()).env(ROLE, role);
         command.stdin(line).stdout(io::stderr()).spawn().map(Self)
     }
 
+    pub fn is_running(&mut self) -> bool {
+        matches!(self.0.try_wait(), Ok(None))
+    }
+
     /// Says how a worker whose line has closed ended.
-    fn fate(&mut self) -> String {
+    pub fn fate(&mut self) -> String {
         self.0.wait().map_or_else(|error| error.to_string(), |status| status.to_string())
     }
 }

@@ -19,7 +19,7 @@ struct Supervisor {
     current: Option<(usize, Worker, Line)>,
 }
 
-pub(super) fn supervise(subjects: Vec<Subject>, options: Vec<OsString>) -> io::Result<ExitCode> {
+pub(crate) fn supervise(subjects: &[Subject], options: Vec<OsString>) -> io::Result<ExitCode> {
     if let (Some(address), Some(subject)) = (remote::serving_address()?, subjects.first()) {
         return remote::serve(address, subject).map(|()| ExitCode::SUCCESS);
     }
@@ -28,7 +28,7 @@ pub(super) fn supervise(subjects: Vec<Subject>, options: Vec<OsString>) -> io::R
     arguments.test_threads = Some(1);
     let _run = remote::other_host()?.map(remote::connect).transpose()?;
 
-    let supervisor = Arc::new(Mutex::new(Supervisor { subjects: subjects.clone(), current: None }));
+    let supervisor = Arc::new(Mutex::new(Supervisor { subjects: subjects.to_vec(), current: None }));
     let mut trials = Vec::new();
     for (number, subject) in subjects.iter().enumerate() {
         trials.extend(cases::all().enumerate().map(|(index, case)| {

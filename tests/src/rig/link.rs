@@ -35,6 +35,18 @@ pub(crate) fn shape(depth: u32) -> EndpointShape {
     shape
 }
 
+/// Listens on a random qualifier, so that other runs on this host do not take it when it is given up.
+#[track_caller]
+pub(crate) fn listen_by(listen: impl Fn(u64) -> udapl::Result<Listener>) -> Outcome<Listener> {
+    for _ in 0..100 {
+        match listen(fastrand::u64(QUALIFIERS)) {
+            Err(Error::QualifierInUse(_)) => {}
+            other => return Ok(other?),
+        }
+    }
+    fail!("a hundred random qualifiers were all in use")
+}
+
 impl Rig {
     /// An unconnected endpoint of the default shape.
     #[track_caller]
@@ -93,22 +105,10 @@ impl Rig {
         Ok([near, far])
     }
 
-    /// Listens on a random qualifier, so that other runs on this host do not take it when it is given up.
-    #[track_caller]
-    pub fn listen_by(&self, listen: impl Fn(u64) -> udapl::Result<Listener>) -> Outcome<Listener> {
-        for _ in 0..100 {
-            match listen(fastrand::u64(QUALIFIERS)) {
-                Err(Error::QualifierInUse(_)) => {}
-                other => return Ok(other?),
-            }
-        }
-        fail!("a hundred random qualifiers were all in use")
-    }
-
     #[track_caller]
     pub fn door(&self, capacity: u32) -> Outcome<Door> {
         let queue = self.queue(capacity)?;
-        Ok(Door { listener: self.keep(self.listen_by(|qualifier| self.adapter.listen(qualifier, &queue))?), queue })
+        Ok(Door { listener: self.keep(listen_by(|qualifier| self.adapter.listen(qualifier, &queue))?), queue })
     }
 
     /// Listens, and tells the other side where.
