@@ -2,16 +2,21 @@
 
 LIB_DIR := $(TARGET_DIR)/lib
 C_TESTS := $(TARGET_DIR)/c-tests
+MPI_HOME ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/intel-mpi
 C_TEST_FLAGS := -O1 -g -Wall -Wextra -Werror -pthread
 
-PACKAGES += libdapl2 libdapl-dev dapl2-utils valgrind
+SHIPPED_CRATES += udapl-plugin-shm
+PACKAGES += libdapl2 libdapl-dev dapl2-utils valgrind netpipe-mpich2 python3-pip
+TEST_TARGETS += test-capi test-plugin test-capi-lab
+CI_TARGETS += test-mpi
+WITH_LIB := LIB_DIR=$(LIB_DIR) C_TESTS=$(C_TESTS)
 
-.PHONY: lib c-tests
+.PHONY: lib c-tests test-capi test-plugin test-capi-lab test-mpi
 
 # The link rule must see the archive's new time, so it runs in a make of its own once cargo has finished.
-lib: build ## Build libdat2.so.2 in target/lib
+lib: build ## Build libdat2.so.2 and the shm plug-in in target/lib
 	@$(MAKE) --silent $(OUT)/libdat2.so.2
-	@install -D --compare --mode=755 --target-directory=$(LIB_DIR) $(OUT)/libdat2.so.2
+	@install -D --compare --mode=755 --target-directory=$(LIB_DIR) $(OUT)/libdat2.so.2 $(OUT)/libudapl_shm.so
 	@ln -sf libdat2.so.2 $(LIB_DIR)/libdat2.so
 
 # Linked providers register themselves and nothing names them, hence the whole archive. Stale handles lead into the
@@ -20,6 +25,20 @@ $(OUT)/libdat2.so.2: $(OUT)/libdat2.a capi/src/variadic.c capi/libdat2.map
 	$(CC) -shared -fPIC -O2 $(CFLAGS) -o $@ capi/src/variadic.c -Wl,--whole-archive $< -Wl,--no-whole-archive \
 	  -Wl,-soname,libdat2.so.2,--version-script=capi/libdat2.map,--gc-sections,-Bsymbolic-functions,--as-needed \
 	  -Wl,-z,nodelete,-z,defs,-z,relro,-z,now,-z,noexecstack $(LDFLAGS) -lpthread -ldl -lm
+
+test-capi: c-tests ## Test libdat2 on shm and tcp
+	$(WITH_LIB) capi/tests/on-host
+
+test-plugin: c-tests ## Test the shm plug-in under the original libdat2, and under ours
+	$(WITH_LIB) plugin-shm/tests/run
+
+test-capi-lab: c-tests ## Test libdat2 on cma, alone and against the original
+	lab/rdma-lab '$(WITH_LIB) capi/tests/in-lab'
+
+test-mpi: lib ## Run Intel MPI, which this fetches, over libdat2
+	@scripts/install-packages netpipe-mpich2 python3-pip
+	[[ -f '$(MPI_HOME)/lib/libstrtok.so' ]] || MPI_HOME='$(MPI_HOME)' lab/intel-mpi --install
+	lab/rdma-lab '$(WITH_LIB) MPI_HOME="$(MPI_HOME)" capi/tests/mpi'
 
 c-tests: lib
 	@$(MAKE) --silent $(C_TESTS)/cases $(C_TESTS)/dlopen

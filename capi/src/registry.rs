@@ -109,12 +109,17 @@ unsafe extern "C" fn dats_get_ia_handle(handle: DAT_HANDLE, other: *mut DAT_HAND
     DAT_SUCCESS
 }
 
+/// A library that dat.conf names calls this too, while it is being loaded. Its table then goes to its loader.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn dat_registry_add_provider(
     table: *const DAT_PROVIDER,
     info: *const DAT_PROVIDER_INFO,
 ) -> DAT_RETURN {
     const CALL: &str = "dat_registry_add_provider";
+    // SAFETY: the caller passes a table and a description.
+    if let Some(code) = unsafe { provider_loaded::claim_add(table, info) } {
+        return code;
+    }
     // SAFETY: the caller passes null or a description.
     let Some(info) = unsafe { info.as_ref() }.filter(|info| info.name().is_some() && !table.is_null()) else {
         return refuse(CALL, DAT_INVALID_PARAMETER, DAT_NO_SUBTYPE, "it needs a table, and a description with a name");
@@ -133,6 +138,10 @@ unsafe extern "C" fn dat_registry_remove_provider(
     info: *const DAT_PROVIDER_INFO,
 ) -> DAT_RETURN {
     const CALL: &str = "dat_registry_remove_provider";
+    // SAFETY: the caller passes a table and a description.
+    if let Some(code) = unsafe { provider_loaded::claim_remove(table, info) } {
+        return code;
+    }
     // SAFETY: the caller passes null or a description.
     let name = unsafe { info.as_ref() }.and_then(DAT_PROVIDER_INFO::name);
     let mut added = ADDED.lock();

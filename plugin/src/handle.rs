@@ -235,6 +235,20 @@ impl Instance {
     /// # Safety
     /// `handle` is null, a small number or was once a handle, perhaps another provider's.
     pub unsafe fn object<T: Kind>(self: &Arc<Self>, handle: DAT_HANDLE, subtype: DAT_RETURN_SUBTYPE) -> Result<Ref<T>> {
+        // SAFETY: the caller's promise.
+        let object = unsafe { self.sibling::<T>(handle, subtype) }?;
+        if !Arc::ptr_eq(object.instance(), self) {
+            let cause = format_args!("the {} {handle:p} belongs to another IA", T::NAME);
+            return Err(Failure::new(DAT_INVALID_HANDLE, subtype, cause));
+        }
+        Ok(object)
+    }
+
+    /// As [`object`](Self::object), but it may belong to any adapter that was opened by the same name.
+    ///
+    /// # Safety
+    /// As for [`object`](Self::object).
+    pub unsafe fn sibling<T: Kind>(&self, handle: DAT_HANDLE, subtype: DAT_RETURN_SUBTYPE) -> Result<Ref<T>> {
         // Another provider's object is no slot, so only its first word may be read.
         let ours = handle.addr() >= FIRST_ADDRESS
             && handle.cast::<Slot>().is_aligned()
@@ -242,10 +256,8 @@ impl Instance {
             && ptr::eq(unsafe { AtomicPtr::from_ptr(handle.cast()) }.load(Relaxed), self.table.as_raw());
         // SAFETY: the first word shows that it is a slot.
         match ours.then(|| unsafe { Pinned::handle(handle) }).flatten() {
-            Some((pinned, tag)) if tag == Ref::<T>::TAG && Arc::ptr_eq(&pinned.content().instance, self) => {
-                Ok(Ref(pinned, PhantomData))
-            }
-            _ => Err(not_live(handle, &format!("{} of this adapter", T::NAME), subtype)),
+            Some((pinned, tag)) if tag == Ref::<T>::TAG => Ok(Ref(pinned, PhantomData)),
+            _ => Err(not_live(handle, T::NAME, subtype)),
         }
     }
 

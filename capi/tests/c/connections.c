@@ -37,6 +37,17 @@ CASE(private_data_travels_with_request_accept_and_reject) {
     check_data(NEXT(client.connections, DAT_CONNECTION_EVENT_ESTABLISHED), "Second");
 }
 
+CASE(adapters_can_share_a_connection_dispatcher) {
+    struct adapter first = open_adapter(), second = open_adapter();
+    struct side server = new_side(&first), client = new_side(&second);
+    client.connections = new_evd(&first, DAT_EVD_CONNECTION_FLAG);
+    OK(dat_ep_modify(client.ep, DAT_EP_FIELD_CONNECT_EVD_HANDLE, &(DAT_EP_PARAM){.connect_evd_handle = client.connections}));
+    connect_sides(&first, &client, &server);
+    exchange(&client, &server);
+    OK(dat_ia_close(first.ia, DAT_CLOSE_ABRUPT_FLAG));
+    OK(dat_ep_free(client.ep));
+}
+
 CASE(a_request_can_be_handed_to_another_qualifier) {
     struct adapter adapter = open_adapter();
     struct side client = new_side(&adapter), server = new_side(&adapter);

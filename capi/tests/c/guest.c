@@ -116,7 +116,7 @@ CASE(sending_to_a_killed_peer_raises_no_sigpipe) {
     struct {
         struct sockaddr_in6 address;
         DAT_CONN_QUAL qualifier;
-    } where;
+    } where = {0};
     int channel[2];
     DAT_EVENT event;
     DAT_COUNT more;

@@ -46,15 +46,16 @@ static void check_refused(const struct bound *bound, DAT_RMR_TRIPLET target) {
     for (int i = 0; i < MEMORY_SIZE; i++) CHECK(bound->server.memory[i] == 0);
 }
 
-CASE(a_window_holds_its_region_and_ends_at_its_edge) {
+CASE(a_window_holds_its_region_and_grants_only_its_rights) {
     struct bound bound = bind_window(dat_rmr_create);
     DAT_RMR_PARAM now;
     OK(dat_rmr_query(bound.rmr, DAT_RMR_FIELD_ALL, &now));
     CHECK(now.pz_handle == bound.adapter.pz && now.rmr_context == bound.window.rmr_context);
     CHECK(now.lmr_triplet.segment_length == 64 && now.mem_priv == DAT_MEM_PRIV_REMOTE_WRITE_FLAG);
     FAILS(DAT_INVALID_STATE, dat_lmr_free(bound.server.lmr));
-    bound.window.virtual_address += 60;
-    check_refused(&bound, bound.window);
+    DAT_LMR_TRIPLET room = local(&bound.client, 0, 8);
+    OK(dat_ep_post_rdma_read(bound.client.ep, 1, &room, COOKIE(2), &bound.window, 0));
+    COMPLETION(bound.client.sent, DAT_DTO_COMPLETION_EVENT, 2, DAT_DTO_ERR_REMOTE_ACCESS);
 }
 
 CASE(binding_no_bytes_revokes_a_window) {
@@ -76,7 +77,8 @@ CASE(a_send_can_invalidate_the_peers_window) {
     post_receive(&bound.server, 3);
     OK(dat_ep_post_send_with_invalidate(bound.client.ep, 0, NULL, COOKIE(4), 0, DAT_TRUE, bound.window.rmr_context));
     DAT_DTO_COMPLETION_EVENT_DATA received = DONE(bound.server.received, 3).event_data.dto_completion_event_data;
-    CHECK(received.operation == DAT_DTO_RECEIVE_WITH_INVALIDATE && received.rmr_context == bound.window.rmr_context);
+    CHECK(received.operation == DAT_DTO_RECEIVE_WITH_INVALIDATE);
+    CHECK(received.rmr_context == bound.window.rmr_context);
     DONE(bound.client.sent, 4);
     check_refused(&bound, bound.window);
 }

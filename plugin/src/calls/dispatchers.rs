@@ -36,7 +36,14 @@ pub(super) unsafe fn queue_for(
     subtype: DAT_RETURN_SUBTYPE,
 ) -> Result<Option<EventQueue>> {
     // SAFETY: the contract.
-    match unsafe { instance.optional::<Evd>(evd, subtype) }? {
+    let evd = unsafe {
+        match stream {
+            // Programs gather the connection events of several adapters on one EVD, which the original allows.
+            Streams::CONNECTIONS if !evd.is_null() => Some(instance.sibling::<Evd>(evd, subtype)?),
+            _ => instance.optional::<Evd>(evd, subtype)?,
+        }
+    };
+    match evd {
         Some(evd) if !evd.queue.streams().contains(stream) => {
             Err(Failure::new(DAT_INVALID_HANDLE, subtype, Error::NeedsQueue(stream)))
         }

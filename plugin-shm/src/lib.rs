@@ -1,0 +1,3 @@
+//! The shared-memory provider as a library that any `libdat2` can load.
+
+udapl_plugin::export_provider!(provider_shm::open);
