@@ -52,6 +52,7 @@ pub(crate) struct AdapterCore {
     context: AtomicU64,
     users: AtomicUsize,
     process: u32,
+    pub dead_peer_time: Duration,
     attributes: OnceLock<Attributes>,
     provider: RwLock<Option<Arc<dyn provider::Ia>>>,
     async_queue: Mutex<Option<Hold<QueueCore>>>,
@@ -82,6 +83,7 @@ impl Adapter {
             context: AtomicU64::new(0),
             users: AtomicUsize::new(0),
             process: std::process::id(),
+            dead_peer_time: options.dead_peer_time,
             attributes: OnceLock::new(),
             provider: RwLock::new(None),
             async_queue: Mutex::new(None),
@@ -99,7 +101,7 @@ impl Adapter {
         };
         *core.async_queue.lock() = Some(queue.0.hold()?);
 
-        let provider = open(Host::new(core, options.dead_peer_time))?;
+        let provider = open(Host::new(core))?;
         let mut attributes = provider.attributes();
         attributes.limits.max_depth = attributes.limits.max_depth.min(MAX_DEPTH);
         attributes.limits.max_shared_depth = attributes.limits.max_shared_depth.min(MAX_DEPTH);
@@ -276,7 +278,7 @@ impl AdapterCore {
         }
         self.dispatch();
         let async_queue = self.async_queue.lock().take();
-        drop(async_queue);
+        async_queue.into_iter().for_each(Hold::free_if_last);
         Ok(())
     }
 

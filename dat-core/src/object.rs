@@ -236,6 +236,16 @@ impl<T: Object> Hold<T> {
     pub fn handle(&self) -> Handle<T> {
         Handle::new(self.0.clone())
     }
+
+    /// Lets go, and ends the object if nothing else holds it, whatever handles remain.
+    pub fn free_if_last(self) {
+        let object = self.0.clone();
+        drop(self);
+        if object.header().holders.load(Ordering::Acquire) == 0 {
+            end(&*object);
+            object.header().adapter.dispatch();
+        }
+    }
 }
 
 impl<T: Object> Drop for Hold<T> {

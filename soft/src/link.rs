@@ -55,6 +55,10 @@ pub trait Link: Send + 'static {
     /// How long a polling requester waits for an acknowledgement before it makes an urgent [`flush`](Self::flush).
     const PATIENCE: Duration = Duration::ZERO;
 
+    /// Whether the provider [audits](crate::QueuePair::audit) it while it is unarmed, so that blocked work need not
+    /// arm it.
+    const AUDITED: bool = false;
+
     /// The shortest payload that it may leave for the peer to fetch.
     const LENDS_FROM: usize = usize::MAX;
 

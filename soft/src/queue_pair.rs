@@ -240,7 +240,7 @@ impl<L: Link> QueuePair<L> {
         self.announce(state, polled);
         let attended = !state.neglected
             && state.engine.delivery.is_none()
-            && !state.engine.is_blocked()
+            && (L::AUDITED || !state.engine.is_blocked())
             && (0..2).all(|side| self.is_polled(state, side));
         if attended == state.link_armed {
             self.set_armed(state, !attended, polled);

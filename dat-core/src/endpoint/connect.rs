@@ -15,6 +15,7 @@ const FIRST_RETRY: Duration = Duration::from_millis(2);
 const RETRY_PATIENCE: Duration = Duration::from_millis(600);
 /// How long a graceful disconnect waits for requests that make no headway.
 const DRAIN_PATIENCE: Duration = Duration::from_secs(1);
+const DRAIN_PATIENCE_PER_BYTE: Duration = Duration::from_micros(1);
 /// How long a provider that has begun to flush has to say why, before the connection counts as broken.
 const FLUSH_PATIENCE: Duration = Duration::from_millis(500);
 
@@ -111,7 +112,8 @@ impl Endpoint {
     /// gets one [`Disconnected`](ConnChange::Disconnected). It does nothing on a disconnected or datagram endpoint.
     ///
     /// An abrupt disconnect has done all that here when it returns. A graceful one first lets posted requests finish,
-    /// and gives up on them when none has for a second, so it never depends on the peer.
+    /// but never depends on the peer: it gives up when none has for a second, plus a second for each megabyte of the
+    /// oldest, up to the dead-peer time.
     pub fn disconnect(&self, how: Close) -> Result<()> {
         self.0.control(|control| {
             match (control.state, how) {
@@ -331,7 +333,7 @@ impl EndpointCore {
         let broken = |cause: String| Some(Ending::new(ConnChange::Broken, cause));
         let number = control.connection();
         match (finding, control.state) {
-            (Finding::Failed(op, status), _) => self.end(control, broken(format!("{op:?} failed: {status}"))),
+            (Finding::Failed, _) => self.end(control, self.failure()),
             (Finding::OutOfOrder, _) => {
                 self.end(control, broken("the provider lost, repeated or reordered a completion".into()));
             }
@@ -350,6 +352,11 @@ impl EndpointCore {
         }
     }
 
+    fn failure(&self) -> Option<Ending> {
+        let (op, status) = Side::BOTH.iter().find_map(|side| self.work_queue(*side).lock().failure)?;
+        Some(Ending::new(ConnChange::Broken, format!("{op:?} failed: {status}")))
+    }
+
     fn drain(self: &Arc<Self>, control: &mut Control) {
         let mut requests = self.requests.lock();
         (requests.open, requests.draining) = (None, true);
@@ -360,11 +367,14 @@ impl EndpointCore {
     }
 
     fn await_drain(self: &Arc<Self>, control: &mut Control, before: usize) {
-        let left = self.requests.lock().slots.len();
+        let requests = self.requests.lock();
+        let (left, oldest_len) = (requests.slots.len(), requests.slots.front().map_or(0, |slot| slot.len));
+        drop(requests);
         if left == 0 || left >= before {
             self.end(control, Ending::by_consumer());
         } else {
-            self.set_alarm_after(control, control.connection(), DRAIN_PATIENCE, Alarm::Drain(left));
+            let moving = (DRAIN_PATIENCE_PER_BYTE * oldest_len).min(self.header.adapter.dead_peer_time);
+            self.set_alarm_after(control, control.connection(), DRAIN_PATIENCE + moving, Alarm::Drain(left));
         }
     }
 
@@ -379,7 +389,9 @@ impl EndpointCore {
         while self.take_attempt(control, control.connection()).is_some() {}
         self.close_transport(control);
         if let Some(ending) = ending {
-            self.announce(control, ending, None);
+            // The peer leaves when it sees an operation fail, and that news can come before the failure is harvested.
+            let failure = (ending.change == ConnChange::Disconnected).then(|| self.failure()).flatten();
+            self.announce(control, failure.unwrap_or(ending), None);
             let shape = control.parts.shape;
             if was_connected && shape.report_release && !shape.datagram && control.parts.shared.is_some() {
                 let cause = "a disconnected endpoint has left its shared receive queue".into();

@@ -35,7 +35,7 @@ pub(super) struct Slot {
 /// What harvesting finds out about the connection.
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Finding {
-    Failed(Op, DtoStatus),
+    Failed,
     OutOfOrder,
     /// The provider has begun to flush by itself, and should soon say why.
     Flushing,
@@ -61,6 +61,8 @@ pub(crate) struct WorkQueue {
     shared: Option<Arc<SharedCore>>,
     pub(super) draining: bool,
     pub(super) saw_data: bool,
+    /// The first operation on this transport that failed by itself.
+    pub(super) failure: Option<(Op, DtoStatus)>,
     /// Set once completions have stopped being in order, after which only a flush ends slots.
     halted: bool,
     pub(super) counters: Counters,
@@ -77,7 +79,7 @@ impl WorkQueue {
         (self.datagram, self.may_read) = (shape.datagram, shape.max_reads_out > 0);
         self.zone = parts.zone.as_deref().cloned();
         (self.base, self.epoch) = (base, epoch);
-        (self.draining, self.saw_data, self.halted) = (false, false, false);
+        (self.draining, self.saw_data, self.halted, self.failure) = (false, false, false, None);
     }
 
     #[inline]
@@ -123,7 +125,8 @@ impl WorkQueue {
         let Some(mut slot) = self.take(endpoint, done) else { return };
         if let Err(status) = done.result {
             if status != DtoStatus::Flushed {
-                endpoint.report(self.epoch, Finding::Failed(slot.op, status));
+                self.failure.get_or_insert((slot.op, status));
+                endpoint.report(self.epoch, Finding::Failed);
             }
             return deliver(self.fail(endpoint.header.origin(), slot, status));
         }

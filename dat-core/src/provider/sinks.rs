@@ -42,8 +42,8 @@ pub struct Host {
 }
 
 impl Host {
-    pub(crate) fn new(core: &Arc<AdapterCore>, dead_peer_time: Duration) -> Self {
-        Self { courier: Courier::new(core, Arc::downgrade(core)), dead_peer_time }
+    pub(crate) fn new(core: &Arc<AdapterCore>) -> Self {
+        Self { courier: Courier::new(core, Arc::downgrade(core)), dead_peer_time: core.dead_peer_time }
     }
 
     /// Acts on the news that sinks have queued and on timeouts due at `now`, calling back into the provider as
