@@ -1,0 +1,172 @@
+//! What `udapl::task` promises, above all when futures are dropped.
+
+use std::future::poll_fn;
+use std::pin::{Pin, pin};
+use std::task::{Context, Waker};
+
+use futures_core::Stream;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use udapl::task::{ByteStream, Connection, Error, Events, Node, Options, block_on};
+use udapl::{Access, Close, ConnChange, DtoStatus, Event};
+
+fn node(options: Options) -> Node {
+    Node::with_options(udapl::open("shm").unwrap().create_zone().unwrap(), options)
+}
+
+fn pair_with(options: Options) -> (Connection, Connection) {
+    let (near, far) = (node(options.clone()), node(options));
+    let acceptor = far.listen(None).unwrap();
+    std::thread::scope(|scope| {
+        let server = scope.spawn(|| block_on(acceptor.accept()).unwrap());
+        (block_on(near.connect(far.address(), acceptor.qualifier())).unwrap(), server.join().unwrap())
+    })
+}
+
+fn pair() -> (Connection, Connection) {
+    pair_with(Options::default())
+}
+
+fn pair_without_receives() -> (Connection, Connection) {
+    let mut options = Options::default();
+    options.message_len = 0;
+    pair_with(options)
+}
+
+fn is_pending(future: impl Future) -> bool {
+    pin!(future).poll(&mut Context::from_waker(Waker::noop())).is_pending()
+}
+
+#[test]
+fn requests_past_the_depth_wait_their_turn_and_keep_their_order() {
+    let (client, server) = pair();
+    let sends: Vec<_> = (0..200u32).map(|number| client.send_bytes(&number.to_be_bytes())).collect();
+    let kept: Vec<_> = (0..200).map(|_| block_on(server.recv()).unwrap().unwrap()).collect();
+    assert!(kept.iter().zip(0u32..).all(|(message, number)| **message == number.to_be_bytes()));
+    sends.into_iter().rev().for_each(|send| block_on(send).unwrap());
+}
+
+#[test]
+fn a_dropped_receive_loses_no_message() {
+    let (client, server) = pair();
+    for number in 0..50 {
+        assert!(is_pending(server.recv()));
+        block_on(client.send_bytes(&[number])).unwrap();
+        assert_eq!(*block_on(server.recv()).unwrap().unwrap(), [number]);
+    }
+}
+
+#[test]
+fn a_dropped_operation_finishes_and_keeps_its_buffer() {
+    let (client, server) = pair_without_receives();
+    assert!(is_pending(client.send(client.zone().buffer_from(b"early").unwrap())));
+    let (late, last) = (client.send(client.zone().buffer_from(b"late").unwrap()), client.send_bytes(b""));
+    (0..3).for_each(|_| server.offer(server.buffer(8).unwrap()).unwrap());
+    block_on(last).unwrap();
+    drop(late);
+    for expected in [&b"early"[..], b"late"] {
+        assert_eq!(*client.take_unclaimed().unwrap().unwrap().buffers[0], *expected);
+        assert_eq!(*block_on(server.recv()).unwrap().unwrap(), *expected);
+    }
+    assert!(client.take_unclaimed().is_none());
+}
+
+#[test]
+fn a_dropped_accept_loses_no_request_and_private_data_crosses() {
+    let (near, far) = (node(Options::default()), node(Options::default()));
+    let acceptor = far.listen(None).unwrap();
+    assert!(is_pending(acceptor.accept()));
+    let mut connecting = pin!(near.connect_with(far.address(), acceptor.qualifier(), b"knock"));
+    assert!(is_pending(&mut connecting));
+    let server = far.accept(&block_on(acceptor.request()).unwrap(), b"enter").unwrap();
+    assert_eq!((server.peer_data(), block_on(connecting).unwrap().peer_data()), (b"knock".into(), b"enter".into()));
+}
+
+#[test]
+fn a_rejection_carries_its_data() {
+    let near = node(Options::default());
+    let acceptor = near.listen(None).unwrap();
+    let mut connecting = pin!(near.connect(near.address(), acceptor.qualifier()));
+    assert!(is_pending(&mut connecting));
+    block_on(acceptor.request()).unwrap().reject(b"busy").unwrap();
+    let error = block_on(connecting).unwrap_err();
+    assert!(
+        matches!(error, Error::Ended { change: ConnChange::PeerRejected, private_data, .. } if private_data == b"busy")
+    );
+}
+
+#[test]
+fn a_disconnect_returns_every_buffer_posted_or_not() {
+    let (client, server) = pair_without_receives();
+    client.offer(client.zone().buffer_from(b"offered").unwrap()).unwrap();
+    let sends: Vec<_> = (0..40).map(|number| client.send(client.zone().buffer_from(&[number]).unwrap())).collect();
+    drop(server);
+    for (send, number) in sends.into_iter().zip(0..) {
+        let failure = block_on(send).unwrap_err();
+        assert!(matches!(failure.why, Error::Ended { change: ConnChange::Disconnected, .. }));
+        assert_eq!(*failure.buffers[0], [number]);
+    }
+    assert!(block_on(client.recv()).unwrap().is_none());
+    assert_eq!(*client.take_unclaimed().unwrap().unwrap_err().buffers[0], *b"offered");
+}
+
+#[test]
+fn close_waits_for_detached_sends() {
+    let (client, server) = pair();
+    (0..100).for_each(|number| client.send_bytes(&[number]).detach());
+    let reader = std::thread::spawn(move || std::iter::from_fn(|| block_on(server.recv()).unwrap()).count());
+    block_on(client.close()).unwrap();
+    assert_eq!(reader.join().unwrap(), 100);
+}
+
+#[test]
+fn one_sided_operations_give_their_results_and_their_faults() {
+    let (client, server) = pair();
+    let memory = server.zone().expose(8, Access::all()).unwrap();
+    let word = memory.remote();
+    let buffer = block_on(client.write(client.zone().buffer_from(&5u64.to_ne_bytes()).unwrap(), word)).unwrap();
+    assert_eq!(block_on(client.fetch_add(word, 2)).unwrap(), 5);
+    assert_eq!(block_on(client.compare_swap(word, 7, 9)).unwrap(), 7);
+    let buffer = block_on(client.read(buffer, word)).unwrap();
+    assert_eq!(*buffer, 9u64.to_ne_bytes());
+    let failure = block_on(client.read(buffer, word.at(1))).unwrap_err();
+    assert!(matches!(failure.why, Error::Transfer(DtoStatus::RemoteAccess)));
+    assert!(matches!(block_on(client.closed()), Err(Error::Ended { change: ConnChange::Broken, .. })));
+}
+
+#[test]
+fn closing_the_adapter_ends_what_is_awaited() {
+    let (client, _server) = pair_without_receives();
+    let send = client.send_bytes(b"never received");
+    client.zone().adapter().close(Close::Abrupt).unwrap();
+    assert!(matches!(block_on(send).unwrap_err().why, Error::Ended { .. }));
+}
+
+#[test]
+fn a_stream_of_events_wakes_its_task_and_ends_with_its_queue() {
+    let queue = udapl::open("shm").unwrap().create_queue(4).unwrap();
+    let mut events = Events::new(queue.clone());
+    let mut next = || block_on(poll_fn(|context| Pin::new(&mut events).poll_next(context)));
+    std::thread::scope(|scope| {
+        scope.spawn(|| queue.post(7).unwrap());
+        assert!(matches!(next(), Some(Ok(Event::Software(7)))));
+    });
+    queue.free().unwrap();
+    assert!(matches!((next(), next()), (Some(Err(udapl::Error::Freed(_))), None)));
+}
+
+#[test]
+fn a_byte_stream_carries_megabytes_under_tokio() {
+    let (client, server) = pair();
+    let bytes: Vec<u8> = (0..3_000_001u32).map(|index| (index % 251) as u8).collect();
+    let received = tokio::runtime::Builder::new_current_thread().build().unwrap().block_on(async {
+        let reader = tokio::spawn(async {
+            let mut received = Vec::new();
+            ByteStream::new(server).read_to_end(&mut received).await.map(|_| received)
+        });
+        let mut writer = ByteStream::new(client);
+        writer.write_all(&bytes).await.unwrap();
+        writer.shutdown().await.unwrap();
+        reader.await.unwrap().unwrap()
+    });
+    assert!(received == bytes);
+}

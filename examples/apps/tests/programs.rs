@@ -1,0 +1,93 @@
+//! Runs each example as two processes.
+
+use std::io::{BufRead, BufReader, Write};
+use std::process::{Child, ChildStdout, Command, Output, Stdio};
+
+const ADAPTERS: [&str; 2] = ["shm", "tcp"];
+
+/// A server that has printed its address and qualifier.
+struct Server {
+    process: Child,
+    output: BufReader<ChildStdout>,
+    at: Vec<String>,
+}
+
+impl Server {
+    fn start(program: &str, arguments: &[&str]) -> Self {
+        let mut process =
+            Command::new(program).args(arguments).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+        let mut server = Self { output: BufReader::new(process.stdout.take().unwrap()), process, at: Vec::new() };
+        server.at = server.line().split(' ').map(String::from).collect();
+        assert_eq!(server.at.len(), 2, "{program} {arguments:?} did not start");
+        server
+    }
+
+    fn line(&mut self) -> String {
+        let mut line = String::new();
+        self.output.read_line(&mut line).unwrap();
+        line.trim_end().into()
+    }
+
+    fn client(&self, program: &str, before: &[&str], after: &[&str], input: &str) -> Output {
+        let mut command = Command::new("timeout");
+        command.args(["60", program]).args(before).args(&self.at).args(after);
+        let mut client = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+        client.stdin.take().unwrap().write_all(input.as_bytes()).unwrap();
+        client.wait_with_output().unwrap()
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        let _ = self.process.kill();
+        let _ = self.process.wait();
+    }
+}
+
+fn printed(output: Output) -> String {
+    assert!(output.status.success(), "{}: {}", output.status, String::from_utf8_lossy(&output.stderr));
+    String::from_utf8(output.stdout).unwrap()
+}
+
+#[test]
+fn echo_returns_every_line_to_each_client() {
+    let input: String = (0..100).map(|number| format!("{}\n", "x".repeat(number))).collect();
+    for adapter in ADAPTERS {
+        let server = Server::start(env!("CARGO_BIN_EXE_echo-server"), &[adapter]);
+        for _ in 0..2 {
+            assert_eq!(printed(server.client(env!("CARGO_BIN_EXE_echo-client"), &[adapter], &[], &input)), input);
+        }
+    }
+}
+
+#[test]
+fn copy_reproduces_files_of_any_size() {
+    let program = env!("CARGO_BIN_EXE_copy");
+    let folder = tempfile::tempdir().unwrap();
+    let [from, to] = ["from", "to"].map(|name| folder.path().join(name).to_str().unwrap().to_owned());
+    for (adapter, len) in ADAPTERS.into_iter().flat_map(|adapter| [0, 1, 2 << 20, 9_000_001].map(|len| (adapter, len)))
+    {
+        let bytes: Vec<u8> = (0..len).map(|index: u32| (index.wrapping_mul(2_654_435_761) >> 24) as u8).collect();
+        std::fs::write(&from, &bytes).unwrap();
+        let mut server = Server::start(program, &["receive", adapter, &to]);
+        let report = printed(server.client(program, &["send", adapter], &[&from], ""));
+        assert_eq!(report, format!("copied {len} bytes, CRC-32 {:08x}\n", crc32fast::hash(&bytes)));
+        assert!(server.process.wait().unwrap().success());
+        assert!(std::fs::read(&to).unwrap() == bytes, "{len} bytes over {adapter} differ");
+    }
+}
+
+#[test]
+fn key_value_finds_the_latest_value_past_collisions() {
+    let program = env!("CARGO_BIN_EXE_key-value");
+    for adapter in ADAPTERS {
+        let mut server = Server::start(program, &["serve", adapter]);
+        for line in (0..1000).map(|number| format!("key{number}=value {number}")).chain(["key7=changed".into()]) {
+            writeln!(server.process.stdin.as_ref().unwrap(), "{line}").unwrap();
+            assert_eq!(server.line(), "stored");
+        }
+        let get = |key| server.client(program, &["get", adapter], &[key], "");
+        assert_eq!(["key0", "key7", "key999"].map(|key| printed(get(key))), ["value 0\n", "changed\n", "value 999\n"]);
+        assert_eq!(get("absent").stderr, b"there is no key `absent`\n");
+    }
+}
