@@ -1,0 +1,73 @@
+//! The comparisons on real verbs. `bench/in-lab` runs them on a guest, and leaves each program's output in a file.
+
+use std::process::Command;
+
+use anyhow::{Context, Result};
+
+use crate::callgrind::library_instructions;
+use crate::comparison::Target::{AtLeast, AtMost};
+use crate::comparison::{Comparison, OURS, OURS_IN_C};
+use crate::programs::{Programs, output, perf_microseconds};
+
+/// As in `bench/in-lab`.
+const PROFILED_OPERATIONS: f64 = 200.0;
+const STREAM_SIZE: f64 = 65536.0;
+
+pub fn run(programs: &Programs, rounds: u32) -> Result<Vec<Comparison>> {
+    let folder = tempfile::tempdir()?;
+    let paths = [&programs.udapl, &programs.library, &programs.transfer].map(|path| format!("'{}'", path.display()));
+    let mut lab = Command::new("lab/rdma-lab");
+    lab.arg(format!("bench/in-lab {rounds} {}", paths.join(" ")))
+        .env("LAB_OUT", folder.path())
+        .env("LAB_TIMEOUT", "1800");
+    output(&mut lab)?;
+    let read =
+        |name: String| std::fs::read_to_string(folder.path().join(&name)).with_context(|| format!("reading {name}"));
+
+    let mut transfers = [
+        (Comparison::new("lab send latency, 8 B", "µs", AtMost(1.05)), "ib_send_lat"),
+        (Comparison::new("lab write latency, 8 B", "µs", AtMost(1.05)), "ib_write_lat"),
+        (Comparison::new("lab write bandwidth, 64 KiB", "MB/s", AtLeast(0.95)), "ib_write_bw"),
+    ];
+    let mut connections = [("cma", 1.0), ("scm", 1.0), ("ucm", 1.5)].map(|(entry, bound)| {
+        let name = format!("lab connections, {}", if entry == "scm" { "openib" } else { entry });
+        (Comparison::new(name, "per second", AtLeast(bound)), entry)
+    });
+    for round in 1..=rounds {
+        for (comparison, peer) in &mut transfers {
+            let ours = perf_microseconds(&read(format!("{round}.ours.{peer}"))?)?;
+            let theirs = read(format!("{round}.{peer}"))?;
+            if peer.ends_with("bw") {
+                comparison.record(OURS, STREAM_SIZE / ours);
+                comparison.record(peer, perftest_column(&theirs, 3)? * 1.048_576);
+            } else {
+                comparison.record(OURS, ours);
+                comparison.record(peer, perftest_column(&theirs, 5)?);
+            }
+        }
+        for (comparison, entry) in &mut connections {
+            comparison.record(OURS_IN_C, connection_rate(&read(format!("{round}.ours.{entry}"))?)?);
+            for original in ["cma", "scm"].into_iter().filter(|original| original == entry || *entry == "ucm") {
+                let rate = connection_rate(&read(format!("{round}.original.{original}"))?)?;
+                comparison.record(&format!("original {original}"), rate);
+            }
+        }
+    }
+    let mut cost = Comparison::new("lab cost of a post and its completion", "instructions", AtMost(0.5));
+    for (contender, file) in [(OURS_IN_C, "ours"), ("original cma", "original")] {
+        let instructions = library_instructions(&read(format!("{file}.profile"))?, "bench-transfer", "librxe");
+        cost.record(contender, instructions as f64 / PROFILED_OPERATIONS);
+    }
+    Ok(transfers.into_iter().chain(connections).map(|(comparison, _)| comparison).chain([cost]).collect())
+}
+
+fn perftest_column(table: &str, column: usize) -> Result<f64> {
+    let row = table.lines().skip_while(|line| !line.contains("#bytes")).nth(1);
+    row.and_then(|row| row.split_whitespace().nth(column)?.parse().ok())
+        .with_context(|| format!("no figure in:\n{table}"))
+}
+
+fn connection_rate(report: &str) -> Result<f64> {
+    let line = report.lines().find_map(|line| line.split_once("CPS")).map(|(_, rest)| rest);
+    line.and_then(|rest| rest.split_whitespace().next()?.parse().ok()).with_context(|| format!("no rate in:\n{report}"))
+}
