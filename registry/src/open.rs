@@ -24,18 +24,16 @@ pub fn open_default() -> Result<Adapter, OpenError> {
 
 /// Like [`open`], with settings.
 pub fn open_with(name: &str, options: &AdapterOptions) -> Result<Adapter, OpenError> {
-    match DatConf::load() {
-        Ok(conf) => {
-            log_once(conf.warnings());
-            conf.open(name, options)
-        }
+    let conf = DatConf::load().or_else(|error| match (error.from_override, error.into()) {
         // The program did not ask for the system's file, so its faults leave the built-in names alone.
-        Err(error) if !error.from_override && split_name(name).is_some() => {
+        (false, error @ OpenError::BadConfig { .. }) if split_name(name).is_some() => {
             log::warn!("{error}");
-            DatConf::default().open(name, options)
+            Ok(DatConf::default())
         }
-        Err(error) => Err(error.into()),
-    }
+        (_, error) => Err(error),
+    })?;
+    log_once(conf.warnings());
+    conf.open(name, options)
 }
 
 impl DatConf {

@@ -18,7 +18,7 @@ use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 use std::{env, fmt};
 
-use crate::OpenError;
+use crate::{Error, OpenError};
 
 pub use entry::{Api, Entry, LineError};
 
@@ -135,7 +135,12 @@ impl ReadError {
 
 impl From<ReadError> for OpenError {
     fn from(error: ReadError) -> Self {
-        Self::BadConfig { path: error.path.display().to_string(), why: error.why() }
+        let (path, why) = (error.path.display().to_string(), error.why());
+        match Error::os("reading dat.conf", error.cause) {
+            // The file is not at fault.
+            exhausted @ Error::Exhausted { .. } => exhausted.into(),
+            _ => Self::BadConfig { path, why },
+        }
     }
 }
 
@@ -161,6 +166,13 @@ fn read_bounded(path: &Path) -> io::Result<Vec<u8>> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_want_of_memory_is_not_blamed_on_the_file() {
+        let error =
+            ReadError { path: "dat.conf".into(), from_override: true, cause: io::ErrorKind::OutOfMemory.into() };
+        assert!(matches!(error.into(), OpenError::Other(Error::Exhausted { .. })));
+    }
 
     #[test]
     fn the_first_system_file_that_exists_is_read() {
