@@ -112,8 +112,9 @@ rules! {
 
     GAP_1 "a request can be handed to another listener"
 
-    ABI_9 "writes, reads and atomics land while the target makes no call, a write's last byte last"
+    ABI_9 "posted work goes on, and lands, while either side makes no call; a write's last byte lands last"
     ABI_11 "a connect finds a listener that starts just after it"
+    ABI_12 "a qualifier can be larger than a port number"
     ABI_16 "an endpoint on a shared queue reports its release, if asked to"
     ABI_17 "a send that completed is delivered before the flush, whoever disconnects and when"
     ABI_18 "freed memory is never touched, even by work that is still posted"

@@ -5,6 +5,7 @@ use super::prelude::*;
 
 pub(super) const CASES: &[Case] = &[
     solo!(a_qualifier_has_one_listener, EP_30),
+    pair!(a_large_qualifier_works, ABI_12),
     pair!(a_freed_listener_leaves_its_requests_and_connections, OBJ_7, EP_20),
     pair!(a_dropped_request_refuses_its_requester, EP_20),
     pair!(a_full_request_queue_refuses_the_requester, EP_20, EVD_13),
@@ -37,6 +38,16 @@ fn a_qualifier_has_one_listener(rig: &Rig) -> Outcome {
     other.dial((rig.adapter.address(), second.qualifier()), &[])?;
     check_eq!(request(&queue)?.qualifier(), second.qualifier());
     Ok(())
+}
+
+fn a_large_qualifier_works(rig: &Rig) -> Outcome {
+    if rig.is_active() {
+        return dial(rig, rig.hear_place()?, PeerRejected).map(drop);
+    }
+    let queue = rig.queue(4)?;
+    let listener = rig.keep(listen_by(|qualifier| rig.adapter.listen(0xaff_0000 + qualifier, &queue))?);
+    rig.tell_place(listener.qualifier());
+    Ok(request(&queue)?.reject(&[])?)
 }
 
 fn a_freed_listener_leaves_its_requests_and_connections(rig: &Rig) -> Outcome {

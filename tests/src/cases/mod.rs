@@ -18,6 +18,7 @@ mod pipelines;
 mod posting;
 mod protection;
 mod queues;
+mod revoking;
 mod shared_receives;
 mod sizes;
 mod teardown;
@@ -50,6 +51,7 @@ pub(crate) fn all() -> impl Iterator<Item = &'static Case> {
         one_sided::CASES,
         atomics::CASES,
         protection::CASES,
+        revoking::CASES,
         windows::CASES,
         shared_receives::CASES,
         datagrams::CASES,

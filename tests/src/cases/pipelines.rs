@@ -7,6 +7,7 @@ use super::prelude::*;
 pub(super) const CASES: &[Case] = &[
     pair!(deep_pipelines_run_both_ways_with_late_receives, DTO_3, DTO_5),
     pair!(mixed_requests_take_effect_and_complete_in_order, DTO_3, DTO_4),
+    pair!(posted_work_goes_on_while_its_side_makes_no_call, ABI_9, DTO_5),
     pair!(threads_share_an_endpoint, DTO_3, EVD_11),
     pair!(a_stalled_connection_holds_up_no_other, DTO_5),
     pair!(connections_share_a_queue, DTO_3, EVD_11),
@@ -114,6 +115,44 @@ fn mixed_requests_take_effect_and_complete_in_order(rig: &Rig) -> Outcome {
     rig.meet()?;
     // Both sides drew the same operations.
     target.holds(&model)
+}
+
+fn posted_work_goes_on_while_its_side_makes_no_call(rig: &Rig) -> Outcome {
+    const LENS: [usize; 4] = [8, 300_000, 300_000, 8];
+    let link = rig.connect()?;
+    let (_, remote) = (rig.offer(Kind::Heap, &pattern(9, LENS[1]))?, rig.hear_memory()?);
+    let (queue, first) = if rig.is_active() { (&link.requests, 1) } else { (&link.receives, 0) };
+    for sender_rests in [true, false] {
+        let rests = rig.is_active() == sender_rests;
+        if !rests {
+            rig.meet()?;
+        }
+        if rig.is_active() {
+            link.post_read(rig.buffer(LENS[1])?, remote, 0)?;
+        }
+        for (len, seed) in LENS.into_iter().zip(0..) {
+            if rig.is_active() {
+                link.post(Work::Send, rig.message(seed, len)?, first + seed, PostFlags::FENCE)?;
+            } else {
+                link.post_recv(rig.buffer(len)?, seed)?;
+            }
+        }
+        if rests {
+            // It stays here until the other side has all its completions.
+            rig.meet()?;
+            rig.meet()?;
+        }
+        if rig.is_active() {
+            same_bytes(&link.sent(0)?.buffers[0], &pattern(9, LENS[1]))?;
+        }
+        for (len, seed) in LENS.into_iter().zip(0..) {
+            same_bytes(&succeeds(queue, first + seed)?.buffers[0], &pattern(seed, len))?;
+        }
+        if !rests {
+            rig.meet()?;
+        }
+    }
+    Ok(())
 }
 
 fn threads_share_an_endpoint(rig: &Rig) -> Outcome {

@@ -10,6 +10,7 @@ pub(super) const CASES: &[Case] = &[
     solo!(a_shared_queue_is_held_by_endpoints_and_not_by_receives, OBJ_5, SRQ_1).needs(SHARED),
     pair!(endpoints_draw_on_one_queue_and_each_keeps_its_order, SRQ_1, DTO_3, DTO_5).needs(SHARED),
     pair!(a_disconnect_leaves_shared_receives_to_the_others, SRQ_1, ABI_16, ABI_17).needs(SHARED),
+    pair!(a_disconnect_in_mid_message_loses_no_shared_receive, SRQ_1, FAIL_4).needs(SHARED),
     pair!(a_full_shared_queue_refuses_until_it_is_resized, SRQ_2, FAIL_5).needs(SHARED),
     pair!(the_low_watermark_fires_once_for_each_setting, SRQ_3, SRQ_2).needs(SHARED),
 ];
@@ -108,6 +109,27 @@ fn a_disconnect_leaves_shared_receives_to_the_others(rig: &Rig) -> Outcome {
     rig.meet()?;
     arrive(&staying, 2..8)?;
     stays_empty(&errors)
+}
+
+fn a_disconnect_in_mid_message_loses_no_shared_receive(rig: &Rig) -> Outcome {
+    const LEN: usize = 1 << 19;
+    let shared = rig.zone.create_shared_recv_queue(6, 1)?;
+    let (leaving, staying) = (connect(rig, &shared)?, connect(rig, &shared)?);
+    if rig.is_active() {
+        let messages = (0..6).map(|seed| rig.message(seed, LEN)).collect::<Outcome<Vec<_>>>()?;
+        rig.meet()?;
+        messages.into_iter().try_for_each(|message| leaving.post_send(message, 0))?;
+        return rig.send_all(&staying, 0..rig.hear()?);
+    }
+    (0..6).try_for_each(|cookie| -> Outcome { Ok(shared.post_recv(rig.buffer(LEN)?, cookie)?) })?;
+    rig.meet()?;
+    completion(&leaving.receives)?;
+    leaving.disconnect(Close::Abrupt)?;
+    // A receive that was being filled may come back flushed, or stay in the queue.
+    let left = 5 - std::iter::from_fn(|| leaving.receives.try_next().ok().flatten()).count() as u64;
+    check_eq!(u64::from(shared.status()?.outstanding), left);
+    rig.tell(left);
+    arrive(&staying, 0..left)
 }
 
 fn a_full_shared_queue_refuses_until_it_is_resized(rig: &Rig) -> Outcome {
