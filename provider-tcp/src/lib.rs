@@ -7,12 +7,17 @@
 
 mod batching;
 mod handshake;
+#[cfg(any(test, feature = "fuzzing"))]
+#[doc(hidden)]
+pub mod hostile;
 mod inbound;
 mod interface;
 mod linger;
 mod link;
 mod medium;
 mod outbound;
+#[cfg(test)]
+mod properties;
 mod stream;
 mod wire;
 

@@ -120,6 +120,8 @@ impl TcpLink {
 }
 
 impl Link for TcpLink {
+    const AUDITED: bool = true;
+
     #[inline]
     fn begin(&mut self, frame: &Frame, payload: Spans<'_>, _lasting: bool) -> Option<usize> {
         if frame.kind == Kind::Ack {

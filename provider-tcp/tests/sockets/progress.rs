@@ -1,0 +1,77 @@
+//! Nothing waits for a call that the consumer may never make.
+
+use std::net::TcpListener;
+use std::time::Instant;
+
+use dat_core::{Access, Address, ConnChange};
+
+use crate::rig::{ACK, NOT_READY, PATIENCE, Raw, Rig, SEND, Side, WRITE, greeting, long, short};
+
+/// Exchanges a message by polling, and polls on until the progress thread has stopped watching the socket.
+fn poll_for_a_message(rig: &Rig, side: &Side, raw: &mut Raw) {
+    side.endpoint.post_recv(rig.zone.buffer(8).unwrap(), 0).unwrap();
+    (0..64).for_each(|_| assert!(side.queue.try_next().unwrap().is_none()));
+    raw.write(&short(SEND, 0, 0));
+    let start = Instant::now();
+    while side.queue.try_next().unwrap().is_none() {
+        assert!(start.elapsed() < PATIENCE);
+    }
+}
+
+#[test]
+fn a_consumer_that_stops_polling_still_acknowledges_and_serves() {
+    let rig = Rig::new();
+    let memory = rig.zone.expose(8, Access::LOCAL_WRITE | Access::REMOTE_WRITE).unwrap();
+    let (side, mut raw) = rig.connect_raw();
+    for round in 1..=20 {
+        poll_for_a_message(&rig, &side, &mut raw);
+        assert_eq!(raw.read(12), short(ACK, 2 * round - 1, 0));
+        raw.write(&[long(WRITE, 8, memory.remote()), u64::from(round).to_ne_bytes().to_vec()].concat());
+        assert_eq!(raw.read(12), short(ACK, 2 * round, 0));
+        assert_eq!(memory.load(0).unwrap(), round.into());
+    }
+}
+
+#[test]
+fn the_end_of_a_burst_leaves_with_no_further_call() {
+    let rig = Rig::new();
+    for polls_first in [false, true] {
+        let (side, mut raw) = rig.connect_raw();
+        let buffers = [(); 40].map(|()| rig.zone.buffer_from(b"1234").unwrap());
+        if polls_first {
+            poll_for_a_message(&rig, &side, &mut raw);
+        }
+        buffers.into_iter().for_each(|buffer| side.endpoint.post_send(buffer, 0).unwrap());
+        let mut taken = 0;
+        while taken < 40 {
+            if raw.read(12)[0] == SEND {
+                assert_eq!(raw.read(4), b"1234");
+                taken += 1;
+                raw.write(&short(ACK, taken, 0));
+            }
+        }
+    }
+}
+
+#[test]
+fn a_message_with_no_receive_is_refused_and_not_stored() {
+    let rig = Rig::new();
+    let (_side, mut raw) = rig.connect_raw();
+    raw.write(&[short(SEND, 0, 60_000), vec![7; 60_000]].concat().repeat(1000));
+    assert_eq!(raw.read(12), short(NOT_READY, 0, 0));
+}
+
+#[test]
+fn frames_may_share_a_segment_with_the_accept_or_come_a_byte_at_a_time() {
+    let (rig, server) = (Rig::new(), TcpListener::bind("127.0.0.1:0").unwrap());
+    let bytes = [greeting(2, 0), short(SEND, 0, 2), b"hi".to_vec()].concat();
+    for len in [bytes.len(), 1] {
+        let side = rig.side();
+        side.endpoint.post_recv(rig.zone.buffer(2).unwrap(), 0).unwrap();
+        side.endpoint.connect(Address::LOOPBACK, server.local_addr().unwrap().port().into(), &[], None).unwrap();
+        let mut raw = Raw::new(server.accept().unwrap().0);
+        bytes.chunks(len).for_each(|part| raw.write(part));
+        assert_eq!(side.change().change, ConnChange::Established);
+        assert_eq!(side.completion().buffers.pop().unwrap()[..], *b"hi");
+    }
+}
