@@ -6,7 +6,7 @@ MPI_HOME ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/intel-mpi
 C_TEST_FLAGS := -O1 -g -Wall -Wextra -Werror -pthread
 
 SHIPPED_CRATES += udapl-plugin-shm
-PACKAGES += libdapl2 libdapl-dev dapl2-utils valgrind netpipe-mpich2 python3-pip
+PACKAGES += libdapl2 libdapl-dev dapl2-utils valgrind iproute2
 TEST_TARGETS += test-capi test-plugin test-capi-lab
 CI_TARGETS += test-mpi
 WITH_LIB := LIB_DIR=$(LIB_DIR) C_TESTS=$(C_TESTS)

@@ -2,12 +2,13 @@
 //!
 //! Names lead to the `udapl` registry, whose adapters all have our table. A program can also add a table of its own.
 
+use std::collections::HashSet;
 use std::ffi::{CStr, c_char};
 use std::ptr;
 
 use dat_abi::*;
 use parking_lot::Mutex;
-use udapl::conf::DatConf;
+use udapl::conf::{DatConf, Entry};
 
 use crate::dispatch::{not_a_handle, not_implemented, table_of};
 use crate::refuse;
@@ -157,17 +158,34 @@ unsafe extern "C" fn dat_registry_remove_provider(
     }
 }
 
-/// The distinct entries of dat.conf, and then the tables that the program added.
+/// The distinct entries of dat.conf, the tables that the program added, and the adapters that need no entry.
 fn listed() -> Vec<DAT_PROVIDER_INFO> {
     udapl_plugin::start_log();
     let conf = DatConf::load().inspect_err(|error| log::warn!("{error}")).unwrap_or_default();
-    let from_file = conf.names().into_iter().map(|name| DAT_PROVIDER_INFO {
-        ia_name: name_field(name),
+    let describe = |entry: &Entry| DAT_PROVIDER_INFO {
+        ia_name: name_field(&entry.name),
         dapl_version_major: DAT_VERSION_MAJOR,
         dapl_version_minor: DAT_VERSION_MINOR,
-        is_thread_safe: conf.entries().find(|entry| entry.name == name).is_some_and(|entry| entry.thread_safe).into(),
-    });
-    from_file.chain(ADDED.lock().iter().map(|added| added.info)).collect()
+        is_thread_safe: entry.thread_safe.into(),
+    };
+    let mut all: Vec<_> = conf.entries().map(describe).collect();
+    all.extend(ADDED.lock().iter().map(|added| added.info));
+    all.extend(unconfigured().iter().map(describe));
+    let mut seen = HashSet::new();
+    all.retain(|info| seen.insert(info.ia_name));
+    all
+}
+
+/// MPI libraries open only names that are listed, and by default the first that works. So those that reach other
+/// hosts come first, RDMA before TCP. Whoever names a file in `DAT_OVERRIDE` gets that file's list alone.
+fn unconfigured() -> Vec<Entry> {
+    if std::env::var_os("DAT_OVERRIDE").is_some_and(|path| !path.is_empty()) {
+        return Vec::new();
+    }
+    let mut entries = udapl::discover();
+    entries.retain(|entry| entry.provider() != Some("mock"));
+    entries.sort_by_key(|entry| (entry.parameters.is_empty(), entry.provider() == Some("tcp")));
+    entries
 }
 
 #[unsafe(no_mangle)]

@@ -6,6 +6,21 @@ C_TESTS=$(realpath -m "${C_TESTS:-target/c-tests}")
 export LD_LIBRARY_PATH=$LIB_DIR
 failures=0
 
+# The original's programs listen on fixed ports, some of which the kernel also gives to outgoing connections.
+keep_fixed_ports_free() { { echo 50000 60999 >/proc/sys/net/ipv4/ip_local_port_range; } 2>/dev/null; }
+
+# isolate "$@": starts the script again with a loopback network of its own, if this host allows that.
+isolate() {
+  local unshare=(unshare --net)
+  ((EUID == 0)) || unshare+=(--map-root-user)
+  if [[ -n ${ISOLATED:-} ]]; then
+    PATH=$PATH:/usr/sbin ip link set lo up || exit
+    keep_fixed_ports_free
+  elif "${unshare[@]}" true 2>/dev/null; then
+    ISOLATED=1 exec "${unshare[@]}" "$0" "$@"
+  fi
+}
+
 # check NAME COMMAND...
 check() {
   if "${@:2}"; then

@@ -62,6 +62,17 @@ CASE(registry_lists_distinct_entries_in_order) {
     FAILS(DAT_PROVIDER_NOT_FOUND, dat_registry_providers_related("first", "third", &related));
 }
 
+CASE(registry_lists_the_adapters_of_one_host_last) {
+    DAT_COUNT count;
+    unsetenv("DAT_OVERRIDE");
+    dat_registry_list_providers(0, &count, NULL);
+    DAT_PROVIDER_INFO *found = calloc(count, sizeof *found), **list = calloc(count, sizeof *list);
+    for (int i = 0; i < count; i++) list[i] = &found[i];
+    OK(dat_registry_list_providers(count, &count, list));
+    CHECK(count >= 2 && strcmp(found[count - 2].ia_name, "shm") == 0 && strcmp(found[count - 1].ia_name, "tcp") == 0);
+    for (int i = 0; i < count; i++) CHECK(strcmp(found[i].ia_name, "mock") != 0);
+}
+
 static DAT_PROVIDER own_table;
 static DAT_PROVIDER *own_ia = &own_table;
 

@@ -103,14 +103,14 @@ pub unsafe fn ia_query_func(
     provider_mask: u64,
     provider_attr: *mut DAT_PROVIDER_ATTR,
 ) -> Result {
-    // SAFETY: the contract. A structure that no mask asks for may not be there.
+    // SAFETY: the contract.
     unsafe {
         let ia = Ref::<Ia>::get(ia)?;
         offer(async_evd, from_context(ia.async_evd));
-        if ia_mask != 0 {
+        if ia_mask != 0 || !ia_attr.is_null() {
             Output::new(ia_attr, 4)?.set(attributes::of_adapter(ia.instance()));
         }
-        if provider_mask != 0 {
+        if provider_mask != 0 || !provider_attr.is_null() {
             Output::new(provider_attr, 6)?.set(attributes::of_provider(ia.instance()));
         }
     }
