@@ -1,7 +1,7 @@
 //! One adapter's software card.
 
 use std::any::Any;
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Weak};
 
@@ -28,7 +28,7 @@ pub struct Nic<L> {
     next_number: AtomicU32,
     datagram_pairs: Mutex<HashMap<u32, Weak<QueuePair<L>>>>,
     /// By the peer's id. Connects that overlap each make one, and all must stay, since the peer may use any.
-    routes: Mutex<HashMap<u64, Vec<Arc<QueuePair<L>>>>>,
+    routes: Mutex<BTreeMap<u64, Vec<Arc<QueuePair<L>>>>>,
 }
 
 impl<L: Link> Nic<L> {

@@ -188,7 +188,7 @@ impl Engine {
         let kind = request.frame.kind;
         match request.stage {
             Stage::Ended(Ok(())) => return self.advance(),
-            Stage::Ended(Err(_)) => return Ok(false),
+            Stage::Ended(Err(_)) => return self.complete().map(|()| false),
             _ if self.paused || (request.fenced && self.reads_out > 0) => return Ok(false),
             _ => {}
         }
