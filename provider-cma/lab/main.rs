@@ -13,8 +13,19 @@ use libtest_mimic::{Arguments, Trial};
 
 macro_rules! trials {
     ($($module:ident::$case:ident),* $(,)?) => {
-        vec![$(Trial::test(concat!(stringify!($module), "::", stringify!($case)), || Ok($module::$case()?))),*]
+        vec![$(Trial::test(concat!(stringify!($module), "::", stringify!($case)), || Ok(run($module::$case)?))),*]
     };
+}
+
+/// A case that leaves the device open would block the deletions of later ones for ever, so that ends the program.
+fn run(case: fn() -> rig::Outcome) -> rig::Outcome {
+    let before = rig::count("fd")?;
+    let outcome = case();
+    if rig::count("fd")? > before {
+        eprintln!("descriptors were left open; the case gave {outcome:?}");
+        std::process::exit(1);
+    }
+    outcome
 }
 
 fn main() -> rig::Outcome {

@@ -120,7 +120,10 @@ impl Endpoint {
             request.send_flags |= ibv_send_flags::IBV_SEND_INLINE.0;
         }
         // SAFETY: the queue pair is held, its zone holds any address handle, and the caller vouches for the segments.
-        posted(unsafe { self.poster.send(&mut request) }, || self.queue_pair.shape.max_requests)
+        match unsafe { self.poster.send(&mut request) } {
+            0 => Ok(()),
+            code => self.queue_pair.send_refused(code),
+        }
     }
 
     /// # Safety

@@ -60,7 +60,7 @@ impl Attachment {
             work_id::PROBE | work_id::UNBIND => {
                 let queue_pair = self.path.queue_pair(entry.qp_num)?;
                 match status {
-                    None if entry.wr_id() == work_id::UNBIND => queue_pair.invalidations.one_finished(),
+                    None if entry.wr_id() == work_id::UNBIND => queue_pair.windows.invalidation_finished(),
                     None => queue_pair.probe_answered(),
                     Some(IBV_WC_RETRY_EXC_ERR) => queue_pair.broke("the peer went silent"),
                     Some(status) => queue_pair.broke(&format!("the queue pair failed with status {status}")),

@@ -21,7 +21,7 @@ use crate::evd::Attachment;
 use crate::port::{Mtu, Route};
 use crate::raw::{Qp, QpParents};
 use crate::srq::SharedReceives;
-use crate::window::Invalidations;
+use crate::window::Carried;
 use crate::work_id;
 use crate::zone::{Peers, ProtectionZone};
 
@@ -77,7 +77,7 @@ pub struct QueuePair {
     pub(crate) requests: Arc<Attachment>,
     receives: Arc<Attachment>,
     phase: Mutex<Phase>,
-    pub(crate) invalidations: Invalidations,
+    pub(crate) windows: Carried,
     pub(crate) sink: OnceLock<ConnSink>,
     /// Set on the passive side only.
     pub(crate) acceptor: OnceLock<Weak<dyn Connector>>,
@@ -143,7 +143,7 @@ impl QueuePair {
             requests,
             receives,
             phase: Mutex::new(Phase::Unconnected),
-            invalidations: Invalidations::default(),
+            windows: Carried::default(),
             sink: OnceLock::new(),
             acceptor: OnceLock::new(),
             faults: config.faults,
@@ -270,14 +270,33 @@ impl QueuePair {
     /// In the error state a device may still be finishing a transfer. After a reset it is not.
     pub(crate) fn reset(&self) -> Result<()> {
         *self.phase.lock() = Phase::Stopped;
-        self.qp.halt(IBV_QPS_RESET).map_err(|cause| Error::os("resetting the queue pair", cause))
+        let halted = self.qp.halt(IBV_QPS_RESET);
+        self.windows.release(self.key);
+        halted.map_err(|cause| Error::os("resetting the queue pair", cause))
     }
 
     /// # Safety
     /// The device may use what `request` names until it completes.
     pub(crate) unsafe fn send(&self, request: &mut ibv_send_wr) -> Result<()> {
         // SAFETY: the queue pair is alive, and the caller vouches for the rest.
-        posted(unsafe { self.qp.poster.send(request) }, || self.shape.max_requests)
+        match unsafe { self.qp.poster.send(request) } {
+            0 => Ok(()),
+            code => self.send_refused(code),
+        }
+    }
+
+    /// Soft-RoCE can queue a request and then fail to tell the kernel, as it does once the process has changed its user.
+    /// A refused request must never run, so any failure but the two that precede queueing ends the connection.
+    #[cold]
+    pub(crate) fn send_refused(&self, code: i32) -> Result<()> {
+        let refusal = posted(code, || self.shape.max_requests);
+        if let Err(error) = &refusal
+            && !matches!(code, libc::ENOMEM | libc::EINVAL)
+        {
+            self.broke(&error.to_string());
+            self.qp.halt(IBV_QPS_RESET).map_err(|cause| Error::os("resetting the queue pair", cause))?;
+        }
+        refusal
     }
 
     /// Sends a probe if the connection has none in flight. Returns whether it has one from before.
@@ -292,14 +311,14 @@ impl QueuePair {
             send_flags: ibv_send_flags::IBV_SEND_SIGNALED.0,
             ..Default::default()
         };
-        // SAFETY: the request names no memory.
-        match unsafe { self.send(&mut probe) } {
-            Ok(()) => *phase = Phase::Probing,
+        // SAFETY: the queue pair is alive, and the request names no memory.
+        match unsafe { self.qp.poster.send(&mut probe) } {
+            0 => *phase = Phase::Probing,
             // The work that fills the queue tests the peer as well, if its results are read.
-            Err(Error::QueueFull { .. }) => return true,
-            Err(error) => {
+            libc::ENOMEM => return true,
+            code => {
                 drop(phase);
-                self.broke(&error.to_string());
+                self.broke(&format!("cannot probe the peer: {}", io::Error::from_raw_os_error(code.abs())));
             }
         }
         false

@@ -1,7 +1,7 @@
 //! Memory windows.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Weak};
 
 use dat_core::provider::{Bind, Window, WorkId, downcast};
 use dat_core::{Error, ObjectKind, Result};
@@ -14,20 +14,43 @@ use crate::raw::{Mr, Mw, Pd};
 use crate::work_id;
 use crate::zone::{Registration, remote_rights};
 
-/// Counts the invalidations on one queue pair, which finish in order.
+/// What one queue pair knows of the windows that it has carried work for.
 #[derive(Default)]
-pub(crate) struct Invalidations {
+pub(crate) struct Carried {
+    windows: Mutex<Vec<Weak<Mutex<State>>>>,
+    /// Invalidations, which finish in order.
     posted: Mutex<u64>,
     finished: AtomicU64,
 }
 
-impl Invalidations {
-    pub fn one_finished(&self) {
+impl Carried {
+    pub fn invalidation_finished(&self) {
         self.finished.fetch_add(1, Ordering::Relaxed);
+    }
+
+    fn add(&self, window: &Arc<Mutex<State>>) {
+        let mut windows = self.windows.lock();
+        if windows.len() == windows.capacity() {
+            windows.retain(|window| window.strong_count() > 0);
+        }
+        windows.push(Arc::downgrade(window));
+    }
+
+    /// Ends the bindings of the queue pair with this key. They serve no other, and would keep it from being destroyed.
+    pub fn release(&self, key: usize) {
+        let windows = std::mem::take(&mut *self.windows.lock());
+        for window in windows.iter().filter_map(Weak::upgrade) {
+            let mut state = window.lock();
+            if state.carrier == Some(key)
+                && let Err(error) = state.vacate()
+            {
+                log::warn!("cannot unbind the window of a closed endpoint: {error}");
+            }
+        }
     }
 }
 
-pub(crate) struct MemoryWindow(Mutex<State>);
+pub(crate) struct MemoryWindow(Arc<Mutex<State>>);
 
 struct State {
     // First, so that it lets go of the fences before they are dropped.
@@ -50,14 +73,14 @@ impl State {
     }
 
     fn invalidate(&mut self, queue_pair: &QueuePair, key: u32) -> Result<()> {
-        let finished = queue_pair.invalidations.finished.load(Ordering::Relaxed);
+        let finished = queue_pair.windows.finished.load(Ordering::Relaxed);
         self.retired.retain(|(number, _)| *number > finished);
         if self.bound {
             let send_flags = ibv_send_flags::IBV_SEND_SIGNALED.0;
             let mut request =
                 ibv_send_wr { wr_id: work_id::UNBIND, opcode: IBV_WR_LOCAL_INV, send_flags, ..Default::default() };
             request.__bindgen_anon_1.invalidate_rkey = key;
-            let mut posted = queue_pair.invalidations.posted.lock();
+            let mut posted = queue_pair.windows.posted.lock();
             // SAFETY: the request names no memory.
             unsafe { queue_pair.send(&mut request) }?;
             *posted += 1;
@@ -72,7 +95,8 @@ impl MemoryWindow {
     pub fn new(pd: &Arc<Pd>) -> Result<Self> {
         let (mut mw, needs_fence) = (Mw::vacant(pd), pd.device.is_soft_roce());
         mw.allocated()?;
-        Ok(Self(Mutex::new(State { mw, carrier: None, bound: false, needs_fence, fence: None, retired: Vec::new() })))
+        let state = State { mw, carrier: None, bound: false, needs_fence, fence: None, retired: Vec::new() };
+        Ok(Self(Arc::new(Mutex::new(state))))
     }
 
     /// Posts what ends the present binding and makes the new one, with one completion. Returns the new key, or 0.
@@ -83,7 +107,9 @@ impl MemoryWindow {
             state.vacate()?;
         }
         let mw = state.mw.allocated()?;
-        state.carrier = Some(queue_pair.key);
+        if state.carrier.replace(queue_pair.key) != Some(queue_pair.key) {
+            queue_pair.windows.add(&self.0);
+        }
         // SAFETY: the window is allocated, and the lock is held.
         let old_key = unsafe { (*mw).rkey };
         let mut request = ibv_send_wr { wr_id: id.0, send_flags, opcode: IBV_WR_RDMA_WRITE, ..Default::default() };
