@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::prelude::*;
 use crate::outcome::Stop;
-use crate::rig::network::{DEAD_PEER_TIME, run};
+use crate::rig::network::{DEAD_PEER_TIME, own_address, run};
 
 const APART: Abilities = Abilities::CROSS_PROCESS;
 
@@ -129,7 +129,7 @@ fn a_listener_is_killed_before_it_answers(rig: &Rig) -> Outcome {
 
 fn an_idle_peer_falls_silent(rig: &Rig) -> Outcome {
     let network = rig.on_link()?;
-    let (rig, other) = (&network.rig, network.other_ip()?);
+    let rig = &network.rig;
     let (idle, stalled) = (rig.connect()?, rig.connect()?);
     rig.post_receives(&idle, 0..4)?;
     stalled.post_send(rig.buffer(1 << 20)?, 0)?;
@@ -138,7 +138,7 @@ fn an_idle_peer_falls_silent(rig: &Rig) -> Outcome {
     check_eq!([idle.state(), stalled.state()], [EpState::Connected; 2]);
     rig.meet()?;
 
-    let silence = network.silence(other)?;
+    let silence = network.silence()?;
     let ends = std::thread::scope(|scope| {
         [&idle, &stalled].map(|link| scope.spawn(|| ends_within(link, DEAD_PEER_TIME + TIMER_SLACK))).map(joined)
     });
@@ -153,9 +153,8 @@ fn an_idle_peer_falls_silent(rig: &Rig) -> Outcome {
 
 fn a_peer_falls_silent_in_mid_transfer(rig: &Rig) -> Outcome {
     let network = rig.on_link()?;
-    let other = network.other_ip()?;
     in_mid_transfer(&network.rig, |link| {
-        let _silence = network.silence(other)?;
+        let _silence = network.silence()?;
         check_matches!(ends_within(link, DEAD_PEER_TIME + TIMER_SLACK)?, Broken | Disconnected);
         Ok(())
     })?;
@@ -165,10 +164,10 @@ fn a_peer_falls_silent_in_mid_transfer(rig: &Rig) -> Outcome {
 fn a_connect_to_a_silent_host_ends_by_its_timeout(rig: &Rig) -> Outcome {
     const TIMEOUT: Duration = Duration::from_millis(500);
     let network = rig.on_link()?;
-    let (rig, other) = (&network.rig, network.other_ip()?);
+    let rig = &network.rig;
     if rig.is_active() {
         let (link, (address, qualifier)) = (rig.link()?, rig.hear_place()?);
-        let _silence = network.silence(other)?;
+        let _silence = network.silence()?;
         link.connect(address, qualifier, &[], Some(TIMEOUT))?;
         check_matches!(ends_within(&link, TIMEOUT + TIMER_SLACK)?, ConnChange::TimedOut | ConnChange::Unreachable);
     } else {
@@ -182,10 +181,10 @@ fn a_host_with_no_route_is_unreachable(rig: &Rig) -> Outcome {
     if !network.disposable {
         return Err(Stop::skipped("the kit changes routes only in namespaces of its own"));
     }
-    let (rig, other) = (&network.rig, network.other_ip()?);
+    let rig = &network.rig;
     if rig.is_active() {
         let link = rig.link()?;
-        run(&format!("ip route add unreachable {other}"))?;
+        run(&format!("ip route add unreachable {}", own_address(false)))?;
         link.dial(rig.hear_place()?, &[])?;
         link.changes(ConnChange::Unreachable)?;
     } else {

@@ -137,13 +137,16 @@ fn locked_memory_runs_out(rig: &Rig) -> Outcome {
     const LIMIT: u64 = 1 << 16;
     const LEN: usize = 4 << 20;
     let (links, receive, send) = (rig.loopback()?, rig.buffer(64)?, rig.message(0, 64)?);
-    // This capability overrides the limit. Giving it up affects this thread alone, which ends with the case.
-    let mut held = capabilities(None)?;
-    held.effective.remove(CapabilitySet::IPC_LOCK);
-    set_capabilities(None, held)?;
-
-    let lowered = Lowered::to(Resource::Memlock, LIMIT)?;
-    match rig.zone.buffer(LEN) {
+    // The capability overrides the limit. It is given up on a thread that does nothing else, because RDMA devices
+    // refuse most calls from a thread whose credentials have changed.
+    let register = || -> Outcome<_> {
+        let mut held = capabilities(None)?;
+        held.effective.remove(CapabilitySet::IPC_LOCK);
+        set_capabilities(None, held)?;
+        Ok(rig.zone.buffer(LEN))
+    };
+    let _lowered = Lowered::to(Resource::Memlock, LIMIT)?;
+    match std::thread::scope(|scope| joined(scope.spawn(register)))? {
         Ok(_) => return Err(Stop::skipped("the provider locks no memory")),
         refused => {
             check_matches!(refused, Err(Error::LockedMemory { limit: LIMIT, requested }) if requested >= LEN as u64)
@@ -151,7 +154,5 @@ fn locked_memory_runs_out(rig: &Rig) -> Outcome {
     }
     links[1].post_recv(receive, 0)?;
     links[0].post_send(send, 0)?;
-    links[1].received_all(0..1)?;
-    drop(lowered);
-    Ok(())
+    links[1].received_all(0..1)
 }

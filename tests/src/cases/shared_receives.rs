@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use super::prelude::*;
+use crate::outcome::Stop;
 
 const SHARED: Abilities = Abilities::SHARED_RECEIVES;
 
@@ -113,6 +114,9 @@ fn a_disconnect_leaves_shared_receives_to_the_others(rig: &Rig) -> Outcome {
 
 fn a_disconnect_in_mid_message_loses_no_shared_receive(rig: &Rig) -> Outcome {
     const LEN: usize = 1 << 19;
+    if rig.is_soft_roce() {
+        return Err(Stop::skipped("the Soft-RoCE driver never completes a shared receive that it has begun to fill"));
+    }
     let shared = rig.zone.create_shared_recv_queue(6, 1)?;
     let (leaving, staying) = (connect(rig, &shared)?, connect(rig, &shared)?);
     if rig.is_active() {

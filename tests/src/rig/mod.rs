@@ -84,12 +84,17 @@ impl Rig {
         self.adapter.attributes().abilities.contains(ability)
     }
 
+    /// Whether the device is Linux's software one, which has faults that no provider can mend.
+    pub fn is_soft_roce(&self) -> bool {
+        self.adapter.attributes().vendor == "Soft-RoCE"
+    }
+
     /// Checks that the next completion failed for this local cause.
     #[track_caller]
     pub fn fails_locally(&self, queue: &EventQueue, cookie: u64, cause: DtoStatus) -> Outcome {
         let done = completion(queue)?;
-        // Linux's Soft-RoCE driver reports most local causes as this one, so no provider above it can tell them apart.
-        let is_vague = self.adapter.attributes().vendor == "Soft-RoCE" && done.result == Err(DtoStatus::LocalEndpoint);
+        // Soft-RoCE reports most local causes as this one.
+        let is_vague = self.is_soft_roce() && done.result == Err(DtoStatus::LocalEndpoint);
         check_eq!((done.cookie, if is_vague { Err(cause) } else { done.result }), (cookie, Err(cause)));
         Ok(())
     }

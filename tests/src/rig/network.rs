@@ -16,6 +16,11 @@ pub(crate) const DEAD_PEER_TIME: Duration = Duration::from_secs(2);
 /// The name of each side's interface in its own namespace.
 const OWN_INTERFACE: &str = "kit0";
 
+/// A side's address on that interface.
+pub(crate) fn own_address(active: bool) -> IpAddr {
+    Ipv4Addr::new(192, 0, 2, if active { 1 } else { 2 }).into()
+}
+
 /// Starts a command whose arguments have no spaces.
 pub(crate) fn start(command: &str) -> Outcome<Child> {
     let mut words = command.split(' ');
@@ -87,7 +92,7 @@ impl Rig {
 
     fn on_own_interface(&self) -> Outcome<Networked> {
         let Some(open_at) = &self.subject.open_at else { fail!("the subject does not open on an address") };
-        let ip = IpAddr::V4(Ipv4Addr::new(192, 0, 2, if self.is_active() { 1 } else { 2 }));
+        let ip = own_address(self.is_active());
         run(&format!("ip address add {ip}/24 dev {OWN_INTERFACE}"))?;
         run(&format!("ip link set {OWN_INTERFACE} up"))?;
         // The kernel reports the carrier a moment after both ends are up.
@@ -101,26 +106,28 @@ impl Rig {
     }
 }
 
-/// A link that loses all that this side sends to the other, with no error, until this is dropped.
+/// A link that loses all that this side sends, with no error, until this is dropped.
 pub(crate) struct Silence {
     repair: String,
 }
 
 impl Networked {
-    /// The other side's IP address. Both sides call it.
-    pub fn other_ip(&self) -> Outcome<IpAddr> {
-        self.rig.tell(self.rig.adapter.address());
-        match self.rig.hear()? {
-            Address::Ip { ip, .. } => Ok(ip),
-            other => Err(Stop::skipped(format!("the kit cannot cut the way to {other}, which is no IP address"))),
-        }
-    }
-
-    pub fn silence(&self, other: IpAddr) -> Outcome<Silence> {
-        // Frames still leave, but for a hardware address that nobody has. A filter would tell the sender.
-        let neighbour = format!("{other} dev {}", self.interface);
-        run(&format!("ip neighbour replace {neighbour} lladdr 02:00:00:00:00:ff nud permanent"))?;
-        Ok(Silence { repair: format!("ip neighbour delete {neighbour}") })
+    pub fn silence(&self) -> Outcome<Silence> {
+        // Either way the sender believes that its frames have left, which it would not with a packet filter.
+        let interface = &self.interface;
+        let (cut, repair) = if self.disposable {
+            // They go to a hardware address that nobody has, which needs no kernel module.
+            let neighbour = format!("{} dev {interface}", own_address(!self.rig.is_active()));
+            let cut = format!("ip neighbour replace {neighbour} lladdr 02:00:00:00:00:ff nud permanent");
+            (cut, format!("ip neighbour delete {neighbour}"))
+        } else {
+            // The kernel would tell rdma_cm of a changed hardware address.
+            (
+                format!("tc qdisc add dev {interface} root netem loss 100%"),
+                format!("tc qdisc delete dev {interface} root"),
+            )
+        };
+        run(&cut).map(|()| Silence { repair })
     }
 }
 
