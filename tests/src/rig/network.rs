@@ -5,7 +5,7 @@ use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
 use rustix::thread::{UnshareFlags, gettid, unshare_unsafe};
-use udapl::{AdapterOptions, Address};
+use udapl::AdapterOptions;
 
 use super::Rig;
 use crate::harness::is_between_hosts;
