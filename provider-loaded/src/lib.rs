@@ -23,4 +23,3 @@ mod table;
 
 pub use adapter::open;
 pub use library::{claim_add, claim_remove};
-pub use session::owns_ia;

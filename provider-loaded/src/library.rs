@@ -219,7 +219,7 @@ fn exports() -> [stub::Export; 3] {
 
     /// The consumer of a library's adapter is this crate, which knows it by the library's own handle.
     extern "C" fn map_ia(handle: DAT_HANDLE, mapped: Option<&mut std::mem::MaybeUninit<DAT_HANDLE>>) -> DAT_RETURN {
-        let Some(mapped) = mapped.filter(|_| crate::owns_ia(handle)) else {
+        let Some(mapped) = mapped.filter(|_| crate::session::owns_ia(handle)) else {
             return dat_error(DAT_INVALID_HANDLE, DAT_INVALID_HANDLE_IA);
         };
         mapped.write(handle);

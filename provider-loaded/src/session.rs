@@ -20,7 +20,7 @@ use crate::table::{Handle, Status, Table, call, log_failure};
 /// The thread of each open adapter. An agent finds it here, because one may still be running after the close.
 static THREADS: RwLock<BTreeMap<Handle, ProgressThread>> = RwLock::new(BTreeMap::new());
 
-/// Whether `handle` is an adapter that this crate has open, for `libdat2`'s `dats_get_ia_handle`.
+/// Whether `handle` is an adapter that this crate has open.
 pub fn owns_ia(handle: DAT_HANDLE) -> bool {
     THREADS.read().contains_key(&Handle(handle))
 }
