@@ -5,7 +5,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use crate::error::{at_most, one_to};
-use crate::memory::{SegmentList, ZoneCore};
+use crate::memory::ZoneCore;
 use crate::object::{Handle, Header, Hold, Object, identity};
 use crate::provider::{self, Courier, FaultSink, FaultTarget, Segment};
 use crate::{Abilities, AsyncKind, Buffers, Error, ObjectKind, Refused, Result, Zone};
@@ -72,8 +72,8 @@ impl Zone {
 impl SharedRecvQueue {
     /// Posts a receive.
     pub fn post_recv(&self, buffers: impl Into<Buffers>, cookie: u64) -> Result<(), Refused> {
-        let (mut buffers, mut segments) = (buffers.into(), SegmentList::new());
-        buffers.segments(true, &mut segments);
+        let mut buffers = buffers.into();
+        let segments = buffers.segments(true);
         // SAFETY: the segments are the buffers, which the queue owns until the completion.
         unsafe { self.post(&segments, &mut buffers, cookie) }.map_err(|why| Refused { why, buffers })
     }

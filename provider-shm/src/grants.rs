@@ -19,7 +19,7 @@ const WAYS: usize = 4;
 /// Longer than the largest copy takes. A peer that needs more has been stopped.
 const REVOKE_PATIENCE: Duration = Duration::from_secs(5);
 
-#[inline]
+#[inline(always)]
 fn slots_for(key: u32) -> impl Iterator<Item = usize> {
     (0..WAYS).map(move |way| (key as usize % GRANT_SLOTS + way) % GRANT_SLOTS)
 }
@@ -95,13 +95,13 @@ enum Target {
     Heap,
 }
 
-#[inline]
+#[inline(always)]
 fn find(segment: &Segment, key: u32) -> Option<usize> {
     slots_for(key).find(|slot| segment.their_grants()[*slot].key.load(Acquire) as u32 == key && key != 0)
 }
 
 /// Checks a request against a slot.
-#[inline]
+#[inline(always)]
 fn resolve(slot: &GrantSlot, reach: &mut Reach, request: &Frame) -> Option<Target> {
     let key = slot.key.load(SeqCst);
     let [address, len, offset, check] =
@@ -124,7 +124,7 @@ pub fn reaches(segment: &Segment, reach: &mut Reach, request: &Frame) -> bool {
 }
 
 /// Carries out a request on the peer's memory, if a grant allows it. `local` has the request's length.
-#[inline]
+#[inline(always)]
 pub fn place(segment: &Segment, reach: &mut Reach, request: &Frame, local: Spans<'_>) -> bool {
     let Some(index) = find(segment, request.key) else { return false };
     let using = &segment.ours().using.0;
@@ -146,7 +146,7 @@ pub fn place(segment: &Segment, reach: &mut Reach, request: &Frame, local: Spans
 /// # Safety
 ///
 /// `remote` is valid for the length of `local`, which is not empty; for an atomic that is 8 aligned bytes.
-#[inline]
+#[inline(always)]
 unsafe fn apply(request: &Frame, local: Spans<'_>, remote: *mut u8) {
     let len = local.len();
     // SAFETY: every access lies within `len` bytes of `remote`, `local` is written only for reads and atomics, and each
@@ -159,16 +159,12 @@ unsafe fn apply(request: &Frame, local: Spans<'_>, remote: *mut u8) {
             }
             // Consumers spin on the end of a write, so it lands last, and as a whole word where it can.
             _ if len >= 8 && remote.add(len).cast::<u64>().is_aligned() => {
-                let mut last = [0; 8];
-                local.after(len - 8).copy_to(last.as_mut_ptr());
                 local.first(len - 8).copy_to(remote);
-                AtomicU64::from_ptr(remote.add(len - 8).cast()).store(u64::from_ne_bytes(last), Release);
+                AtomicU64::from_ptr(remote.add(len - 8).cast()).store(u64::from_ne_bytes(local.last()), Release);
             }
             _ => {
-                let mut last = 0;
-                local.after(len - 1).copy_to(&raw mut last);
                 local.first(len - 1).copy_to(remote);
-                AtomicU8::from_ptr(remote.add(len - 1)).store(last, Release);
+                AtomicU8::from_ptr(remote.add(len - 1)).store(u8::from_ne_bytes(local.last()), Release);
             }
         }
     }

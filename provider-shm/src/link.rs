@@ -7,7 +7,7 @@ use std::sync::atomic::fence;
 use std::time::{Duration, Instant};
 
 use soft::sockets::Ticket;
-use soft::{Down, Farewell, Frame, Grant, Link, Spans};
+use soft::{Down, Farewell, Frame, Glance, Grant, Link, Spans};
 
 use crate::arena::{Arena, Locator};
 use crate::grants::{self, Granted};
@@ -112,6 +112,11 @@ impl ShmLink {
         if total == self.owed as u64 { Ok(()) } else { Err(Corrupt) }
     }
 
+    #[inline(always)]
+    fn is_open(&self) -> bool {
+        self.segment.theirs().farewell.0.load(Acquire) == 0 && !self.peer_gone && !self.writer.corrupt
+    }
+
     /// Why nothing more will be written to the ring, if that is so.
     #[inline]
     fn check_open(&self) -> Result<(), Down> {
@@ -213,6 +218,24 @@ impl Link for ShmLink {
         Some(if written < payload.len() { written + self.resume(payload.after(written)) } else { written })
     }
 
+    #[inline(always)]
+    fn put_message(&mut self, ack: u32, payload: Spans<'_>) -> bool {
+        payload.len() < Self::LENDS_FROM && self.writer.write_message(&self.segment, ack, payload)
+    }
+
+    #[inline(always)]
+    fn glance(&mut self) -> Glance {
+        match self.reader.glance(&self.segment) {
+            Glance::Nothing if !self.is_open() => Glance::Other,
+            glance => glance,
+        }
+    }
+
+    #[inline(always)]
+    fn pass_over(&mut self, len: u32) {
+        self.reader.pass_over(&self.segment, len as usize);
+    }
+
     fn resume(&mut self, payload: Spans<'_>) -> usize {
         let mut done = 0;
         while done < payload.len()
@@ -223,7 +246,7 @@ impl Link for ShmLink {
         done
     }
 
-    #[inline]
+    #[inline(always)]
     fn flush(&mut self, urgent: bool) {
         let position = self.writer.position;
         // The peer has been made to look at everything up to `urged`; asking again would show it nothing new.
@@ -269,7 +292,7 @@ impl Link for ShmLink {
     }
 
     fn can_hold(&mut self) -> bool {
-        self.check_open().is_ok()
+        self.is_open()
     }
 
     fn set_armed(&mut self, armed: bool) {
@@ -305,7 +328,7 @@ impl Link for ShmLink {
         grants::reaches(&self.segment, &mut self.reach, request)
     }
 
-    #[inline]
+    #[inline(always)]
     fn place(&mut self, request: &Frame, local: Spans<'_>) -> bool {
         !self.peer_gone && grants::place(&self.segment, &mut self.reach, request, local)
     }

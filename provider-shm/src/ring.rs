@@ -12,7 +12,7 @@
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use soft::{Frame, Kind, Spans};
+use soft::{Frame, Glance, Kind, Spans};
 
 use crate::segment::{CELL, CELLS, RING_BYTES, Ring, Segment};
 
@@ -20,6 +20,8 @@ const SHORT_HEADER: usize = 16;
 const LONG_HEADER: usize = 48;
 /// Small enough that the reader copies one record out while the writer copies the next in.
 const MAX_RECORD_PAYLOAD: usize = 16 * 1024;
+/// In cells: beyond those that the reader's own prefetching takes.
+const PREFETCH_AHEAD: u64 = 8;
 /// The reader reports its position this often, in cells.
 const REPORT_EVERY: u64 = CELLS / 8;
 
@@ -89,13 +91,6 @@ impl Writer {
             return None;
         }
         let (ring, cells) = (segment.our_ring(), (header + len).div_ceil(CELL) as u64);
-        let next = self.position + cells;
-        if next < self.stale_until {
-            cell(ring, next)[0].store(0, Relaxed);
-        }
-        if cells > 1 {
-            self.stale_until = next + CELLS;
-        }
         let (first, first_len, second) = stretches(ring, byte_at(self.position) + header, len);
         // SAFETY: the two stretches lie in the ring and add up to `len`.
         unsafe {
@@ -110,12 +105,56 @@ impl Writer {
             words[2..6].iter().zip(fields).for_each(|(word, field)| word.store(field, Relaxed));
         }
         let (kind, ack, total) = frame.map_or((0, 0, 0), |frame| (frame.kind as u64, frame.ack, frame.len));
-        words[1].store(u64::from(ack) | u64::from(total) << 32, Relaxed);
-        words[0]
-            .store(u64::from(stamp(self.position)) | kind << 32 | u64::from(lent) << 40 | (len as u64) << 48, Release);
-        self.position = next;
+        self.publish(
+            ring,
+            cells,
+            kind << 32 | u64::from(lent) << 40 | (len as u64) << 48,
+            u64::from(ack) | u64::from(total) << 32,
+        );
         Some(len)
     }
+
+    /// Writes a whole send, unless it would wrap or there is no room.
+    #[inline(always)]
+    pub fn write_message(&mut self, segment: &Segment, ack: u32, payload: Spans<'_>) -> bool {
+        let (ring, at, len) = (segment.our_ring(), byte_at(self.position) + SHORT_HEADER, payload.len());
+        let cells = (SHORT_HEADER + len).div_ceil(CELL) as u64;
+        if at + len > RING_BYTES || self.room(segment, cells) < cells {
+            return false;
+        }
+        // SAFETY: the stretch ends inside the ring.
+        unsafe { payload.copy_to(stretches(ring, at, len).0) };
+        self.publish(ring, cells, (Kind::Send as u64) << 32 | (len as u64) << 48, u64::from(ack) | (len as u64) << 32);
+        true
+    }
+
+    /// Finishes a record with its first two words, but for the stamp.
+    #[inline(always)]
+    fn publish(&mut self, ring: &Ring, cells: u64, first: u64, second: u64) {
+        let next = self.position + cells;
+        if next < self.stale_until {
+            cell(ring, next)[0].store(0, Relaxed);
+        }
+        if cells > 1 {
+            self.stale_until = next + CELLS;
+        }
+        let words = cell(ring, self.position);
+        words[1].store(second, Relaxed);
+        words[0].store(u64::from(stamp(self.position)) | first, Release);
+        self.position = next;
+        prefetch_for_writing(cell(ring, next + PREFETCH_AHEAD));
+    }
+}
+
+/// Takes a cell back from the reader's cache early, so that the fence after a later record does not wait for that.
+#[inline(always)]
+fn prefetch_for_writing(cell: &[AtomicU64; CELL / 8]) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch changes nothing that a program can see, and processors without this one ignore it.
+    unsafe {
+        std::arch::asm!("prefetchw [{}]", in(reg) cell, options(nostack, preserves_flags, readonly));
+    }
+    let _ = cell;
 }
 
 /// A record's header.
@@ -143,14 +182,53 @@ impl Reader {
         self.left
     }
 
+    /// Shows the next record if it is a whole send or an acknowledgement. `Nothing` speaks only of the ring.
+    #[inline(always)]
+    pub fn glance(&self, segment: &Segment) -> Glance {
+        let words = cell(segment.their_ring(), self.position);
+        let first = words[0].load(Acquire);
+        if first as u32 != stamp(self.position) {
+            return if self.is_unwritten(first) { Glance::Nothing } else { Glance::Other };
+        }
+        let second = words[1].load(Relaxed);
+        let (ack, len, at) = (second as u32, (second >> 32) as usize, byte_at(self.position) + SHORT_HEADER);
+        if first >> 32 == Kind::Send as u64 | (len as u64) << 16 && len <= MAX_RECORD_PAYLOAD && at + len <= RING_BYTES
+        {
+            Glance::Message { ack, start: stretches(segment.their_ring(), at, len).0, len: len as u32 }
+        } else if first >> 32 == Kind::Ack as u64 {
+            Glance::Ack(ack)
+        } else {
+            Glance::Other
+        }
+    }
+
+    /// Takes the record that `glance` has shown.
+    #[inline(always)]
+    pub fn pass_over(&mut self, segment: &Segment, len: usize) {
+        self.position += (SHORT_HEADER + len).div_ceil(CELL) as u64;
+        self.report(segment);
+    }
+
+    #[inline(always)]
+    fn is_unwritten(&self, first: u64) -> bool {
+        first as u32 == stamp(self.position.wrapping_sub(CELLS)) || first == 0
+    }
+
+    #[inline(always)]
+    fn report(&mut self, segment: &Segment) {
+        if self.position - self.reported >= REPORT_EVERY {
+            segment.ours().consumed.0.store(self.position, Release);
+            (self.reported, self.made_room) = (self.position, true);
+        }
+    }
+
     /// Takes the next record. The last one's payload has been used up.
     #[inline]
     pub fn next(&mut self, segment: &Segment) -> Result<Option<Record>, Corrupt> {
         let words = cell(segment.their_ring(), self.position);
         let first = words[0].load(Acquire);
         if first as u32 != stamp(self.position) {
-            let unwritten = first == 0 || first as u32 == stamp(self.position.wrapping_sub(CELLS));
-            return if unwritten { Ok(None) } else { Err(Corrupt) };
+            return if self.is_unwritten(first) { Ok(None) } else { Err(Corrupt) };
         }
         let (kind, lent, len) = ((first >> 32) as u8, (first >> 40) as u8 != 0, (first >> 48) as usize);
         let mut header = SHORT_HEADER;
@@ -204,9 +282,8 @@ impl Reader {
     pub fn advance(&mut self, segment: &Segment, len: usize) -> usize {
         let len = len.min(self.left);
         (self.at, self.left) = (self.at + len, self.left - len);
-        if self.left == 0 && self.position - self.reported >= REPORT_EVERY {
-            segment.ours().consumed.0.store(self.position, Release);
-            (self.reported, self.made_room) = (self.position, true);
+        if self.left == 0 {
+            self.report(segment);
         }
         len
     }

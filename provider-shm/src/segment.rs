@@ -3,7 +3,7 @@
 //! The peer can change any of it at any time, so it is all atomics or raw bytes, and each value read from it is checked.
 
 use std::os::fd::OwnedFd;
-use std::sync::Arc;
+use std::ptr::NonNull;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use dat_core::{Error, Result};
@@ -62,68 +62,82 @@ pub struct Ring(pub [AtomicU64; RING_BYTES / 8]);
 #[repr(C)]
 struct Layout {
     status: [Status; 2],
-    grants: [[GrantSlot; GRANT_SLOTS]; 2],
+    grants: [Grants; 2],
     rings: [Ring; 2],
 }
 
-/// One side's view of the segment.
-#[derive(Clone)]
+type Grants = [GrantSlot; GRANT_SLOTS];
+
+/// One side's view of the segment. Each pair holds this side's part, then the other's.
 pub struct Segment {
-    mapping: Arc<Mapping>,
-    side: usize,
+    status: [NonNull<Status>; 2],
+    grants: [NonNull<Grants>; 2],
+    rings: [NonNull<Ring>; 2],
+    _mapping: Mapping,
 }
+
+// SAFETY: the pointers lead to atomics in the mapping, which belongs to no thread.
+unsafe impl Send for Segment {}
 
 impl Segment {
     /// Makes one for the side that accepts, with the file for the other.
     pub fn create() -> Result<(Self, OwnedFd)> {
         let file = mapping::create_file("udapl-link", size_of::<Layout>() as u64)?;
-        Ok((Self::map(&file, 0)?, file))
+        Ok((Self::map(&file, [0, 1])?, file))
     }
 
     pub fn join(file: &OwnedFd) -> Result<Self> {
         if mapping::inspect_file(file)?.1 != size_of::<Layout>() as u64 {
             return Err(Error::Provider("the peer's shared segment has the wrong size".into()));
         }
-        Self::map(file, 1)
+        Self::map(file, [1, 0])
     }
 
-    fn map(file: &OwnedFd, side: usize) -> Result<Self> {
-        Ok(Self { mapping: Arc::new(Mapping::new(file, 0, size_of::<Layout>())?), side })
-    }
-
-    #[inline]
-    fn layout(&self) -> &Layout {
+    fn map(file: &OwnedFd, sides: [usize; 2]) -> Result<Self> {
+        let mapping = Mapping::new(file, 0, size_of::<Layout>())?;
         // SAFETY: the mapping is page-aligned, has the layout's size and cannot shrink, and atomics take any contents.
-        unsafe { self.mapping.start().cast().as_ref() }
+        let layout: &Layout = unsafe { mapping.start().cast().as_ref() };
+        Ok(Self {
+            status: sides.map(|side| NonNull::from(&layout.status[side])),
+            grants: sides.map(|side| NonNull::from(&layout.grants[side])),
+            rings: sides.map(|side| NonNull::from(&layout.rings[side])),
+            _mapping: mapping,
+        })
+    }
+
+    #[inline(always)]
+    fn part<T>(&self, part: NonNull<T>) -> &T {
+        // SAFETY: it is one of this value's pointers into the mapping, which lives as long as this value.
+        unsafe { part.as_ref() }
     }
 
     #[inline]
     pub fn ours(&self) -> &Status {
-        &self.layout().status[self.side & 1]
+        self.part(self.status[0])
     }
 
     #[inline]
     pub fn theirs(&self) -> &Status {
-        &self.layout().status[!self.side & 1]
+        self.part(self.status[1])
     }
 
     #[inline]
-    pub fn our_grants(&self) -> &[GrantSlot; GRANT_SLOTS] {
-        &self.layout().grants[self.side & 1]
+    pub fn our_grants(&self) -> &Grants {
+        self.part(self.grants[0])
     }
 
     #[inline]
-    pub fn their_grants(&self) -> &[GrantSlot; GRANT_SLOTS] {
-        &self.layout().grants[!self.side & 1]
+    pub fn their_grants(&self) -> &Grants {
+        self.part(self.grants[1])
     }
 
     #[inline]
     pub fn our_ring(&self) -> &Ring {
-        &self.layout().rings[self.side & 1]
+        self.part(self.rings[0])
     }
 
     #[inline]
     pub fn their_ring(&self) -> &Ring {
-        &self.layout().rings[!self.side & 1]
+        self.part(self.rings[1])
     }
 }

@@ -53,12 +53,17 @@ impl<L: Link> CompletionQueue<L> {
         Self { slot: Arc::new(slot), listed: Vec::new() }
     }
 
+    #[cold]
+    fn admit_joiners(&mut self) {
+        self.slot.has_joiners.store(false, SeqCst);
+        self.listed.append(&mut self.slot.joiners.lock());
+    }
+
     /// Visits each listed queue pair with the idleness past which it should leave, and keeps those that stay.
-    #[inline]
+    #[inline(always)]
     fn visit(&mut self, idle_limit: u32, mut stays: impl FnMut(&Arc<QueuePair<L>>, &Mailslot<L>, u32) -> bool) {
         if self.slot.has_joiners.load(SeqCst) {
-            self.slot.has_joiners.store(false, SeqCst);
-            self.listed.append(&mut self.slot.joiners.lock());
+            self.admit_joiners();
         }
         let mut index = 0;
         while let Some(pair) = self.listed.get(index) {

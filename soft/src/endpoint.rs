@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use dat_core::provider::{self, Bind, ConnSink, Segment, Window as _, WorkId, downcast};
-use dat_core::{Address, DtoStatus, PostFlags, Result, Work};
+use dat_core::{Address, DatagramPeer, DtoStatus, PostFlags, Result, Work};
 
 use crate::engine::{Request, Stage};
 use crate::keys::Window;
@@ -52,6 +52,18 @@ pub(crate) struct Endpoint<L, C> {
     pub connector: C,
 }
 
+impl<L: Link, C: Connector<L>> Endpoint<L, C> {
+    #[inline(never)]
+    fn send_datagram(&self, id: WorkId, peer: DatagramPeer, segments: &[Segment]) -> Result<()> {
+        let route = self.nic.route_to(peer)?;
+        let bytes = self.pair.take_datagram(id, segments, self.connector.injected_failure());
+        if let Some((route, bytes)) = route.zip(bytes) {
+            route.forward_datagram(peer.queue_pair, bytes);
+        }
+        Ok(())
+    }
+}
+
 impl<L: Link, C: Connector<L>> provider::Ep for Endpoint<L, C> {
     fn connect(&self, address: Address, qualifier: u64, private_data: &[u8], sink: ConnSink) -> Result<()> {
         self.connector.connect(&self.pair, Dial { address, qualifier, private_data }, sink)
@@ -63,16 +75,19 @@ impl<L: Link, C: Connector<L>> provider::Ep for Endpoint<L, C> {
 
     unsafe fn post(&self, id: WorkId, work: &Work, segments: &[Segment], flags: PostFlags) -> Result<()> {
         if let Work::SendTo(peer) = work {
-            let route = self.nic.route_to(*peer)?;
-            let bytes = self.pair.take_datagram(id, segments, self.connector.injected_failure());
-            if let Some((route, bytes)) = route.zip(bytes) {
-                route.forward_datagram(peer.queue_pair, bytes);
-            }
+            return self.send_datagram(id, *peer, segments);
+        }
+        let injected = self.connector.injected_failure();
+        let state = &mut *self.pair.state.lock();
+        if injected.is_none() && self.pair.post_steady(state, id, work, segments) {
             return Ok(());
         }
         let frame = Frame::for_work(work, Segment::total(segments) as u32)?;
-        let stage = self.connector.injected_failure().map_or(Stage::Queued, |status| Stage::Ended(Err(status)));
-        self.pair.post(Request { id, frame, segments: own(segments), fenced: flags.contains(PostFlags::FENCE), stage });
+        let stage = injected.map_or(Stage::Queued, |status| Stage::Ended(Err(status)));
+        self.pair.post(
+            state,
+            Request { id, frame, segments: own(segments), fenced: flags.contains(PostFlags::FENCE), stage },
+        );
         Ok(())
     }
 

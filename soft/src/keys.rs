@@ -194,6 +194,13 @@ impl KeyRing {
         Some(*grant)
     }
 
+    /// Whether a key that was used lately gives this right to the segment.
+    #[inline]
+    pub fn recently_allowed(&self, segment: &Segment, right: Access) -> bool {
+        let grant = &self.cache[segment.key as usize % CACHED];
+        grant.key == segment.key && grant.allows(segment.address, segment.len, right)
+    }
+
     /// Whether every segment that has bytes lies in a region with this right.
     #[inline]
     pub fn allows_local(&mut self, segments: &[Segment], right: Access) -> bool {

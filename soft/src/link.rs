@@ -49,6 +49,26 @@ pub enum Down {
     Broken(Box<str>),
 }
 
+/// The next frame of a link, if it is one of the two commonest and has arrived whole.
+#[derive(Clone, Copy, Debug)]
+pub enum Glance {
+    /// No frame has arrived, and the link is up.
+    Nothing,
+    /// An [`Ack`](crate::Kind::Ack).
+    Ack(u32),
+    /// A [`Send`](crate::Kind::Send).
+    Message {
+        /// Its acknowledgement.
+        ack: u32,
+        /// Its payload, which can be read until the link's next call.
+        start: *const u8,
+        /// The payload's length.
+        len: u32,
+    },
+    /// Something that takes [`Link::next`].
+    Other,
+}
+
 /// An ordered, reliable stream of frames in each direction. Every call is made under the queue pair's lock, and
 /// none blocks. A link that can no longer write just takes nothing, and says why when it is next read.
 pub trait Link: Send + 'static {
@@ -74,6 +94,19 @@ pub trait Link: Send + 'static {
     /// Makes what has been written visible, and wakes the peer if its link is armed. If `urgent`, the peer must act
     /// even if its link is not armed and its consumer makes no call.
     fn flush(&mut self, urgent: bool);
+
+    /// A short cut for [`begin`](Self::begin): writes a whole [`Send`](crate::Kind::Send), or nothing.
+    fn put_message(&mut self, _ack: u32, _payload: Spans<'_>) -> bool {
+        false
+    }
+
+    /// A short cut for [`next`](Self::next) and [`read`](Self::read): shows the next frame, and takes nothing.
+    fn glance(&mut self) -> Glance {
+        Glance::Other
+    }
+
+    /// Takes the frame that [`glance`](Self::glance) has just shown, which has `len` bytes of payload.
+    fn pass_over(&mut self, _len: u32) {}
 
     /// Takes the next header. The last frame's payload has been read or skipped.
     fn next(&mut self) -> Result<Option<Frame>, Down>;

@@ -7,11 +7,11 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use dat_core::provider::{Completions, ConnSink, End, Segment, WorkId};
-use dat_core::{DATAGRAM_HEADER_LEN, DtoStatus};
+use dat_core::{DATAGRAM_HEADER_LEN, DtoStatus, Work};
 use parking_lot::Mutex;
 
 use crate::completion_queue::Mailslot;
-use crate::engine::{Engine, Pass, REQUESTS, Request, Stage, Stop};
+use crate::engine::{Engine, Pass, REQUESTS, Request, Stage, Steady, Stop};
 use crate::keys::{Dependant, KeyRing, Keys};
 use crate::shared_queue::{Receive, own};
 use crate::spans::Spans;
@@ -39,6 +39,8 @@ pub(crate) struct State<L> {
     stopped: bool,
     listed: [bool; 2],
     link_armed: bool,
+    /// The link is unarmed and the engine steady, so that a short cut needs no settling.
+    steady: bool,
     /// Polls since anything happened.
     idle: u32,
     polled: bool,
@@ -59,18 +61,41 @@ struct Patience {
 }
 
 impl Patience {
+    /// Counts a poll, and returns whether the peer should now be woken.
     #[inline]
-    fn has_run_out(&mut self, oldest: u32, allowance: impl FnOnce() -> Duration) -> bool {
+    fn is_spent<L: Link>(&mut self, engine: &Engine) -> bool {
+        let Some((oldest, newest)) = engine.awaited().filter(|(_, newest)| self.urged != Some(*newest)) else {
+            return false;
+        };
         if oldest != self.oldest {
             (self.oldest, self.polls, self.since) = (oldest, 0, None);
         }
         self.polls = self.polls.wrapping_add(1);
-        // Reading the clock at doubling intervals serves a consumer that polls seldom, and costs a spinning one little.
-        if !self.polls.is_power_of_two() && !self.polls.is_multiple_of(64) {
-            return false;
+        // Reading the clock at growing intervals serves a consumer that polls seldom, and costs a spinning one little.
+        let looks = matches!(self.polls, 2 | 4 | 16) || self.polls.is_multiple_of(64);
+        let spent = L::PATIENCE.is_zero() || (looks && self.has_waited(L::PATIENCE, engine));
+        if spent {
+            (self.urged, self.polls, self.since) = (Some(newest), 0, None);
         }
+        spent
+    }
+
+    #[cold]
+    fn has_waited(&mut self, patience: Duration, engine: &Engine) -> bool {
+        // The peer may be busy copying the oldest request, at no less than 4 bytes a nanosecond.
+        let copying = Duration::from_nanos(engine.requests.front().map_or(0, |first| first.frame.len / 4).into());
         let now = Instant::now();
-        now - *self.since.get_or_insert(now) >= allowance()
+        now - *self.since.get_or_insert(now) >= patience + copying
+    }
+}
+
+/// Moves the completions of the sides that are being polled.
+#[inline(always)]
+fn hand_over(engine: &mut Engine, polling: [bool; 2], out: &mut Completions) {
+    for (done, polled) in engine.done.iter_mut().zip(polling) {
+        if polled {
+            out.append(done);
+        }
     }
 }
 
@@ -93,6 +118,7 @@ impl<L: Link> QueuePair<L> {
                 stopped: false,
                 listed: [false; 2],
                 link_armed: false,
+                steady: false,
                 idle: 0,
                 polled: false,
                 neglected: false,
@@ -254,6 +280,8 @@ impl<L: Link> QueuePair<L> {
         if let Some(link) = &mut state.link {
             link.flush(std::mem::take(&mut state.engine.urgent));
         }
+        // Arming a completion queue settles each of its queue pairs again, and so ends this.
+        state.steady = attended && state.link.is_some() && state.engine.is_steady();
     }
 
     #[cold]
@@ -270,7 +298,7 @@ impl<L: Link> QueuePair<L> {
 
     #[cold]
     fn stop(&self, state: &mut State<L>, stop: Stop) {
-        state.stopped = true;
+        (state.stopped, state.steady) = (true, false);
         if let Some(mut link) = state.link.take() {
             if stop.fault.is_some() {
                 state.engine.answer_before_closing(&mut link);
@@ -285,31 +313,46 @@ impl<L: Link> QueuePair<L> {
     }
 
     /// Runs it for a poll of `slot`, and returns whether it stays listed there.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn poll(&self, slot: &Mailslot<L>, out: &mut Completions, idle_limit: u32) -> bool {
         let state = &mut *self.state.lock();
-        (state.polled, state.neglected) = (true, false);
+        let polling = [self.feeds(0, slot), self.feeds(1, slot)];
+        state.polled = true;
         state.idle = state.idle.saturating_add(1);
-        self.run(state, true);
-        if let Some((oldest, newest)) = state.engine.awaited()
-            && state.patience.urged != Some(newest)
+        if state.steady
+            && let Some(link) = &mut state.link
         {
-            // The peer may be busy copying the oldest request, at no less than 4 bytes a nanosecond.
-            let copying =
-                || Duration::from_nanos(state.engine.requests.front().map_or(0, |first| first.frame.len / 4).into());
-            if L::PATIENCE.is_zero() || state.patience.has_run_out(oldest, || L::PATIENCE + copying()) {
-                (state.engine.urgent, state.patience.urged) = (true, Some(newest));
-                (state.patience.polls, state.patience.since) = (0, None);
-            }
-        }
-        self.settle(state, Some(slot));
-        for side in 0..2 {
-            if !state.engine.done[side].is_empty() && self.feeds(side, slot) {
-                while let Some(completion) = state.engine.done[side].pop_front() {
-                    out.push(completion);
+            hand_over(&mut state.engine, polling, out);
+            match state.engine.poll_steady(link, out, polling) {
+                Steady::Moved => {
+                    state.idle = 0;
+                    return true;
                 }
+                Steady::Idle if state.idle <= idle_limit => {
+                    if state.patience.is_spent::<L>(&state.engine) {
+                        link.flush(true);
+                    }
+                    return true;
+                }
+                _ => {}
             }
         }
+        self.poll_in_general(state, slot, out, idle_limit)
+    }
+
+    #[inline(never)]
+    fn poll_in_general(
+        &self,
+        state: &mut State<L>,
+        slot: &Mailslot<L>,
+        out: &mut Completions,
+        idle_limit: u32,
+    ) -> bool {
+        state.neglected = false;
+        self.run(state, true);
+        state.engine.urgent |= state.patience.is_spent::<L>(&state.engine);
+        self.settle(state, Some(slot));
+        hand_over(&mut state.engine, [self.feeds(0, slot), self.feeds(1, slot)], out);
         let stays = state.idle <= idle_limit && state.link.is_some();
         if !stays {
             self.leave(state, slot);
@@ -336,14 +379,18 @@ impl<L: Link> QueuePair<L> {
         self.settle(state, None);
     }
 
-    #[inline]
-    pub(crate) fn post(&self, request: Request) {
-        let state = &mut *self.state.lock();
-        self.post_locked(state, request);
+    /// Starts a request by the short cut, and returns whether it did.
+    #[inline(always)]
+    pub(crate) fn post_steady(&self, state: &mut State<L>, id: WorkId, work: &Work, segments: &[Segment]) -> bool {
+        let (true, Some(link), Ok(segments)) = (state.steady, &mut state.link, segments.try_into()) else {
+            return false;
+        };
+        state.idle = 0;
+        state.engine.post_steady(link, id, work, segments)
     }
 
-    #[inline]
-    pub(crate) fn post_locked(&self, state: &mut State<L>, request: Request) {
+    #[inline(never)]
+    pub(crate) fn post(&self, state: &mut State<L>, request: Request) {
         // Without a link the connection has ended, and the core is about to flush this.
         let Some(link) = &mut state.link else { return };
         state.engine.requests.push_back(request);
@@ -359,18 +406,19 @@ impl<L: Link> QueuePair<L> {
     /// Queues a request that is over already, to complete in its turn.
     pub(crate) fn post_ended(&self, state: &mut State<L>, id: WorkId, result: Result<(), DtoStatus>) {
         let frame = Frame::new(Kind::Ack, 0);
-        self.post_locked(state, Request { id, frame, segments: own(&[]), fenced: false, stage: Stage::Ended(result) });
+        self.post(state, Request { id, frame, segments: own(&[]), fenced: false, stage: Stage::Ended(result) });
     }
 
     #[inline]
     pub(crate) fn post_recv(&self, id: WorkId, segments: &[Segment]) {
         let state = &mut *self.state.lock();
         state.engine.receives.push_back(Receive { id, segments: own(segments) });
-        if state.engine.wants_receive() {
+        if !state.steady && state.engine.wants_receive() {
             self.use_receive(state);
         }
     }
 
+    #[inline(never)]
     fn use_receive(&self, state: &mut State<L>) {
         state.engine.reconsider_refusal();
         self.run(state, false);
@@ -393,7 +441,7 @@ impl<L: Link> QueuePair<L> {
             unsafe { Spans::new(segments, Segment::total(segments) as u32) }.append_to(&mut bytes);
             bytes
         });
-        state.engine.done[REQUESTS].push_back(dat_core::provider::Completion::new(id, result));
+        state.engine.done[REQUESTS].push(dat_core::provider::Completion::new(id, result));
         self.announce(state, None);
         bytes
     }

@@ -8,13 +8,15 @@ use dat_core::raw::Segment;
 /// calls that fill it.
 #[derive(Clone, Copy, Debug)]
 pub struct Spans<'a> {
-    segments: &'a [Segment],
-    skip: usize,
+    /// What is left of the current segment. Nearly all work lies within one, and never looks at the rest.
+    start: *mut u8,
+    contiguous: usize,
+    rest: &'a [Segment],
     len: usize,
 }
 
 impl<'a> Spans<'a> {
-    pub(crate) const EMPTY: Spans<'static> = Spans { segments: &[], skip: 0, len: 0 };
+    pub(crate) const EMPTY: Spans<'static> = Spans { start: ptr::dangling_mut(), contiguous: 0, rest: &[], len: 0 };
 
     /// The first `len` bytes of the segments.
     ///
@@ -23,13 +25,21 @@ impl<'a> Spans<'a> {
     /// Those bytes are valid while this value is used.
     #[inline]
     pub(crate) unsafe fn new(segments: &'a [Segment], len: u32) -> Self {
-        Self { segments, skip: 0, len: len as usize }
+        Self { rest: segments, len: len as usize, ..Spans::EMPTY }.next_segment()
+    }
+
+    #[inline]
+    fn next_segment(self) -> Self {
+        let Some((first, rest)) = self.rest.split_first() else { return Spans::EMPTY };
+        let start = ptr::with_exposed_provenance_mut(first.address as usize);
+        Self { start, contiguous: first.len as usize, rest, len: self.len }
     }
 
     /// Lends the bytes of a link's own words, to be read.
     pub fn with_words<T>(words: &[u64], read: impl FnOnce(Spans<'_>) -> T) -> T {
         let segments = keyless(words.as_ptr().cast(), size_of_val(words));
-        read(Spans { segments: &segments, skip: 0, len: segments[0].len as usize })
+        // SAFETY: the segment is `words`, which is borrowed for the whole call.
+        read(unsafe { Spans::new(&segments, segments[0].len) })
     }
 
     /// The number of bytes.
@@ -54,21 +64,45 @@ impl<'a> Spans<'a> {
     /// What follows the first `count` bytes.
     #[inline]
     #[must_use]
-    pub fn after(self, count: usize) -> Self {
-        let count = self.len.min(count);
-        Self { segments: self.segments, skip: self.skip + count, len: self.len - count }
+    pub fn after(mut self, count: usize) -> Self {
+        let mut count = self.len.min(count);
+        while count > self.contiguous && self.len > 0 {
+            (count, self.len) = (count - self.contiguous, self.len - self.contiguous);
+            self = self.next_segment();
+        }
+        let count = count.min(self.len);
+        Self {
+            start: self.start.wrapping_add(count),
+            contiguous: self.contiguous - count,
+            len: self.len - count,
+            ..self
+        }
     }
 
     /// Its contiguous pieces, none of them empty.
     #[inline]
-    pub fn pieces(self) -> impl Iterator<Item = (*mut u8, usize)> + Clone + 'a {
-        let (mut skip, mut left) = (self.skip, self.len);
-        self.segments.iter().filter_map(move |segment| {
-            let skipped = skip.min(segment.len as usize);
-            let len = (segment.len as usize - skipped).min(left);
-            (skip, left) = (skip - skipped, left - len);
-            (len > 0).then(|| (ptr::with_exposed_provenance_mut(segment.address as usize + skipped), len))
+    pub fn pieces(mut self) -> impl Iterator<Item = (*mut u8, usize)> + Clone + 'a {
+        std::iter::from_fn(move || {
+            while self.contiguous == 0 && self.len > 0 {
+                self = self.next_segment();
+            }
+            let piece = (self.start, self.contiguous.min(self.len));
+            (self.contiguous, self.len) = (0, self.len - piece.1);
+            (piece.1 > 0).then_some(piece)
         })
+    }
+
+    /// Visits each piece with the number of bytes before it.
+    #[inline(always)]
+    fn each_piece(self, mut visit: impl FnMut(*mut u8, usize, usize)) {
+        if self.len > self.contiguous {
+            self.pieces().fold(0, |before, (start, len)| {
+                visit(start, len, before);
+                before + len
+            });
+        } else if self.len > 0 {
+            visit(self.start, self.len, 0);
+        }
     }
 
     /// Copies all the bytes out.
@@ -76,15 +110,10 @@ impl<'a> Spans<'a> {
     /// # Safety
     ///
     /// `to` is valid for that many writes.
-    #[inline]
-    pub unsafe fn copy_to(self, mut to: *mut u8) {
-        for (piece, len) in self.pieces() {
-            // SAFETY: the piece is valid by this type's promise, and `to` by the caller's.
-            unsafe {
-                ptr::copy(piece, to, len);
-                to = to.add(len);
-            }
-        }
+    #[inline(always)]
+    pub unsafe fn copy_to(self, to: *mut u8) {
+        // SAFETY: the piece is valid by this type's promise, and `to` by the caller's.
+        self.each_piece(|piece, len, before| unsafe { ptr::copy(piece, to.add(before), len) });
     }
 
     /// Fills all the bytes.
@@ -92,15 +121,23 @@ impl<'a> Spans<'a> {
     /// # Safety
     ///
     /// `from` is valid for that many reads, and these spans were given to be filled.
-    #[inline]
-    pub unsafe fn copy_from(self, mut from: *const u8) {
-        for (piece, len) in self.pieces() {
-            // SAFETY: the piece is valid by this type's promise, and `from` by the caller's.
-            unsafe {
-                ptr::copy(from, piece, len);
-                from = from.add(len);
-            }
+    #[inline(always)]
+    pub unsafe fn copy_from(self, from: *const u8) {
+        // SAFETY: the piece is valid by this type's promise, and `from` by the caller's.
+        self.each_piece(|piece, len, before| unsafe { ptr::copy(from.add(before), piece, len) });
+    }
+
+    /// The last `N` bytes, followed by zeros if there are fewer.
+    #[inline(always)]
+    pub fn last<const N: usize>(self) -> [u8; N] {
+        if (N..=self.contiguous).contains(&self.len) {
+            // SAFETY: those bytes lie in the current segment.
+            return unsafe { self.start.add(self.len - N).cast::<[u8; N]>().read() };
         }
+        let mut last = [0; N];
+        // SAFETY: at most `N` bytes are left to copy.
+        unsafe { self.after(self.len.saturating_sub(N)).copy_to(last.as_mut_ptr()) };
+        last
     }
 
     /// Appends all the bytes to a vector.

@@ -14,8 +14,7 @@ use config::Parts;
 pub use config::{EndpointConfig, EndpointShape};
 use connect::Attempt;
 use transport::Transport;
-pub(crate) use work_queue::Side;
-use work_queue::WorkQueue;
+pub(crate) use work_queue::{Side, WorkQueue};
 
 use crate::adapter::AdapterCore;
 use crate::error::at_most;

@@ -5,11 +5,10 @@ use std::sync::Arc;
 use super::work_queue::{Slot, WorkQueue};
 use super::{Control, Endpoint, EndpointCore, EpState, Side};
 use crate::error::at_most;
-use crate::memory::SegmentList;
 use crate::provider::{self, Segment};
 use crate::{
-    Abilities, Attributes, Binding, Buffers, DtoStatus, Error, Op, PostFlags, Refused, RemoteMemory, Result, Streams,
-    Window, Work,
+    Abilities, Attributes, Binding, Buffer, Buffers, DtoStatus, Error, Op, PostFlags, Refused, RemoteMemory, Result,
+    Streams, Window, Work,
 };
 
 /// Posts that take buffers. Each that succeeds gets exactly one completion, with its cookie and its buffers.
@@ -17,42 +16,71 @@ use crate::{
 /// Receives can be posted in any state. Requests need a connected endpoint, or a disconnected one, which flushes them.
 impl Endpoint {
     /// Posts a receive, which the peer's next send fills.
-    #[inline]
+    #[inline(always)]
     pub fn post_recv(&self, buffers: impl Into<Buffers>, cookie: u64) -> Result<(), Refused> {
         self.post_buffers(buffers.into(), cookie, Job::Receive)
     }
 
     /// Posts a [`Work::Send`].
-    #[inline]
+    #[inline(always)]
     pub fn post_send(&self, buffers: impl Into<Buffers>, cookie: u64) -> Result<(), Refused> {
         self.post(Work::Send, buffers, cookie, PostFlags::empty())
     }
 
     /// Posts a [`Work::Write`].
-    #[inline]
+    #[inline(always)]
     pub fn post_write(&self, buffers: impl Into<Buffers>, to: RemoteMemory, cookie: u64) -> Result<(), Refused> {
         self.post(Work::Write(to), buffers, cookie, PostFlags::empty())
     }
 
     /// Posts a [`Work::Read`].
-    #[inline]
+    #[inline(always)]
     pub fn post_read(&self, buffers: impl Into<Buffers>, from: RemoteMemory, cookie: u64) -> Result<(), Refused> {
         self.post(Work::Read(from), buffers, cookie, PostFlags::empty())
     }
 
     /// Posts any request. A bad key, range or right fails in the completion, not here.
-    #[inline]
+    #[inline(always)]
     pub fn post(&self, work: Work, buffers: impl Into<Buffers>, cookie: u64, flags: PostFlags) -> Result<(), Refused> {
         self.post_buffers(buffers.into(), cookie, Job::Request(&work, flags))
     }
 
-    #[inline]
-    fn post_buffers(&self, mut buffers: Buffers, cookie: u64, job: Job<'_>) -> Result<(), Refused> {
-        let mut segments = SegmentList::new();
-        buffers.segments(matches!(job, Job::Receive), &mut segments);
+    #[inline(always)]
+    fn post_buffers(&self, buffers: Buffers, cookie: u64, job: Job<'_>) -> Result<(), Refused> {
+        let unposted = match buffers.into_only() {
+            Ok(buffer) => {
+                let segment = buffer.segment(matches!(job, Job::Receive));
+                // SAFETY: the segment is the buffer, which the work queue owns until the completion.
+                let Err(buffer) = (unsafe { self.0.submit_plain(job, &[segment], Some(buffer), cookie) }) else {
+                    return Ok(());
+                };
+                buffer.into()
+            }
+            Err(buffers) => buffers,
+        };
+        self.post_any_buffers(unposted, cookie, job)
+    }
+
+    #[inline(never)]
+    fn post_any_buffers(&self, mut buffers: Buffers, cookie: u64, job: Job<'_>) -> Result<(), Refused> {
+        let segments = buffers.segments(matches!(job, Job::Receive));
         // SAFETY: the segments are the buffers, which the work queue owns until the completion.
         let posted = unsafe { self.0.submit(&mut Post::new(job, &segments, &mut buffers, cookie)) };
         posted.map_err(|why| Refused { why, buffers })
+    }
+
+    /// # Safety
+    ///
+    /// As for [`post_raw`](Self::post_raw).
+    #[inline(always)]
+    unsafe fn post_segments(&self, job: Job<'_>, segments: &[Segment], cookie: u64) -> Result<()> {
+        // SAFETY: the caller vouches for the segments.
+        unsafe {
+            match self.0.submit_plain(job, segments, None, cookie) {
+                Ok(()) => Ok(()),
+                Err(none) => self.0.submit(&mut Post::new(job, segments, &mut none.into(), cookie)),
+            }
+        }
     }
 
     /// Posts a request on the consumer's own memory. The segment list can be reused at once.
@@ -64,7 +92,7 @@ impl Endpoint {
     #[inline]
     pub unsafe fn post_raw(&self, work: &Work, segments: &[Segment], cookie: u64, flags: PostFlags) -> Result<()> {
         // SAFETY: the caller vouches for the segments.
-        unsafe { self.0.submit(&mut Post::new(Job::Request(work, flags), segments, &mut Buffers::none(), cookie)) }
+        unsafe { self.post_segments(Job::Request(work, flags), segments, cookie) }
     }
 
     /// Posts a receive into the consumer's own memory.
@@ -75,7 +103,7 @@ impl Endpoint {
     #[inline]
     pub unsafe fn post_recv_raw(&self, segments: &[Segment], cookie: u64) -> Result<()> {
         // SAFETY: the caller vouches for the segments.
-        unsafe { self.0.submit(&mut Post::new(Job::Receive, segments, &mut Buffers::none(), cookie)) }
+        unsafe { self.post_segments(Job::Receive, segments, cookie) }
     }
 
     /// Binds a window for this endpoint's peer, under a new key that revokes its old one, and posts an
@@ -119,12 +147,10 @@ impl<'a> Post<'a> {
         Self { job, segments, buffers, cookie, bound: RemoteMemory::default() }
     }
 
-    #[inline(always)]
     fn side(&self) -> Side {
         if matches!(self.job, Job::Receive) { Side::Receives } else { Side::Requests }
     }
 
-    #[inline(always)]
     fn slot(&mut self, queue: &WorkQueue, len: u64) -> Slot {
         let (op, flags) = match self.job {
             Job::Receive => (queue.receive_op(), PostFlags::empty()),
@@ -140,7 +166,6 @@ impl<'a> Post<'a> {
     /// # Safety
     ///
     /// As for [`provider::Ep::post`].
-    #[inline(always)]
     unsafe fn hand_over(
         &mut self,
         queue: &WorkQueue,
@@ -172,7 +197,6 @@ impl<'a> Post<'a> {
 }
 
 /// Returns the request's length.
-#[inline(always)]
 fn check_request(work: &Work, segments: &[Segment], queue: &WorkQueue, attributes: &Attributes) -> Result<u64> {
     let len = Segment::total(segments);
     at_most("the message", len, attributes.limits.max_message)?;
@@ -202,10 +226,64 @@ fn check_request(work: &Work, segments: &[Segment], queue: &WorkQueue, attribute
 }
 
 impl EndpointCore {
+    /// Posts a receive, send, write or read that nothing stands in the way of. Otherwise it changes nothing and gives
+    /// the buffer back, for [`submit`](Self::submit) to do the rest or find the error.
+    ///
     /// # Safety
     ///
     /// As for [`provider::Ep::post`].
     #[inline(always)]
+    unsafe fn submit_plain(
+        &self,
+        job: Job<'_>,
+        segments: &[Segment],
+        buffer: Option<Buffer>,
+        cookie: u64,
+    ) -> Result<(), Option<Buffer>> {
+        let (side, op, flags) = match job {
+            Job::Receive => (Side::Receives, Op::Receive, PostFlags::empty()),
+            Job::Request(Work::Send, flags) => (Side::Requests, Op::Send, flags),
+            Job::Request(Work::Write(_), flags) => (Side::Requests, Op::Write, flags),
+            Job::Request(Work::Read(_), flags) => (Side::Requests, Op::Read, flags),
+            _ => return Err(buffer),
+        };
+        let len = match segments {
+            _ if side == Side::Receives => 0,
+            [only] => only.len.into(),
+            _ => Segment::total(segments),
+        };
+        let mut queue = self.work_queue(side).lock();
+        let allowed = queue.has_room(segments.len()) && len < queue.plain_below && (op != Op::Read || queue.may_read);
+        let Some(provider) = queue.open.as_deref().filter(|_| allowed) else { return Err(buffer) };
+        let id = queue.id(queue.slots.len());
+        // SAFETY: the caller vouches for the segments.
+        let posted = unsafe {
+            match job {
+                Job::Request(work, _) => provider.post(id, work, segments, flags),
+                _ => provider.post_recv(id, segments),
+            }
+        };
+        if let Err(error) = posted {
+            drop(error);
+            return Err(buffer);
+        }
+        queue.push(Slot {
+            cookie,
+            buffers: buffer.into(),
+            bind: None,
+            len: len as u32,
+            op,
+            suppress: flags.contains(PostFlags::SUPPRESS),
+        });
+        drop(queue);
+        self.header.adapter.dispatch();
+        Ok(())
+    }
+
+    /// # Safety
+    ///
+    /// As for [`provider::Ep::post`].
+    #[inline(never)]
     unsafe fn submit(self: &Arc<Self>, post: &mut Post<'_>) -> Result<()> {
         let adapter = &self.header.adapter;
         let mut queue = self.work_queue(post.side()).lock();

@@ -49,12 +49,15 @@ pub(crate) struct WorkQueue {
     pub(super) open: Option<Arc<dyn provider::Ep>>,
     pub(super) slots: VecDeque<Slot>,
     /// The base of this queue's ids, while it is attached to an event queue.
-    base: Option<WorkId>,
+    base: WorkId,
+    attached: bool,
     /// The sequence number of the oldest slot.
     oldest: u32,
     epoch: u64,
     depth: u32,
     max_segments: u32,
+    /// Lengths below this need no further check. It is 0 on a datagram endpoint.
+    pub(super) plain_below: u64,
     pub(super) datagram: bool,
     pub(super) may_read: bool,
     pub(super) zone: Option<Arc<ZoneCore>>,
@@ -78,19 +81,69 @@ impl WorkQueue {
         };
         (self.datagram, self.may_read) = (shape.datagram, shape.max_reads_out > 0);
         self.zone = parts.zone.as_deref().cloned();
-        (self.base, self.epoch) = (base, epoch);
+        (self.base, self.attached, self.epoch) = (base.unwrap_or_default(), base.is_some(), epoch);
+        let max_message = self.zone.as_ref().map_or(0, |zone| zone.header.adapter.limits().max_message);
+        self.plain_below = if shape.datagram { 0 } else { u64::from(max_message) + 1 };
         (self.draining, self.saw_data, self.halted, self.failure) = (false, false, false, None);
     }
 
     #[inline]
     pub fn owns(&self, id: WorkId) -> bool {
-        self.base == Some(id.queue())
+        self.attached && self.base == id.queue()
     }
 
     /// The id of the slot at `index`.
     #[inline]
     pub(super) fn id(&self, index: usize) -> WorkId {
-        self.base.unwrap_or_default().with_slot(self.oldest.wrapping_add(index as u32))
+        self.base.with_slot(self.oldest.wrapping_add(index as u32))
+    }
+
+    #[inline]
+    pub(super) fn has_room(&self, segments: usize) -> bool {
+        segments <= self.max_segments as usize && self.slots.len() < self.depth as usize
+    }
+
+    /// Whether `done` is the success of the oldest slot on a connected endpoint, with nothing special about either.
+    #[inline(always)]
+    pub fn is_plain(&self, done: &provider::Completion) -> bool {
+        // A queue that is open is attached, has no shared receives, and is not draining.
+        (done.result.is_ok() && done.immediate.is_none() && done.invalidated.is_none())
+            && (self.open.is_some() && !self.halted && done.id == self.id(0))
+            && self.slots.front().is_some_and(|slot| !slot.suppress && slot.op != Op::Bind && !slot.buffers.is_list())
+    }
+
+    /// What [`retire`](Self::retire) does for a [plain](Self::is_plain) completion of `received` bytes. The event is
+    /// built from single fields, last, so that it is written once, where the consumer will read it.
+    #[inline(always)]
+    pub fn retire_plain(&mut self, endpoint: Origin, received: u32) -> Event {
+        let slot = &mut self.slots[0];
+        let (cookie, op, mut len, mut buffer) = (slot.cookie, slot.op, slot.len, slot.buffers.take_only());
+        // Nothing is left in it to drop.
+        std::mem::forget(self.slots.pop_front());
+        self.oldest = self.oldest.wrapping_add(1);
+        if matches!(op, Op::Receive | Op::DatagramReceive) {
+            len = received;
+            buffer = buffer.map(|buffer| buffer.filled(len));
+        }
+        self.count(op, len);
+        let (len, buffers) = (len as usize, buffer.into());
+        Event::Completion(Completion {
+            endpoint,
+            cookie,
+            op,
+            result: Ok(()),
+            len,
+            immediate: None,
+            invalidated: None,
+            buffers,
+        })
+    }
+
+    #[inline]
+    fn count(&mut self, op: Op, len: u32) {
+        let traffic = &mut self.counters.work[op as usize];
+        traffic.completed += 1;
+        traffic.bytes += u64::from(len);
     }
 
     /// The id for the next post, if there is room for it.
@@ -103,7 +156,7 @@ impl WorkQueue {
         Ok(self.id(self.slots.len()))
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn push(&mut self, slot: Slot) {
         self.counters.work[slot.op as usize].posted += 1;
         self.slots.push_back(slot);
@@ -135,9 +188,7 @@ impl WorkQueue {
         } else if self.draining && self.slots.is_empty() {
             endpoint.report(self.epoch, Finding::Drained);
         }
-        let traffic = &mut self.counters.work[slot.op as usize];
-        traffic.completed += 1;
-        traffic.bytes += u64::from(slot.len);
+        self.count(slot.op, slot.len);
         if !slot.suppress {
             deliver(slot.into_event(endpoint.header.origin(), done));
         }
@@ -194,7 +245,7 @@ impl WorkQueue {
             }
             deliver(self.fail(endpoint.header.origin(), slot, DtoStatus::Flushed));
         }
-        self.base = None;
+        self.attached = false;
     }
 }
 

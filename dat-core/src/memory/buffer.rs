@@ -34,6 +34,7 @@ unsafe impl Sync for Buffer {}
 
 /// One registration, and the offsets of its idle buffers if it is a pool's.
 struct Block {
+    key: u32,
     region: Hold<RegionCore>,
     idle: Option<Mutex<Vec<usize>>>,
 }
@@ -43,7 +44,12 @@ impl Zone {
     pub fn buffer(&self, len: usize) -> Result<Buffer> {
         let capacity = buffer_len(len)?;
         let (region, start) = self.allocate(len.max(1), Access::LOCAL_WRITE)?;
-        Ok(Buffer { block: Arc::new(Block { region: region.hold()?, idle: None }), start, len: capacity, capacity })
+        Ok(Buffer {
+            block: Arc::new(Block { key: region.local_key, region: region.hold()?, idle: None }),
+            start,
+            len: capacity,
+            capacity,
+        })
     }
 
     /// Allocates and registers a buffer that holds a copy of `bytes`.
@@ -61,7 +67,7 @@ impl Zone {
         let stride = len.max(1).next_multiple_of(64);
         let (region, _) = self.allocate(stride.saturating_mul(count), Access::LOCAL_WRITE)?;
         let idle = Some(Mutex::new((0..count).rev().map(|index| index * stride).collect()));
-        Ok(Pool { block: Arc::new(Block { region: region.hold()?, idle }), capacity })
+        Ok(Pool { block: Arc::new(Block { key: region.local_key, region: region.hold()?, idle }), capacity })
     }
 }
 
@@ -92,10 +98,17 @@ impl Buffer {
         Ok(())
     }
 
-    #[inline]
-    fn segment(&self, whole: bool) -> Segment {
+    #[inline(always)]
+    pub(crate) fn filled(mut self, len: u32) -> Self {
+        self.len = len.min(self.capacity);
+        self
+    }
+
+    /// Its capacity if `whole`, else its length.
+    #[inline(always)]
+    pub(crate) fn segment(&self, whole: bool) -> Segment {
         let address = self.start.as_ptr().expose_provenance() as u64;
-        Segment { address, len: if whole { self.capacity } else { self.len }, key: self.block.region.local_key }
+        Segment { address, len: if whole { self.capacity } else { self.len }, key: self.block.key }
     }
 }
 
@@ -160,78 +173,110 @@ impl fmt::Debug for Pool {
 }
 
 /// The buffers of one operation, in order: none, one, or a list to gather from or scatter to. One takes no allocation.
-#[derive(Debug, Default)]
-pub struct Buffers(SmallVec<[Buffer; 1]>);
+#[derive(Default)]
+pub struct Buffers {
+    // At most one of the two is set. Plain fields stay in registers on the hot path, where an enum would not.
+    one: Option<Buffer>,
+    #[allow(clippy::box_collection, reason = "every post and completion moves this, so it is kept to one word")]
+    many: Option<Box<Vec<Buffer>>>,
+}
 
 impl Buffers {
     /// No buffer, for an empty message.
     #[inline]
     pub fn none() -> Self {
-        Self::default()
+        Self { one: None, many: None }
     }
 
     /// Removes the last buffer, which is usually the only one.
     #[inline]
     pub fn pop(&mut self) -> Option<Buffer> {
-        self.0.pop()
+        self.one.take().or_else(|| self.many.as_mut()?.pop())
     }
 
     /// The buffers as a vector.
     pub fn into_vec(self) -> Vec<Buffer> {
-        self.0.into_vec()
+        self.many.map_or_else(|| self.one.into_iter().collect(), |many| *many)
     }
 
-    /// The buffers' capacities if `whole`, else their lengths.
-    #[inline]
-    pub(crate) fn segments(&self, whole: bool, list: &mut SegmentList) {
-        for buffer in &self.0 {
-            list.push(buffer.segment(whole));
+    /// The lone buffer, if that is all there is.
+    #[inline(always)]
+    pub(crate) fn into_only(self) -> Result<Buffer, Self> {
+        match self {
+            Self { one: Some(buffer), many: None } => Ok(buffer),
+            other => Err(other),
         }
     }
 
+    #[inline(always)]
+    pub(crate) fn is_list(&self) -> bool {
+        self.many.is_some()
+    }
+
+    /// Takes the lone buffer, if there is one.
+    #[inline(always)]
+    pub(crate) fn take_only(&mut self) -> Option<Buffer> {
+        self.one.take()
+    }
+
+    /// The buffers' capacities if `whole`, else their lengths.
+    pub(crate) fn segments(&self, whole: bool) -> SmallVec<[Segment; 8]> {
+        self.iter().map(|buffer| buffer.segment(whole)).collect()
+    }
+
     /// Sets the lengths after `len` bytes were scattered over the buffers.
-    #[inline]
     pub(crate) fn filled(&mut self, mut len: u32) {
-        for buffer in &mut self.0 {
+        for buffer in self.iter_mut() {
             buffer.len = len.min(buffer.capacity);
             len -= buffer.len;
         }
     }
 }
 
-pub(crate) type SegmentList = SmallVec<[Segment; 8]>;
-
 impl Deref for Buffers {
     type Target = [Buffer];
 
     #[inline]
     fn deref(&self) -> &[Buffer] {
-        &self.0
+        self.many.as_deref().map_or(self.one.as_slice(), Vec::as_slice)
     }
 }
 
 impl DerefMut for Buffers {
     #[inline]
     fn deref_mut(&mut self) -> &mut [Buffer] {
-        &mut self.0
+        self.many.as_deref_mut().map_or(self.one.as_mut_slice(), Vec::as_mut_slice)
+    }
+}
+
+impl fmt::Debug for Buffers {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_list().entries(self.iter()).finish()
+    }
+}
+
+impl From<Option<Buffer>> for Buffers {
+    #[inline]
+    fn from(one: Option<Buffer>) -> Self {
+        Self { one, many: None }
     }
 }
 
 impl From<Buffer> for Buffers {
     #[inline]
     fn from(buffer: Buffer) -> Self {
-        Self(SmallVec::from_buf([buffer]))
+        Some(buffer).into()
     }
 }
 
 impl From<Vec<Buffer>> for Buffers {
     fn from(buffers: Vec<Buffer>) -> Self {
-        Self(SmallVec::from_vec(buffers))
+        Self { one: None, many: Some(Box::new(buffers)) }
     }
 }
 
 impl<const N: usize> From<[Buffer; N]> for Buffers {
     fn from(buffers: [Buffer; N]) -> Self {
-        Self(buffers.into_iter().collect())
+        Vec::from(buffers).into()
     }
 }

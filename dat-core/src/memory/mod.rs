@@ -7,7 +7,6 @@ mod remote;
 mod window;
 mod zone;
 
-pub(crate) use buffer::SegmentList;
 pub use buffer::{Buffer, Buffers, Pool};
 pub use exposed::Exposed;
 pub use region::{Access, Region};

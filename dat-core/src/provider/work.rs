@@ -77,15 +77,24 @@ pub struct Completions(pub(crate) VecDeque<Completion>);
 
 impl Completions {
     /// Adds the next completion.
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, completion: Completion) {
         self.0.push_back(completion);
     }
 
+    /// Whether there are none.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     /// Moves all of `other`'s completions behind these, and returns whether there were any.
+    #[inline]
     pub fn append(&mut self, other: &mut Self) -> bool {
         let any = !other.0.is_empty();
-        self.0.append(&mut other.0);
+        while let Some(completion) = other.0.pop_front() {
+            self.0.push_back(completion);
+        }
         any
     }
 }

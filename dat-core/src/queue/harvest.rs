@@ -4,8 +4,9 @@ use std::any::Any;
 use std::sync::Arc;
 
 use super::{Health, QueueCore, State};
-use crate::endpoint::{EndpointCore, Side};
+use crate::endpoint::{EndpointCore, Side, WorkQueue};
 use crate::provider::{self, Completions, Courier, WorkId};
+use crate::sync::MutexGuard;
 use crate::{AsyncKind, Error, Event, Result};
 
 /// The provider's completion queue, and the work queues that feed it.
@@ -34,6 +35,27 @@ struct Place {
 impl Sources {
     pub fn has_provider(&self) -> bool {
         self.provider.is_some()
+    }
+
+    #[inline]
+    pub fn is_unwatched(&self) -> bool {
+        !self.armed && self.draining == 0
+    }
+
+    /// Whether there is a completion, polling if none is left from before.
+    #[inline]
+    pub fn has_completion(&mut self) -> bool {
+        !self.backlog.0.is_empty() || self.poll()
+    }
+
+    /// Takes the next completion if it is plain, and gives its work queue, its endpoint and its length.
+    #[inline(always)]
+    pub fn take_plain(&mut self) -> Option<(MutexGuard<'_, WorkQueue>, &EndpointCore, u32)> {
+        let done = self.backlog.0.front()?;
+        let (endpoint, side) = self.places.get(done.id.place())?.queue.as_ref()?;
+        let (work, len) = (endpoint.work_queue(*side).lock(), done.len);
+        work.is_plain(done).then(|| self.backlog.0.pop_front())?;
+        Some((work, endpoint, len))
     }
 
     /// Returns whether the provider had anything.
@@ -183,7 +205,7 @@ impl QueueCore {
         let before = state.events.len();
         // Suppressed work makes no event, so a poll that found only that does not show that the provider is empty.
         while state.events.len() == before && !state.is_full() {
-            if state.sources.backlog.0.is_empty() && !state.sources.poll() {
+            if !state.sources.has_completion() {
                 return false;
             }
             Self::retire_backlog(state);

@@ -4,6 +4,7 @@ use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
 use super::{EventQueue, Health, QueueCore, State, Waiter};
+use crate::adapter::AdapterCore;
 use crate::error::one_to;
 use crate::sync::{self, MutexGuard};
 use crate::{Error, Event, Result};
@@ -17,12 +18,19 @@ const CONTENDED_YIELD: Duration = Duration::from_nanos(1500);
 
 impl EventQueue {
     /// Removes the oldest event, if there is one. It never blocks.
-    #[inline]
     pub fn try_next(&self) -> Result<Option<Event>> {
-        let mut state = self.0.state.lock();
-        let result = self.0.check_readable(&state).map(|()| self.0.dequeue(&mut state));
-        drop(state);
-        self.0.header.adapter.settled(result)
+        let _after_unlocking = DispatchOnDrop(&self.0.header.adapter);
+        let state = &mut *self.0.state.lock();
+        if state.is_only_polled() {
+            if !state.sources.has_completion() {
+                return Ok(None);
+            }
+            if let Some((mut work, endpoint, len)) = state.sources.take_plain() {
+                state.counters.events += 1;
+                return Ok(Some(work.retire_plain(endpoint.header.origin(), len)));
+            }
+        }
+        self.0.try_next(state)
     }
 
     /// Removes the oldest event, waiting for one if need be. With no `timeout` it waits without limit.
@@ -47,7 +55,34 @@ impl EventQueue {
     }
 }
 
+struct DispatchOnDrop<'a>(&'a AdapterCore);
+
+impl Drop for DispatchOnDrop<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        self.0.dispatch();
+    }
+}
+
+impl State {
+    /// Whether a completion can go straight to the caller: no event is ahead of it, and nobody else must hear of it.
+    #[inline]
+    fn is_only_polled(&self) -> bool {
+        self.events.is_empty()
+            && self.health == Health::Sound
+            && self.waiter.is_none()
+            && self.notifier.is_none()
+            && self.tasks.is_empty()
+            && self.sources.is_unwatched()
+    }
+}
+
 impl QueueCore {
+    #[inline(never)]
+    fn try_next(&self, state: &mut State) -> Result<Option<Event>> {
+        self.check_readable(state).map(|()| self.dequeue(state))
+    }
+
     #[inline]
     fn check_readable(&self, state: &State) -> Result<()> {
         match state.health {

@@ -11,10 +11,10 @@ use crate::spans::keyless;
 use crate::{Down, Frame, Kind, Link, Spans};
 
 /// One pass takes at most this many frames, or about this many bytes, before other connections get a turn.
-const PASS_FRAMES: u32 = 32;
+pub(super) const PASS_FRAMES: u32 = 32;
 const PASS_BYTES: usize = 1 << 20;
 /// Acknowledgement waits for a reply to ride on, but not past this many requests or a message of this size.
-const ACK_EVERY: u32 = 8;
+pub(super) const ACK_EVERY: u32 = 8;
 const ACK_AT_ONCE_BYTES: u32 = 4096;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -249,7 +249,7 @@ impl Engine {
         let id = self.shared.as_ref().map_or(receive.id, |shared| shared.base.with_slot(receive.id.0 as u32));
         let mut completion = Completion::new(id, Ok(()));
         describe(&mut completion);
-        self.done[RECEIVES].push_back(completion);
+        self.done[RECEIVES].push(completion);
     }
 
     /// A response acknowledges its own request, so by now that request is the oldest.

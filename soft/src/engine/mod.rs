@@ -6,14 +6,16 @@
 
 mod inbound;
 mod outbound;
+mod steady;
 
 use std::collections::VecDeque;
 use std::sync::Weak;
 
-use dat_core::provider::{Completion, End, Segment, WorkId};
+use dat_core::provider::{Completion, Completions, End, Segment, WorkId};
 use dat_core::{DtoStatus, Limits};
 use inbound::Inbound;
 use outbound::{Outbound, Response};
+pub(crate) use steady::Steady;
 
 use crate::keys::{Dependant, KeyRing};
 use crate::shared_queue::{Receive, Segments, SharedQueue};
@@ -73,7 +75,7 @@ pub(crate) type Delivery = Box<dyn Fn(u32, &[u8]) + Send>;
 
 pub(crate) struct Engine {
     pub keys: KeyRing,
-    pub done: [VecDeque<Completion>; 2],
+    pub done: [Completions; 2],
 
     pub requests: VecDeque<Request>,
     /// How many of `requests` have left, or needed not to.
@@ -241,7 +243,7 @@ impl Engine {
                 Stage::Ended(result) if self.started > 0 || result.is_err() => result,
                 _ => break,
             };
-            self.done[REQUESTS].push_back(Completion::new(request.id, result));
+            self.done[REQUESTS].push(Completion::new(request.id, result));
             self.requests.pop_front();
             self.started = self.started.saturating_sub(1);
             if let Err(status) = result {
@@ -254,7 +256,7 @@ impl Engine {
     /// Fails the oldest request. The caller stops the connection.
     fn fail_oldest(&mut self, status: DtoStatus) {
         if let Some(request) = self.requests.pop_front() {
-            self.done[REQUESTS].push_back(Completion::new(request.id, Err(status)));
+            self.done[REQUESTS].push(Completion::new(request.id, Err(status)));
         }
     }
 

@@ -108,7 +108,7 @@ impl Engine {
         self.outbound == Outbound::Idle
     }
 
-    fn write_bare<L: Link>(&mut self, link: &mut L, kind: Kind) -> bool {
+    pub(super) fn write_bare<L: Link>(&mut self, link: &mut L, kind: Kind) -> bool {
         let written = write(link, &self.stamped(Frame::new(kind, 0)), Spans::EMPTY, None, false);
         self.record(written, true, |_| Outbound::Idle)
     }
