@@ -15,6 +15,8 @@ pub struct Turn {
     pub wrote: bool,
     /// The queue pair looked for input.
     pub looked: bool,
+    /// It took in a frame other than a bare acknowledgement, and has begun none since.
+    pub unanswered: bool,
     /// It is the progress thread's, so no consumer is about to reply.
     pub serviced: bool,
     /// The payload bytes that were taken.

@@ -221,8 +221,8 @@ impl Inbound {
         let mut left = source.receive(&mut slices)?;
         drop(slices);
 
-        let mut done = 0;
-        for index in 0.. {
+        let (mut done, mut index) = (0, 0);
+        loop {
             let count = left.min(self.piece_left).min(planned - done);
             self.count_payload(count);
             (left, done) = (left - count, done + count);
@@ -236,7 +236,7 @@ impl Inbound {
                 self.buffer.extend_from_slice(&header[..left.min(SHORT_LEN)]);
                 return Ok(done);
             }
-            left -= SHORT_LEN;
+            (left, index) = (left - SHORT_LEN, index + 1);
             self.piece_left = self.owed.min(PIECE_LEN);
         }
         // SAFETY: what is left went past every place, into the start of the empty buffer.

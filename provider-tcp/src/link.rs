@@ -110,7 +110,10 @@ impl TcpLink {
         let wants_room = self.refused || self.stream.is_congested();
         let interest = if wants_room { Interest::READABLE | Interest::WRITABLE } else { Interest::READABLE };
         self.stream.watch(registry, token, Some(interest));
-        if cut_short || self.stream.has_failed() || (self.refused && turn.payload >= TURN_PAYLOAD) {
+        // A poll puts off acknowledging and refusing. It has taken the input that would have woken the thread, and an
+        // armed link gets no audit.
+        let put_off = turn.unanswered && !turn.serviced;
+        if put_off || cut_short || self.stream.has_failed() || (self.refused && turn.payload >= TURN_PAYLOAD) {
             self.ticket.recall();
         }
         // Most connections are idle most of the time, and those are armed.
@@ -124,6 +127,7 @@ impl Link for TcpLink {
 
     #[inline]
     fn begin(&mut self, frame: &Frame, payload: Spans<'_>, _lasting: bool) -> Option<usize> {
+        self.turn.unanswered = false;
         if frame.kind == Kind::Ack {
             self.batching.keep_ack(frame.ack);
             return Some(0);
@@ -140,7 +144,10 @@ impl Link for TcpLink {
     }
 
     fn resume(&mut self, payload: Spans<'_>) -> usize {
-        self.write_rest(payload, 0)
+        let taken = self.write_rest(payload, 0);
+        // No ping can be sent in mid-frame. A dead peer would soon leave no room, so headway shows life.
+        self.stream.heard |= taken > 0;
+        taken
     }
 
     /// Nothing can hurry the peer: it is polling, or its thread is watching the socket, or an audit is near.
@@ -166,13 +173,17 @@ impl Link for TcpLink {
     #[inline]
     fn next(&mut self) -> Result<Option<Frame>, Down> {
         self.hold_until = None;
-        self.look(Inbound::next)
+        let frame = self.look(Inbound::next)?;
+        self.turn.unanswered |= frame.is_some_and(|frame| frame.kind != Kind::Ack);
+        Ok(frame)
     }
 
     #[inline]
     fn read(&mut self, into: Spans<'_>) -> Result<usize, Down> {
         // SAFETY: these spans were given to be filled, are not empty, and are no longer than the rest of the payload.
-        self.look(|inbound, stream| unsafe { inbound.read(stream, into.pieces(), into.len()) })
+        let count = self.look(|inbound, stream| unsafe { inbound.read(stream, into.pieces(), into.len()) })?;
+        self.turn.unanswered |= count > 0;
+        Ok(count)
     }
 
     fn skip(&mut self, len: usize) -> Result<usize, Down> {
@@ -181,6 +192,7 @@ impl Link for TcpLink {
 
     /// A receiver that is only a little behind pushes back through TCP, and nothing is sent twice.
     fn can_hold(&mut self) -> bool {
+        self.turn.looked = true;
         let now = Instant::now();
         let until = *self.hold_until.get_or_insert(now + HOLD_TIME.min(self.dead_peer_time / TICKS_PER_DEAD_PEER_TIME));
         let holds = now < until && !self.stream.has_failed();

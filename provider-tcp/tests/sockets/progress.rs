@@ -3,7 +3,7 @@
 use std::net::TcpListener;
 use std::time::Instant;
 
-use dat_core::{Access, Address, ConnChange};
+use dat_core::{Access, Address, ConnChange, EndpointConfig};
 
 use crate::rig::{ACK, NOT_READY, PATIENCE, Raw, Rig, SEND, Side, WRITE, greeting, long, short};
 
@@ -73,5 +73,24 @@ fn frames_may_share_a_segment_with_the_accept_or_come_a_byte_at_a_time() {
         bytes.chunks(len).for_each(|part| raw.write(part));
         assert_eq!(side.change().change, ConnChange::Established);
         assert_eq!(side.completion().buffers.pop().unwrap()[..], *b"hi");
+    }
+}
+
+/// The consumer takes most of these messages before the thread that they wake can.
+#[test]
+fn a_poll_of_a_watched_connection_is_followed_by_an_acknowledgement() {
+    let rig = Rig::new();
+    let (mut raw, notifier) = (rig.knock(), rig.adapter.create_notifier().unwrap());
+    let [queue, watched] = [(); 2].map(|()| rig.adapter.create_queue(16).unwrap());
+    watched.set_notifier(Some(&notifier)).unwrap();
+    let mut config = EndpointConfig::new(&rig.zone, &queue);
+    config.request_queue = Some(watched);
+    let side = Side { endpoint: rig.adapter.create_endpoint(&config).unwrap(), queue };
+    raw.write(&greeting(1, rig.listener.qualifier()));
+    rig.request().accept(&side.endpoint, &[]).unwrap();
+    assert_eq!((side.change().change, raw.read(32)[5]), (ConnChange::Established, 2));
+    for round in 1..=200 {
+        poll_for_a_message(&rig, &side, &mut raw);
+        assert_eq!(raw.read(12), short(ACK, round, 0));
     }
 }
