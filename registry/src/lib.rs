@@ -45,4 +45,6 @@ mod manual {
     mod concepts {}
     #[doc = include_str!("../../docs/configuration.md")]
     mod configuration {}
+    #[doc = include_str!("../../docs/testing-with-the-mock.md")]
+    mod mock_page {}
 }
