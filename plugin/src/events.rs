@@ -13,11 +13,10 @@ use crate::handle::{Ref, from_context};
 use crate::objects::{Cr, Ep, Evd, LentData};
 use crate::{calls, export};
 
-/// Hands `event`, taken from `evd`, to the consumer.
+/// Hands a completion, taken from `evd`, to the consumer. It is borrowed because moving one costs as much as this.
 #[inline(always)]
-pub fn deliver(evd: &Ref<Evd>, event: Event, out: &Output<DAT_EVENT>) {
-    let Event::Completion(done) = event else { return out.set(translate(evd, event)) };
-    let (operation, extension) = describe(&done);
+pub fn deliver_completion(evd: &Ref<Evd>, done: &Completion, out: &Output<DAT_EVENT>) {
+    let (operation, extension) = describe(done);
     let data = DAT_DTO_COMPLETION_EVENT_DATA {
         ep_handle: from_context(done.endpoint.context),
         user_cookie: done.cookie,
@@ -82,11 +81,12 @@ fn failed_status(status: DtoStatus) -> DAT_DTO_COMPLETION_STATUS {
     }
 }
 
-/// Every event but a completion.
+/// Hands any event, taken from `evd`, to the consumer.
 #[inline(never)]
-fn translate(evd: &Ref<Evd>, event: Event) -> DAT_EVENT {
+pub fn deliver(evd: &Ref<Evd>, event: Event, target: &Output<DAT_EVENT>) {
     let mut out = DAT_EVENT { evd_handle: evd.handle(), ..Default::default() };
     match event {
+        Event::Completion(done) => return deliver_completion(evd, &done, target),
         Event::Bound(bound) => {
             out.event_number = DAT_RMR_BIND_COMPLETION_EVENT;
             out.event_data.rmr_completion_event_data = DAT_RMR_BIND_COMPLETION_EVENT_DATA {
@@ -110,7 +110,7 @@ fn translate(evd: &Ref<Evd>, event: Event) -> DAT_EVENT {
             out.event_number = DAT_ASYNC_ERROR_PROVIDER_INTERNAL_ERROR;
         }
     }
-    out
+    target.set(out);
 }
 
 fn arrival(evd: &Ref<Evd>, request: ConnRequest, out: &mut DAT_EVENT) {

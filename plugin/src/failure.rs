@@ -1,6 +1,8 @@
 //! From the core's errors to return codes. The words that a code has no room for go to the log.
 
+use std::cell::Cell;
 use std::fmt::Display;
+use std::num::NonZeroU32;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use dat_abi::*;
@@ -8,25 +10,30 @@ use dat_core::{EpState, Error, ObjectKind, OpenError, Streams};
 
 pub type Result<T = (), E = Failure> = std::result::Result<T, E>;
 
-pub struct Failure {
-    code: DAT_RETURN,
-    /// Only while the log is on, so that a refused post allocates nothing.
-    cause: Option<Box<str>>,
+/// A return code. Its cause travels beside it, so that the data path passes its result in one register.
+pub struct Failure(NonZeroU32);
+
+/// Marks a failure whose cause is in `CAUSE`. It is the standard's bit for warnings, which no call here returns.
+const EXPLAINED: u32 = 1 << 30;
+
+thread_local! {
+    /// Set only while the log is on, so that a refused post allocates nothing.
+    static CAUSE: Cell<String> = const { Cell::new(String::new()) };
 }
 
 impl Failure {
     #[cold]
+    #[inline(never)]
     pub fn new(kind: DAT_RETURN_TYPE, subtype: DAT_RETURN_SUBTYPE, cause: impl Display) -> Self {
-        Self {
-            code: dat_error(kind, subtype),
-            cause: log::log_enabled!(log::Level::Warn).then(|| cause.to_string().into()),
-        }
+        let explained =
+            log::log_enabled!(log::Level::Warn) && CAUSE.try_with(|kept| kept.set(cause.to_string())).is_ok();
+        Self::routine(dat_error(kind, subtype) | if explained { EXPLAINED } else { 0 })
     }
 
     /// An answer such as "empty", which is not worth a line in the log.
-    #[inline]
+    #[inline(always)]
     pub fn routine(code: DAT_RETURN) -> Self {
-        Self { code, cause: None }
+        Self(NonZeroU32::new(code).expect("a failure's code is not DAT_SUCCESS"))
     }
 
     /// Blames the call's argument at `position`, counted from 1.
@@ -40,30 +47,28 @@ impl Failure {
     pub fn unsupported(what: &'static str) -> Self {
         Error::Unsupported(what).into()
     }
+}
 
-    #[cold]
-    fn log(&self, field: &str) {
-        let (kind, subtype) = return_names(self.code);
-        let [kind, subtype] = [kind, subtype].map(|name| name.unwrap_or_default().to_string_lossy());
-        let call = field.trim_end_matches("_func").replace("handle_extendedop", "extension_op");
-        let code = format!("{kind} {subtype}");
-        log::warn!("dat_{call}: {}: {}", code.trim_end(), self.cause.as_deref().unwrap_or_default());
-    }
+#[cold]
+#[inline(never)]
+fn explain(field: &str, code: DAT_RETURN) -> DAT_RETURN {
+    let (kind, subtype) = return_names(code);
+    let [kind, subtype] = [kind, subtype].map(|name| name.unwrap_or_default().to_string_lossy());
+    let call = field.trim_end_matches("_func").replace("handle_extendedop", "extension_op");
+    let cause = CAUSE.try_with(Cell::take).unwrap_or_default();
+    log::warn!("dat_{call}: {}: {cause}", format!("{kind} {subtype}").trim_end());
+    code
 }
 
 /// Runs the body of the table's function `field`. No panic gets past it.
 #[inline(always)]
 pub fn answer(field: &'static str, body: impl FnOnce() -> Result) -> DAT_RETURN {
-    match catch_unwind(AssertUnwindSafe(body)) {
-        Ok(Ok(())) => DAT_SUCCESS,
-        Ok(Err(failure)) => {
-            if failure.cause.is_some() {
-                failure.log(field);
-            }
-            failure.code
-        }
-        Err(_) => dat_error(DAT_INTERNAL_ERROR, DAT_NO_SUBTYPE),
-    }
+    let code = || match body() {
+        Ok(()) => DAT_SUCCESS,
+        Err(Failure(code)) if code.get() & EXPLAINED == 0 => code.get(),
+        Err(Failure(code)) => explain(field, code.get() & !EXPLAINED),
+    };
+    catch_unwind(AssertUnwindSafe(code)).unwrap_or(dat_error(DAT_INTERNAL_ERROR, DAT_NO_SUBTYPE))
 }
 
 /// Says which argument the core's complaint about a value concerns.

@@ -68,6 +68,14 @@ struct Slots {
 static SLOTS: Mutex<Slots> = Mutex::new(Slots { blocks: Vec::new(), vacant: VecDeque::new() });
 
 impl Slot {
+    /// # Safety
+    /// `handle` is null, a small number or was once a handle.
+    #[inline(always)]
+    unsafe fn at(handle: DAT_HANDLE) -> Option<&'static Self> {
+        // SAFETY: it was a handle, and slots are never unmapped.
+        (handle.addr() >= FIRST_ADDRESS && handle.cast::<Self>().is_aligned()).then(|| unsafe { &*handle.cast() })
+    }
+
     fn take_vacant() -> &'static Self {
         let mut slots = SLOTS.lock();
         while slots.vacant.len() <= QUARANTINE {
@@ -104,11 +112,8 @@ impl Pinned {
     /// `handle` is null, a small number or was once a handle.
     #[inline(always)]
     unsafe fn handle(handle: DAT_HANDLE) -> Option<(Self, u64)> {
-        if handle.addr() < FIRST_ADDRESS || !handle.cast::<Slot>().is_aligned() {
-            return None;
-        }
-        // SAFETY: it was a handle, and slots are never unmapped.
-        Some(Self::slot(unsafe { &*handle.cast() }))
+        // SAFETY: the caller's promise.
+        unsafe { Slot::at(handle) }.map(Self::slot)
     }
 
     /// Pins a live object of any type.
@@ -179,10 +184,18 @@ impl<T: Kind> Ref<T> {
     #[inline(always)]
     pub unsafe fn get(handle: DAT_HANDLE) -> Result<Self> {
         // SAFETY: the caller's promise.
-        match unsafe { Pinned::handle(handle) } {
-            Some((pinned, tag)) if tag == Self::TAG => Ok(Self(pinned, PhantomData)),
-            _ => Err(not_live(handle, T::NAME, T::INVALID)),
+        let Some(slot) = (unsafe { Slot::at(handle) }) else { return Err(Self::refuse(handle, None)) };
+        match Pinned::slot(slot) {
+            (pinned, tag) if tag == Self::TAG => Ok(Self(pinned, PhantomData)),
+            (pinned, _) => Err(Self::refuse(handle, Some(pinned))),
         }
+    }
+
+    /// Takes the pin, to keep its end out of the data path's code.
+    #[cold]
+    #[inline(never)]
+    fn refuse(handle: DAT_HANDLE, _pinned: Option<Pinned>) -> Failure {
+        not_live(handle, T::NAME, T::INVALID)
     }
 
     /// The object whose [`context`](Self::context) this was, if its slot still holds one of this type.

@@ -1,9 +1,10 @@
 //! Event dispatchers.
 
+use std::mem::ManuallyDrop;
 use std::sync::Arc;
 
 use dat_abi::*;
-use dat_core::{Error, EventQueue, Streams};
+use dat_core::{Error, Event, EventQueue, Streams};
 
 use super::retire_if_freed;
 use crate::arguments::{self, Output, count, to_count};
@@ -81,10 +82,12 @@ pub unsafe fn evd_create_func(
 pub unsafe fn evd_dequeue_func(evd: DAT_HANDLE, event: *mut DAT_EVENT) -> Result {
     // SAFETY: the contract.
     let (evd, out) = unsafe { (Ref::<Evd>::get(evd)?, Output::new(event, 2)?) };
-    match evd.queue.try_next() {
-        Ok(Some(event)) => {
+    // A completion here owns nothing, since C posts no `Buffer`, so it need not be dropped.
+    let mut next = ManuallyDrop::new(evd.queue.try_next());
+    match &*next {
+        Ok(Some(Event::Completion(done))) => {
             evd.fruitful_dequeues.add();
-            events::deliver(&evd, event, &out);
+            events::deliver_completion(&evd, done, &out);
             Ok(())
         }
         Ok(None) => {
@@ -93,8 +96,17 @@ pub unsafe fn evd_dequeue_func(evd: DAT_HANDLE, event: *mut DAT_EVENT) -> Result
             let bare = evd.flags & (DAT_EVD_DTO_FLAG | DAT_EVD_RMR_BIND_FLAG) != 0;
             Err(Failure::routine(if bare { DAT_QUEUE_EMPTY } else { dat_error(DAT_QUEUE_EMPTY, DAT_NO_SUBTYPE) }))
         }
-        Err(error) => Err(error.into()),
+        _ => finish_dequeue(&evd, &mut next, &out),
     }
+}
+
+#[inline(never)]
+fn finish_dequeue(evd: &Ref<Evd>, next: &mut Result<Option<Event>, Error>, out: &Output<DAT_EVENT>) -> Result {
+    if let Some(event) = std::mem::replace(next, Ok(None))? {
+        evd.fruitful_dequeues.add();
+        events::deliver(evd, event, out);
+    }
+    Ok(())
 }
 
 #[inline(always)]
