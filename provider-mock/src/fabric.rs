@@ -4,7 +4,10 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use dat_core::{Adapter, AdapterOptions, DtoStatus, Error, Event, EventQueue, ObjectKind, OpenError, Result};
+use dat_core::{
+    Adapter, AdapterOptions, AsyncKind, DtoStatus, Error, Event, EventQueue, ObjectId, ObjectKind, OpenError, Result,
+    Streams,
+};
 
 use crate::network::{Network, Outage};
 use crate::port::Port;
@@ -122,6 +125,36 @@ impl Fabric {
     /// hear nothing until the dead-peer time.
     pub fn fail_adapter(&self, adapter: &Adapter) -> Result<()> {
         self.report(adapter, |port| self.network.put_out_of_use(port, Outage::Failed))
+    }
+
+    /// Has the device report an async error for the adapter's object with this id, or for the adapter itself.
+    /// [`AsyncKind::EndpointBroken`] also disconnects its endpoint, and [`AsyncKind::SharedQueueBroken`] marks its
+    /// queue as broken. An id that names nothing of the adapter's is ignored, like any report on a freed object.
+    pub fn raise(&self, adapter: &Adapter, kind: AsyncKind, object: ObjectId) -> Result<()> {
+        self.report(adapter, |port| {
+            port.host.inject(kind, object, format!("the test raised {kind:?}"));
+            Ok(())
+        })
+    }
+
+    /// Overflows a queue, which is reported as [`AsyncKind::Overflow`].
+    ///
+    /// A queue that takes software events is left full of `Event::Software(0)`, so it turns more events away until it
+    /// is read. An adapter's async queue becomes [`Error::Catastrophic`]. Any other only has its overrun reported.
+    pub fn overflow(&self, queue: &EventQueue) -> Result<()> {
+        let (adapter, status) = (queue.adapter(), queue.status()?);
+        let mut past_capacity = status.queued..=status.capacity;
+        self.port(&adapter)?;
+        if adapter.async_queue()? == *queue {
+            past_capacity.try_for_each(|_| self.raise(&adapter, AsyncKind::Overflow, adapter.id()))
+        } else if queue.streams().contains(Streams::SOFTWARE) {
+            match past_capacity.try_for_each(|_| queue.post(0)) {
+                Err(Error::EventQueueFull { .. }) => Ok(()),
+                other => other,
+            }
+        } else {
+            self.raise(&adapter, AsyncKind::Overflow, queue.id())
+        }
     }
 
     /// Gives the core some news of an adapter, and has it act on that.

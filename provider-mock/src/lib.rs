@@ -1,6 +1,8 @@
 //! An in-process DAT fabric for tests, with injected faults and a clock that the test advances.
 //!
-//! Linking this crate registers the provider under the name `mock`.
+//! Adapters that are opened as `mock` or `mock:NAME` run in real time, so unchanged programs work on them.
+//! [`Fabric::named`] gives a test their faults. [`Fabric::new`] makes a fabric with no thread, which repeats itself
+//! from a seed and on which a timeout of minutes takes no time.
 
 mod adapter;
 mod clock;
@@ -8,6 +10,8 @@ mod connector;
 mod fabric;
 mod faults;
 mod handshake;
+mod late_endpoint;
+mod late_queue;
 mod link;
 mod network;
 mod pipe;
