@@ -183,6 +183,7 @@ impl Connection {
             (RDMA_CM_EVENT_REJECTED, Stage::Requested) => Err(wire::read_rejection(status, &event.private_data)),
             (RDMA_CM_EVENT_REJECTED, Stage::Connected) => Err(End::Disconnected),
             (RDMA_CM_EVENT_REJECTED, _) => Err(End::Refused),
+            (RDMA_CM_EVENT_UNREACHABLE, Stage::Connected) => Err(End::Broken("the peer's MAC address changed".into())),
             (RDMA_CM_EVENT_UNREACHABLE | RDMA_CM_EVENT_CONNECT_ERROR, _) => {
                 Err(End::Unreachable(format!("the handshake was not answered: {}", describe(status))))
             }

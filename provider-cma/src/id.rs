@@ -171,10 +171,11 @@ impl Id {
 impl Drop for Id {
     /// The kernel rejects a handshake that is under way, and ends a connection.
     fn drop(&mut self) {
+        if self.channel.is_inherited() {
+            return;
+        }
         // SAFETY: the id is alive, and this is its only owner.
-        if !self.channel.is_inherited()
-            && let Err(cause) = unsafe { call!(self, rdma_destroy_id) }
-        {
+        if let Err(cause) = unsafe { call!(self, rdma_destroy_id) } {
             log::debug!("cannot destroy an rdma_cm id: {cause}");
         }
     }

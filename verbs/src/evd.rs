@@ -72,7 +72,7 @@ impl Attachment {
         };
         let Some((status, vendor_status)) = entry.error() else {
             // Drivers leave the other fields undefined unless a flag says otherwise.
-            let flagged = |flag: ibv_wc_flags| ((entry.wc_flags & flag).0 != 0).then(|| entry.imm_data);
+            let flagged = |flag: ibv_wc_flags| ((entry.wc_flags & flag).0 != 0).then_some(entry.imm_data);
             let mut completion = Completion::received(id, entry.len() as u32);
             completion.immediate = flagged(ibv_wc_flags::IBV_WC_WITH_IMM);
             completion.invalidated = flagged(if self.path.device.is_soft_roce() {

@@ -122,9 +122,8 @@ impl Mw {
             let context = &self.pd.device.context;
             let free = provided(context.operations().dealloc_mw, "windows")?;
             // SAFETY: the window is allocated, and is forgotten as soon as this succeeds.
-            context
-                .try_release(|_| unsafe { free(raw.as_ptr()) })
-                .map_err(|cause| Error::os("ibv_dealloc_mw", cause))?;
+            let freed = context.try_release(|_| unsafe { free(raw.as_ptr()) });
+            freed.map_err(|cause| Error::os("ibv_dealloc_mw", cause))?;
             self.raw = None;
         }
         Ok(())
