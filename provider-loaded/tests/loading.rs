@@ -4,8 +4,11 @@
 use std::fs;
 use std::path::Path;
 use std::process::Command;
+use std::time::Duration;
 
-use dat_core::{Abilities, Access, Adapter, AdapterOptions, Address, Error, OpenError};
+use dat_core::{
+    Abilities, Access, Adapter, AdapterOptions, Address, ConnChange, EndpointConfig, Error, Event, OpenError,
+};
 use tempfile::TempDir;
 
 /// A build of `provider.c`.
@@ -171,7 +174,7 @@ fn a_gap_in_the_table_is_named() {
     let provider = Provider::build(&["NO_DEQUEUE"]);
     assert_eq!(provider.why_unusable(), "its table lacks `evd_dequeue_func`");
 
-    let provider = Provider::build(&[]);
+    let provider = Provider::build(&["NO_LISTENING"]);
     let adapter = provider.open("a", "p").unwrap();
     let queue = adapter.create_queue(8).unwrap();
     assert!(adapter.listen(7, &queue).unwrap_err().to_string().contains("dat_psp_create returned DAT_NOT_IMPLEMENTED"));
@@ -183,6 +186,29 @@ fn a_failed_open_gives_the_code_and_the_parameters() {
     let error = provider.open("a", "eth9 0").unwrap_err().to_string();
     assert!(error.contains("`eth9 0`") && error.contains("dat_ia_open returned DAT_INVALID_ADDRESS"), "{error}");
     assert_eq!(provider.news(), "load, init eth9 0, fini a, unload");
+}
+
+#[test]
+fn a_request_is_passed_to_the_library_once_even_if_its_accept_fails() {
+    let provider = Provider::build(&[]);
+    let adapter = provider.open("a", "p").unwrap();
+    let (zone, queue) = (adapter.create_zone().unwrap(), adapter.create_queue(8).unwrap());
+    let endpoint = adapter.create_endpoint(&EndpointConfig::new(&zone, &queue)).unwrap();
+    let next = || queue.wait(Some(Duration::from_secs(60))).unwrap();
+    provider.news();
+
+    let _first = adapter.listen(7, &queue).unwrap();
+    let Event::Request(request) = next() else { panic!("no request") };
+    request.accept(&endpoint, &[]).unwrap();
+    assert!(matches!(next(), Event::Connection(event) if event.change == ConnChange::NonPeerRejected));
+    drop(request);
+    assert_eq!(provider.news(), "accept");
+
+    let _second = adapter.listen(8, &queue).unwrap();
+    let Event::Request(request) = next() else { panic!("no request") };
+    request.reject(&[]).unwrap();
+    drop(request);
+    assert_eq!(provider.news(), "reject");
 }
 
 #[repr(align(4096))]

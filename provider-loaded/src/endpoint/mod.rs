@@ -214,9 +214,15 @@ impl provider::Ep for Endpoint {
             let (cr, (size, data)) = (request.live(&self.object.session, &state)?, lend(private_data));
             // SAFETY: both handles are live, and the library copies the data.
             let status = unsafe { call!(state.ia.table, cr_accept_func(cr.0, ep.0, size, data)) };
-            // Only a refusal of the arguments is sure to leave the request live, for its drop to refuse.
-            if !status.is_err_and(|failure| matches!(failure.kind(), DAT_INVALID_PARAMETER | DAT_INVALID_STATE)) {
-                request.consumed(&state);
+            // The original destroys a request that it fails to accept, whatever code it then returns.
+            request.consumed(&state);
+            if let Err(failure) = status
+                && matches!(failure.kind(), DAT_INVALID_PARAMETER | DAT_INVALID_HANDLE)
+            {
+                // The core has checked the arguments, so it is the requester that has gone.
+                log::info!("{failure}");
+                sink.ended(End::Refused);
+                return Ok(());
             }
             status?;
             if let Some(link) = state.endpoints.get_mut(&ep) {
