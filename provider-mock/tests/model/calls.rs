@@ -24,7 +24,7 @@ const WORK: [(u32, Call); 6] = [
 ];
 
 /// Each seed makes about half of these.
-const TROUBLE: [(u32, Call); 13] = [
+const TROUBLE: [(u32, Call); 15] = [
     (10, World::disconnect),
     (6, World::free_one),
     (10, World::resize),
@@ -38,6 +38,8 @@ const TROUBLE: [(u32, Call); 13] = [
     (3, World::break_endpoint),
     (4, World::overflow),
     (6, World::set_watermark),
+    (8, World::revoke),
+    (20, World::modify),
 ];
 
 pub fn weights(chance: &mut Rng) -> Vec<u32> {
@@ -172,6 +174,29 @@ impl World {
         let host = &self.hosts[host];
         let result = host.queues.get(queue).map_or_else(|| host.shared.resize(size), |it| it.events.resize(size));
         assert!(matches!(result, Ok(()) | Err(Error::InUse(_))));
+    }
+
+    /// Frees the memory that an endpoint's peer uses, whatever is in flight. Only a window can prevent that.
+    fn revoke(&mut self) {
+        let Some(site) = self.any_site(is_live) else { return };
+        let session = &mut self.ledger.sessions[site.session()];
+        if session.area.as_ref().unwrap().free().is_ok() {
+            (session.revoked, self.ledger.breakable) = (Some(session.contents()), true);
+            self.note(format!("s{} frees its memory", site.session()));
+        }
+    }
+
+    /// Moves an endpoint's posted receives to another queue, before it connects.
+    fn modify(&mut self) {
+        let (host, queue) = (self.any_host(), self.chance.usize(..QUEUES));
+        let Some(site) = self.usable_site(host, false) else { return };
+        self.post_receive(&site);
+        self.note(format!("s{} moves its receives to queue {queue}", site.session()));
+        let mut config = site.endpoint.config().unwrap();
+        config.recv_queue = Some(self.hosts[host].queues[queue].events.clone());
+        site.endpoint.modify(&config).unwrap();
+        let receives = &mut self.ledger.sessions[site.session()].receives;
+        receives.beside_connection_events = config.recv_queue == config.connection_queue;
     }
 
     fn set_watermark(&mut self) {

@@ -88,6 +88,8 @@ pub struct Session {
     /// The memory that its peer uses, and what that holds once all that the peer has posted is carried out.
     pub area: Option<Exposed>,
     pub shadow: Vec<u8>,
+    /// What the memory held when it was freed.
+    pub revoked: Option<Vec<u8>>,
     pub window: Option<Window>,
     /// What the peer may use of the window, until it posts the send that invalidates it.
     pub granted: Option<RemoteMemory>,
@@ -107,6 +109,14 @@ pub struct Ledger {
 
 fn contents(done: &Completion) -> Vec<u8> {
     done.buffers.iter().map(|buffer| &buffer[..]).collect::<Vec<_>>().concat()
+}
+
+impl Session {
+    pub fn contents(&self) -> Vec<u8> {
+        let mut bytes = vec![0; self.shadow.len()];
+        self.area.as_ref().unwrap().read(0, &mut bytes).unwrap();
+        bytes
+    }
 }
 
 impl Lane {
@@ -167,6 +177,7 @@ impl Ledger {
     }
 
     fn settle_request(&mut self, session: usize, post: &Post, result: Result<(), DtoStatus>) {
+        let revoked = self.sessions[session].peer.is_some_and(|peer| self.sessions[peer].revoked.is_some());
         let session = &mut self.sessions[session];
         // Datagrams complete as they are posted, so more may follow one that failed before the core knows of it.
         if !session.datagram {
@@ -181,6 +192,7 @@ impl Ledger {
             Err(INJECTED) => assert!(self.breakable),
             Err(DtoStatus::Transport) => assert!(self.silenced),
             Err(DtoStatus::RemoteResponder) if post.op == Op::Send => {}
+            Err(DtoStatus::RemoteAccess) if revoked && post.op != Op::Send && post.len > 0 => {}
             Err(status) => assert_eq!(post.doomed, Some(status), "{post:?} took the blame"),
         }
     }
@@ -275,10 +287,10 @@ impl Ledger {
             if session.requests.failure == Some(DtoStatus::RemoteResponder) {
                 assert_eq!(peer.receives.failure, Some(DtoStatus::LocalLength), "session {number}");
             }
-            if peer.requests.failure.is_none() {
-                let mut bytes = vec![0; session.shadow.len()];
-                session.area.as_ref().unwrap().read(0, &mut bytes).unwrap();
-                assert!(bytes == session.shadow, "session {number}'s memory is not as its peer left it");
+            if let Some(frozen) = &session.revoked {
+                assert!(session.contents() == *frozen, "session {number}'s memory changed after it was freed");
+            } else if peer.requests.failure.is_none() {
+                assert!(session.contents() == session.shadow, "session {number}'s memory is not as its peer left it");
             }
         }
     }

@@ -122,6 +122,7 @@ impl World {
         let window = self.hosts[site.host].zone.create_window().unwrap();
         let binding = session.area.as_ref().unwrap().binding(0, LARGE, Access::all()).unwrap();
         match site.endpoint.bind(&window, &binding, cookie, flags) {
+            Err(Error::Freed(_)) if session.revoked.is_some() => return,
             Err(why) => return check_refusal(&why, state),
             Ok(remote) if session.window.is_none() && remote.key != 0 => {
                 (session.window, session.granted) = (Some(window), Some(remote));
