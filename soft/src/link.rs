@@ -11,7 +11,8 @@ use crate::{Frame, Grant, Spans};
 pub struct Farewell {
     /// How many of the other side's requests it carried out, modulo 2^32.
     pub ack: u32,
-    /// Why it could not carry out the next, if that is why it is leaving.
+    /// Why it could not carry out the next, if that is why it is leaving. `BadResponse` says instead that the
+    /// memory of the oldest unanswered read was revoked.
     pub fault: Option<DtoStatus>,
 }
 
@@ -21,6 +22,7 @@ impl Farewell {
         match self.fault {
             None => 0,
             Some(DtoStatus::RemoteAccess) => 1,
+            Some(DtoStatus::BadResponse) => 3,
             Some(_) => 2,
         }
     }
@@ -30,6 +32,7 @@ impl Farewell {
         let fault = match fault {
             0 => None,
             1 => Some(DtoStatus::RemoteAccess),
+            3 => Some(DtoStatus::BadResponse),
             _ => Some(DtoStatus::RemoteResponder),
         };
         Self { ack, fault }

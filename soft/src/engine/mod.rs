@@ -262,27 +262,30 @@ impl Engine {
 
     #[cold]
     fn link_down(&mut self, down: Down) -> Box<Stop> {
-        let end =
-            match down {
-                Down::Closed(Farewell { ack, fault }) => match (self.take_ack(ack), fault) {
-                    (Err(stop), _) => return stop,
-                    (Ok(()), None) => End::Disconnected,
-                    (Ok(()), Some(status)) => {
-                        if self.requests.front().is_some_and(|request| {
-                            request.stage == Stage::Sent(ack) || request.frame.kind.is_answered()
-                        }) {
-                            self.fail_oldest(status);
-                        }
-                        End::Broken(format!("a request failed: {status}"))
+        let end = match down {
+            Down::Closed(Farewell { ack, fault }) => match (self.take_ack(ack), fault) {
+                (Err(stop), _) => return stop,
+                (Ok(()), None) => End::Disconnected,
+                (Ok(()), Some(DtoStatus::BadResponse)) => {
+                    if self.requests.front().is_some_and(|request| request.frame.kind.is_answered()) {
+                        self.fail_oldest(DtoStatus::RemoteAccess);
                     }
-                },
-                Down::Gone => End::Disconnected,
-                Down::Silent(cause) => {
-                    self.fail_oldest(DtoStatus::Transport);
-                    End::Broken(cause.into())
+                    End::Broken("the peer revoked memory while it was being read".into())
                 }
-                Down::Broken(cause) => End::Broken(cause.into()),
-            };
+                (Ok(()), Some(status)) => {
+                    if self.requests.front().is_some_and(|request| request.stage == Stage::Sent(ack)) {
+                        self.fail_oldest(status);
+                    }
+                    End::Broken(format!("a request failed: {status}"))
+                }
+            },
+            Down::Gone => End::Disconnected,
+            Down::Silent(cause) => {
+                self.fail_oldest(DtoStatus::Transport);
+                End::Broken(cause.into())
+            }
+            Down::Broken(cause) => End::Broken(cause.into()),
+        };
         Box::new(Stop { end, fault: None })
     }
 }

@@ -155,7 +155,7 @@ impl Engine {
                 remote_segment(read)
             }
             Some(Response::Atomic(old)) => keyless(old.as_ptr(), old.len()),
-            _ => return broken("memory was revoked while the peer was reading it", Some(DtoStatus::RemoteAccess)),
+            _ => return broken("memory was revoked while the peer was reading it", Some(DtoStatus::BadResponse)),
         };
         // SAFETY: the source is memory whose key was just checked, or the queued value itself.
         let payload = unsafe { Spans::new(&source, source[0].len) };

@@ -3,22 +3,23 @@
 //! The link is left unarmed only while the queue pair is listed in all its completion queues, none of those is armed,
 //! and no work is blocked. Then pollers run it, and the peer needs no system call to reach it.
 
-use std::sync::{Arc, Weak};
-use std::time::{Duration, Instant};
+mod datagrams;
+mod patience;
+mod polling;
 
-use dat_core::provider::{Completions, ConnSink, End, Segment, WorkId};
-use dat_core::{DATAGRAM_HEADER_LEN, DtoStatus, Work};
+use std::sync::{Arc, Weak};
+use std::time::Instant;
+
+use dat_core::provider::{ConnSink, End, Segment, WorkId};
+use dat_core::{DtoStatus, Work};
 use parking_lot::Mutex;
+use patience::Patience;
 
 use crate::completion_queue::Mailslot;
-use crate::engine::{Engine, Pass, REQUESTS, Request, Stage, Steady, Stop};
+use crate::engine::{Engine, Pass, REQUESTS, Request, Stage, Stop};
 use crate::keys::{Dependant, KeyRing, Keys};
 use crate::shared_queue::{Receive, own};
-use crate::spans::Spans;
 use crate::{Frame, Kind, Link};
-
-/// The datagrams that may wait for room in a link. Past that they are dropped, as on any fabric.
-const MAX_WAITING_DATAGRAMS: usize = 4096;
 
 /// One side of a connection, a datagram endpoint, or the route that datagrams take to one peer.
 pub struct QueuePair<L> {
@@ -47,56 +48,6 @@ pub(crate) struct State<L> {
     /// The consumer was found to have stopped polling.
     neglected: bool,
     patience: Patience,
-}
-
-/// Decides when a requester stops waiting for the peer's consumer to poll, and wakes the peer's thread.
-#[derive(Default)]
-struct Patience {
-    /// The oldest unacknowledged request when the wait began.
-    oldest: u32,
-    polls: u32,
-    since: Option<Instant>,
-    /// The requests below this number have had their wake-up.
-    urged: Option<u32>,
-}
-
-impl Patience {
-    /// Counts a poll, and returns whether the peer should now be woken.
-    #[inline]
-    fn is_spent<L: Link>(&mut self, engine: &Engine) -> bool {
-        let Some((oldest, newest)) = engine.awaited().filter(|(_, newest)| self.urged != Some(*newest)) else {
-            return false;
-        };
-        if oldest != self.oldest {
-            (self.oldest, self.polls, self.since) = (oldest, 0, None);
-        }
-        self.polls = self.polls.wrapping_add(1);
-        // Reading the clock at growing intervals serves a consumer that polls seldom, and costs a spinning one little.
-        let looks = matches!(self.polls, 2 | 4 | 16) || self.polls.is_multiple_of(64);
-        let spent = L::PATIENCE.is_zero() || (looks && self.has_waited(L::PATIENCE, engine));
-        if spent {
-            (self.urged, self.polls, self.since) = (Some(newest), 0, None);
-        }
-        spent
-    }
-
-    #[cold]
-    fn has_waited(&mut self, patience: Duration, engine: &Engine) -> bool {
-        // The peer may be busy copying the oldest request, at no less than 4 bytes a nanosecond.
-        let copying = Duration::from_nanos(engine.requests.front().map_or(0, |first| first.frame.len / 4).into());
-        let now = Instant::now();
-        now - *self.since.get_or_insert(now) >= patience + copying
-    }
-}
-
-/// Moves the completions of the sides that are being polled.
-#[inline(always)]
-fn hand_over(engine: &mut Engine, polling: [bool; 2], out: &mut Completions) {
-    for (done, polled) in engine.done.iter_mut().zip(polling) {
-        if polled {
-            out.append(done);
-        }
-    }
 }
 
 impl<L: Link> QueuePair<L> {
@@ -312,73 +263,6 @@ impl<L: Link> QueuePair<L> {
         }
     }
 
-    /// Runs it for a poll of `slot`, and returns whether it stays listed there.
-    #[inline(always)]
-    pub(crate) fn poll(&self, slot: &Mailslot<L>, out: &mut Completions, idle_limit: u32) -> bool {
-        let state = &mut *self.state.lock();
-        let polling = [self.feeds(0, slot), self.feeds(1, slot)];
-        state.polled = true;
-        state.idle = state.idle.saturating_add(1);
-        if state.steady
-            && let Some(link) = &mut state.link
-        {
-            hand_over(&mut state.engine, polling, out);
-            match state.engine.poll_steady(link, out, polling) {
-                Steady::Moved => {
-                    state.idle = 0;
-                    return true;
-                }
-                Steady::Idle if state.idle <= idle_limit => {
-                    if state.patience.is_spent::<L>(&state.engine) {
-                        link.flush(true);
-                    }
-                    return true;
-                }
-                _ => {}
-            }
-        }
-        self.poll_in_general(state, slot, out, idle_limit)
-    }
-
-    #[inline(never)]
-    fn poll_in_general(
-        &self,
-        state: &mut State<L>,
-        slot: &Mailslot<L>,
-        out: &mut Completions,
-        idle_limit: u32,
-    ) -> bool {
-        state.neglected = false;
-        self.run(state, true);
-        state.engine.urgent |= state.patience.is_spent::<L>(&state.engine);
-        self.settle(state, Some(slot));
-        hand_over(&mut state.engine, [self.feeds(0, slot), self.feeds(1, slot)], out);
-        let stays = state.idle <= idle_limit && state.link.is_some();
-        if !stays {
-            self.leave(state, slot);
-        }
-        stays
-    }
-
-    /// Settles it for a completion queue that has been armed, and returns whether it stays listed there.
-    pub(crate) fn arm(&self, slot: &Mailslot<L>, idle_limit: u32) -> bool {
-        let state = &mut *self.state.lock();
-        self.settle(state, Some(slot));
-        let waiting = (0..2).any(|side| self.feeds(side, slot) && !state.engine.done[side].is_empty());
-        let stays = waiting || state.idle <= idle_limit;
-        if !stays {
-            self.leave(state, slot);
-        }
-        stays
-    }
-
-    /// Gives up its entry in a list. If arming the link then finds work, it joins the list anew.
-    #[cold]
-    fn leave(&self, state: &mut State<L>, slot: &Mailslot<L>) {
-        self.mark(state, slot, false);
-        self.settle(state, None);
-    }
-
     /// Starts a request by the short cut, and returns whether it did.
     #[inline(always)]
     pub(crate) fn post_steady(&self, state: &mut State<L>, id: WorkId, work: &Work, segments: &[Segment]) -> bool {
@@ -423,58 +307,6 @@ impl<L: Link> QueuePair<L> {
         state.engine.reconsider_refusal();
         self.run(state, false);
         self.settle(state, None);
-    }
-
-    /// Copies a datagram out of its segments and completes it, or fails it.
-    pub(crate) fn take_datagram(
-        &self,
-        id: WorkId,
-        segments: &[Segment],
-        injected: Option<DtoStatus>,
-    ) -> Option<Vec<u8>> {
-        let state = &mut *self.state.lock();
-        let allowed = state.engine.keys.allows_local(segments, dat_core::Access::empty());
-        let result = injected.or((!allowed).then_some(DtoStatus::LocalProtection)).map_or(Ok(()), Err);
-        let bytes = result.is_ok().then(|| {
-            let mut bytes = Vec::new();
-            // SAFETY: the segments' keys were just checked.
-            unsafe { Spans::new(segments, Segment::total(segments) as u32) }.append_to(&mut bytes);
-            bytes
-        });
-        state.engine.done[REQUESTS].push(dat_core::provider::Completion::new(id, result));
-        self.announce(state, None);
-        bytes
-    }
-
-    /// Sends a datagram along this route.
-    pub(crate) fn forward_datagram(&self, number: u32, bytes: Vec<u8>) {
-        let state = &mut *self.state.lock();
-        if state.engine.datagrams_out.len() >= MAX_WAITING_DATAGRAMS {
-            return log::debug!("dropping a datagram: {MAX_WAITING_DATAGRAMS} are waiting for the peer");
-        }
-        state.engine.datagrams_out.push_back((number, bytes));
-        self.run(state, false);
-        self.settle(state, None);
-    }
-
-    /// Puts a datagram in the next receive, behind the room for a header, or drops it.
-    pub(crate) fn deliver_datagram(&self, bytes: &[u8]) {
-        let state = &mut *self.state.lock();
-        let (engine, len) = (&mut state.engine, (DATAGRAM_HEADER_LEN + bytes.len()) as u32);
-        if state.stopped || !engine.claim() {
-            return;
-        }
-        // A failed receive is enough to make the core break the endpoint.
-        if let (Ok(()), Some(receive)) = (engine.check_receive(len), &engine.claimed) {
-            // SAFETY: the receive's keys and size were just checked, and each source has the bytes that it is read for.
-            unsafe {
-                let target = Spans::new(&receive.segments, len);
-                target.first(DATAGRAM_HEADER_LEN).copy_from([0; DATAGRAM_HEADER_LEN].as_ptr());
-                target.after(DATAGRAM_HEADER_LEN).copy_from(bytes.as_ptr());
-            }
-            engine.complete_receive(|done| done.len = len);
-        }
-        self.announce(state, None);
     }
 
     /// Stops it for good on the consumer's behalf.

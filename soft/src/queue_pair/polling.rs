@@ -1,0 +1,87 @@
+//! What a completion queue asks of its queue pairs.
+
+use dat_core::provider::Completions;
+
+use super::{QueuePair, State};
+use crate::Link;
+use crate::completion_queue::Mailslot;
+use crate::engine::{Engine, Steady};
+
+/// Moves the completions of the sides that are being polled.
+#[inline(always)]
+fn hand_over(engine: &mut Engine, polling: [bool; 2], out: &mut Completions) {
+    for (done, polled) in engine.done.iter_mut().zip(polling) {
+        if polled {
+            out.append(done);
+        }
+    }
+}
+
+impl<L: Link> QueuePair<L> {
+    /// Runs it for a poll of `slot`, and returns whether it stays listed there.
+    #[inline(always)]
+    pub(crate) fn poll(&self, slot: &Mailslot<L>, out: &mut Completions, idle_limit: u32) -> bool {
+        let state = &mut *self.state.lock();
+        let polling = [self.feeds(0, slot), self.feeds(1, slot)];
+        state.polled = true;
+        state.idle = state.idle.saturating_add(1);
+        if state.steady
+            && let Some(link) = &mut state.link
+        {
+            hand_over(&mut state.engine, polling, out);
+            match state.engine.poll_steady(link, out, polling) {
+                Steady::Moved => {
+                    state.idle = 0;
+                    return true;
+                }
+                Steady::Idle if state.idle <= idle_limit => {
+                    if state.patience.is_spent::<L>(&state.engine) {
+                        link.flush(true);
+                    }
+                    return true;
+                }
+                _ => {}
+            }
+        }
+        self.poll_in_general(state, slot, out, idle_limit)
+    }
+
+    #[inline(never)]
+    fn poll_in_general(
+        &self,
+        state: &mut State<L>,
+        slot: &Mailslot<L>,
+        out: &mut Completions,
+        idle_limit: u32,
+    ) -> bool {
+        state.neglected = false;
+        self.run(state, true);
+        state.engine.urgent |= state.patience.is_spent::<L>(&state.engine);
+        self.settle(state, Some(slot));
+        hand_over(&mut state.engine, [self.feeds(0, slot), self.feeds(1, slot)], out);
+        let stays = state.idle <= idle_limit && state.link.is_some();
+        if !stays {
+            self.leave(state, slot);
+        }
+        stays
+    }
+
+    /// Settles it for a completion queue that has been armed, and returns whether it stays listed there.
+    pub(crate) fn arm(&self, slot: &Mailslot<L>, idle_limit: u32) -> bool {
+        let state = &mut *self.state.lock();
+        self.settle(state, Some(slot));
+        let waiting = (0..2).any(|side| self.feeds(side, slot) && !state.engine.done[side].is_empty());
+        let stays = waiting || state.idle <= idle_limit;
+        if !stays {
+            self.leave(state, slot);
+        }
+        stays
+    }
+
+    /// Gives up its entry in a list. If arming the link then finds work, it joins the list anew.
+    #[cold]
+    fn leave(&self, state: &mut State<L>, slot: &Mailslot<L>) {
+        self.mark(state, slot, false);
+        self.settle(state, None);
+    }
+}
