@@ -222,7 +222,7 @@ fn a_bad_local_segment_fails_its_request(rig: &Rig) -> Outcome {
     let posts = [
         ("a wrong key", Work::Send, wrong_key),
         ("a wrong key", Work::Read(remote), wrong_key),
-        ("a range past the end", Work::Write(remote), heap.piece(1, SIZE)),
+        ("a range past the end", Work::Write(remote), heap.piece(SIZE - 255, 256)),
         ("another zone", Work::Write(remote), foreign.piece(0, SIZE)),
         ("no right to write", Work::Read(remote), read_only.piece(0, SIZE)),
     ];
