@@ -72,7 +72,7 @@ fn conversation(random: &mut Rng) -> (Vec<u8>, Story) {
         story.frames.extend(frame.map(|frame| (frame, Vec::new())));
         story.frames.last_mut().unwrap().1.extend(rest.drain(..taken));
     }
-    let farewell = Farewell::from_numbers(random.u32(..), random.u8(..3));
+    let farewell = Farewell::from_numbers(random.u32(..), random.u8(..4));
     outbound.append(&Record::Farewell(farewell));
     while !outbound.push(&mut sink) {}
     (sink.bytes, Story { farewell: Some(farewell), ..story })

@@ -62,7 +62,7 @@ impl Record {
         let (ack, len) = (u32::from_le_bytes(field(short, 4)), u32::from_le_bytes(field(short, 8)));
         let record = match (field(short, 0), ack, len) {
             ([MORE_TYPE, 0, 0, 0], 0, 0) => Self::More,
-            ([FAREWELL_TYPE, fault @ 0..=2, 0, 0], _, 0) => Self::Farewell(Farewell::from_numbers(ack, fault)),
+            ([FAREWELL_TYPE, fault @ 0..=3, 0, 0], _, 0) => Self::Farewell(Farewell::from_numbers(ack, fault)),
             ([PING_TYPE, 0, 0, 0], 0, 0) => Self::Ping,
             ([PONG_TYPE, 0, 0, 0], 0, 0) => Self::Pong,
             ([number, 0, 0, 0], ..) => {

@@ -25,7 +25,7 @@ fn each_kind_of_nonsense_is_named_and_breaks_only_its_connection() {
         (short(15, 0, 0), "no known type"),
         (short(PING, 1, 0), "no known type"),
         ([&[SEND, 0, 1][..], &[0; 9]].concat(), "reserved"),
-        ([&[FAREWELL, 3][..], &[0; 10]].concat(), "reserved"),
+        ([&[FAREWELL, 4][..], &[0; 10]].concat(), "reserved"),
         (short(MORE, 0, 0), "belongs to no frame"),
         ([first_piece.clone(), short(PING, 0, 0)].concat(), "ends early"),
         ([first_piece, long(WRITE, 0, at)].concat(), "ends early"),
