@@ -28,6 +28,8 @@ pub struct Link {
     /// Where this side's writes go and its reads come from.
     pub peer_memory: RemoteMemory,
     queue: EventQueue,
+    /// A ping-pong of sends completes them apart, so that reading those completions never delays an answer.
+    request_queue: Option<EventQueue>,
     exposed: Option<Exposed>,
     /// Buffers for requests that are not in flight.
     idle: Vec<Buffer>,
@@ -61,6 +63,9 @@ impl Link {
         let zone = adapter.create_zone()?;
         let queue = adapter.create_queue((case.window + SPARE_REQUESTS + receives + 2).min(limits.max_events))?;
         let mut config = EndpointConfig::new(&zone, &queue);
+        let request_queue =
+            (bounces && takes_sends).then(|| adapter.create_queue(case.window + SPARE_REQUESTS)).transpose()?;
+        config.request_queue = request_queue.clone().or(config.request_queue);
         let shape = &mut config.shape;
         (shape.max_requests, shape.max_receives) = (case.window + SPARE_REQUESTS, receives);
         (shape.max_request_segments, shape.max_recv_segments) = (1, 1);
@@ -78,6 +83,7 @@ impl Link {
             endpoint,
             peer_memory: RemoteMemory::default(),
             queue,
+            request_queue,
             exposed: exposes.then(|| zone.expose(size.next_multiple_of(8), access)).transpose()?,
             idle: if is_source { buffers(&zone, case.window, size)? } else { Vec::new() },
             in_flight: 0,
@@ -104,7 +110,7 @@ impl Link {
             match self.queue.wait(Some(patience)).map_err(|error| explain(error, patience))? {
                 Event::Connection(event) => return Ok(event),
                 // The peer's first message can overtake the news that the connection is ready.
-                Event::Completion(done) if done.result.is_ok() => self.complete(done)?,
+                Event::Completion(mut done) if done.result.is_ok() => self.complete(&mut done)?,
                 _ => {}
             }
         }
@@ -125,10 +131,14 @@ impl Link {
     }
 
     /// Sends the next message.
-    #[inline]
+    #[inline(always)]
     pub fn send(&mut self) -> Result<()> {
         let buffer = self.next_message()?;
-        Ok(self.endpoint.post_send(buffer, 0)?)
+        self.endpoint.post_send(buffer, 0)?;
+        while self.request_queue.is_some() && self.idle.is_empty() {
+            self.step_requests()?;
+        }
+        Ok(())
     }
 
     /// Writes the next message.
@@ -154,7 +164,7 @@ impl Link {
     }
 
     /// Waits for the peer's next send. Returns false if the phase ends instead.
-    #[inline]
+    #[inline(always)]
     pub fn await_send(&mut self) -> Result<bool> {
         while self.spent.is_none() && self.marks == 0 {
             self.step()?;
@@ -163,7 +173,7 @@ impl Link {
     }
 
     /// Posts the receive that the last send used.
-    #[inline]
+    #[inline(always)]
     pub fn repost(&mut self) -> Result<()> {
         Ok(self.spent.take().map_or(Ok(()), |buffer| self.endpoint.post_recv(buffer, 0))?)
     }
@@ -181,7 +191,7 @@ impl Link {
                     return self.check_exposed(self.changing, number).map(|()| true);
                 }
             }
-            self.poll()?;
+            self.poll(false)?;
         }
         Ok(false)
     }
@@ -195,7 +205,7 @@ impl Link {
     #[inline]
     pub fn drain(&mut self) -> Result<()> {
         while self.in_flight > 0 {
-            self.step()?;
+            self.step_requests()?;
         }
         Ok(())
     }
@@ -216,18 +226,18 @@ impl Link {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     fn take_buffer(&mut self) -> Result<Buffer> {
         loop {
             if let Some(buffer) = self.idle.pop() {
                 self.in_flight += 1;
                 return Ok(buffer);
             }
-            self.step()?;
+            self.step_requests()?;
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn next_message(&mut self) -> Result<Buffer> {
         let mut buffer = self.take_buffer()?;
         pattern::fill(&mut buffer[self.changing..], advance(&mut self.next_out));
@@ -250,36 +260,49 @@ impl Link {
     /// Acts on one event, if there is one or if this side waits.
     #[inline(always)]
     fn step(&mut self) -> Result<()> {
-        if self.case.waits { self.wait() } else { self.poll() }
+        if self.case.waits { self.wait(false) } else { self.poll(false) }
     }
 
-    fn wait(&mut self) -> Result<()> {
-        let event = self.queue.wait(self.patience);
-        self.handle(event.map_err(|error| explain(error, self.patience.unwrap_or_default()))?)
+    /// The same, on the queue where requests complete.
+    #[inline(always)]
+    fn step_requests(&mut self) -> Result<()> {
+        if self.case.waits { self.wait(true) } else { self.poll(true) }
     }
 
     #[inline(always)]
-    fn poll(&mut self) -> Result<()> {
-        match self.queue.try_next()? {
-            Some(event) => {
+    fn queue(&self, of_requests: bool) -> &EventQueue {
+        self.request_queue.as_ref().filter(|_| of_requests).unwrap_or(&self.queue)
+    }
+
+    fn wait(&mut self, of_requests: bool) -> Result<()> {
+        let event = self.queue(of_requests).wait(self.patience);
+        self.handle(&mut event.map_err(|error| explain(error, self.patience.unwrap_or_default()))?)
+    }
+
+    #[inline(always)]
+    fn poll(&mut self, of_requests: bool) -> Result<()> {
+        // The event is used where it lies, since moving one costs as much as handling it.
+        match &mut self.queue(of_requests).try_next() {
+            Ok(Some(event)) => {
                 self.spinner.found_something();
                 self.handle(event)
             }
-            None if self.spinner.found_nothing() => Ok(()),
-            None => Err(explain(udapl::Error::TimedOut, self.patience.unwrap_or_default())),
+            Ok(None) if self.spinner.found_nothing() => Ok(()),
+            Ok(None) => Err(explain(udapl::Error::TimedOut, self.patience.unwrap_or_default())),
+            Err(error) => Err(anyhow!("{error}")),
         }
     }
 
     #[inline(always)]
-    fn handle(&mut self, event: Event) -> Result<()> {
+    fn handle(&mut self, event: &mut Event) -> Result<()> {
         match event {
             Event::Completion(done) => self.complete(done),
-            other => Err(unexpected(&other)),
+            other => Err(unexpected(other)),
         }
     }
 
     #[inline(always)]
-    fn complete(&mut self, mut done: Completion) -> Result<()> {
+    fn complete(&mut self, done: &mut Completion) -> Result<()> {
         if let Err(status) = done.result {
             return Err(self.failure(done.op, status));
         }

@@ -1,13 +1,12 @@
 //! An endpoint's posted work: the cookies and buffers of one direction, oldest first.
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 
 use super::EndpointCore;
 use super::config::Parts;
 use crate::error::at_most;
 use crate::memory::{PendingBind, ZoneCore};
-use crate::provider::{self, WorkId};
+use crate::provider::{self, Fifo, WorkId};
 use crate::shared_recv::SharedCore;
 use crate::{BindCompletion, Buffers, Completion, Counters, DtoStatus, Error, Event, Op, Origin, Result};
 
@@ -47,7 +46,7 @@ pub(super) enum Finding {
 pub(crate) struct WorkQueue {
     /// The provider's endpoint while posts may go straight to it. Otherwise they take the endpoint's control lock.
     pub(super) open: Option<Arc<dyn provider::Ep>>,
-    pub(super) slots: VecDeque<Slot>,
+    pub(super) slots: Fifo<Slot>,
     /// The base of this queue's ids, while it is attached to an event queue.
     base: WorkId,
     attached: bool,

@@ -27,6 +27,7 @@
 //! back, such as [`EpConfig::zone`], always come from the same adapter, and [`downcast`] recovers their type.
 
 mod env;
+mod fifo;
 mod memory;
 mod progress;
 mod sinks;
@@ -38,6 +39,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 pub use env::env_number;
+pub use fifo::Fifo;
 pub use inventory;
 pub use memory::{Memory, heap_memory};
 pub use progress::{Poller, ProgressThread};

@@ -1,7 +1,6 @@
 //! How posted work is named, and how its end is reported.
 
-use std::collections::VecDeque;
-
+use super::Fifo;
 use crate::DtoStatus;
 
 /// Names one post. A provider hands it back unchanged; its top bit is always clear.
@@ -73,7 +72,7 @@ impl Completion {
 
 /// Where a poll puts completions.
 #[derive(Debug, Default)]
-pub struct Completions(pub(crate) VecDeque<Completion>);
+pub struct Completions(pub(crate) Fifo<Completion>);
 
 impl Completions {
     /// Adds the next completion.
@@ -89,7 +88,7 @@ impl Completions {
     }
 
     /// Moves all of `other`'s completions behind these, and returns whether there were any.
-    #[inline]
+    #[inline(always)]
     pub fn append(&mut self, other: &mut Self) -> bool {
         let any = !other.0.is_empty();
         while let Some(completion) = other.0.pop_front() {

@@ -181,13 +181,13 @@ impl QueueCore {
             if state.events.len() < state.capacity { state.events.push_back(event) } else { lost.push(event) }
         };
         let mut work = endpoint.work_queue(side).lock();
-        state.sources.backlog.0.retain(|completion| {
-            let ours = work.owns(completion.id);
-            if ours {
-                work.retire(endpoint, completion, &mut deliver);
+        let backlog = &mut state.sources.backlog.0;
+        for _ in 0..backlog.len() {
+            match backlog.pop_front() {
+                Some(completion) if work.owns(completion.id) => work.retire(endpoint, &completion, &mut deliver),
+                other => other.into_iter().for_each(|completion| backlog.push_back(completion)),
             }
-            !ours
-        });
+        }
         work.flush(endpoint, released, &mut deliver);
         drop(work);
         if state.events.len() > before {

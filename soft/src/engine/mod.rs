@@ -11,7 +11,7 @@ mod steady;
 use std::collections::VecDeque;
 use std::sync::Weak;
 
-use dat_core::provider::{Completion, Completions, End, Segment, WorkId};
+use dat_core::provider::{Completion, Completions, End, Fifo, Segment, WorkId};
 use dat_core::{DtoStatus, Limits};
 use inbound::Inbound;
 use outbound::{Outbound, Response};
@@ -77,7 +77,7 @@ pub(crate) struct Engine {
     pub keys: KeyRing,
     pub done: [Completions; 2],
 
-    pub requests: VecDeque<Request>,
+    pub requests: Fifo<Request>,
     /// How many of `requests` have left, or needed not to.
     started: usize,
     /// The number of the next request to be sent, and of the oldest that is not acknowledged.
@@ -94,7 +94,7 @@ pub(crate) struct Engine {
     pub frozen: bool,
     outbound: Outbound,
 
-    pub receives: VecDeque<Receive>,
+    pub receives: Fifo<Receive>,
     pub shared: Option<Shared>,
     /// The receive for the message that is arriving or about to.
     pub claimed: Option<Receive>,
@@ -138,7 +138,7 @@ impl Engine {
         Self {
             keys,
             done: Default::default(),
-            requests: VecDeque::new(),
+            requests: Fifo::default(),
             started: 0,
             sent: 0,
             acked: 0,
@@ -149,7 +149,7 @@ impl Engine {
             must_restart: false,
             frozen: false,
             outbound: Outbound::Idle,
-            receives: VecDeque::new(),
+            receives: Fifo::default(),
             shared: None,
             claimed: None,
             inbound: Inbound::Idle,

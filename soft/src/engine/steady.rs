@@ -68,10 +68,18 @@ impl Engine {
 
     /// Takes in acknowledgements and whole messages for a consumer that is polling. The completions of the sides
     /// that it is `polling` go straight to `out`, which already has their earlier ones.
+    ///
+    /// A consumer that `was_idle` gets its first completion at once: looking for a second would cost a cache miss.
     #[inline(always)]
-    pub fn poll_steady<L: Link>(&mut self, link: &mut L, out: &mut Completions, polling: [bool; 2]) -> Steady {
+    pub fn poll_steady<L: Link>(
+        &mut self,
+        link: &mut L,
+        out: &mut Completions,
+        polling: [bool; 2],
+        was_idle: bool,
+    ) -> Steady {
         let mut frames = 0;
-        while frames < PASS_FRAMES {
+        while frames < PASS_FRAMES && (frames == 0 || !was_idle || out.is_empty()) {
             let (ack, message) = match link.glance() {
                 Glance::Nothing => break,
                 Glance::Ack(ack) => (ack, None),

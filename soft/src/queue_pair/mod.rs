@@ -280,7 +280,7 @@ impl<L: Link> QueuePair<L> {
         state.engine.requests.push_back(request);
         if let Err(stop) = state.engine.transmit(link) {
             self.stop(state, *stop);
-        } else if state.engine.is_holding() || state.engine.is_blocked() {
+        } else if state.engine.is_holding() || (!L::AUDITED && state.engine.is_blocked()) {
             self.run(state, false);
         }
         self.wake_up(state);

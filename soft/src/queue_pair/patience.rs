@@ -5,6 +5,8 @@ use std::time::{Duration, Instant};
 use crate::Link;
 use crate::engine::Engine;
 
+const POLLS_PER_LOOK: u32 = 8;
+
 /// Decides when a requester stops waiting for the peer's consumer to poll, and wakes the peer's thread.
 #[derive(Default)]
 pub(super) struct Patience {
@@ -12,6 +14,8 @@ pub(super) struct Patience {
     oldest: u32,
     polls: u32,
     since: Option<Instant>,
+    /// Whether the last wait showed a consumer that is not spinning.
+    polls_seldom: bool,
     /// The requests below this number have had their wake-up.
     pub urged: Option<u32>,
 }
@@ -27,8 +31,8 @@ impl Patience {
             (self.oldest, self.polls, self.since) = (oldest, 0, None);
         }
         self.polls = self.polls.wrapping_add(1);
-        // Reading the clock at growing intervals serves a consumer that polls seldom, and costs a spinning one little.
-        let looks = matches!(self.polls, 2 | 4 | 16) || self.polls.is_multiple_of(64);
+        // A spinning consumer should not be reading the clock when a quick answer comes.
+        let looks = self.polls_seldom || self.polls.is_multiple_of(POLLS_PER_LOOK);
         let spent = L::PATIENCE.is_zero() || (looks && self.has_waited(L::PATIENCE, engine));
         if spent {
             (self.urged, self.polls, self.since) = (Some(newest), 0, None);
@@ -41,6 +45,11 @@ impl Patience {
         // The peer may be busy copying the oldest request, at no less than 4 bytes a nanosecond.
         let copying = Duration::from_nanos(engine.requests.front().map_or(0, |first| first.frame.len / 4).into());
         let now = Instant::now();
-        now - *self.since.get_or_insert(now) >= patience + copying
+        let Some(since) = self.since else {
+            self.since = Some(now);
+            return false;
+        };
+        self.polls_seldom = now - since > patience * self.polls / POLLS_PER_LOOK;
+        now - since >= patience + copying
     }
 }

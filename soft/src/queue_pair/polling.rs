@@ -29,7 +29,7 @@ impl<L: Link> QueuePair<L> {
             && let Some(link) = &mut state.link
         {
             hand_over(&mut state.engine, polling, out);
-            match state.engine.poll_steady(link, out, polling) {
+            match state.engine.poll_steady(link, out, polling, state.idle > 1) {
                 Steady::Moved => {
                     state.idle = 0;
                     return true;

@@ -1,0 +1,143 @@
+//! The queue that the data path keeps its work in.
+
+use std::fmt;
+use std::mem::MaybeUninit;
+use std::ops::{Index, IndexMut};
+
+/// A first-in, first-out queue that grows as needed.
+///
+/// An operation passes through four queues. `VecDeque` finds a place with branches and fills it from a copy;
+/// this finds it with a mask and builds the value there.
+pub struct Fifo<T> {
+    /// A power of two of them, or none. The `len` from `head` on, wrapping around, are initialised.
+    places: Box<[MaybeUninit<T>]>,
+    head: usize,
+    len: usize,
+}
+
+impl<T> Default for Fifo<T> {
+    fn default() -> Self {
+        Self { places: Box::default(), head: 0, len: 0 }
+    }
+}
+
+impl<T> Fifo<T> {
+    /// The number of values.
+    #[inline(always)]
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether there are none.
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// In bounds whenever there is any place.
+    #[inline(always)]
+    fn place(&self, index: usize) -> usize {
+        self.head.wrapping_add(index) & self.places.len().wrapping_sub(1)
+    }
+
+    /// The oldest value.
+    #[inline(always)]
+    pub fn front(&self) -> Option<&T> {
+        (self.len > 0).then(|| &self[0])
+    }
+
+    /// The values, oldest first.
+    pub fn iter(&self) -> impl Iterator<Item = &T> {
+        (0..self.len).map(|index| &self[index])
+    }
+
+    /// Adds a value.
+    #[inline(always)]
+    pub fn push_back(&mut self, value: T) {
+        if self.len == self.places.len() {
+            self.grow();
+        }
+        let place = self.place(self.len);
+        // SAFETY: there is a free place, so the index is in bounds.
+        unsafe { self.places.get_unchecked_mut(place) }.write(value);
+        self.len += 1;
+    }
+
+    /// Removes the oldest value.
+    #[inline(always)]
+    pub fn pop_front(&mut self) -> Option<T> {
+        self.len = self.len.checked_sub(1)?;
+        let place = self.place(0);
+        self.head = self.head.wrapping_add(1);
+        // SAFETY: the place held the oldest value, and no longer counts as initialised.
+        Some(unsafe { self.places.get_unchecked(place).assume_init_read() })
+    }
+
+    #[cold]
+    fn grow(&mut self) {
+        let mut larger = Self { places: Box::new_uninit_slice((2 * self.len).max(4)), head: 0, len: 0 };
+        while let Some(value) = self.pop_front() {
+            larger.places[larger.len].write(value);
+            larger.len += 1;
+        }
+        *self = larger;
+    }
+}
+
+impl<T> Index<usize> for Fifo<T> {
+    type Output = T;
+
+    #[inline(always)]
+    fn index(&self, index: usize) -> &T {
+        assert!(index < self.len);
+        // SAFETY: the index names one of the initialised places.
+        unsafe { self.places.get_unchecked(self.place(index)).assume_init_ref() }
+    }
+}
+
+impl<T> IndexMut<usize> for Fifo<T> {
+    #[inline(always)]
+    fn index_mut(&mut self, index: usize) -> &mut T {
+        assert!(index < self.len);
+        let place = self.place(index);
+        // SAFETY: the index names one of the initialised places.
+        unsafe { self.places.get_unchecked_mut(place).assume_init_mut() }
+    }
+}
+
+impl<T> Drop for Fifo<T> {
+    fn drop(&mut self) {
+        while self.pop_front().is_some() {}
+    }
+}
+
+impl<T: fmt::Debug> fmt::Debug for Fifo<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_list().entries(self.iter()).finish()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::VecDeque;
+    use std::rc::Rc;
+
+    use super::Fifo;
+
+    #[test]
+    fn it_agrees_with_the_standard_queue_as_it_wraps_and_grows_and_drops_each_value_once() {
+        let (mut ours, mut theirs, counted) = (Fifo::default(), VecDeque::new(), Rc::new(()));
+        for step in 0..2000u32 {
+            if step.wrapping_mul(2_654_435_761) >> 29 < 5 {
+                ours.push_back((step, counted.clone()));
+                theirs.push_back(step);
+            } else {
+                assert_eq!(ours.pop_front().map(|(value, _)| value), theirs.pop_front());
+            }
+            assert!(ours.iter().map(|(value, _)| value).eq(&theirs));
+        }
+        assert!(ours.len() > 100 && Rc::strong_count(&counted) == ours.len() + 1);
+        drop(ours);
+        assert_eq!(Rc::strong_count(&counted), 1);
+    }
+}
