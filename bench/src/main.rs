@@ -12,6 +12,7 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use clap::Parser;
+use comparison::Comparison;
 use programs::Programs;
 
 /// Compares udapl with its peers. `make bench` builds what it needs and runs it.
@@ -49,17 +50,21 @@ fn main() -> Result<()> {
         results.last().inspect(|result| println!("{result}"));
     }
     if wanted("lab") {
+        // What has been measured is kept even if the lab fails.
+        save(&results, &options)?;
         let in_lab = lab::run(&options.programs, options.rounds)?;
         in_lab.iter().for_each(|result| println!("{result}"));
         results.extend(in_lab);
     }
     ensure!(!results.is_empty(), "no comparison's name holds any of {:?}", options.only);
-    let json: Vec<_> = results.iter().map(comparison::Comparison::to_json).collect();
-    std::fs::write(&options.json, serde_json::to_string_pretty(&json)?)?;
-    if let Some(folder) = &options.plots {
-        plot::draw_all(&results, folder)?;
-    }
+    save(&results, &options)?;
     let missed = results.iter().filter(|result| result.holds() == Some(false)).count();
     ensure!(missed == 0, "{missed} of the targets were missed");
     Ok(())
+}
+
+fn save(results: &[Comparison], options: &Options) -> Result<()> {
+    let json: Vec<_> = results.iter().map(Comparison::to_json).collect();
+    std::fs::write(&options.json, serde_json::to_string_pretty(&json)?)?;
+    options.plots.as_ref().map_or(Ok(()), |folder| plot::draw_all(results, folder))
 }
