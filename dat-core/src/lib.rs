@@ -59,6 +59,10 @@ pub use work::{DATAGRAM_HEADER_LEN, DatagramPeer, DtoStatus, Op, PostFlags, Work
 
 /// For memory that the consumer owns. These serve the `unsafe` methods, which the C library is built on.
 pub mod raw {
+    #[doc(hidden)]
+    pub use crate::endpoint::PlainPost;
     pub use crate::memory::Region;
+    #[doc(hidden)]
+    pub use crate::queue::NextPlain;
     pub use crate::work::Segment;
 }

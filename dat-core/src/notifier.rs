@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use crate::object::{Handle, Header, Object, identity};
 use crate::queue::QueueCore;
-use crate::sync::{self, Condvar, Mutex};
+use crate::sync::Monitor;
 use crate::{Adapter, Error, EventQueue, ObjectKind, Result};
 
 /// A latch that is triggered when an event reaches an attached, enabled [`EventQueue`] that has no waiter.
@@ -22,8 +22,7 @@ type Agent = Box<dyn FnOnce(EventQueue) + Send>;
 
 pub(crate) struct NotifierCore {
     pub header: Header,
-    state: Mutex<State>,
-    changed: Condvar,
+    state: Monitor<State>,
     /// An eventfd, made on first use and written only under the lock.
     #[cfg(target_os = "linux")]
     descriptor: std::sync::OnceLock<OwnedFd>,
@@ -44,8 +43,7 @@ impl Adapter {
     pub fn create_notifier(&self) -> Result<Notifier> {
         let core = NotifierCore {
             header: Header::new(ObjectKind::Notifier, &self.0),
-            state: Mutex::default(),
-            changed: Condvar::new(),
+            state: Monitor::default(),
             #[cfg(target_os = "linux")]
             descriptor: std::sync::OnceLock::new(),
         };
@@ -73,7 +71,7 @@ impl Notifier {
             if deadline.is_some_and(|deadline| Instant::now() >= deadline) {
                 return Err(Error::TimedOut);
             }
-            state = sync::sleep(&self.0.changed, state, deadline);
+            state = self.0.state.sleep(state, deadline);
         }
     }
 
@@ -137,7 +135,7 @@ impl NotifierCore {
         }
         if state.triggered.is_none() {
             state.triggered = Some(queue.clone());
-            self.changed.notify_one();
+            self.state.wake_one();
             #[cfg(target_os = "linux")]
             if let Some(descriptor) = self.descriptor.get() {
                 // The counter is 0 or 1, so this neither blocks nor fails.
@@ -171,7 +169,7 @@ impl NotifierCore {
     fn dismiss(&self, state: &mut State, failure: Option<String>) {
         state.dismissals += 1;
         state.failure = failure;
-        self.changed.notify_all();
+        self.state.wake_all();
     }
 }
 

@@ -2,26 +2,12 @@
 
 #[cfg(not(all(test, feature = "loom")))]
 mod real {
-    use std::time::Instant;
-
-    pub(crate) use parking_lot::{Condvar, Mutex, MutexGuard};
     pub(crate) use std::sync::atomic::AtomicBool;
+
+    pub(crate) use crate::provider::lock::{Lock as Mutex, LockGuard as MutexGuard, Monitor};
 
     /// Whether a waiter polls for a while before it sleeps.
     pub(crate) const SPINS: bool = true;
-
-    /// Returns when notified, at the deadline, or for no reason.
-    pub(crate) fn sleep<'a, T>(
-        condvar: &Condvar,
-        mut guard: MutexGuard<'a, T>,
-        deadline: Option<Instant>,
-    ) -> MutexGuard<'a, T> {
-        match deadline {
-            Some(deadline) => drop(condvar.wait_until(&mut guard, deadline)),
-            None => condvar.wait(&mut guard),
-        }
-        guard
-    }
 }
 #[cfg(not(all(test, feature = "loom")))]
 pub(crate) use real::*;
@@ -30,7 +16,8 @@ pub(crate) use real::*;
 mod modelled {
     use std::time::Instant;
 
-    pub(crate) use loom::sync::{Condvar, MutexGuard};
+    use loom::sync::Condvar;
+    pub(crate) use loom::sync::MutexGuard;
 
     pub(crate) const SPINS: bool = false;
 
@@ -44,6 +31,10 @@ mod modelled {
 
         pub(crate) fn lock(&self) -> MutexGuard<'_, T> {
             self.0.lock().unwrap()
+        }
+
+        pub(crate) fn lock_quickly(&self, _: bool) -> Option<MutexGuard<'_, T>> {
+            Some(self.lock())
         }
     }
 
@@ -65,8 +56,33 @@ mod modelled {
         }
     }
 
-    pub(crate) fn sleep<'a, T>(condvar: &Condvar, guard: MutexGuard<'a, T>, _: Option<Instant>) -> MutexGuard<'a, T> {
-        condvar.wait(guard).unwrap()
+    #[derive(Default)]
+    pub(crate) struct Monitor<T>(Mutex<T>, Condvar);
+
+    impl<T> Monitor<T> {
+        pub(crate) fn new(value: T) -> Self {
+            Self(Mutex::new(value), Condvar::new())
+        }
+
+        pub(crate) fn lock(&self) -> MutexGuard<'_, T> {
+            self.0.lock()
+        }
+
+        pub(crate) fn lock_quickly(&self, _: bool) -> Option<MutexGuard<'_, T>> {
+            Some(self.lock())
+        }
+
+        pub(crate) fn sleep<'a>(&'a self, guard: MutexGuard<'a, T>, _: Option<Instant>) -> MutexGuard<'a, T> {
+            self.1.wait(guard).unwrap()
+        }
+
+        pub(crate) fn wake_one(&self) {
+            self.1.notify_one();
+        }
+
+        pub(crate) fn wake_all(&self) {
+            self.1.notify_all();
+        }
     }
 }
 #[cfg(all(test, feature = "loom"))]

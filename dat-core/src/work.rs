@@ -56,12 +56,12 @@ impl Work {
 pub enum Op {
     /// A send, with or without invalidation.
     Send,
-    /// A receive.
-    Receive,
     /// An RDMA write.
     Write,
     /// An RDMA read.
     Read,
+    /// A receive.
+    Receive,
     /// An RDMA write with immediate data.
     WriteWithImmediate,
     /// A receive that a peer's write with immediate data used up. Its buffers are untouched.

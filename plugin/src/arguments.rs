@@ -17,7 +17,15 @@ impl<T> Output<T> {
     /// `pointer` is null or can be written until the call returns.
     #[inline(always)]
     pub unsafe fn new(pointer: *mut T, position: u32) -> Result<Self> {
-        NonNull::new(pointer).map(Self).ok_or_else(|| null(position))
+        // SAFETY: the caller's promise.
+        unsafe { Self::unless_null(pointer) }.ok_or_else(|| null(position))
+    }
+
+    /// # Safety
+    /// As for [`new`](Self::new).
+    #[inline(always)]
+    pub unsafe fn unless_null(pointer: *mut T) -> Option<Self> {
+        NonNull::new(pointer).map(Self)
     }
 
     #[inline(always)]
@@ -73,7 +81,7 @@ pub unsafe fn private_data<'a>(size: DAT_COUNT, data: *mut c_void, position: u32
 }
 
 #[cold]
-fn null(position: u32) -> Failure {
+pub fn null(position: u32) -> Failure {
     Failure::argument(position, format_args!("argument {position} is a null or misaligned pointer"))
 }
 

@@ -68,7 +68,13 @@ pub fn answer(field: &'static str, body: impl FnOnce() -> Result) -> DAT_RETURN 
         Err(Failure(code)) if code.get() & EXPLAINED == 0 => code.get(),
         Err(Failure(code)) => explain(field, code.get() & !EXPLAINED),
     };
-    catch_unwind(AssertUnwindSafe(code)).unwrap_or(dat_error(DAT_INTERNAL_ERROR, DAT_NO_SUBTYPE))
+    contain(code)
+}
+
+/// Turns a panic into a return code.
+#[inline(always)]
+pub fn contain<T: From<DAT_RETURN>>(body: impl FnOnce() -> T) -> T {
+    catch_unwind(AssertUnwindSafe(body)).unwrap_or_else(|_| dat_error(DAT_INTERNAL_ERROR, DAT_NO_SUBTYPE).into())
 }
 
 /// Says which argument the core's complaint about a value concerns.

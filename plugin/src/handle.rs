@@ -25,11 +25,12 @@ const SLOTS_PER_BLOCK: usize = 256;
 /// Nothing is mapped below this address, where null and the special values of handles lie.
 const FIRST_ADDRESS: usize = 4096;
 
-/// A slot's state has a tag in its upper half, and the number of pins in its lower half.
-const TAG_SHIFT: u32 = 32;
-const VACANT: u64 = 0;
-const RETIRED: u64 = 1;
-const FIRST_KIND: u64 = 2;
+/// A slot's state has a tag in its low byte, and the number of pins above that.
+const PIN: u64 = 1 << u8::BITS;
+/// It is 0 so that the end of a pin needs only the flags of its subtraction.
+const RETIRED: u8 = 0;
+const VACANT: u8 = 1;
+const FIRST_KIND: u8 = 2;
 
 /// A type of object that handles name.
 pub trait Kind: Any + Send + Sync {
@@ -41,7 +42,6 @@ pub trait Kind: Any + Send + Sync {
 }
 
 /// Each slot has its own cache line, so that threads with objects of their own share nothing.
-#[derive(Default)]
 #[repr(C, align(64))]
 struct Slot {
     /// Consumers and registries read this word. It stays in place when the slot is freed.
@@ -68,6 +68,11 @@ struct Slots {
 static SLOTS: Mutex<Slots> = Mutex::new(Slots { blocks: Vec::new(), vacant: VecDeque::new() });
 
 impl Slot {
+    fn vacant() -> Self {
+        let (table, consumer_context, content) = Default::default();
+        Self { table, state: AtomicU64::new(VACANT.into()), consumer_context, content }
+    }
+
     /// # Safety
     /// `handle` is null, a small number or was once a handle.
     #[inline(always)]
@@ -79,7 +84,7 @@ impl Slot {
     fn take_vacant() -> &'static Self {
         let mut slots = SLOTS.lock();
         while slots.vacant.len() <= QUARANTINE {
-            let block: &[Self] = Box::leak((0..SLOTS_PER_BLOCK).map(|_| Self::default()).collect());
+            let block: &[Self] = Box::leak((0..SLOTS_PER_BLOCK).map(|_| Self::vacant()).collect());
             slots.blocks.push(block);
             slots.vacant.extend(block);
         }
@@ -87,9 +92,10 @@ impl Slot {
     }
 
     #[cold]
+    #[inline(never)]
     fn vacate(&'static self) {
         // This fails if a stale handle has pinned the slot meanwhile. That pin's end then comes here too.
-        if self.state.compare_exchange(RETIRED << TAG_SHIFT, VACANT, Acquire, Relaxed).is_ok() {
+        if self.state.compare_exchange(RETIRED.into(), VACANT.into(), Acquire, Relaxed).is_ok() {
             // SAFETY: the tag is `VACANT` with no earlier pin left, and the slot is not yet on the list.
             let content = unsafe { (*self.content.get()).take() };
             SLOTS.lock().vacant.push_back(self);
@@ -104,14 +110,14 @@ pub struct Pinned(&'static Slot);
 impl Pinned {
     /// Pins a slot in any state, and returns its tag.
     #[inline(always)]
-    fn slot(slot: &'static Slot) -> (Self, u64) {
-        (Self(slot), slot.state.fetch_add(1, Acquire) >> TAG_SHIFT)
+    fn slot(slot: &'static Slot) -> (Self, u8) {
+        (Self(slot), slot.state.fetch_add(PIN, Acquire) as u8)
     }
 
     /// # Safety
     /// `handle` is null, a small number or was once a handle.
     #[inline(always)]
-    unsafe fn handle(handle: DAT_HANDLE) -> Option<(Self, u64)> {
+    unsafe fn handle(handle: DAT_HANDLE) -> Option<(Self, u8)> {
         // SAFETY: the caller's promise.
         unsafe { Slot::at(handle) }.map(Self::slot)
     }
@@ -123,7 +129,7 @@ impl Pinned {
     pub unsafe fn any(handle: DAT_HANDLE) -> Result<(Self, DAT_HANDLE_TYPE)> {
         // SAFETY: the caller's promise.
         match unsafe { Self::handle(handle) } {
-            Some((pinned, tag)) if tag >= FIRST_KIND => Ok((pinned, (tag - FIRST_KIND) as DAT_HANDLE_TYPE)),
+            Some((pinned, tag)) if tag >= FIRST_KIND => Ok((pinned, (tag - FIRST_KIND).into())),
             _ => Err(not_live(handle, "object", DAT_INVALID_HANDLE1)),
         }
     }
@@ -140,9 +146,7 @@ impl Pinned {
 
     /// Makes the handle invalid. Returns false if another thread just has.
     fn retire(&self) -> bool {
-        let retired = |state: u64| {
-            (state >> TAG_SHIFT >= FIRST_KIND).then_some(RETIRED << TAG_SHIFT | state & u64::from(u32::MAX))
-        };
+        let retired = |state: u64| (state as u8 >= FIRST_KIND).then_some(state - state % PIN + u64::from(RETIRED));
         self.0.state.fetch_update(AcqRel, Acquire, retired).is_ok()
     }
 }
@@ -150,7 +154,7 @@ impl Pinned {
 impl Drop for Pinned {
     #[inline(always)]
     fn drop(&mut self) {
-        if self.0.state.fetch_sub(1, Release) == RETIRED << TAG_SHIFT | 1 {
+        if self.0.state.fetch_sub(PIN, Release) == PIN + u64::from(RETIRED) {
             self.0.vacate();
         }
     }
@@ -165,7 +169,7 @@ fn not_live(handle: DAT_HANDLE, name: &str, subtype: DAT_RETURN_SUBTYPE) -> Fail
 pub struct Ref<T>(Pinned, PhantomData<T>);
 
 impl<T: Kind> Ref<T> {
-    const TAG: u64 = FIRST_KIND + T::TYPE as u64;
+    const TAG: u8 = FIRST_KIND + T::TYPE as u8;
 
     /// Gives `object` a handle, which lasts until it is retired.
     pub fn publish(instance: &Arc<Instance>, object: T) -> Self {
@@ -174,7 +178,7 @@ impl<T: Kind> Ref<T> {
         slot.consumer_context.store(0, Relaxed);
         // SAFETY: the slot is vacant, and this thread took it off the list.
         unsafe { *slot.content.get() = Some(Content { object: Box::new(object), instance: instance.clone() }) };
-        slot.state.fetch_add(Self::TAG << TAG_SHIFT | 1, Release);
+        slot.state.fetch_add(PIN + u64::from(Self::TAG - VACANT), Release);
         instance.tally.created(T::TYPE);
         Self(Pinned(slot), PhantomData)
     }
@@ -184,18 +188,16 @@ impl<T: Kind> Ref<T> {
     #[inline(always)]
     pub unsafe fn get(handle: DAT_HANDLE) -> Result<Self> {
         // SAFETY: the caller's promise.
-        let Some(slot) = (unsafe { Slot::at(handle) }) else { return Err(Self::refuse(handle, None)) };
-        match Pinned::slot(slot) {
-            (pinned, tag) if tag == Self::TAG => Ok(Self(pinned, PhantomData)),
-            (pinned, _) => Err(Self::refuse(handle, Some(pinned))),
-        }
+        unsafe { Self::find(handle) }.ok_or_else(|| not_live(handle, T::NAME, T::INVALID))
     }
 
-    /// Takes the pin, to keep its end out of the data path's code.
-    #[cold]
-    #[inline(never)]
-    fn refuse(handle: DAT_HANDLE, _pinned: Option<Pinned>) -> Failure {
-        not_live(handle, T::NAME, T::INVALID)
+    /// # Safety
+    /// As for [`get`](Self::get).
+    #[inline(always)]
+    pub unsafe fn find(handle: DAT_HANDLE) -> Option<Self> {
+        // SAFETY: the caller's promise.
+        let (pinned, tag) = unsafe { Pinned::handle(handle) }?;
+        (tag == Self::TAG).then(|| Self(pinned, PhantomData))
     }
 
     /// The object whose [`context`](Self::context) this was, if its slot still holds one of this type.
@@ -204,8 +206,7 @@ impl<T: Kind> Ref<T> {
     /// `context` is 0 or came from [`context`](Self::context).
     pub unsafe fn from_context(context: u64) -> Option<Self> {
         // SAFETY: it was a handle, or is null.
-        let (pinned, tag) = unsafe { Pinned::handle(from_context(context)) }?;
-        (tag == Self::TAG).then(|| Self(pinned, PhantomData))
+        unsafe { Self::find(from_context(context)) }
     }
 
     pub fn handle(&self) -> DAT_HANDLE {
@@ -291,7 +292,7 @@ impl Instance {
     pub fn retire_all(self: &Arc<Self>, spared: DAT_HANDLE) {
         let blocks = SLOTS.lock().blocks.clone();
         for slot in blocks.into_iter().flatten().filter(|slot| !ptr::addr_eq(*slot, spared)) {
-            if slot.state.load(Relaxed) >> TAG_SHIFT < FIRST_KIND {
+            if (slot.state.load(Relaxed) as u8) < FIRST_KIND {
                 continue;
             }
             let (pinned, tag) = Pinned::slot(slot);

@@ -15,6 +15,7 @@ mod handle;
 mod instance;
 mod logger;
 mod objects;
+mod short_cuts;
 mod table;
 
 #[doc(hidden)]

@@ -125,6 +125,15 @@ impl Evd {
         let (adapters, waits, empty_dequeues, fruitful_dequeues, baseline) = Default::default();
         Self { queue, flags, adapters, waits, empty_dequeues, fruitful_dequeues, baseline }
     }
+
+    /// Counts a dequeue that found nothing, and gives its return code.
+    #[inline(always)]
+    pub fn found_empty(&self) -> DAT_RETURN {
+        self.empty_dequeues.add();
+        // The original leaves the error bit off for transfers alone, and programs compare the whole code.
+        let bare = self.flags & (DAT_EVD_DTO_FLAG | DAT_EVD_RMR_BIND_FLAG) != 0;
+        if bare { DAT_QUEUE_EMPTY } else { dat_error(DAT_QUEUE_EMPTY, DAT_NO_SUBTYPE) }
+    }
 }
 
 pub struct Cno {

@@ -119,7 +119,7 @@ impl Port {
     /// Counts a request, and returns the status with which it is to fail.
     #[inline]
     pub fn take_failure(&self) -> Option<DtoStatus> {
-        if !self.has_failures.load(Ordering::Acquire) {
+        if !self.plans_failures() {
             return None;
         }
         let failures = &mut *self.failures.lock();
@@ -127,5 +127,10 @@ impl Port {
         let status = failures.planned.remove(&failures.posted);
         self.has_failures.store(!failures.planned.is_empty(), Ordering::Release);
         status
+    }
+
+    #[inline]
+    pub fn plans_failures(&self) -> bool {
+        self.has_failures.load(Ordering::Acquire)
     }
 }

@@ -4,6 +4,7 @@
 //! can only touch a hole.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::ptr::NonNull;
 use std::sync::Arc;
@@ -24,7 +25,7 @@ pub struct Arena {
     used: AtomicU64,
     /// By address.
     extents: RwLock<BTreeMap<u64, Extent>>,
-    /// Counts frees, after which an address may mean other memory.
+    /// Counts allocations and frees, after which an address may mean other memory.
     generation: AtomicU64,
     process: u32,
 }
@@ -62,6 +63,7 @@ impl Arena {
         Some(Mapping::new(&self.file, offset, len).map(|mapping| {
             let extent = Extent { address: mapping.start().addr().get() as u64, len: len as u64, offset };
             self.extents.write().insert(extent.address, extent);
+            self.generation.fetch_add(1, Ordering::Release);
             Box::new(Allocation { arena: self.clone(), extent, mapping }) as Box<dyn Memory>
         }))
     }
@@ -95,27 +97,44 @@ impl Drop for Allocation {
     }
 }
 
-/// Finds addresses in the arena, remembering the last allocation that it found.
+/// Finds addresses in the arena, remembering the last allocation and the last gap between two that it found.
 pub struct Locator {
     arena: Arc<Arena>,
     last: Extent,
+    gap: Range<u64>,
     generation: u64,
 }
 
 impl Locator {
     pub fn new(arena: Arc<Arena>) -> Self {
-        Self { arena, last: Extent::default(), generation: 0 }
+        Self { arena, last: Extent::default(), gap: 0..0, generation: 0 }
     }
 
     /// The place in the file of memory that lies wholly in one allocation.
     #[inline]
     pub fn locate(&mut self, address: u64, len: u64) -> Option<u64> {
         let generation = self.arena.generation.load(Ordering::Acquire);
-        if let Some(offset) = self.last.locate(address, len).filter(|_| generation == self.generation) {
-            return Some(offset);
+        if generation == self.generation {
+            let offset = self.last.locate(address, len);
+            if offset.is_some() || self.gap.contains(&address) {
+                return offset;
+            }
         }
-        self.last = *self.arena.extents.read().range(..=address).next_back()?.1;
-        self.generation = generation;
-        self.last.locate(address, len)
+        self.search(generation, address, len)
+    }
+
+    #[cold]
+    fn search(&mut self, generation: u64, address: u64, len: u64) -> Option<u64> {
+        if std::mem::replace(&mut self.generation, generation) != generation {
+            (self.last, self.gap) = (Extent::default(), 0..0);
+        }
+        let extents = self.arena.extents.read();
+        let below = extents.range(..=address).next_back().map_or_else(Extent::default, |(_, extent)| *extent);
+        if address - below.address < below.len {
+            self.last = below;
+        } else {
+            self.gap = below.address + below.len..extents.range(address..).next().map_or(u64::MAX, |(next, _)| *next);
+        }
+        below.locate(address, len)
     }
 }

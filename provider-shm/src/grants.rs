@@ -11,8 +11,8 @@ use std::time::{Duration, Instant};
 use dat_core::Access;
 use soft::{Frame, Grant, Kind, Spans};
 
-use crate::peer::{Peer, Reach};
-use crate::segment::{GRANT_SLOTS, GrantSlot, NOT_IN_ARENA, Segment, checksum};
+use crate::peer::{Mapped, Peer, Reach};
+use crate::segment::{GRANT_SLOTS, NOT_IN_ARENA, Segment, checksum};
 
 /// A key may lie in this many slots.
 const WAYS: usize = 4;
@@ -89,65 +89,120 @@ fn is_in_use(segment: &Segment, index: usize) -> bool {
     segment.theirs().using.0.load(SeqCst) == index as u32 + 1
 }
 
+/// A grant of the peer's, as its slot held it.
+#[derive(Clone, Copy, Default)]
+struct Offer {
+    grant: Grant,
+    index: usize,
+    /// The slot's first and last words. While it holds both, it holds this grant.
+    seal: [u64; 2],
+    offset: u64,
+}
+
+impl Offer {
+    fn find(segment: &Segment, key: u32) -> Option<Self> {
+        let slots = segment.their_grants();
+        let index = slots_for(key).find(|slot| slots[*slot].key.load(Acquire) as u32 == key && key != 0)?;
+        let slot = &slots[index];
+        let [word, address, len, offset, check] =
+            [&slot.key, &slot.address, &slot.len, &slot.offset, &slot.check].map(|word| word.load(Acquire));
+        let grant = Grant { key: word as u32, access: Access::from_bits_truncate((word >> 32) as u32), address, len };
+        let intact = grant.key == key && check == checksum(&[word, address, len, offset]);
+        intact.then_some(Self { grant, index, seal: [word, check], offset })
+    }
+
+    #[inline(always)]
+    fn allows(&self, request: &Frame) -> bool {
+        let allows = |right| self.grant.allows(request.address, request.len, right);
+        self.grant.key == request.key && request.len > 0 && request.kind.right().is_some_and(allows)
+    }
+
+    /// Runs `access` unless the peer has taken the grant back, and keeps the peer from finishing that meanwhile.
+    #[inline(always)]
+    fn while_held(&self, segment: &Segment, access: impl FnOnce() -> bool) -> bool {
+        let (using, slot) = (&segment.ours().using.0, &segment.their_grants()[self.index % GRANT_SLOTS]);
+        using.store(self.index as u32 + 1, SeqCst);
+        let done = slot.key.load(SeqCst) == self.seal[0] && slot.check.load(Relaxed) == self.seal[1] && access();
+        using.store(0, Release);
+        done
+    }
+}
+
 /// Where a request's bytes are in the peer.
 enum Target {
     Mapped(*mut u8),
     Heap,
 }
 
-#[inline(always)]
-fn find(segment: &Segment, key: u32) -> Option<usize> {
-    slots_for(key).find(|slot| segment.their_grants()[*slot].key.load(Acquire) as u32 == key && key != 0)
+fn is_atomic(request: &Frame) -> bool {
+    matches!(request.kind, Kind::FetchAdd | Kind::CompareSwap)
 }
 
-/// Checks a request against a slot.
-#[inline(always)]
-fn resolve(slot: &GrantSlot, reach: &mut Reach, request: &Frame) -> Option<Target> {
-    let key = slot.key.load(SeqCst);
-    let [address, len, offset, check] =
-        [&slot.address, &slot.len, &slot.offset, &slot.check].map(|word| word.load(Relaxed));
-    let grant = Grant { key: key as u32, access: Access::from_bits_truncate((key >> 32) as u32), address, len };
-    let intact = grant.key == request.key && check == checksum(&[key, address, len, offset]);
-    if !intact || request.len == 0 || !grant.allows(request.address, request.len, request.kind.right()?) {
-        return None;
+fn resolve(segment: &Segment, reach: &mut Reach, request: &Frame) -> Option<(Offer, Target)> {
+    let offer = Offer::find(segment, request.key).filter(|offer| offer.allows(request))?;
+    if offer.offset == NOT_IN_ARENA {
+        return (!is_atomic(request) && reach.peer.allows_copy_calls()).then_some((offer, Target::Heap));
     }
-    let is_atomic = matches!(request.kind, Kind::FetchAdd | Kind::CompareSwap);
-    if offset == NOT_IN_ARENA {
-        return (!is_atomic && reach.peer.allows_copy_calls()).then_some(Target::Heap);
-    }
-    let start = reach.map(offset.checked_add(request.address - address)?, request.len.into())?;
-    (!is_atomic || start.cast::<u64>().is_aligned()).then_some(Target::Mapped(start))
+    let start = reach.map(offer.offset.checked_add(request.address - offer.grant.address)?, request.len.into())?;
+    (!is_atomic(request) || start.cast::<u64>().is_aligned()).then_some((offer, Target::Mapped(start)))
 }
 
 pub fn reaches(segment: &Segment, reach: &mut Reach, request: &Frame) -> bool {
-    find(segment, request.key).and_then(|index| resolve(&segment.their_grants()[index], reach, request)).is_some()
+    resolve(segment, reach, request).is_some()
 }
 
-/// Carries out a request on the peer's memory, if a grant allows it. `local` has the request's length.
-#[inline(always)]
-pub fn place(segment: &Segment, reach: &mut Reach, request: &Frame, local: Spans<'_>) -> bool {
-    let Some(index) = find(segment, request.key) else { return false };
-    let using = &segment.ours().using.0;
-    using.store(index as u32 + 1, SeqCst);
-    let placed = match (resolve(&segment.their_grants()[index], reach, request), request.kind) {
-        (None, _) => false,
-        (Some(Target::Heap), Kind::Read) => reach.peer.read(request.address, local).is_ok(),
-        (Some(Target::Heap), _) => reach.peer.write(request.address, local).is_ok(),
-        (Some(Target::Mapped(start)), _) => {
-            // SAFETY: `resolve` mapped the request's length at `start`, and aligned if it is an atomic.
-            unsafe { apply(request, local, start) };
-            true
+/// The requester's side. It remembers the last grant that it used, if all of that lies in one mapping.
+#[derive(Default)]
+pub struct Placer {
+    last: Offer,
+    mapped: Option<Mapped>,
+}
+
+impl Placer {
+    /// Carries out a request on the peer's memory, if a grant allows it. `local` has the request's length.
+    #[inline(always)]
+    pub fn place(&mut self, segment: &Segment, reach: &mut Reach, request: &Frame, local: Spans<'_>) -> bool {
+        if let Some(mapped) = &self.mapped
+            && !is_atomic(request)
+            && self.last.allows(request)
+        {
+            let start = mapped.start().wrapping_add((request.address - self.last.grant.address) as usize);
+            // SAFETY: all of the grant is mapped, and it covers the request.
+            if self.last.while_held(
+                segment,
+                #[inline(always)]
+                || unsafe { apply(request, local, start) },
+            ) {
+                return true;
+            }
         }
-    };
-    using.store(0, Release);
-    placed
+        // Copies made here keep the branch above from putting these in memory.
+        self.place_anew(segment, reach, Frame { ..*request }, local.first(local.len()))
+    }
+
+    #[inline(never)]
+    fn place_anew(&mut self, segment: &Segment, reach: &mut Reach, request: Frame, local: Spans<'_>) -> bool {
+        let Some((offer, target)) = resolve(segment, reach, &request) else { return false };
+        let placed = offer.while_held(segment, || match target {
+            Target::Heap if request.kind == Kind::Read => reach.peer.read(request.address, local).is_ok(),
+            Target::Heap => reach.peer.write(request.address, local).is_ok(),
+            // SAFETY: `resolve` mapped the request's length at `start`, and aligned if it is an atomic.
+            Target::Mapped(start) => unsafe { apply(&request, local, start) },
+        });
+        if let Some(mapped) = reach.keep(offer.offset, offer.grant.len) {
+            (self.last, self.mapped) = (offer, Some(mapped));
+        }
+        placed
+    }
 }
 
+/// It always succeeds.
+///
 /// # Safety
 ///
 /// `remote` is valid for the length of `local`, which is not empty; for an atomic that is 8 aligned bytes.
 #[inline(always)]
-unsafe fn apply(request: &Frame, local: Spans<'_>, remote: *mut u8) {
+unsafe fn apply(request: &Frame, local: Spans<'_>, remote: *mut u8) -> bool {
     let len = local.len();
     // SAFETY: every access lies within `len` bytes of `remote`, `local` is written only for reads and atomics, and each
     // atomic is aligned.
@@ -168,4 +223,5 @@ unsafe fn apply(request: &Frame, local: Spans<'_>, remote: *mut u8) {
             }
         }
     }
+    true
 }

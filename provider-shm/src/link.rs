@@ -1,19 +1,22 @@
 //! Frames over the rings, with large payloads left where they are for the peer to fetch in one copy.
 
 use std::collections::VecDeque;
+use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use std::sync::atomic::fence;
 use std::time::{Duration, Instant};
 
 use soft::sockets::Ticket;
-use soft::{Down, Farewell, Frame, Glance, Grant, Link, Spans};
+use soft::{Down, Farewell, Frame, Glance, Grant, Kind, Link, NeedsMore, Put, Spans};
 
 use crate::arena::{Arena, Locator};
-use crate::grants::{self, Granted};
+use crate::grants::{self, Granted, Placer};
+use crate::hatch::{self, Hatch, Note};
+use crate::loan::{LOAN_WORDS, Loan};
 use crate::peer::{Peer, Reach};
-use crate::ring::{Corrupt, Reader, Writer};
-use crate::segment::{CELLS, NOT_IN_ARENA, Segment, checksum};
+use crate::ring::{Corrupt, MAX_RECORD_PAYLOAD, Reader, Record, SLOT_PAYLOAD, Whole, Writer};
+use crate::segment::{NOT_IN_ARENA, Segment};
 use crate::socket::Socket;
 
 /// The values of `attention`.
@@ -26,21 +29,23 @@ const CLOSED: u64 = 1 << 63;
 /// Below this, two copies through a ring with room beat the system call that fetches from the heap.
 const FETCH_HEAP_FROM: usize = 16 * 1024;
 
-/// A piece of a lent payload. In the ring it is these three words and their checksum.
-#[derive(Clone, Copy)]
-struct Loan {
-    address: u64,
-    offset: u64,
-    len: u64,
-}
+/// A peer with fewer requests in flight is never far enough ahead for slots to be fetched early.
+const FETCH_AHEAD_FROM: u32 = 8;
+
+/// The marks of a glance that are not a number of cells.
+const IN_HATCH: u32 = u32::MAX - 1;
+const BORROWED: u32 = u32::MAX;
 
 pub struct ShmLink {
     segment: Segment,
     writer: Writer,
     reader: Reader,
-    /// The writer's position at the last flush, and at the last urgent one.
-    flushed: u64,
-    urged: u64,
+    hatch: Hatch,
+    /// Whether anything was written since the last flush, and since the last urgent one.
+    unflushed: bool,
+    unurged: bool,
+    /// What has not been read of a message that `next` took from the hatch.
+    note: Vec<u8>,
     /// The bytes of the current frame's payload that are still to come.
     owed: usize,
     borrowed: VecDeque<Loan>,
@@ -48,6 +53,7 @@ pub struct ShmLink {
     locator: Locator,
     reach: Reach,
     granted: Granted,
+    placer: Placer,
     socket: Socket,
     ticket: Ticket,
     peer_gone: bool,
@@ -59,6 +65,13 @@ impl From<Corrupt> for Down {
     }
 }
 
+impl From<Corrupt> for NeedsMore {
+    #[inline(always)]
+    fn from(_: Corrupt) -> Self {
+        Self
+    }
+}
+
 impl ShmLink {
     pub fn new(socket: Socket, ticket: Ticket, segment: Segment, peer: Arc<Peer>, arena: Arc<Arena>) -> Self {
         segment.ours().can_copy.0.store(peer.allows_copy_calls().into(), Relaxed);
@@ -66,14 +79,18 @@ impl ShmLink {
             segment,
             writer: Writer::default(),
             reader: Reader::default(),
-            flushed: 0,
-            urged: 0,
+            hatch: Hatch::default(),
+
+            unflushed: false,
+            unurged: false,
+            note: Vec::new(),
             owed: 0,
             borrowed: VecDeque::new(),
             lending: Vec::new(),
             locator: Locator::new(arena),
             reach: Reach::new(peer),
             granted: Granted::default(),
+            placer: Placer::default(),
             socket,
             ticket,
             peer_gone: false,
@@ -86,14 +103,13 @@ impl ShmLink {
 
     /// Describes a payload in `lending`, if the peer had better fetch it.
     fn describe(&mut self, payload: Spans<'_>) -> bool {
-        let crowded = self.writer.room(&self.segment, CELLS / 2) < CELLS / 2;
+        let crowded = self.writer.is_crowded(&self.segment);
         let heap_pays = self.peer_can_copy() && (payload.len() >= FETCH_HEAP_FROM || crowded);
         self.lending.clear();
         payload.pieces().all(|(start, len)| {
             let (address, len) = (start.addr() as u64, len as u64);
             let offset = self.locator.locate(address, len);
-            let words = [address, offset.unwrap_or(NOT_IN_ARENA), len];
-            self.lending.extend(words.into_iter().chain([checksum(&words)]));
+            self.lending.extend(Loan { address, offset: offset.unwrap_or(NOT_IN_ARENA), len }.encode());
             offset.is_some() || heap_pays
         })
     }
@@ -102,12 +118,9 @@ impl ShmLink {
         let mut total = 0u64;
         while self.reader.unread() > 0 {
             let mut word = || self.reader.read_word(&self.segment);
-            let (address, offset, len, check) = (word()?, word()?, word()?, word()?);
-            if check != checksum(&[address, offset, len]) || len == 0 {
-                return Err(Corrupt);
-            }
-            total = total.saturating_add(len);
-            self.borrowed.push_back(Loan { address, offset, len });
+            let loan = Loan::decode([word()?, word()?, word()?, word()?])?;
+            total = total.saturating_add(loan.len);
+            self.borrowed.push_back(loan);
         }
         if total == self.owed as u64 { Ok(()) } else { Err(Corrupt) }
     }
@@ -131,16 +144,71 @@ impl ShmLink {
         }
     }
 
+    #[inline(always)]
+    fn wrote(&mut self) {
+        (self.unflushed, self.unurged) = (true, true);
+    }
+
+    /// Takes the next record, or the message in the hatch if that comes first.
     #[inline]
-    fn next_record(&mut self) -> Result<Option<crate::ring::Record>, Down> {
-        if let Some(record) = self.reader.next(&self.segment)? {
+    fn take_record(&mut self) -> Result<Option<Record>, Corrupt> {
+        let look = self.reader.look(&self.segment);
+        let Some(Note { ack, start, len }) = self.hatch.peek(&self.segment, self.reader.records())? else {
+            return self.reader.next(&self.segment, &look);
+        };
+        self.note.resize(len as usize, 0);
+        // SAFETY: the hatch has `len` bytes at `start`, and the vector has just been given as many.
+        unsafe { start.as_ptr().copy_to(self.note.as_mut_ptr(), len as usize) };
+        self.hatch.take();
+        Ok(Some(Record { frame: Some(Frame { ack, ..Frame::new(Kind::Send, len) }), lent: false }))
+    }
+
+    #[inline]
+    fn next_record(&mut self) -> Result<Option<Record>, Down> {
+        if let Some(record) = self.take_record()? {
             return Ok(Some(record));
         }
         match self.check_open() {
             Ok(()) => Ok(None),
             // The peer's last records may have landed between the two looks.
-            Err(down) => self.reader.next(&self.segment)?.ok_or(down).map(Some),
+            Err(down) => self.take_record()?.ok_or(down).map(Some),
         }
+    }
+
+    /// Uses up `len` bytes of the message from the hatch.
+    fn take_note(&mut self, len: usize) -> usize {
+        self.owed -= len;
+        self.note.drain(..len).len()
+    }
+
+    /// Writes a send that is too long for a slot.
+    #[inline(never)]
+    fn put_longer(&mut self, ack: u32, payload: Spans<'_>, in_flight: u32) -> Put {
+        let len = payload.len();
+        if len <= MAX_RECORD_PAYLOAD
+            && let Some(address) = payload.address()
+            && let Some(offset) = self.locator.locate(address, len as u64)
+        {
+            let loan = Loan { address, offset, len: len as u64 }.encode();
+            let written = Spans::with_words(&loan, |loan| {
+                self.writer.write_in_slot(&self.segment, ack, loan, Some(len as u32), in_flight)
+            });
+            return if written { Put::Lent } else { Put::Nothing };
+        }
+        let frame = Frame { ack, ..Frame::new(Kind::Send, len as u32) };
+        let whole = len < Self::LENDS_FROM && self.writer.takes_whole(&self.segment, len);
+        if whole && self.writer.write(&self.segment, Some(&frame), payload, false).is_some() {
+            Put::Copied
+        } else {
+            Put::Nothing
+        }
+    }
+
+    /// Where a send that is lent in one piece can be read, if it lies in the arena.
+    #[inline(always)]
+    fn borrow(&mut self, loan: [u64; LOAN_WORDS], len: u32) -> Option<NonNull<u8>> {
+        let loan = Loan::decode(loan).ok().filter(|loan| loan.len == u64::from(len) && self.is_open())?;
+        NonNull::new(self.reach.map(loan.offset, loan.len)?)
     }
 
     /// Takes up to `len` bytes of payload from the ring, and returns how many. `take` is told how many came before.
@@ -169,11 +237,7 @@ impl ShmLink {
         while let Some(loan) = self.borrowed.front_mut().filter(|_| done < len) {
             let part = loan.len.min((len - done) as u64);
             take(&mut self.reach, Loan { len: part, ..*loan }, done)?;
-            *loan = Loan {
-                address: loan.address.wrapping_add(part),
-                offset: loan.offset.saturating_add(part),
-                len: loan.len - part,
-            };
+            *loan = loan.after(part);
             if loan.len == 0 {
                 self.borrowed.pop_front();
             }
@@ -210,30 +274,74 @@ impl Link for ShmLink {
     #[inline]
     fn begin(&mut self, frame: &Frame, payload: Spans<'_>, lasting: bool) -> Option<usize> {
         if lasting && payload.len() >= Self::LENDS_FROM && self.describe(payload) {
-            let written =
-                Spans::with_words(&self.lending, |words| self.writer.write(&self.segment, Some(frame), words, true));
-            return written.map(|_| payload.len());
+            Spans::with_words(&self.lending, |words| self.writer.write(&self.segment, Some(frame), words, true))?;
+            self.wrote();
+            return Some(payload.len());
         }
         let written = self.writer.write(&self.segment, Some(frame), payload, false)?;
+        self.wrote();
         Some(if written < payload.len() { written + self.resume(payload.after(written)) } else { written })
     }
 
     #[inline(always)]
-    fn put_message(&mut self, ack: u32, payload: Spans<'_>) -> bool {
-        payload.len() < Self::LENDS_FROM && self.writer.write_message(&self.segment, ack, payload)
-    }
-
-    #[inline(always)]
-    fn glance(&mut self) -> Glance {
-        match self.reader.glance(&self.segment) {
-            Glance::Nothing if !self.is_open() => Glance::Other,
-            glance => glance,
+    fn put_message(&mut self, ack: u32, payload: Spans<'_>, in_flight: u32) -> Put {
+        let put = if in_flight == 0 && payload.len() <= hatch::MAX_PAYLOAD {
+            self.hatch.put(&self.segment, self.writer.records(), ack, payload);
+            Put::Copied
+        } else if payload.len() > SLOT_PAYLOAD {
+            // A copy made here keeps the other branches from putting the payload in memory.
+            self.put_longer(ack, payload.first(payload.len()), in_flight)
+        } else if self.writer.write_in_slot(&self.segment, ack, payload, None, in_flight) {
+            Put::Copied
+        } else {
+            Put::Nothing
+        };
+        if put != Put::Nothing {
+            self.wrote();
         }
+        put
     }
 
     #[inline(always)]
-    fn pass_over(&mut self, len: u32) {
-        self.reader.pass_over(&self.segment, len as usize);
+    fn glance(&mut self) -> Result<Option<Glance>, NeedsMore> {
+        let look = self.reader.look(&self.segment);
+        if let Some(Note { ack, start, len }) = self.hatch.peek(&self.segment, self.reader.records())? {
+            return Ok(Some(Glance { ack, message: Some((start, len)), in_flight: 0, mark: IN_HATCH }));
+        }
+        if !look.is_written()? {
+            return if self.is_open() { Ok(None) } else { Err(NeedsMore) };
+        }
+        let (ack, in_flight, short) = (look.ack(), look.in_flight(), look.short_send());
+        if in_flight >= FETCH_AHEAD_FROM {
+            self.reader.fetch_ahead(&self.segment, short.map_or(0, |(_, len)| len as usize));
+        }
+        if short.is_some() {
+            return Ok(Some(Glance { ack, message: short, in_flight, mark: 0 }));
+        }
+        let (message, mark) = match self.reader.whole(&self.segment, &look) {
+            Whole::Send { start, len, cells } => (Some((start, len)), cells),
+            Whole::Ack => (None, 0),
+            Whole::Lent { loan, len } => (Some((self.borrow(loan, len).ok_or(NeedsMore)?, len)), BORROWED),
+            Whole::Other => return Err(NeedsMore),
+        };
+        Ok(Some(Glance { ack, message, in_flight, mark }))
+    }
+
+    #[inline(always)]
+    fn pass_over(&mut self, mark: u32) -> bool {
+        match mark {
+            IN_HATCH => self.hatch.take(),
+            BORROWED => {
+                // As in `fetch`.
+                fence(Acquire);
+                if !self.is_open() {
+                    return false;
+                }
+                self.reader.pass_over(&self.segment, 0);
+            }
+            cells => self.reader.pass_over(&self.segment, cells),
+        }
+        true
     }
 
     fn resume(&mut self, payload: Spans<'_>) -> usize {
@@ -242,19 +350,19 @@ impl Link for ShmLink {
             && let Some(written) = self.writer.write(&self.segment, None, payload.after(done), false)
         {
             done += written;
+            self.wrote();
         }
         done
     }
 
     #[inline(always)]
     fn flush(&mut self, urgent: bool) {
-        let position = self.writer.position;
-        // The peer has been made to look at everything up to `urged`; asking again would show it nothing new.
-        let urgent = urgent && std::mem::replace(&mut self.urged, position) != position;
-        let wrote = std::mem::replace(&mut self.flushed, position) != position;
-        if !(std::mem::take(&mut self.reader.made_room) | wrote | urgent) {
+        // Asking again would show the peer nothing new.
+        let urgent = urgent && std::mem::take(&mut self.unurged);
+        if !(self.unflushed || self.reader.made_room || urgent) {
             return;
         }
+        (self.unflushed, self.reader.made_room) = (false, false);
         // Pairs with the fence in `set_armed`: either the peer sees the records, or this sees that it is armed.
         fence(SeqCst);
         let attention = &self.segment.theirs().attention.0;
@@ -281,12 +389,21 @@ impl Link for ShmLink {
         if !self.borrowed.is_empty() {
             return self.fetch(into);
         }
+        if !self.note.is_empty() {
+            let into = into.first(self.note.len());
+            // SAFETY: the note has that many bytes, and `into` was given to be filled.
+            unsafe { into.copy_from(self.note.as_ptr()) };
+            return Ok(self.take_note(into.len()));
+        }
         self.take_inline(into.len(), |reader, segment, done| reader.read(segment, into.after(done)))
     }
 
     fn skip(&mut self, len: usize) -> Result<usize, Down> {
         if !self.borrowed.is_empty() {
             return Ok(self.take_borrowed(len, |_, _, _| Ok(())).unwrap_or_default());
+        }
+        if !self.note.is_empty() {
+            return Ok(self.take_note(len.min(self.note.len())));
         }
         self.take_inline(len, |reader, segment, done| reader.advance(segment, len - done))
     }
@@ -330,7 +447,7 @@ impl Link for ShmLink {
 
     #[inline(always)]
     fn place(&mut self, request: &Frame, local: Spans<'_>) -> bool {
-        !self.peer_gone && grants::place(&self.segment, &mut self.reach, request, local)
+        !self.peer_gone && self.placer.place(&self.segment, &mut self.reach, request, local)
     }
 
     fn grant(&mut self, grant: &Grant) {

@@ -171,6 +171,19 @@ impl View {
     }
 }
 
+/// A stretch of the peer's arena, which stays mapped while this lives.
+pub struct Mapped {
+    address: usize,
+    _view: Arc<View>,
+}
+
+impl Mapped {
+    #[inline(always)]
+    pub fn start(&self) -> *mut u8 {
+        std::ptr::with_exposed_provenance_mut(self.address)
+    }
+}
+
 /// One link's way into its peer's memory.
 pub struct Reach {
     pub peer: Arc<Peer>,
@@ -187,6 +200,12 @@ impl Reach {
     #[inline]
     pub fn map(&mut self, offset: u64, len: u64) -> Option<*mut u8> {
         self.views.first().and_then(|view| view.find(offset, len)).or_else(|| self.map_anew(offset, len))
+    }
+
+    /// Keeps a stretch mapped, if it lies in the mapping that was used last.
+    pub fn keep(&self, offset: u64, len: u64) -> Option<Mapped> {
+        let view = self.views.first()?;
+        Some(Mapped { address: view.find(offset, len)?.expose_provenance(), _view: view.clone() })
     }
 
     #[cold]

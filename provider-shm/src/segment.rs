@@ -11,8 +11,11 @@ use dat_core::{Error, Result};
 use crate::mapping::{self, Mapping};
 
 pub const CELL: usize = 64;
-pub const CELLS: u64 = 2048;
-pub const RING_BYTES: usize = CELL * CELLS as usize;
+/// Processors fetch lines in pairs, so a slot of one line would share its fate with another.
+pub const SLOT: usize = 2 * CELL;
+pub const AREA_BYTES: usize = 128 * 1024;
+pub const CELLS: u64 = (AREA_BYTES / CELL) as u64;
+pub const SLOTS: u64 = (AREA_BYTES / SLOT) as u64;
 pub const GRANT_SLOTS: usize = 128;
 
 /// Keeps values with different writers apart, by the pair of lines that processors fetch together.
@@ -24,8 +27,8 @@ pub struct Line<T>(pub T);
 pub struct Status {
     /// Whether it needs waking. The other side reads this after each write, so it changes seldom.
     pub attention: Line<AtomicU32>,
-    /// The cells that it has read, ever.
-    pub consumed: Line<AtomicU64>,
+    /// The slots and the cells that it has read, ever.
+    pub consumed: Line<[AtomicU64; 2]>,
     /// 0 until it closes.
     pub farewell: Line<AtomicU64>,
     /// 1 if it can use the kernel's copy calls on the other side.
@@ -56,14 +59,24 @@ pub fn checksum(words: &[u64]) -> u64 {
 }
 
 #[repr(C, align(4096))]
-pub struct Ring(pub [AtomicU64; RING_BYTES / 8]);
+pub struct Area(pub [AtomicU64; AREA_BYTES / 8]);
 
-/// Index 0 of each pair belongs to the side that accepted. A side writes its own ring and grants.
+#[repr(C)]
+pub struct Rings {
+    pub slots: Area,
+    pub cells: Area,
+}
+
+/// One side's half of the [hatch](crate::hatch): a header, and the payload.
+pub type HatchHalf = [AtomicU64; CELL / 16];
+
+/// Index 0 of each pair belongs to the side that accepted. A side writes its own rings and grants.
 #[repr(C)]
 struct Layout {
     status: [Status; 2],
+    hatch: Line<[HatchHalf; 2]>,
     grants: [Grants; 2],
-    rings: [Ring; 2],
+    rings: [Rings; 2],
 }
 
 type Grants = [GrantSlot; GRANT_SLOTS];
@@ -71,8 +84,9 @@ type Grants = [GrantSlot; GRANT_SLOTS];
 /// One side's view of the segment. Each pair holds this side's part, then the other's.
 pub struct Segment {
     status: [NonNull<Status>; 2],
+    hatch: [NonNull<HatchHalf>; 2],
     grants: [NonNull<Grants>; 2],
-    rings: [NonNull<Ring>; 2],
+    rings: [NonNull<Rings>; 2],
     _mapping: Mapping,
 }
 
@@ -99,6 +113,7 @@ impl Segment {
         let layout: &Layout = unsafe { mapping.start().cast().as_ref() };
         Ok(Self {
             status: sides.map(|side| NonNull::from(&layout.status[side])),
+            hatch: sides.map(|side| NonNull::from(&layout.hatch.0[side])),
             grants: sides.map(|side| NonNull::from(&layout.grants[side])),
             rings: sides.map(|side| NonNull::from(&layout.rings[side])),
             _mapping: mapping,
@@ -122,6 +137,16 @@ impl Segment {
     }
 
     #[inline]
+    pub fn our_hatch(&self) -> &HatchHalf {
+        self.part(self.hatch[0])
+    }
+
+    #[inline]
+    pub fn their_hatch(&self) -> &HatchHalf {
+        self.part(self.hatch[1])
+    }
+
+    #[inline]
     pub fn our_grants(&self) -> &Grants {
         self.part(self.grants[0])
     }
@@ -132,12 +157,12 @@ impl Segment {
     }
 
     #[inline]
-    pub fn our_ring(&self) -> &Ring {
+    pub fn our_rings(&self) -> &Rings {
         self.part(self.rings[0])
     }
 
     #[inline]
-    pub fn their_ring(&self) -> &Ring {
+    pub fn their_rings(&self) -> &Rings {
         self.part(self.rings[1])
     }
 }

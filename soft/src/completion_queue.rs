@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 
-use dat_core::provider::{self, Cno, Completions};
+use dat_core::provider::{self, Cno, Completions, First};
 use parking_lot::Mutex;
 
 use crate::{Link, QueuePair};
@@ -15,11 +15,18 @@ const ALWAYS_LISTED: usize = 2;
 /// Past that, one that this many polls have found idle is left to its link's wake-ups.
 const IDLE_POLLS: u32 = 1024;
 
+/// A queue pair in a completion queue's list.
+pub(crate) struct Listed<L> {
+    pub pair: Arc<QueuePair<L>>,
+    /// Whether its requests and its receives complete in that queue.
+    pub polling: [bool; 2],
+}
+
 /// The side of a completion queue that queue pairs see.
 pub(crate) struct Mailslot<L> {
     armed: AtomicBool,
     has_joiners: AtomicBool,
-    joiners: Mutex<Vec<Arc<QueuePair<L>>>>,
+    joiners: Mutex<Vec<Listed<L>>>,
     cno: Arc<dyn Cno>,
 }
 
@@ -29,7 +36,7 @@ impl<L> Mailslot<L> {
         self.armed.load(SeqCst)
     }
 
-    pub fn list(&self, pair: Arc<QueuePair<L>>) {
+    pub fn list(&self, pair: Listed<L>) {
         self.joiners.lock().push(pair);
         self.has_joiners.store(true, SeqCst);
     }
@@ -44,7 +51,7 @@ impl<L> Mailslot<L> {
 
 pub(crate) struct CompletionQueue<L> {
     slot: Arc<Mailslot<L>>,
-    listed: Vec<Arc<QueuePair<L>>>,
+    listed: Vec<Listed<L>>,
 }
 
 impl<L: Link> CompletionQueue<L> {
@@ -61,7 +68,7 @@ impl<L: Link> CompletionQueue<L> {
 
     /// Visits each listed queue pair with the idleness past which it should leave, and keeps those that stay.
     #[inline(always)]
-    fn visit(&mut self, idle_limit: u32, mut stays: impl FnMut(&Arc<QueuePair<L>>, &Mailslot<L>, u32) -> bool) {
+    fn visit(&mut self, idle_limit: u32, mut stays: impl FnMut(&Listed<L>, &Mailslot<L>, u32) -> bool) {
         if self.slot.has_joiners.load(SeqCst) {
             self.admit_joiners();
         }
@@ -82,13 +89,27 @@ impl<L: Link> provider::Evd for CompletionQueue<L> {
         self.slot.clone()
     }
 
+    #[inline(never)]
     fn poll(&mut self, out: &mut Completions) {
-        self.visit(IDLE_POLLS, |pair, slot, limit| pair.poll(slot, out, limit));
+        self.visit(IDLE_POLLS, |listed, slot, limit| listed.pair.poll(slot, listed.polling, out, limit));
+    }
+
+    fn poll_first(&mut self, out: &mut Completions) -> First {
+        // One connection needs no loop, which would take the registers that its messages can use.
+        match &self.listed[..] {
+            [Listed { pair, polling }] if !self.slot.has_joiners.load(SeqCst) => {
+                if !pair.poll(&self.slot, *polling, out, u32::MAX) {
+                    self.listed.clear();
+                }
+            }
+            _ => self.poll(out),
+        }
+        First::NONE
     }
 
     fn arm(&mut self) {
         self.slot.armed.store(true, SeqCst);
-        self.visit(1, |pair, slot, limit| pair.arm(slot, limit));
+        self.visit(1, |listed, slot, limit| listed.pair.arm(slot, limit));
     }
 
     fn disarm(&mut self) {

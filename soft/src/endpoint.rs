@@ -2,13 +2,12 @@
 
 use std::sync::Arc;
 
-use dat_core::provider::{self, Bind, ConnSink, Segment, Window as _, WorkId, downcast};
+use dat_core::provider::{self, Bind, ConnSink, Segment, ShortCuts, Window as _, WorkId, downcast};
 use dat_core::{Address, DatagramPeer, DtoStatus, PostFlags, Result, Work};
 
 use crate::engine::{Request, Stage};
 use crate::keys::Window;
-use crate::shared_queue::own;
-use crate::{Frame, Link, Nic, QueuePair};
+use crate::{Frame, Kind, Link, Nic, QueuePair};
 
 /// Where a connect goes.
 #[derive(Clone, Copy, Debug)]
@@ -44,6 +43,12 @@ pub trait Connector<L>: Send + Sync + 'static {
     fn injected_failure(&self) -> Option<DtoStatus> {
         None
     }
+
+    /// Whether [`injected_failure`](Self::injected_failure) must be asked about the next request.
+    #[inline]
+    fn plans_failures(&self) -> bool {
+        false
+    }
 }
 
 pub(crate) struct Endpoint<L, C> {
@@ -53,6 +58,15 @@ pub(crate) struct Endpoint<L, C> {
 }
 
 impl<L: Link, C: Connector<L>> Endpoint<L, C> {
+    #[inline(always)]
+    fn place(&self, id: WorkId, request: &Frame, segment: &Segment) -> bool {
+        !self.connector.plans_failures()
+            && self.pair.post_steady(
+                #[inline(always)]
+                |engine, link| engine.place_steady(link, id, request, segment),
+            )
+    }
+
     #[inline(never)]
     fn send_datagram(&self, id: WorkId, peer: DatagramPeer, segments: &[Segment]) -> Result<()> {
         let route = self.nic.route_to(peer)?;
@@ -61,6 +75,24 @@ impl<L: Link, C: Connector<L>> Endpoint<L, C> {
             route.forward_datagram(peer.queue_pair, bytes);
         }
         Ok(())
+    }
+}
+
+impl<L: Link, C: Connector<L>> ShortCuts for Endpoint<L, C> {
+    unsafe fn receive(&self, id: WorkId, segment: &Segment) -> bool {
+        self.pair.post_spare_recv(id, segment)
+    }
+
+    unsafe fn send(&self, id: WorkId, segment: &Segment) -> bool {
+        !self.connector.plans_failures() && self.pair.post_steady(|engine, link| engine.send_steady(link, id, segment))
+    }
+
+    unsafe fn write(&self, id: WorkId, segment: &Segment, address: u64, key: u32) -> bool {
+        self.place(id, &Frame { address, key, ..Frame::new(Kind::Write, segment.len) }, segment)
+    }
+
+    unsafe fn read(&self, id: WorkId, segment: &Segment, address: u64, key: u32) -> bool {
+        self.place(id, &Frame { address, key, ..Frame::new(Kind::Read, segment.len) }, segment)
     }
 }
 
@@ -77,23 +109,20 @@ impl<L: Link, C: Connector<L>> provider::Ep for Endpoint<L, C> {
         if let Work::SendTo(peer) = work {
             return self.send_datagram(id, *peer, segments);
         }
-        let injected = self.connector.injected_failure();
-        let state = &mut *self.pair.state.lock();
-        if injected.is_none() && self.pair.post_steady(state, id, work, segments) {
-            return Ok(());
-        }
         let frame = Frame::for_work(work, Segment::total(segments) as u32)?;
-        let stage = injected.map_or(Stage::Queued, |status| Stage::Ended(Err(status)));
-        self.pair.post(
-            state,
-            Request { id, frame, segments: own(segments), fenced: flags.contains(PostFlags::FENCE), stage },
-        );
+        let stage = self.connector.injected_failure().map_or(Stage::Queued, |status| Stage::Ended(Err(status)));
+        let request = Request::new(id, frame, segments, flags.contains(PostFlags::FENCE), stage);
+        self.pair.post(&mut self.pair.state.lock(), request);
         Ok(())
     }
 
     unsafe fn post_recv(&self, id: WorkId, segments: &[Segment]) -> Result<()> {
         self.pair.post_recv(id, segments);
         Ok(())
+    }
+
+    fn short_cuts(&self) -> Option<&dyn ShortCuts> {
+        Some(self)
     }
 
     /// No earlier request of this side can depend on a window, so a bind takes effect at once and only completes in turn.

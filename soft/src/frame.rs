@@ -1,9 +1,10 @@
 //! What queue pairs say to each other. Each link has its own encoding.
 
 use dat_core::{Access, Error, RemoteMemory, Result, Work};
+use zerocopy::TryFromBytes;
 
 /// What a frame is. The numbers are part of the links' wire formats.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes)]
 #[repr(u8)]
 pub enum Kind {
     /// Carries only its `ack`.
@@ -40,24 +41,7 @@ impl Kind {
     /// The kind with this number.
     #[inline]
     pub fn from_number(number: u8) -> Option<Self> {
-        use Kind::*;
-        const ALL: [Kind; 14] = [
-            Ack,
-            NotReady,
-            Ready,
-            Restart,
-            Response,
-            Send,
-            SendInvalidate,
-            Write,
-            WriteImmediate,
-            Immediate,
-            Read,
-            FetchAdd,
-            CompareSwap,
-            Datagram,
-        ];
-        ALL.get(usize::from(number).wrapping_sub(1)).copied()
+        Self::try_read_from_bytes(&[number]).ok()
     }
 
     /// Whether `ack` and `len` are its only fields, so that a link can leave out the rest.

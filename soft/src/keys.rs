@@ -29,10 +29,10 @@ pub struct Grant {
 
 impl Grant {
     /// Whether it gives `right` to `len` bytes at `address`.
-    #[inline]
+    #[inline(always)]
     pub fn allows(&self, address: u64, len: u32, right: Access) -> bool {
-        let offset = address.checked_sub(self.address);
-        self.access.contains(right) && offset.is_some_and(|at| at <= self.len && u64::from(len) <= self.len - at)
+        let end = address.checked_sub(self.address).and_then(|offset| offset.checked_add(len.into()));
+        self.access.contains(right) && end.is_some_and(|end| end <= self.len)
     }
 }
 
@@ -106,7 +106,9 @@ impl Keys {
 impl provider::Zone for Zone {
     unsafe fn register(&self, address: *mut u8, len: usize, access: Access) -> Result<Arc<dyn provider::Region>> {
         let mut regions = self.0.regions.lock();
-        let key = self.0.draw(|key| regions.contains_key(&key));
+        // Two busy keys with one place in a queue pair's cache would keep each other off the short cuts.
+        let collides = |key| regions.len() < CACHED / 2 && regions.keys().any(|other| place(*other) == place(key));
+        let key = self.0.draw(|key| regions.contains_key(&key) || collides(key));
         let grant = Grant { key, access, address: address.expose_provenance() as u64, len: len as u64 };
         regions.insert(key, Registration { grant, users: HashMap::new() });
         Ok(Arc::new(Region { keys: self.0.clone(), key }))
@@ -156,6 +158,12 @@ impl provider::Window for Window {
 
 const CACHED: usize = 32;
 
+/// A key's place in a queue pair's cache.
+#[inline(always)]
+fn place(key: u32) -> usize {
+    key as usize % CACHED
+}
+
 /// The keys that one queue pair can use.
 pub(crate) struct KeyRing {
     pub zone: Arc<Keys>,
@@ -172,7 +180,7 @@ impl KeyRing {
     /// A region's grant, or one that allows nothing.
     #[inline]
     fn region(&mut self, key: u32) -> &Grant {
-        let slot = key as usize % CACHED;
+        let slot = place(key);
         if self.cache[slot].key != key {
             self.cache[slot] = self.look_up(key).unwrap_or_default();
         }
@@ -195,9 +203,9 @@ impl KeyRing {
     }
 
     /// Whether a key that was used lately gives this right to the segment.
-    #[inline]
+    #[inline(always)]
     pub fn recently_allowed(&self, segment: &Segment, right: Access) -> bool {
-        let grant = &self.cache[segment.key as usize % CACHED];
+        let grant = &self.cache[place(segment.key)];
         grant.key == segment.key && grant.allows(segment.address, segment.len, right)
     }
 
@@ -228,6 +236,6 @@ impl KeyRing {
 
     pub fn forget(&mut self, key: u32) {
         self.windows.remove(&key);
-        self.cache[key as usize % CACHED] = Grant::default();
+        self.cache[place(key)] = Grant::default();
     }
 }

@@ -1,5 +1,6 @@
 //! What carries frames between two queue pairs.
 
+use std::ptr::NonNull;
 use std::time::{Duration, Instant};
 
 use dat_core::DtoStatus;
@@ -52,24 +53,32 @@ pub enum Down {
     Broken(Box<str>),
 }
 
-/// The next frame of a link, if it is one of the two commonest and has arrived whole.
+/// A link's next frame, which is an [`Ack`](crate::Kind::Ack) or a [`Send`](crate::Kind::Send) that has arrived whole.
 #[derive(Clone, Copy, Debug)]
-pub enum Glance {
-    /// No frame has arrived, and the link is up.
+pub struct Glance {
+    /// Its acknowledgement.
+    pub ack: u32,
+    /// A send's payload and its length. It can be read until the link's next call.
+    pub message: Option<(NonNull<u8>, u32)>,
+    /// What its sender gave [`Link::put_message`] as `in_flight`, or less.
+    pub in_flight: u32,
+    /// The link's own note, for [`Link::pass_over`].
+    pub mark: u32,
+}
+
+/// The next frame, or the link's state, takes [`Link::next`].
+#[derive(Clone, Copy, Debug)]
+pub struct NeedsMore;
+
+/// What [`Link::put_message`] did.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Put {
+    /// Nothing.
     Nothing,
-    /// An [`Ack`](crate::Kind::Ack).
-    Ack(u32),
-    /// A [`Send`](crate::Kind::Send).
-    Message {
-        /// Its acknowledgement.
-        ack: u32,
-        /// Its payload, which can be read until the link's next call.
-        start: *const u8,
-        /// The payload's length.
-        len: u32,
-    },
-    /// Something that takes [`Link::next`].
-    Other,
+    /// It wrote the frame and its payload.
+    Copied,
+    /// It wrote the frame, and left the payload for the peer to fetch.
+    Lent,
 }
 
 /// An ordered, reliable stream of frames in each direction. Every call is made under the queue pair's lock, and
@@ -82,7 +91,7 @@ pub trait Link: Send + 'static {
     /// arm it.
     const AUDITED: bool = false;
 
-    /// The shortest payload that it may leave for the peer to fetch.
+    /// The shortest payload that [`begin`](Self::begin) may leave for the peer to fetch.
     const LENDS_FROM: usize = usize::MAX;
 
     /// Writes a header and as much of its payload as fits. Returns how much that was, or `None` if it wrote nothing.
@@ -98,18 +107,23 @@ pub trait Link: Send + 'static {
     /// even if its link is not armed and its consumer makes no call.
     fn flush(&mut self, urgent: bool);
 
-    /// A short cut for [`begin`](Self::begin): writes a whole [`Send`](crate::Kind::Send), or nothing.
-    fn put_message(&mut self, _ack: u32, _payload: Spans<'_>) -> bool {
+    /// A short cut for [`begin`](Self::begin): writes a whole [`Send`](crate::Kind::Send) with a lasting payload, or
+    /// nothing. `in_flight` earlier requests have not been acknowledged.
+    fn put_message(&mut self, _ack: u32, _payload: Spans<'_>, _in_flight: u32) -> Put {
+        Put::Nothing
+    }
+
+    /// A short cut for [`next`](Self::next) and [`read`](Self::read): shows the next frame, and takes nothing. `None`
+    /// says that no frame has arrived, and that the link is up.
+    fn glance(&mut self) -> Result<Option<Glance>, NeedsMore> {
+        Err(NeedsMore)
+    }
+
+    /// Takes the frame that [`glance`](Self::glance) has just shown with this mark. It returns false, and leaves the
+    /// frame, if the peer has taken the payload back, so that what was read of it is worthless.
+    fn pass_over(&mut self, _mark: u32) -> bool {
         false
     }
-
-    /// A short cut for [`next`](Self::next) and [`read`](Self::read): shows the next frame, and takes nothing.
-    fn glance(&mut self) -> Glance {
-        Glance::Other
-    }
-
-    /// Takes the frame that [`glance`](Self::glance) has just shown, which has `len` bytes of payload.
-    fn pass_over(&mut self, _len: u32) {}
 
     /// Takes the next header. The last frame's payload has been read or skipped.
     fn next(&mut self) -> Result<Option<Frame>, Down>;

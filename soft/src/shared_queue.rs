@@ -6,19 +6,9 @@ use std::sync::{Arc, Weak};
 use dat_core::Result;
 use dat_core::provider::{self, FaultSink, Segment, WorkId};
 use parking_lot::Mutex;
-use smallvec::SmallVec;
 
 use crate::keys::Dependant;
-
-pub(crate) type Segments = SmallVec<[Segment; 1]>;
-
-#[inline]
-pub(crate) fn own(segments: &[Segment]) -> Segments {
-    match segments {
-        [one] => Segments::from_buf([*one]),
-        _ => Segments::from_slice(segments),
-    }
-}
+use crate::spans::Segments;
 
 pub(crate) struct Receive {
     /// In a shared queue, just the slot.
@@ -80,7 +70,7 @@ impl SharedQueue {
 impl provider::Srq for SharedQueue {
     unsafe fn post(&self, slot: u32, segments: &[Segment]) -> Result<()> {
         let mut state = self.0.lock();
-        state.receives.push_back(Receive { id: WorkId(slot.into()), segments: own(segments) });
+        state.receives.push_back(Receive { id: WorkId(slot.into()), segments: segments.into() });
         if !state.waiting.is_empty() {
             drop(state);
             self.serve_waiting();

@@ -1,5 +1,6 @@
 //! A stretch of bytes that is scattered over segments.
 
+use std::ops::Deref;
 use std::ptr;
 
 use dat_core::raw::Segment;
@@ -26,6 +27,23 @@ impl<'a> Spans<'a> {
     #[inline]
     pub(crate) unsafe fn new(segments: &'a [Segment], len: u32) -> Self {
         Self { rest: segments, len: len as usize, ..Spans::EMPTY }.next_segment()
+    }
+
+    /// The first `len` bytes of one segment, which has at least that many.
+    ///
+    /// # Safety
+    ///
+    /// As for [`new`](Self::new).
+    #[inline(always)]
+    pub(crate) unsafe fn of(segment: &Segment, len: u32) -> Self {
+        let (start, len) = (ptr::with_exposed_provenance_mut(segment.address as usize), len as usize);
+        Self { start, contiguous: len, rest: &[], len }
+    }
+
+    /// The address of the first byte, if the rest follow it.
+    #[inline(always)]
+    pub fn address(&self) -> Option<u64> {
+        (self.len <= self.contiguous).then_some(self.start.addr() as u64)
     }
 
     #[inline]
@@ -100,7 +118,7 @@ impl<'a> Spans<'a> {
                 visit(start, len, before);
                 before + len
             });
-        } else if self.len > 0 {
+        } else {
             visit(self.start, self.len, 0);
         }
     }
@@ -113,7 +131,7 @@ impl<'a> Spans<'a> {
     #[inline(always)]
     pub unsafe fn copy_to(self, to: *mut u8) {
         // SAFETY: the piece is valid by this type's promise, and `to` by the caller's.
-        self.each_piece(|piece, len, before| unsafe { ptr::copy(piece, to.add(before), len) });
+        self.each_piece(|piece, len, before| unsafe { copy(piece, to.add(before), len) });
     }
 
     /// Fills all the bytes.
@@ -124,7 +142,7 @@ impl<'a> Spans<'a> {
     #[inline(always)]
     pub unsafe fn copy_from(self, from: *const u8) {
         // SAFETY: the piece is valid by this type's promise, and `from` by the caller's.
-        self.each_piece(|piece, len, before| unsafe { ptr::copy(from.add(before), piece, len) });
+        self.each_piece(|piece, len, before| unsafe { copy(from.add(before), piece, len) });
     }
 
     /// The last `N` bytes, followed by zeros if there are fewer.
@@ -149,6 +167,50 @@ impl<'a> Spans<'a> {
                 ptr::copy_nonoverlapping(piece, bytes.as_mut_ptr().add(bytes.len()), len);
                 bytes.set_len(bytes.len() + len);
             }
+        }
+    }
+}
+
+/// As [`ptr::copy`], but the smallest messages are spared the call.
+///
+/// # Safety
+///
+/// Both are valid for `len` bytes.
+#[inline(always)]
+unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
+    // SAFETY: each of the two words lies within `len` bytes.
+    unsafe {
+        if (8..=16).contains(&len) {
+            let [head, tail] = [0, len - 8].map(|at| from.add(at).cast::<u64>().read_unaligned());
+            to.add(len - 8).cast::<u64>().write_unaligned(tail);
+            to.cast::<u64>().write_unaligned(head);
+        } else if len > 0 {
+            ptr::copy(from, to, len);
+        }
+    }
+}
+
+/// A post's own copy of its segment list.
+pub(crate) enum Segments {
+    One(Segment),
+    Other(Box<[Segment]>),
+}
+
+impl From<&[Segment]> for Segments {
+    #[inline]
+    fn from(segments: &[Segment]) -> Self {
+        if let [one] = segments { Self::One(*one) } else { Self::Other(segments.into()) }
+    }
+}
+
+impl Deref for Segments {
+    type Target = [Segment];
+
+    #[inline]
+    fn deref(&self) -> &[Segment] {
+        match self {
+            Self::One(one) => std::slice::from_ref(one),
+            Self::Other(all) => all,
         }
     }
 }

@@ -1,9 +1,10 @@
 //! An endpoint, as the core sees it: posts go to the device, and the rest to the connection manager.
 
 use std::ffi::c_int;
+use std::mem::MaybeUninit;
 use std::sync::Arc;
 
-use dat_core::provider::{Bind, ConnSink, Ep, Request, Segment, Window, WorkId, downcast};
+use dat_core::provider::{Bind, ConnSink, Ep, Request, Segment, ShortCuts, Window, WorkId, downcast};
 use dat_core::{Address, Error, PostFlags, RemoteMemory, Result, Work};
 use ibverbs_sys::ibv_wr_opcode::*;
 use ibverbs_sys::{ibv_send_flags, ibv_send_wr};
@@ -17,7 +18,7 @@ use crate::window::MemoryWindow;
 pub(crate) struct Endpoint {
     /// Valid because `queue_pair` is held.
     poster: Poster,
-    max_inline: u64,
+    max_inline: u32,
     queue_pair: Arc<QueuePair>,
     connector: Arc<dyn Connector>,
 }
@@ -59,7 +60,7 @@ fn aim_atomic(request: &mut ibv_send_wr, target: &RemoteMemory, compare_or_add: 
 
 impl Endpoint {
     pub fn new(queue_pair: Arc<QueuePair>, connector: Arc<dyn Connector>) -> Self {
-        Self { poster: queue_pair.qp.copy_poster(), max_inline: queue_pair.max_inline.into(), queue_pair, connector }
+        Self { poster: queue_pair.qp.copy_poster(), max_inline: queue_pair.max_inline, queue_pair, connector }
     }
 
     /// A datagram endpoint's sinks each stand for one look-up, so its failures go to the async queue instead.
@@ -71,7 +72,6 @@ impl Endpoint {
 
     /// # Safety
     /// As for [`Ep::post`].
-    #[inline(always)]
     unsafe fn submit(&self, id: WorkId, work: &Work, segments: &[Segment], flags: PostFlags) -> Result<()> {
         // SAFETY: zero is valid for every field. `Default` gives the same, but through a call and a copy.
         let mut request: ibv_send_wr = unsafe { std::mem::zeroed() };
@@ -116,7 +116,7 @@ impl Endpoint {
             }
             _ => return Err(Error::Unsupported("this operation")),
         };
-        if sends_data && Segment::total(segments).wrapping_sub(1) < self.max_inline {
+        if sends_data && Segment::total(segments).wrapping_sub(1) < self.max_inline.into() {
             request.send_flags |= ibv_send_flags::IBV_SEND_INLINE.0;
         }
         // SAFETY: the queue pair is held, its zone holds any address handle, and the caller vouches for the segments.
@@ -128,10 +128,53 @@ impl Endpoint {
 
     /// # Safety
     /// As for [`Ep::post`].
+    #[inline(always)]
+    unsafe fn submit_plain(&self, id: WorkId, opcode: Type, segment: &Segment, target: Option<(u64, u32)>) -> bool {
+        let inline = opcode != IBV_WR_RDMA_READ && segment.len.wrapping_sub(1) < self.max_inline;
+        let flags = ibv_send_flags::IBV_SEND_SIGNALED.0 | if inline { ibv_send_flags::IBV_SEND_INLINE.0 } else { 0 };
+        let mut room = MaybeUninit::<ibv_send_wr>::uninit();
+        let request = room.as_mut_ptr();
+        // SAFETY: the fields that are left out mean nothing for these opcodes on a reliable queue pair, and only the driver
+        // reads the request. The queue pair is held, and the caller vouches for the segment.
+        let code = unsafe {
+            ((*request).wr_id, (*request).next) = (id.0, std::ptr::null_mut());
+            ((*request).sg_list, (*request).num_sge) = (std::ptr::from_ref(segment).cast_mut().cast(), 1);
+            ((*request).opcode, (*request).send_flags) = (opcode, flags);
+            if let Some(target) = target {
+                ((*request).wr.rdma.remote_addr, (*request).wr.rdma.rkey) = target;
+            }
+            self.poster.send(request)
+        };
+        code == 0 || self.plain_post_refused(code)
+    }
+
+    /// The core then posts again, and so finds the error.
+    #[cold]
     #[inline(never)]
-    unsafe fn submit_any(&self, id: WorkId, work: &Work, segments: &[Segment], flags: PostFlags) -> Result<()> {
-        // SAFETY: the caller's promise.
-        unsafe { self.submit(id, work, segments, flags) }
+    fn plain_post_refused(&self, code: c_int) -> bool {
+        self.queue_pair.send_refused(code).is_ok()
+    }
+}
+
+impl ShortCuts for Endpoint {
+    unsafe fn receive(&self, id: WorkId, segment: &Segment) -> bool {
+        // SAFETY: the queue pair is held, and the caller vouches for the segment.
+        unsafe { self.poster.receive(id.0, std::slice::from_ref(segment)) == 0 }
+    }
+
+    unsafe fn send(&self, id: WorkId, segment: &Segment) -> bool {
+        // SAFETY: the caller vouches for the segment.
+        unsafe { self.submit_plain(id, IBV_WR_SEND, segment, None) }
+    }
+
+    unsafe fn write(&self, id: WorkId, segment: &Segment, address: u64, key: u32) -> bool {
+        // SAFETY: the caller vouches for the segment.
+        unsafe { self.submit_plain(id, IBV_WR_RDMA_WRITE, segment, Some((address, key))) }
+    }
+
+    unsafe fn read(&self, id: WorkId, segment: &Segment, address: u64, key: u32) -> bool {
+        // SAFETY: the caller vouches for the segment.
+        unsafe { self.submit_plain(id, IBV_WR_RDMA_READ, segment, Some((address, key))) }
     }
 }
 
@@ -155,14 +198,11 @@ impl Ep for Endpoint {
 
     unsafe fn post(&self, id: WorkId, work: &Work, segments: &[Segment], flags: PostFlags) -> Result<()> {
         // SAFETY: the caller vouches for the segments.
-        unsafe {
-            match (work, segments) {
-                // The commonest posts get copies of their own, with no loop and few registers to save.
-                (Work::Send, [_]) => self.submit(id, &Work::Send, segments, flags),
-                (&Work::Write(target), [_]) => self.submit(id, &Work::Write(target), segments, flags),
-                _ => self.submit_any(id, work, segments, flags),
-            }
-        }
+        unsafe { self.submit(id, work, segments, flags) }
+    }
+
+    fn short_cuts(&self) -> Option<&dyn ShortCuts> {
+        Some(self)
     }
 
     unsafe fn post_recv(&self, id: WorkId, segments: &[Segment]) -> Result<()> {

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use std::mem::MaybeUninit;
 use std::sync::Arc;
 
-use dat_core::provider::{Cno, Completion, Completions, Evd, WorkId};
+use dat_core::provider::{Cno, Completion, Completions, Evd, First, WorkId};
 use dat_core::{DtoStatus, Result};
 use ibverbs_sys::ibv_wc_status::*;
 use ibverbs_sys::{ibv_wc, ibv_wc_flags};
@@ -118,6 +118,35 @@ impl CompletionQueue {
         path.objects.lock().completion_queues.insert(key, cno);
         Ok(Self { cq: attachment.cq.clone(), attachment, entries, key })
     }
+
+    /// Passes on what a poll found. A full batch of our own work does not show that the queue is empty, so it polls on.
+    #[inline(never)]
+    fn hand_over(&self, entries: &[ibv_wc], out: &mut Completions) {
+        let (mut room, mut entries) = (MaybeUninit::uninit(), entries);
+        loop {
+            let mut hidden = 0;
+            for entry in entries {
+                if is_plain(entry) {
+                    out.push(Completion::received(WorkId(entry.wr_id()), entry.len() as u32));
+                } else if let Some(completion) = self.attachment.unusual(entry) {
+                    out.push(completion);
+                } else {
+                    hidden += 1;
+                }
+            }
+            if hidden < BATCH {
+                return;
+            }
+            entries = self.cq.poll::<BATCH>(&mut room);
+        }
+    }
+}
+
+/// Whether it is a success of the core's own work, with no extra data.
+#[inline(always)]
+fn is_plain(entry: &ibv_wc) -> bool {
+    const EXTRAS: u32 = ibv_wc_flags::IBV_WC_WITH_IMM.0 | ibv_wc_flags::IBV_WC_WITH_INV.0 | SOFT_ROCE_WITH_INV.0;
+    entry.is_valid() && entry.wr_id() < work_id::SHARED && entry.wc_flags.0 & EXTRAS == 0
 }
 
 /// An overrun is fatal, and the core counts neither probes nor the flushed work of an endpoint that has just closed.
@@ -131,24 +160,17 @@ impl Evd for CompletionQueue {
     }
 
     fn poll(&mut self, out: &mut Completions) {
-        const EXTRAS: u32 = ibv_wc_flags::IBV_WC_WITH_IMM.0 | ibv_wc_flags::IBV_WC_WITH_INV.0 | SOFT_ROCE_WITH_INV.0;
+        self.hand_over(self.cq.poll::<BATCH>(&mut MaybeUninit::uninit()), out);
+    }
+
+    fn poll_first(&mut self, out: &mut Completions) -> First {
         let mut room = MaybeUninit::uninit();
-        loop {
-            let entries = self.cq.poll::<BATCH>(&mut room);
-            let mut hidden = 0;
-            for entry in entries {
-                if entry.is_valid() && entry.wr_id() < work_id::SHARED && entry.wc_flags.0 & EXTRAS == 0 {
-                    out.push(Completion::received(WorkId(entry.wr_id()), entry.len() as u32));
-                } else if let Some(completion) = self.attachment.unusual(entry) {
-                    out.push(completion);
-                } else {
-                    hidden += 1;
-                }
-            }
-            if hidden < BATCH {
-                return;
-            }
+        match self.cq.poll::<BATCH>(&mut room) {
+            [only] if is_plain(only) => return First::success(WorkId(only.wr_id()), only.len() as u32),
+            [] => {}
+            entries => self.hand_over(entries, out),
         }
+        First::NONE
     }
 
     fn arm(&mut self) {

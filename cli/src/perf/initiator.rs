@@ -118,14 +118,34 @@ fn run_phase(link: &mut Link, budget: Budget) -> Result<Measurement> {
         Ok(())
     };
     match (link.case.mode, link.case.operation) {
-        (Mode::Latency, Operation::Send) => bounce(link, budget, 2.0, Link::send, |link| {
-            link.repost().and_then(|()| link.await_send()).and_then(answered)
-        }),
-        (Mode::Latency, Operation::Write) => {
-            bounce(link, budget, 2.0, Link::write, |link| answered(link.await_write()?))
-        }
+        (Mode::Latency, Operation::Send) => bounce(
+            link,
+            budget,
+            2.0,
+            #[inline(always)]
+            |link| link.send(),
+            #[inline(always)]
+            |link| {
+                link.repost()?;
+                answered(link.await_send()?)
+            },
+        ),
+        (Mode::Latency, Operation::Write) => bounce(
+            link,
+            budget,
+            2.0,
+            #[inline(always)]
+            |link| link.write(),
+            #[inline(always)]
+            |link| answered(link.await_write()?),
+        ),
         (Mode::Latency, Operation::Read) => bounce(link, budget, 1.0, Link::read, Link::drain),
-        (Mode::Bandwidth, Operation::Send) => stream(link, budget, Link::send),
+        (Mode::Bandwidth, Operation::Send) => stream(
+            link,
+            budget,
+            #[inline(always)]
+            |link| link.send(),
+        ),
         (Mode::Bandwidth, Operation::Write) => stream(link, budget, Link::write_fixed),
         (Mode::Bandwidth, Operation::Read) => stream(link, budget, Link::read),
     }

@@ -34,6 +34,8 @@ pub struct Link {
     /// Buffers for requests that are not in flight.
     idle: Vec<Buffer>,
     in_flight: u32,
+    /// Room for the events of one poll of a stream.
+    batch: Vec<Event>,
     /// A receive that is to be posted again, once the message that it asks for has left.
     spent: Option<Buffer>,
     /// A place to copy exposed memory to and from.
@@ -87,6 +89,7 @@ impl Link {
             exposed: exposes.then(|| zone.expose(size.next_multiple_of(8), access)).transpose()?,
             idle: if is_source { buffers(&zone, case.window, size)? } else { Vec::new() },
             in_flight: 0,
+            batch: Vec::new(),
             spent: None,
             scratch: vec![0; if exposes { size } else { 0 }],
             changing: 0,
@@ -142,10 +145,15 @@ impl Link {
     }
 
     /// Writes the next message.
-    #[inline]
+    #[inline(always)]
     pub fn write(&mut self) -> Result<()> {
         let buffer = self.next_message()?;
-        Ok(self.endpoint.post_write(buffer, self.peer_memory, 0)?)
+        self.endpoint.post_write(buffer, self.peer_memory, 0)?;
+        // Done now, this does not delay the next answer.
+        while self.idle.is_empty() {
+            self.step_requests()?;
+        }
+        Ok(())
     }
 
     /// Writes the phase's one message again.
@@ -175,19 +183,28 @@ impl Link {
     /// Posts the receive that the last send used.
     #[inline(always)]
     pub fn repost(&mut self) -> Result<()> {
-        Ok(self.spent.take().map_or(Ok(()), |buffer| self.endpoint.post_recv(buffer, 0))?)
+        if let Some(buffer) = self.spent.take() {
+            self.endpoint.post_recv(buffer, 0)?;
+        }
+        Ok(())
     }
 
     /// Spins until the last byte of the peer's next write lands. Returns false if the phase ends instead.
-    #[inline]
+    #[inline(always)]
     pub fn await_write(&mut self) -> Result<bool> {
         let (last, expected) = (self.case.size as usize - 1, pattern::last_byte(self.next_in));
+        let word_of = |byte| u64::from_le(u64::from(byte) << (last % 8 * 8));
+        let (mask, expected) = (word_of(u8::MAX), word_of(expected));
         while self.marks == 0 {
             let exposed = self.exposed()?;
             for _ in 0..LOOKS_PER_POLL {
-                if exposed.load(last & !7)?.to_ne_bytes()[last & 7] == expected {
+                let word = exposed.load(last & !7)?;
+                if word & mask == expected {
                     self.spinner.found_something();
                     let number = advance(&mut self.next_in);
+                    if self.changing.is_multiple_of(8) && last - self.changing == 7 {
+                        return pattern::check(&word.to_ne_bytes(), number).map(|()| true);
+                    }
                     return self.check_exposed(self.changing, number).map(|()| true);
                 }
             }
@@ -260,13 +277,22 @@ impl Link {
     /// Acts on one event, if there is one or if this side waits.
     #[inline(always)]
     fn step(&mut self) -> Result<()> {
-        if self.case.waits { self.wait(false) } else { self.poll(false) }
+        self.step_on(false)
     }
 
     /// The same, on the queue where requests complete.
     #[inline(always)]
     fn step_requests(&mut self) -> Result<()> {
-        if self.case.waits { self.wait(true) } else { self.poll(true) }
+        self.step_on(true)
+    }
+
+    #[inline(always)]
+    fn step_on(&mut self, of_requests: bool) -> Result<()> {
+        match self.case {
+            Case { waits: true, .. } => self.wait(of_requests),
+            Case { mode: Mode::Bandwidth, .. } => self.poll_many(),
+            _ => self.poll(of_requests),
+        }
     }
 
     #[inline(always)]
@@ -287,10 +313,33 @@ impl Link {
                 self.spinner.found_something();
                 self.handle(event)
             }
-            Ok(None) if self.spinner.found_nothing() => Ok(()),
-            Ok(None) => Err(explain(udapl::Error::TimedOut, self.patience.unwrap_or_default())),
+            Ok(None) => self.found_nothing(),
             Err(error) => Err(anyhow!("{error}")),
         }
+    }
+
+    /// A stream has only one queue.
+    #[inline(never)]
+    fn poll_many(&mut self) -> Result<()> {
+        self.queue.try_next_many(&mut self.batch)?;
+        if self.batch.is_empty() {
+            return self.found_nothing();
+        }
+        self.spinner.found_something();
+        let mut batch = std::mem::take(&mut self.batch);
+        batch.iter_mut().try_for_each(
+            #[inline(always)]
+            |event| self.handle(event),
+        )?;
+        batch.clear();
+        self.batch = batch;
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn found_nothing(&mut self) -> Result<()> {
+        let patient = self.spinner.found_nothing();
+        if patient { Ok(()) } else { Err(explain(udapl::Error::TimedOut, self.patience.unwrap_or_default())) }
     }
 
     #[inline(always)]

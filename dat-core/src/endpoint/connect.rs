@@ -358,8 +358,9 @@ impl EndpointCore {
     }
 
     fn drain(self: &Arc<Self>, control: &mut Control) {
-        let mut requests = self.requests.lock();
-        (requests.open, requests.draining) = (None, true);
+        let mut requests = self.work_queue(Side::Requests).lock();
+        requests.set_open(None);
+        requests.draining = true;
         drop(requests);
         control.state = EpState::DisconnectPending;
         control.parts.request_queue.iter().for_each(|queue| queue.set_draining(true));
@@ -367,7 +368,7 @@ impl EndpointCore {
     }
 
     fn await_drain(self: &Arc<Self>, control: &mut Control, before: usize) {
-        let requests = self.requests.lock();
+        let requests = self.work_queue(Side::Requests).lock();
         let (left, oldest_len) = (requests.slots.len(), requests.slots.front().map_or(0, |slot| slot.len));
         drop(requests);
         if left == 0 || left >= before {

@@ -3,6 +3,7 @@
 mod config;
 mod connect;
 mod post;
+mod short_cut;
 mod transport;
 mod work_queue;
 
@@ -13,6 +14,7 @@ use std::sync::{Arc, Weak};
 use config::Parts;
 pub use config::{EndpointConfig, EndpointShape};
 use connect::Attempt;
+pub use short_cut::PlainPost;
 use transport::Transport;
 pub(crate) use work_queue::{Side, WorkQueue};
 
@@ -96,8 +98,7 @@ pub struct EndpointStatus {
 pub(crate) struct EndpointCore {
     pub header: Header,
     this: Weak<Self>,
-    requests: Mutex<WorkQueue>,
-    receives: Mutex<WorkQueue>,
+    work_queues: [Mutex<WorkQueue>; 2],
     control: Mutex<Control>,
 }
 
@@ -133,8 +134,7 @@ impl Endpoint {
         let core = Arc::new_cyclic(|this| EndpointCore {
             header: Header::new(ObjectKind::Endpoint, adapter),
             this: this.clone(),
-            requests: Mutex::default(),
-            receives: Mutex::default(),
+            work_queues: Default::default(),
             control: Mutex::new(control),
         });
         Handle::adopt(core).map(Self)
@@ -227,10 +227,7 @@ impl Control {
 impl EndpointCore {
     #[inline]
     pub fn work_queue(&self, side: Side) -> &Mutex<WorkQueue> {
-        match side {
-            Side::Requests => &self.requests,
-            Side::Receives => &self.receives,
-        }
+        &self.work_queues[side as usize]
     }
 
     /// Runs a consumer's call under the control lock, and then what it left in the mailbox.

@@ -1,14 +1,15 @@
 //! Posting work. On a connected endpoint a post takes one lock of the core's, and allocates nothing.
 
+use std::mem::ManuallyDrop;
 use std::sync::Arc;
 
-use super::work_queue::{Slot, WorkQueue};
-use super::{Control, Endpoint, EndpointCore, EpState, Side};
+use super::work_queue::{NOT_PLAIN, Slot, WorkQueue};
+use super::{Control, Endpoint, EndpointCore, EpState, PlainPost, Side};
 use crate::error::at_most;
 use crate::provider::{self, Segment};
 use crate::{
-    Abilities, Attributes, Binding, Buffer, Buffers, DtoStatus, Error, Op, PostFlags, Refused, RemoteMemory, Result,
-    Streams, Window, Work,
+    Abilities, Attributes, Binding, Buffers, DtoStatus, Error, Op, PostFlags, Refused, RemoteMemory, Result, Streams,
+    Window, Work,
 };
 
 /// Posts that take buffers. Each that succeeds gets exactly one completion, with its cookie and its buffers.
@@ -47,16 +48,21 @@ impl Endpoint {
 
     #[inline(always)]
     fn post_buffers(&self, buffers: Buffers, cookie: u64, job: Job<'_>) -> Result<(), Refused> {
-        let unposted = match buffers.into_only() {
-            Ok(buffer) => {
+        let unposted = match (job.plain(), buffers.into_only()) {
+            (Some((post, suppress)), Ok(buffer)) => {
+                let buffer = ManuallyDrop::new(buffer);
                 let segment = buffer.segment(matches!(job, Job::Receive));
-                // SAFETY: the segment is the buffer, which the work queue owns until the completion.
-                let Err(buffer) = (unsafe { self.0.submit_plain(job, &[segment], Some(buffer), cookie) }) else {
+                if let Some(mut queue) = self.0.work_queue(post.side()).lock_quickly(false)
+                    // SAFETY: the segment is the buffer, which the work queue owns from a successful post to its
+                    // completion. It is not dropped here in that case.
+                    && unsafe { queue.post_plain(post, segment, Some(&buffer), cookie, suppress) }
+                {
                     return Ok(());
-                };
-                buffer.into()
+                }
+                ManuallyDrop::into_inner(buffer).into()
             }
-            Err(buffers) => buffers,
+            (None, Ok(buffer)) => buffer.into(),
+            (_, Err(buffers)) => buffers,
         };
         self.post_any_buffers(unposted, cookie, job)
     }
@@ -74,13 +80,15 @@ impl Endpoint {
     /// As for [`post_raw`](Self::post_raw).
     #[inline(always)]
     unsafe fn post_segments(&self, job: Job<'_>, segments: &[Segment], cookie: u64) -> Result<()> {
-        // SAFETY: the caller vouches for the segments.
-        unsafe {
-            match self.0.submit_plain(job, segments, None, cookie) {
-                Ok(()) => Ok(()),
-                Err(none) => self.0.submit(&mut Post::new(job, segments, &mut none.into(), cookie)),
-            }
+        if let (Some((post, suppress)), [segment]) = (job.plain(), segments)
+            && let Some(mut queue) = self.0.work_queue(post.side()).lock_quickly(false)
+            // SAFETY: the caller vouches for the segment.
+            && unsafe { queue.post_plain(post, segment, None, cookie, suppress) }
+        {
+            return Ok(());
         }
+        // SAFETY: the caller vouches for the segments.
+        unsafe { self.0.submit(&mut Post::new(job, segments, &mut Buffers::none(), cookie)) }
     }
 
     /// Posts a request on the consumer's own memory. The segment list can be reused at once.
@@ -132,6 +140,25 @@ enum Job<'a> {
     Bind(&'a Window, Option<&'a Binding>, PostFlags),
 }
 
+impl Job<'_> {
+    /// Its form for the short cut, if it has one, and whether it is suppressed.
+    #[inline(always)]
+    fn plain(self) -> Option<(PlainPost, bool)> {
+        let (work, flags) = match self {
+            Job::Receive => return Some((PlainPost::Receive, false)),
+            Job::Request(work, flags) if PostFlags::SUPPRESS.contains(flags) => (work, flags),
+            _ => return None,
+        };
+        let post = match *work {
+            Work::Send => PlainPost::Send,
+            Work::Write(to) => PlainPost::Write(to),
+            Work::Read(from) => PlainPost::Read(from),
+            _ => return None,
+        };
+        Some((post, !flags.is_empty()))
+    }
+}
+
 struct Post<'a> {
     job: Job<'a>,
     segments: &'a [Segment],
@@ -158,7 +185,7 @@ impl<'a> Post<'a> {
             Job::Bind(.., flags) => (Op::Bind, flags),
         };
         let (buffers, suppress) = (std::mem::take(self.buffers), flags.contains(PostFlags::SUPPRESS));
-        Slot { cookie: self.cookie, buffers, bind: None, len: len as u32, op, suppress }
+        Slot { plain_id: NOT_PLAIN, cookie: self.cookie, buffers, bind: None, len: len as u32, op, suppress }
     }
 
     /// Checks the work and hands it to the provider. Returns the slot that the caller must queue.
@@ -226,60 +253,6 @@ fn check_request(work: &Work, segments: &[Segment], queue: &WorkQueue, attribute
 }
 
 impl EndpointCore {
-    /// Posts a receive, send, write or read that nothing stands in the way of. Otherwise it changes nothing and gives
-    /// the buffer back, for [`submit`](Self::submit) to do the rest or find the error.
-    ///
-    /// # Safety
-    ///
-    /// As for [`provider::Ep::post`].
-    #[inline(always)]
-    unsafe fn submit_plain(
-        &self,
-        job: Job<'_>,
-        segments: &[Segment],
-        buffer: Option<Buffer>,
-        cookie: u64,
-    ) -> Result<(), Option<Buffer>> {
-        let (side, op, flags) = match job {
-            Job::Receive => (Side::Receives, Op::Receive, PostFlags::empty()),
-            Job::Request(Work::Send, flags) => (Side::Requests, Op::Send, flags),
-            Job::Request(Work::Write(_), flags) => (Side::Requests, Op::Write, flags),
-            Job::Request(Work::Read(_), flags) => (Side::Requests, Op::Read, flags),
-            _ => return Err(buffer),
-        };
-        let len = match segments {
-            _ if side == Side::Receives => 0,
-            [only] => only.len.into(),
-            _ => Segment::total(segments),
-        };
-        let mut queue = self.work_queue(side).lock();
-        let allowed = queue.has_room(segments.len()) && len < queue.plain_below && (op != Op::Read || queue.may_read);
-        let Some(provider) = queue.open.as_deref().filter(|_| allowed) else { return Err(buffer) };
-        let id = queue.id(queue.slots.len());
-        // SAFETY: the caller vouches for the segments.
-        let posted = unsafe {
-            match job {
-                Job::Request(work, _) => provider.post(id, work, segments, flags),
-                _ => provider.post_recv(id, segments),
-            }
-        };
-        if let Err(error) = posted {
-            drop(error);
-            return Err(buffer);
-        }
-        queue.push(Slot {
-            cookie,
-            buffers: buffer.into(),
-            bind: None,
-            len: len as u32,
-            op,
-            suppress: flags.contains(PostFlags::SUPPRESS),
-        });
-        drop(queue);
-        self.header.adapter.dispatch();
-        Ok(())
-    }
-
     /// # Safety
     ///
     /// As for [`provider::Ep::post`].
@@ -288,8 +261,7 @@ impl EndpointCore {
         let adapter = &self.header.adapter;
         let mut queue = self.work_queue(post.side()).lock();
         // SAFETY: the caller vouches for the segments.
-        let handed =
-            queue.open.as_deref().map(|provider| unsafe { post.hand_over(&queue, provider, adapter.attributes()) });
+        let handed = queue.open().map(|provider| unsafe { post.hand_over(&queue, provider, adapter.attributes()) });
         if let Some(Ok(slot)) = handed {
             queue.push(slot);
             drop(queue);
@@ -339,7 +311,7 @@ impl EndpointCore {
                 None => queue.admit(post.segments.len()).map(|_| post.slot(&queue, 0))?,
             };
             queue.push(slot);
-            if side == Side::Receives && queue.open.is_none() {
+            if side == Side::Receives && queue.open().is_none() {
                 control.early_receives.push(post.segments.into());
             }
             Ok(())
@@ -355,7 +327,11 @@ impl EndpointCore {
                 Ok(())
             }
             // The consumer has a message from the peer, so it may answer while the connection event is on its way.
-            (_, EpState::ActivePending | EpState::CompletionPending) if self.receives.lock().saw_data => Ok(()),
+            (_, EpState::ActivePending | EpState::CompletionPending)
+                if self.work_queue(Side::Receives).lock().saw_data =>
+            {
+                Ok(())
+            }
             (Job::Bind(..), state) => Err(Error::WrongState { call: "bind a window", state }),
             (_, state) => Err(Error::WrongState { call: "post a request", state }),
         }

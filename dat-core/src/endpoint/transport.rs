@@ -66,7 +66,7 @@ impl EndpointCore {
         }
         control.transport = transport;
         let Some(transport) = &control.transport else { return };
-        let receives = self.receives.lock();
+        let receives = self.work_queue(Side::Receives).lock();
         let posted = control.early_receives.iter().enumerate().try_for_each(|(index, segments)| {
             // SAFETY: these receives have not completed, so the promise made when they were posted still holds.
             unsafe { transport.provider.post_recv(receives.id(index), segments) }
@@ -89,12 +89,12 @@ impl EndpointCore {
     pub(super) fn open(&self, control: &Control, side: Side) {
         let usable = control.parts.queue(side).is_some() && (side == Side::Requests || control.parts.shared.is_none());
         let transport = control.transport.as_ref().filter(|_| usable);
-        self.work_queue(side).lock().open = transport.map(|transport| transport.provider.clone());
+        self.work_queue(side).lock().set_open(transport.map(|transport| transport.provider.clone()));
     }
 
     /// Stops the provider's endpoint, and returns whether it has let go of the posted memory.
     fn halt(&self, control: &Control) -> bool {
-        Side::BOTH.iter().for_each(|side| self.work_queue(*side).lock().open = None);
+        Side::BOTH.iter().for_each(|side| self.work_queue(*side).lock().set_open(None));
         let Some(transport) = &control.transport else { return true };
         transport.provider.disconnect();
         transport.places.iter().flatten().for_each(|place| place.queue.collect());

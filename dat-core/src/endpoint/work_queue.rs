@@ -1,12 +1,16 @@
 //! An endpoint's posted work: the cookies and buffers of one direction, oldest first.
 
+use std::mem::ManuallyDrop;
 use std::sync::Arc;
 
 use super::EndpointCore;
 use super::config::Parts;
+use super::short_cut::ShortCut;
 use crate::error::at_most;
 use crate::memory::{PendingBind, ZoneCore};
-use crate::provider::{self, Fifo, WorkId};
+use crate::object::Header;
+use crate::provider::{self, Fifo, Success, WorkId};
+use crate::queue::PlainCompletion;
 use crate::shared_recv::SharedCore;
 use crate::{BindCompletion, Buffers, Completion, Counters, DtoStatus, Error, Event, Op, Origin, Result};
 
@@ -21,7 +25,12 @@ impl Side {
     pub const BOTH: [Self; 2] = [Self::Requests, Self::Receives];
 }
 
+/// No completion that [`WorkQueue::retire_plain`] is given has this id.
+pub(super) const NOT_PLAIN: WorkId = WorkId(u64::MAX);
+
 pub(super) struct Slot {
+    /// Its id, if its success needs only to be counted and handed to the consumer.
+    pub plain_id: WorkId,
     pub cookie: u64,
     pub buffers: Buffers,
     pub bind: Option<Box<PendingBind>>,
@@ -45,18 +54,16 @@ pub(super) enum Finding {
 #[derive(Default)]
 pub(crate) struct WorkQueue {
     /// The provider's endpoint while posts may go straight to it. Otherwise they take the endpoint's control lock.
-    pub(super) open: Option<Arc<dyn provider::Ep>>,
+    open: Option<Arc<dyn provider::Ep>>,
+    pub(super) short_cut: ShortCut,
     pub(super) slots: Fifo<Slot>,
     /// The base of this queue's ids, while it is attached to an event queue.
     base: WorkId,
     attached: bool,
-    /// The sequence number of the oldest slot.
-    oldest: u32,
     epoch: u64,
     depth: u32,
     max_segments: u32,
-    /// Lengths below this need no further check. It is 0 on a datagram endpoint.
-    pub(super) plain_below: u64,
+    pub(super) max_message: u32,
     pub(super) datagram: bool,
     pub(super) may_read: bool,
     pub(super) zone: Option<Arc<ZoneCore>>,
@@ -81,9 +88,35 @@ impl WorkQueue {
         (self.datagram, self.may_read) = (shape.datagram, shape.max_reads_out > 0);
         self.zone = parts.zone.as_deref().cloned();
         (self.base, self.attached, self.epoch) = (base.unwrap_or_default(), base.is_some(), epoch);
-        let max_message = self.zone.as_ref().map_or(0, |zone| zone.header.adapter.limits().max_message);
-        self.plain_below = if shape.datagram { 0 } else { u64::from(max_message) + 1 };
+        self.max_message = self.zone.as_ref().map_or(0, |zone| zone.header.adapter.limits().max_message);
         (self.draining, self.saw_data, self.halted, self.failure) = (false, false, false, None);
+        self.set_open(None);
+    }
+
+    #[inline]
+    pub(super) fn open(&self) -> Option<&dyn provider::Ep> {
+        self.open.as_deref()
+    }
+
+    pub(super) fn set_open(&mut self, provider: Option<Arc<dyn provider::Ep>>) {
+        self.open = provider;
+        self.review_short_cuts();
+    }
+
+    fn review_short_cuts(&mut self) {
+        let takes_posts = !self.halted && !self.datagram && self.max_segments > 0;
+        self.short_cut = ShortCut::new(self.open.as_ref().filter(|_| takes_posts), self.depth, &self.slots);
+        for index in 0..self.slots.len() {
+            self.slots[index].plain_id = self.plain_id(&self.slots[index], index);
+        }
+    }
+
+    #[inline]
+    fn plain_id(&self, slot: &Slot, index: usize) -> WorkId {
+        // A queue that is open is attached, has no shared receives, and is not draining.
+        let plain = (self.open.is_some() && !self.halted && !slot.suppress && !slot.buffers.is_list())
+            && matches!(slot.op, Op::Send | Op::Write | Op::Read | Op::Receive);
+        if plain { self.id(index) } else { NOT_PLAIN }
     }
 
     #[inline]
@@ -94,48 +127,24 @@ impl WorkQueue {
     /// The id of the slot at `index`.
     #[inline]
     pub(super) fn id(&self, index: usize) -> WorkId {
-        self.base.with_slot(self.oldest.wrapping_add(index as u32))
+        self.base.numbered(self.slots.number(index))
     }
 
-    #[inline]
-    pub(super) fn has_room(&self, segments: usize) -> bool {
-        segments <= self.max_segments as usize && self.slots.len() < self.depth as usize
-    }
-
-    /// Whether `done` is the success of the oldest slot on a connected endpoint, with nothing special about either.
+    /// What [`retire`](Self::retire) does, if `done` ends the oldest slot and that is plain.
     #[inline(always)]
-    pub fn is_plain(&self, done: &provider::Completion) -> bool {
-        // A queue that is open is attached, has no shared receives, and is not draining.
-        (done.result.is_ok() && done.immediate.is_none() && done.invalidated.is_none())
-            && (self.open.is_some() && !self.halted && done.id == self.id(0))
-            && self.slots.front().is_some_and(|slot| !slot.suppress && slot.op != Op::Bind && !slot.buffers.is_list())
-    }
-
-    /// What [`retire`](Self::retire) does for a [plain](Self::is_plain) completion of `received` bytes. The event is
-    /// built from single fields, last, so that it is written once, where the consumer will read it.
-    #[inline(always)]
-    pub fn retire_plain(&mut self, endpoint: Origin, received: u32) -> Event {
-        let slot = &mut self.slots[0];
+    pub fn retire_plain(&mut self, endpoint: &Header, done: Success) -> Option<PlainCompletion> {
+        self.slots.front().filter(|slot| slot.plain_id == done.id)?;
+        // A plain slot owns nothing but its one buffer.
+        let mut slot = ManuallyDrop::new(self.slots.pop_front()?);
         let (cookie, op, mut len, mut buffer) = (slot.cookie, slot.op, slot.len, slot.buffers.take_only());
-        // Nothing is left in it to drop.
-        std::mem::forget(self.slots.pop_front());
-        self.oldest = self.oldest.wrapping_add(1);
-        if matches!(op, Op::Receive | Op::DatagramReceive) {
-            len = received;
-            buffer = buffer.map(|buffer| buffer.filled(len));
+        // SAFETY: only slots of the first four kinds have a plain id, and a `Success` never has the id `NOT_PLAIN`.
+        unsafe { std::hint::assert_unchecked(op as u8 <= Op::Receive as u8) };
+        if op == Op::Receive {
+            len = done.len;
+            buffer.as_mut().map(|buffer| buffer.filled(len));
         }
         self.count(op, len);
-        let (len, buffers) = (len as usize, buffer.into());
-        Event::Completion(Completion {
-            endpoint,
-            cookie,
-            op,
-            result: Ok(()),
-            len,
-            immediate: None,
-            invalidated: None,
-            buffers,
-        })
+        Some(PlainCompletion { endpoint: endpoint.origin(), cookie, op, len, buffer: ManuallyDrop::new(buffer) })
     }
 
     #[inline]
@@ -155,10 +164,12 @@ impl WorkQueue {
         Ok(self.id(self.slots.len()))
     }
 
-    #[inline(always)]
-    pub(super) fn push(&mut self, slot: Slot) {
+    #[inline]
+    pub(super) fn push(&mut self, mut slot: Slot) {
         self.counters.work[slot.op as usize].posted += 1;
+        slot.plain_id = self.plain_id(&slot, self.slots.len());
         self.slots.push_back(slot);
+        self.short_cut.make_room(&self.slots);
     }
 
     #[inline]
@@ -198,17 +209,18 @@ impl WorkQueue {
         if let Some(shared) = &self.shared {
             let (cookie, buffers, len) = shared.take(done.id.slot())?;
             let len = len.try_into().unwrap_or(u32::MAX);
-            return Some(Slot { cookie, buffers, bind: None, len, op: self.receive_op(), suppress: false });
+            let op = self.receive_op();
+            return Some(Slot { plain_id: NOT_PLAIN, cookie, buffers, bind: None, len, op, suppress: false });
         }
         let flushed = done.result == Err(DtoStatus::Flushed);
         if flushed || self.halted || done.id != self.id(0) || self.slots.is_empty() {
             // Flushed work is left for the core's own flush: it may yet be posted again, if this was a refused connect.
             if !std::mem::replace(&mut self.halted, true) {
+                self.review_short_cuts();
                 endpoint.report(self.epoch, if flushed { Finding::Flushing } else { Finding::OutOfOrder });
             }
             return None;
         }
-        self.oldest = self.oldest.wrapping_add(1);
         self.slots.pop_front()
     }
 

@@ -1,8 +1,10 @@
 //! Registered memory with one owner: the consumer, or the queue that it is posted on.
 
 use std::fmt;
-use std::ops::{Deref, DerefMut};
-use std::ptr::NonNull;
+use std::iter::StepBy;
+use std::mem::ManuallyDrop;
+use std::ops::{Deref, DerefMut, Range};
+use std::ptr;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
@@ -20,36 +22,51 @@ use crate::raw::Segment;
 ///
 /// Like a `Vec`, it has a length within a capacity. Sends, writes, reads and atomics use its length. A receive may
 /// fill its capacity, and sets its length.
-pub struct Buffer {
-    block: Arc<Block>,
-    start: NonNull<u8>,
-    len: u32,
-    capacity: u32,
+pub struct Buffer(ManuallyDrop<Box<Record>>);
+
+/// What a buffer knows of itself. It lies behind a pointer so that the buffer moves in one register: processors stall on
+/// the wide copy of a structure whose fields were just written.
+#[repr(align(64))]
+struct Record {
+    /// Its length, and its capacity, as posts need them.
+    used: Segment,
+    whole: Segment,
+    /// Absent while it is idle in a pool.
+    block: Option<Arc<Block>>,
 }
 
-// SAFETY: a buffer is the only way to its bytes, like a `Box<[u8]>`.
-unsafe impl Send for Buffer {}
-// SAFETY: shared access only reads them.
-unsafe impl Sync for Buffer {}
-
-/// One registration, and the offsets of its idle buffers if it is a pool's.
+/// One registration, and its idle buffers if it is a pool's.
 struct Block {
-    key: u32,
     region: Hold<RegionCore>,
-    idle: Option<Mutex<Vec<usize>>>,
+    idle: Option<Mutex<Idle>>,
+}
+
+struct Idle {
+    #[allow(clippy::vec_box, reason = "taking a buffer again must not allocate")]
+    returned: Vec<Box<Record>>,
+    /// The offsets of those that were never taken.
+    unused: StepBy<Range<usize>>,
+}
+
+impl Block {
+    fn record(&self, offset: usize, capacity: u32) -> Box<Record> {
+        let whole = Segment { address: self.region.address + offset as u64, len: capacity, key: self.region.local_key };
+        Box::new(Record { used: whole, whole, block: None })
+    }
+
+    fn lend(self: Arc<Self>, mut record: Box<Record>) -> Buffer {
+        (record.used, record.block) = (record.whole, Some(self));
+        Buffer(ManuallyDrop::new(record))
+    }
 }
 
 impl Zone {
     /// Allocates and registers a buffer of `len` zeros. Registering is slow: reuse buffers, or use a [`Pool`].
     pub fn buffer(&self, len: usize) -> Result<Buffer> {
         let capacity = buffer_len(len)?;
-        let (region, start) = self.allocate(len.max(1), Access::LOCAL_WRITE)?;
-        Ok(Buffer {
-            block: Arc::new(Block { key: region.local_key, region: region.hold()?, idle: None }),
-            start,
-            len: capacity,
-            capacity,
-        })
+        let block = Block { region: self.allocate(len.max(1), Access::LOCAL_WRITE)?.hold()?, idle: None };
+        let record = block.record(0, capacity);
+        Ok(Arc::new(block).lend(record))
     }
 
     /// Allocates and registers a buffer that holds a copy of `bytes`.
@@ -65,9 +82,10 @@ impl Zone {
         let capacity = buffer_len(len)?;
         // Buffers in different threads' hands must not share a cache line.
         let stride = len.max(1).next_multiple_of(64);
-        let (region, _) = self.allocate(stride.saturating_mul(count), Access::LOCAL_WRITE)?;
-        let idle = Some(Mutex::new((0..count).rev().map(|index| index * stride).collect()));
-        Ok(Pool { block: Arc::new(Block { key: region.local_key, region: region.hold()?, idle }), capacity })
+        let size = stride.saturating_mul(count);
+        let region = self.allocate(size, Access::LOCAL_WRITE)?.hold()?;
+        let idle = Idle { returned: Vec::with_capacity(count), unused: (0..size).step_by(stride) };
+        Ok(Pool { block: Arc::new(Block { region, idle: Some(Mutex::new(idle)) }), capacity })
     }
 }
 
@@ -79,14 +97,14 @@ impl Buffer {
     /// The most that it can hold.
     #[inline]
     pub fn capacity(&self) -> usize {
-        self.capacity as usize
+        self.0.whole.len as usize
     }
 
     /// Sets the length, up to the capacity. The bytes stay as they are.
     #[inline]
     pub fn set_len(&mut self, len: usize) -> Result<()> {
-        at_most("the length in the buffer", len as u64, self.capacity)?;
-        self.len = len as u32;
+        at_most("the length in the buffer", len as u64, self.0.whole.len)?;
+        self.0.used.len = len as u32;
         Ok(())
     }
 
@@ -98,17 +116,23 @@ impl Buffer {
         Ok(())
     }
 
+    /// Sets the length after a receive of `len` bytes, and returns how many of them it holds.
     #[inline(always)]
-    pub(crate) fn filled(mut self, len: u32) -> Self {
-        self.len = len.min(self.capacity);
-        self
+    pub(crate) fn filled(&mut self, len: u32) -> u32 {
+        self.0.used.len = len.min(self.0.whole.len);
+        self.0.used.len
     }
 
     /// Its capacity if `whole`, else its length.
     #[inline(always)]
-    pub(crate) fn segment(&self, whole: bool) -> Segment {
-        let address = self.start.as_ptr().expose_provenance() as u64;
-        Segment { address, len: if whole { self.capacity } else { self.len }, key: self.block.key }
+    pub(crate) fn segment(&self, whole: bool) -> &Segment {
+        if whole { &self.0.whole } else { &self.0.used }
+    }
+
+    #[inline(always)]
+    fn bytes(&self) -> *mut [u8] {
+        let Segment { address, len, .. } = self.0.used;
+        ptr::slice_from_raw_parts_mut(ptr::with_exposed_provenance_mut(address as usize), len as usize)
     }
 }
 
@@ -117,9 +141,9 @@ impl Deref for Buffer {
 
     #[inline]
     fn deref(&self) -> &[u8] {
-        // SAFETY: `block` keeps the initialised memory alive, `len` is within the part that is this buffer's alone,
+        // SAFETY: the block keeps the initialised memory alive, the length is within the part that is this buffer's alone,
         // no peer has a right to it, and no provider uses it while the consumer holds the buffer.
-        unsafe { std::slice::from_raw_parts(self.start.as_ptr(), self.len as usize) }
+        unsafe { &*self.bytes() }
     }
 }
 
@@ -127,21 +151,29 @@ impl DerefMut for Buffer {
     #[inline]
     fn deref_mut(&mut self) -> &mut [u8] {
         // SAFETY: as in `deref`, and `&mut self` makes the access exclusive.
-        unsafe { std::slice::from_raw_parts_mut(self.start.as_ptr(), self.len as usize) }
+        unsafe { &mut *self.bytes() }
     }
 }
 
 impl Drop for Buffer {
+    #[inline(always)]
     fn drop(&mut self) {
-        if let Some(idle) = &self.block.idle {
-            idle.lock().push(self.start.addr().get() - self.block.region.address as usize);
-        }
+        // SAFETY: the field is not used again.
+        release(unsafe { ManuallyDrop::take(&mut self.0) });
+    }
+}
+
+/// It takes the record by value, so that dropping a buffer does not force it out of its register.
+#[inline(never)]
+fn release(mut record: Box<Record>) {
+    if let Some(idle) = record.block.take().as_ref().and_then(|block| block.idle.as_ref()) {
+        idle.lock().returned.push(record);
     }
 }
 
 impl fmt::Debug for Buffer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Buffer").field("len", &self.len).field("capacity", &self.capacity).finish()
+        f.debug_struct("Buffer").field("len", &self.len()).field("capacity", &self.capacity()).finish()
     }
 }
 
@@ -155,14 +187,14 @@ pub struct Pool {
 impl Pool {
     /// Takes a buffer of full length, with whatever it last held, or `None` if all are out.
     pub fn take(&self) -> Option<Buffer> {
-        let offset = self.block.idle.as_ref()?.lock().pop()?;
-        let start = NonNull::new(std::ptr::with_exposed_provenance_mut(self.block.region.address as usize + offset))?;
-        Some(Buffer { block: self.block.clone(), start, len: self.capacity, capacity: self.capacity })
+        let mut idle = self.block.idle.as_ref()?.lock();
+        let record = idle.returned.pop().or_else(|| Some(self.block.record(idle.unused.next()?, self.capacity)))?;
+        Some(self.block.clone().lend(record))
     }
 
     /// The number of buffers that are not out.
     pub fn available(&self) -> usize {
-        self.block.idle.as_ref().map_or(0, |idle| idle.lock().len())
+        self.block.idle.as_ref().map(Mutex::lock).map_or(0, |idle| idle.returned.len() + idle.unused.len())
     }
 }
 
@@ -221,14 +253,13 @@ impl Buffers {
 
     /// The buffers' capacities if `whole`, else their lengths.
     pub(crate) fn segments(&self, whole: bool) -> SmallVec<[Segment; 8]> {
-        self.iter().map(|buffer| buffer.segment(whole)).collect()
+        self.iter().map(|buffer| *buffer.segment(whole)).collect()
     }
 
     /// Sets the lengths after `len` bytes were scattered over the buffers.
     pub(crate) fn filled(&mut self, mut len: u32) {
         for buffer in self.iter_mut() {
-            buffer.len = len.min(buffer.capacity);
-            len -= buffer.len;
+            len -= buffer.filled(len);
         }
     }
 }

@@ -15,7 +15,7 @@ pub struct Exposed(Region);
 impl Zone {
     /// Allocates `len` zeros that peers may use as `access` says. With no remote right, only windows reach it.
     pub fn expose(&self, len: usize, access: Access) -> Result<Exposed> {
-        self.allocate(len, access).map(|(region, _)| Exposed(Region(region)))
+        self.allocate(len, access).map(|region| Exposed(Region(region)))
     }
 }
 

@@ -1,6 +1,5 @@
 //! Registration, and the rule that memory outlives all access to it.
 
-use std::ptr::NonNull;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
@@ -66,13 +65,12 @@ impl Zone {
     }
 
     /// Allocates and registers `len` zeroed bytes, which stay valid as long as the `RegionCore` does.
-    pub(super) fn allocate(&self, len: usize, access: Access) -> Result<(Handle<RegionCore>, NonNull<u8>)> {
+    pub(super) fn allocate(&self, len: usize, access: Access) -> Result<Handle<RegionCore>> {
         self.check_region_len(len)?;
         let memory = self.0.header.adapter.provider()?.allocate(len)?;
         let base = memory.base();
         // SAFETY: the region owns the memory, and frees it only after revoking it.
-        let region = unsafe { self.adopt_region(base.as_ptr(), len, access | Access::LOCAL_WRITE, Some(memory)) }?;
-        Ok((region, base))
+        unsafe { self.adopt_region(base.as_ptr(), len, access | Access::LOCAL_WRITE, Some(memory)) }
     }
 
     fn check_region_len(&self, len: usize) -> Result<()> {
@@ -147,6 +145,7 @@ impl Region {
 }
 
 impl RegionCore {
+    #[inline(always)]
     pub fn check_range(&self, offset: usize, len: usize) -> Result<()> {
         crate::error::at_most("the end of the range", offset.saturating_add(len) as u64, self.len as u64)
     }

@@ -9,15 +9,18 @@ use std::ops::{Index, IndexMut};
 /// An operation passes through four queues. `VecDeque` finds a place with branches and fills it from a copy;
 /// this finds it with a mask and builds the value there.
 pub struct Fifo<T> {
-    /// A power of two of them, or none. The `len` from `head` on, wrapping around, are initialised.
+    /// A power of two of them, or none. Those that the numbers from `head` to `tail` name are initialised.
     places: Box<[MaybeUninit<T>]>,
+    /// One less than the number of places.
+    mask: usize,
+    /// How many values have ever left and come, modulo the word's range.
     head: usize,
-    len: usize,
+    tail: usize,
 }
 
 impl<T> Default for Fifo<T> {
     fn default() -> Self {
-        Self { places: Box::default(), head: 0, len: 0 }
+        Self { places: Box::default(), mask: 0, head: 0, tail: 0 }
     }
 }
 
@@ -25,60 +28,92 @@ impl<T> Fifo<T> {
     /// The number of values.
     #[inline(always)]
     pub fn len(&self) -> usize {
-        self.len
+        self.tail.wrapping_sub(self.head)
     }
 
     /// Whether there are none.
     #[inline(always)]
     pub fn is_empty(&self) -> bool {
-        self.len == 0
+        self.head == self.tail
+    }
+
+    #[inline(always)]
+    pub(crate) fn capacity(&self) -> usize {
+        self.places.len()
+    }
+
+    /// How many values came before the one at `index`.
+    #[inline(always)]
+    pub(crate) fn number(&self, index: usize) -> usize {
+        self.head.wrapping_add(index)
     }
 
     /// In bounds whenever there is any place.
     #[inline(always)]
     fn place(&self, index: usize) -> usize {
-        self.head.wrapping_add(index) & self.places.len().wrapping_sub(1)
+        self.number(index) & self.mask
     }
 
     /// The oldest value.
     #[inline(always)]
     pub fn front(&self) -> Option<&T> {
-        (self.len > 0).then(|| &self[0])
+        (!self.is_empty()).then(|| &self[0])
     }
 
     /// The values, oldest first.
     pub fn iter(&self) -> impl Iterator<Item = &T> {
-        (0..self.len).map(|index| &self[index])
+        (0..self.len()).map(|index| &self[index])
     }
 
     /// Adds a value.
     #[inline(always)]
     pub fn push_back(&mut self, value: T) {
-        if self.len == self.places.len() {
+        if self.len() == self.capacity() {
             self.grow();
         }
-        let place = self.place(self.len);
+        // SAFETY: there is room now.
+        unsafe { self.push_into_room(value) };
+    }
+
+    /// # Safety
+    ///
+    /// The length is below the capacity.
+    #[inline(always)]
+    pub(crate) unsafe fn push_into_room(&mut self, value: T) {
+        let tail = self.tail;
         // SAFETY: there is a free place, so the index is in bounds.
-        unsafe { self.places.get_unchecked_mut(place) }.write(value);
-        self.len += 1;
+        unsafe { self.places.get_unchecked_mut(tail & self.mask) }.write(value);
+        self.tail = tail.wrapping_add(1);
+    }
+
+    pub(crate) fn push_front(&mut self, value: T) {
+        if self.len() == self.capacity() {
+            self.grow();
+        }
+        self.head = self.head.wrapping_sub(1);
+        self.places[self.head & self.mask].write(value);
     }
 
     /// Removes the oldest value.
     #[inline(always)]
     pub fn pop_front(&mut self) -> Option<T> {
-        self.len = self.len.checked_sub(1)?;
+        if self.is_empty() {
+            return None;
+        }
         let place = self.place(0);
         self.head = self.head.wrapping_add(1);
         // SAFETY: the place held the oldest value, and no longer counts as initialised.
         Some(unsafe { self.places.get_unchecked(place).assume_init_read() })
     }
 
+    /// It cannot unwind, so the value that is being added need not be built where it could be dropped, and then copied.
     #[cold]
-    fn grow(&mut self) {
-        let mut larger = Self { places: Box::new_uninit_slice((2 * self.len).max(4)), head: 0, len: 0 };
+    extern "C" fn grow(&mut self) {
+        let (capacity, head) = ((2 * self.len()).max(4), self.head);
+        let mut larger = Self { places: Box::new_uninit_slice(capacity), mask: capacity - 1, head, tail: head };
         while let Some(value) = self.pop_front() {
-            larger.places[larger.len].write(value);
-            larger.len += 1;
+            // SAFETY: it has more places than there are values.
+            unsafe { larger.push_into_room(value) };
         }
         *self = larger;
     }
@@ -89,7 +124,7 @@ impl<T> Index<usize> for Fifo<T> {
 
     #[inline(always)]
     fn index(&self, index: usize) -> &T {
-        assert!(index < self.len);
+        assert!(index < self.len());
         // SAFETY: the index names one of the initialised places.
         unsafe { self.places.get_unchecked(self.place(index)).assume_init_ref() }
     }
@@ -98,7 +133,7 @@ impl<T> Index<usize> for Fifo<T> {
 impl<T> IndexMut<usize> for Fifo<T> {
     #[inline(always)]
     fn index_mut(&mut self, index: usize) -> &mut T {
-        assert!(index < self.len);
+        assert!(index < self.len());
         let place = self.place(index);
         // SAFETY: the index names one of the initialised places.
         unsafe { self.places.get_unchecked_mut(place).assume_init_mut() }
@@ -128,7 +163,11 @@ mod tests {
     fn it_agrees_with_the_standard_queue_as_it_wraps_and_grows_and_drops_each_value_once() {
         let (mut ours, mut theirs, counted) = (Fifo::default(), VecDeque::new(), Rc::new(()));
         for step in 0..2000u32 {
-            if step.wrapping_mul(2_654_435_761) >> 29 < 5 {
+            let choice = step.wrapping_mul(2_654_435_761) >> 29;
+            if choice == 0 {
+                ours.push_front((step, counted.clone()));
+                theirs.push_front(step);
+            } else if choice < 5 {
                 ours.push_back((step, counted.clone()));
                 theirs.push_back(step);
             } else {

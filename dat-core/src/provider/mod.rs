@@ -28,6 +28,7 @@
 
 mod env;
 mod fifo;
+pub(crate) mod lock;
 mod memory;
 mod progress;
 mod sinks;
@@ -41,12 +42,14 @@ use std::time::Instant;
 pub use env::env_number;
 pub use fifo::Fifo;
 pub use inventory;
+pub use lock::{Lock, LockGuard};
 pub use memory::{Memory, heap_memory};
 pub use progress::{Poller, ProgressThread};
 pub use sinks::{ConnSink, End, FaultSink, Host, Incoming, ListenerSink};
 pub(crate) use sinks::{Courier, FaultTarget};
 pub use timers::{TimerKey, Timers};
-pub use work::{Completion, Completions, WorkId};
+pub(crate) use work::Success;
+pub use work::{Completion, Completions, First, WorkId};
 
 pub use crate::work::Segment;
 use crate::{Access, Address, Attributes, EndpointShape, Error, OpenError, PostFlags, Result, Work};
@@ -193,6 +196,14 @@ pub trait Evd: Send {
     /// Hands over waiting completions without blocking: any number, but at least one if there is one.
     fn poll(&mut self, out: &mut Completions);
 
+    /// As [`poll`](Self::poll), but it may return the oldest completion in place of adding it to `out`, which is empty.
+    /// That saves the consumer some instructions.
+    #[inline]
+    fn poll_first(&mut self, out: &mut Completions) -> First {
+        self.poll(out);
+        First::NONE
+    }
+
     /// Asks for one [`Cno::notify`] when the next completion arrives. The core polls again afterwards.
     fn arm(&mut self);
 
@@ -279,6 +290,11 @@ pub trait Ep: Send + Sync {
     /// As for [`post`](Self::post).
     unsafe fn post_recv(&self, id: WorkId, segments: &[Segment]) -> Result<()>;
 
+    /// Quicker ways to make the commonest posts, if it has any.
+    fn short_cuts(&self) -> Option<&dyn ShortCuts> {
+        None
+    }
+
     /// Queues a request that ends the window's binding, if any, and makes `bind`, if any. Returns the new key, or 0.
     fn bind(&self, _id: WorkId, _window: &dyn Window, _bind: Option<Bind<'_>>, _flags: PostFlags) -> Result<u32> {
         Err(Error::Unsupported("windows"))
@@ -292,6 +308,29 @@ pub trait Ep: Send + Sync {
     fn close(&self) -> Result<()> {
         Ok(())
     }
+}
+
+/// Posts of one segment with no flags, on a reliable endpoint that is connected.
+///
+/// Each either does what [`Ep::post`] or [`Ep::post_recv`] would, reports to no sink and returns true, or leaves the
+/// work for that call and returns false.
+///
+/// # Safety
+///
+/// Each needs the promise that [`Ep::post`] needs.
+#[allow(clippy::missing_safety_doc, reason = "the trait states it once")]
+pub trait ShortCuts: Send + Sync {
+    /// Queues a receive.
+    unsafe fn receive(&self, id: WorkId, segment: &Segment) -> bool;
+
+    /// Queues a send.
+    unsafe fn send(&self, id: WorkId, segment: &Segment) -> bool;
+
+    /// Queues a write to the peer's `address`.
+    unsafe fn write(&self, id: WorkId, segment: &Segment, address: u64, key: u32) -> bool;
+
+    /// Queues a read from the peer's `address`.
+    unsafe fn read(&self, id: WorkId, segment: &Segment, address: u64, key: u32) -> bool;
 }
 
 /// A listening qualifier. Dropping it stops the listening, and leaves its requests and connections alone.

@@ -4,9 +4,8 @@ use std::any::Any;
 use std::sync::Arc;
 
 use super::{Health, QueueCore, State};
-use crate::endpoint::{EndpointCore, Side, WorkQueue};
-use crate::provider::{self, Completions, Courier, WorkId};
-use crate::sync::MutexGuard;
+use crate::endpoint::{EndpointCore, Side};
+use crate::provider::{self, Completions, Courier, Success, WorkId};
 use crate::{AsyncKind, Error, Event, Result};
 
 /// The provider's completion queue, and the work queues that feed it.
@@ -32,6 +31,17 @@ struct Place {
     queue: Option<(Arc<EndpointCore>, Side)>,
 }
 
+#[derive(Clone, Copy)]
+pub(super) struct Owners<'a>(&'a [Place]);
+
+impl<'a> Owners<'a> {
+    /// The work queue that `id` may belong to.
+    #[inline(always)]
+    pub fn get(self, id: WorkId) -> Option<&'a (Arc<EndpointCore>, Side)> {
+        self.0.get(id.place())?.queue.as_ref()
+    }
+}
+
 impl Sources {
     pub fn has_provider(&self) -> bool {
         self.provider.is_some()
@@ -44,28 +54,35 @@ impl Sources {
 
     /// Whether there is a completion, polling if none is left from before.
     #[inline]
-    pub fn has_completion(&mut self) -> bool {
-        !self.backlog.0.is_empty() || self.poll()
+    fn has_completion(&mut self) -> bool {
+        !self.backlog.is_empty() || self.poll()
     }
 
-    /// Takes the next completion if it is plain, and gives its work queue, its endpoint and its length.
+    /// Takes the next completion if it is a plain success. Any other is left at the front of the backlog.
     #[inline(always)]
-    pub fn take_plain(&mut self) -> Option<(MutexGuard<'_, WorkQueue>, &EndpointCore, u32)> {
-        let done = self.backlog.0.front()?;
-        let (endpoint, side) = self.places.get(done.id.place())?.queue.as_ref()?;
-        let (work, len) = (endpoint.work_queue(*side).lock(), done.len);
-        work.is_plain(done).then(|| self.backlog.0.pop_front())?;
-        Some((work, endpoint, len))
+    pub fn take_success(&mut self) -> Option<Success> {
+        if self.backlog.is_empty()
+            && let Some(success) = self.provider.as_mut()?.poll_first(&mut self.backlog).get()
+        {
+            return Some(success);
+        }
+        self.backlog.pop_success()
+    }
+
+    /// The backlog, and the work queues that it is for.
+    #[inline(always)]
+    pub fn split(&mut self) -> (&mut Completions, Owners<'_>) {
+        (&mut self.backlog, Owners(&self.places))
     }
 
     /// Returns whether the provider had anything.
     #[inline]
     fn poll(&mut self) -> bool {
-        let before = self.backlog.0.len();
+        let before = self.backlog.len();
         if let Some(provider) = &mut self.provider {
             provider.poll(&mut self.backlog);
         }
-        self.backlog.0.len() > before
+        self.backlog.len() > before
     }
 }
 
@@ -74,7 +91,7 @@ struct Doorbell(Courier<QueueCore>);
 impl provider::Cno for Doorbell {
     fn notify(&self) {
         self.0.send(|queue| {
-            let mut state = queue.state.lock();
+            let mut state = queue.lock();
             state.sources.armed = false;
             // A provider may need its queue read for its own sake, even while there is no room for events.
             while state.sources.poll() {}
@@ -99,7 +116,7 @@ impl QueueCore {
         side: Side,
         depth: u32,
     ) -> Result<(WorkId, Arc<dyn Any + Send + Sync>)> {
-        let mut state = self.state.lock();
+        let mut state = self.lock();
         if state.health == Health::Freed {
             return Err(self.header.freed());
         }
@@ -143,7 +160,7 @@ impl QueueCore {
     }
 
     pub fn detach(&self, id: WorkId) {
-        let sources = &mut self.state.lock().sources;
+        let sources = &mut self.lock().sources;
         if let Some(place) = sources.places.get_mut(id.place())
             && place.queue.take().is_some()
         {
@@ -154,26 +171,26 @@ impl QueueCore {
 
     /// Counts a graceful disconnect in or out.
     pub fn set_draining(&self, draining: bool) {
-        let mut state = self.state.lock();
+        let mut state = self.lock();
         state.sources.draining = state.sources.draining.saturating_add_signed(if draining { 1 } else { -1 });
         self.watch(&mut state);
     }
 
     /// Harvests for a post that found its work queue full, perhaps of suppressed work that has finished.
     pub fn reap(&self) {
-        self.harvest_and_announce(&mut self.state.lock());
+        self.harvest_and_announce(&mut self.lock());
     }
 
     /// Empties the provider's queue into the backlog, since closing an endpoint may purge its entries.
     pub fn collect(&self) {
-        let sources = &mut self.state.lock().sources;
+        let sources = &mut self.lock().sources;
         while sources.poll() {}
     }
 
     /// Moves all of one work queue into this queue: first what finished, then the rest as flushed. The buffers of the
     /// rest are leaked unless the provider has `released` them.
     pub fn flush(&self, endpoint: &Arc<EndpointCore>, side: Side, released: bool) {
-        let mut guard = self.state.lock();
+        let mut guard = self.lock();
         let state = &mut *guard;
         while state.sources.poll() {}
         let (before, mut lost) = (state.events.len(), Vec::new());
@@ -181,11 +198,11 @@ impl QueueCore {
             if state.events.len() < state.capacity { state.events.push_back(event) } else { lost.push(event) }
         };
         let mut work = endpoint.work_queue(side).lock();
-        let backlog = &mut state.sources.backlog.0;
+        let backlog = &mut state.sources.backlog;
         for _ in 0..backlog.len() {
-            match backlog.pop_front() {
+            match backlog.pop() {
                 Some(completion) if work.owns(completion.id) => work.retire(endpoint, &completion, &mut deliver),
-                other => other.into_iter().for_each(|completion| backlog.push_back(completion)),
+                other => other.into_iter().for_each(|completion| backlog.push(completion)),
             }
         }
         work.flush(endpoint, released, &mut deliver);
@@ -214,23 +231,24 @@ impl QueueCore {
     }
 
     fn retire_backlog(state: &mut State) {
-        let State { events, capacity, sources: Sources { backlog: Completions(backlog), places, .. }, .. } = state;
+        let State { events, capacity, sources, .. } = state;
+        let (backlog, owners) = sources.split();
         while events.len() < *capacity
-            && let Some(first) = backlog.front().map(|completion| completion.id)
+            && let Some(first) = backlog.next_id()
         {
-            let Some((endpoint, side)) = places.get(first.place()).and_then(|place| place.queue.as_ref()) else {
-                backlog.pop_front();
+            let Some((endpoint, side)) = owners.get(first) else {
+                backlog.pop();
                 continue;
             };
             let mut work = endpoint.work_queue(*side).lock();
             let ours = work.owns(first);
             while events.len() < *capacity
-                && let Some(completion) = backlog.front().filter(|completion| completion.id.queue() == first.queue())
+                && backlog.next_id().is_some_and(|id| id.queue() == first.queue())
+                && let Some(completion) = backlog.pop()
             {
                 if ours {
-                    work.retire(endpoint, completion, &mut |event| events.push_back(event));
+                    work.retire(endpoint, &completion, &mut |event| events.push_back(event));
                 }
-                backlog.pop_front();
             }
         }
     }

@@ -4,6 +4,7 @@
 //! dropped outside them all, since dropping a request calls the provider and may end an endpoint.
 
 mod harvest;
+mod short_cut;
 mod wait;
 
 use std::collections::VecDeque;
@@ -11,12 +12,14 @@ use std::sync::{Arc, Weak};
 use std::task::Waker;
 
 use harvest::Sources;
+pub use short_cut::{NextPlain, PlainCompletion};
 
 use crate::adapter::AdapterCore;
+use crate::dispatch::Mailbox;
 use crate::error::one_to;
 use crate::notifier::NotifierCore;
 use crate::object::{Handle, Header, Hold, Object, identity};
-use crate::sync::{Condvar, Mutex};
+use crate::sync::{Monitor, MutexGuard};
 use crate::{Adapter, AsyncError, AsyncKind, Counters, Error, Event, Limits, Notifier, ObjectKind, Result, Streams};
 
 /// A bounded queue of [`Event`]s, first in, first out.
@@ -48,13 +51,17 @@ pub struct QueueStatus {
 pub(crate) struct QueueCore {
     pub header: Header,
     this: Weak<Self>,
+    /// The adapter's, one step nearer for each poll.
+    mailbox: Arc<Mailbox>,
     streams: Streams,
-    state: Mutex<State>,
-    changed: Condvar,
+    state: Monitor<State>,
 }
 
 #[derive(Default)]
 struct State {
+    /// Whether [`EventQueue::next_plain`] may hand out completions: no event is ahead of them, and nobody else must hear
+    /// of them. All other code clears it when it takes the lock.
+    only_polled: bool,
     events: VecDeque<Event>,
     capacity: usize,
     health: Health,
@@ -196,7 +203,7 @@ impl EventQueue {
     }
 
     fn change<T>(&self, change: impl FnOnce(&mut State) -> Result<T>) -> Result<T> {
-        let mut state = self.0.state.lock();
+        let mut state = self.0.lock();
         let result = if state.health == Health::Freed { Err(self.0.header.freed()) } else { change(&mut state) };
         drop(state);
         self.0.header.adapter.settled(result)
@@ -215,10 +222,17 @@ impl QueueCore {
         Arc::new_cyclic(|this| Self {
             header: Header::new(ObjectKind::EventQueue, adapter),
             this: this.clone(),
+            mailbox: adapter.mailbox.clone(),
             streams,
-            state: Mutex::new(State { capacity: capacity as usize, ..State::default() }),
-            changed: Condvar::new(),
+            state: Monitor::new(State { capacity: capacity as usize, ..State::default() }),
         })
+    }
+
+    #[inline]
+    fn lock(&self) -> MutexGuard<'_, State> {
+        let mut state = self.state.lock();
+        state.only_polled = false;
+        state
     }
 
     fn require(&self, streams: Streams) -> Result<()> {
@@ -227,7 +241,7 @@ impl QueueCore {
 
     /// Queues the event that `make` gives, or fails without calling it. A full queue is not reported.
     pub fn post_with(&self, make: impl FnOnce() -> Event) -> Result<()> {
-        let mut state = self.state.lock();
+        let mut state = self.lock();
         if state.health == Health::Freed {
             return Err(self.header.freed());
         }
@@ -246,7 +260,7 @@ impl QueueCore {
         if let Err(Error::EventQueueFull { .. }) = result {
             // A request is refused at once, so that its requester does not wait for someone to read the report.
             let lost = event.filter(|event| !matches!(event, Event::Request(_)));
-            self.overflowed(&mut self.state.lock(), 1, lost.into_iter().collect());
+            self.overflowed(&mut self.lock(), 1, lost.into_iter().collect());
         }
         result
     }
@@ -258,7 +272,7 @@ impl QueueCore {
     }
 
     pub fn post_async(&self, error: AsyncError) {
-        let mut state = self.state.lock();
+        let mut state = self.lock();
         if state.health == Health::Sound {
             if state.is_full() {
                 log::error!("the async queue overflowed at {} events, and is now unusable", state.capacity);
@@ -280,7 +294,7 @@ impl QueueCore {
     fn announce(&self, state: &mut State) {
         match (&state.waiter, &state.notifier) {
             (Some(waiter), _) if waiter.asleep && state.events.len() >= waiter.threshold => {
-                self.changed.notify_one();
+                self.state.wake_one();
             }
             (None, Some(notifier)) if !state.disabled => notifier.trigger(&self.this),
             _ => {}
@@ -292,14 +306,14 @@ impl QueueCore {
 
     fn wake_tasks(&self, state: &mut State) {
         for task in state.tasks.drain(..) {
-            self.header.adapter.mailbox.callback(|| task.wake());
+            self.mailbox.callback(|| task.wake());
         }
     }
 
     fn dismiss(&self, state: &mut State, why: Error) {
         if let Some(waiter) = &mut state.waiter {
             waiter.dismissed = Some(why);
-            self.changed.notify_one();
+            self.state.wake_one();
         }
         self.wake_tasks(state);
     }
@@ -318,7 +332,7 @@ impl Object for QueueCore {
     }
 
     fn destroy(&self) -> Result<()> {
-        let mut state = self.state.lock();
+        let mut state = self.lock();
         state.health = Health::Freed;
         self.dismiss(&mut state, self.header.freed());
         let contents = (std::mem::take(&mut state.events), std::mem::take(&mut state.sources));
@@ -330,10 +344,10 @@ impl Object for QueueCore {
     }
 
     fn counters(&self) -> Counters {
-        self.state.lock().counters.clone()
+        self.lock().counters.clone()
     }
 
     fn adapter_failed(&self, cause: &str) {
-        self.dismiss(&mut self.state.lock(), Error::AdapterFailed(cause.into()));
+        self.dismiss(&mut self.lock(), Error::AdapterFailed(cause.into()));
     }
 }

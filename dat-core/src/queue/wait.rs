@@ -3,8 +3,7 @@
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
-use super::{EventQueue, Health, QueueCore, State, Waiter};
-use crate::adapter::AdapterCore;
+use super::{EventQueue, Health, NextPlain, QueueCore, State, Waiter};
 use crate::error::one_to;
 use crate::sync::{self, MutexGuard};
 use crate::{Error, Event, Result};
@@ -18,19 +17,30 @@ const CONTENDED_YIELD: Duration = Duration::from_nanos(1500);
 
 impl EventQueue {
     /// Removes the oldest event, if there is one. It never blocks.
+    #[inline(always)]
     pub fn try_next(&self) -> Result<Option<Event>> {
-        let _after_unlocking = DispatchOnDrop(&self.0.header.adapter);
-        let state = &mut *self.0.state.lock();
-        if state.is_only_polled() {
-            if !state.sources.has_completion() {
-                return Ok(None);
-            }
-            if let Some((mut work, endpoint, len)) = state.sources.take_plain() {
-                state.counters.events += 1;
-                return Ok(Some(work.retire_plain(endpoint.header.origin(), len)));
-            }
+        match self.next_plain(false) {
+            NextPlain::Completion(done) => Ok(Some(Event::Completion(done.into()))),
+            NextPlain::Nothing => Ok(None),
+            NextPlain::Other => self.0.try_next(),
         }
-        self.0.try_next(state)
+    }
+
+    /// Removes some of the oldest events, at least one if there is one, and adds them to `events`. It never blocks. With
+    /// much work in flight, this costs less for each event than [`try_next`](Self::try_next).
+    pub fn try_next_many(&self, events: &mut Vec<Event>) -> Result<()> {
+        if self.0.take_plain_ones(events) {
+            return Ok(());
+        }
+        let mut state = self.0.lock();
+        let readable = self.0.check_readable(&state);
+        if readable.is_ok() {
+            events.extend(self.0.dequeue(&mut state));
+            (0..state.events.len()).for_each(|_| events.extend(self.0.pop(&mut state)));
+        }
+        state.only_polled = state.is_only_polled();
+        drop(state);
+        self.0.header.adapter.settled(readable)
     }
 
     /// Removes the oldest event, waiting for one if need be. With no `timeout` it waits without limit.
@@ -55,18 +65,7 @@ impl EventQueue {
     }
 }
 
-struct DispatchOnDrop<'a>(&'a AdapterCore);
-
-impl Drop for DispatchOnDrop<'_> {
-    #[inline(always)]
-    fn drop(&mut self) {
-        self.0.dispatch();
-    }
-}
-
 impl State {
-    /// Whether a completion can go straight to the caller: no event is ahead of it, and nobody else must hear of it.
-    #[inline]
     fn is_only_polled(&self) -> bool {
         self.events.is_empty()
             && self.health == Health::Sound
@@ -79,8 +78,12 @@ impl State {
 
 impl QueueCore {
     #[inline(never)]
-    fn try_next(&self, state: &mut State) -> Result<Option<Event>> {
-        self.check_readable(state).map(|()| self.dequeue(state))
+    fn try_next(&self) -> Result<Option<Event>> {
+        let mut state = self.lock();
+        let next = self.check_readable(&state).map(|()| self.dequeue(&mut state));
+        state.only_polled = state.is_only_polled();
+        drop(state);
+        self.header.adapter.settled(next)
     }
 
     #[inline]
@@ -119,7 +122,7 @@ impl QueueCore {
     fn poll_next(&self, context: &mut Context<'_>) -> Result<Option<Event>> {
         // Cloning a waker runs the executor's code, which must not happen under the lock.
         let mut waker = Some(context.waker().clone());
-        let mut state = self.state.lock();
+        let mut state = self.lock();
         self.check_waitable(&state)?;
         if let Some(event) = self.dequeue(&mut state) {
             return Ok(Some(event));
@@ -138,7 +141,7 @@ impl QueueCore {
     }
 
     fn wait(&self, threshold: usize, timeout: Option<Duration>) -> Result<(Event, u32)> {
-        let mut state = self.state.lock();
+        let mut state = self.lock();
         self.check_waitable(&state)?;
         one_to("the threshold", threshold as u64, state.capacity as u64)?;
         if !self.gather(&mut state, threshold) {
@@ -166,7 +169,7 @@ impl QueueCore {
         threshold: usize,
         timeout: Option<Duration>,
     ) -> MutexGuard<'a, State> {
-        let mailbox = &self.header.adapter.mailbox;
+        let mailbox = &self.mailbox;
         let start = Instant::now();
         let deadline = timeout.and_then(|timeout| start.checked_add(timeout));
         let polls = sync::SPINS && state.sources.has_provider();
@@ -181,7 +184,7 @@ impl QueueCore {
                 drop(state);
                 mailbox.dispatch();
                 let contended = (!spin).then(yield_ran_another_thread);
-                state = self.state.lock();
+                state = self.lock();
                 state.shares_core = contended.unwrap_or(state.shares_core);
                 continue;
             }
@@ -190,10 +193,10 @@ impl QueueCore {
             if mailbox.is_unattended() {
                 drop(state);
                 mailbox.dispatch();
-                state = self.state.lock();
+                state = self.lock();
             } else if state.events.len() < threshold {
                 state.counters.sleeps += 1;
-                state = sync::sleep(&self.changed, state, deadline);
+                state = self.state.sleep(state, deadline);
             }
         }
     }

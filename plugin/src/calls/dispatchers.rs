@@ -1,10 +1,9 @@
 //! Event dispatchers.
 
-use std::mem::ManuallyDrop;
 use std::sync::Arc;
 
 use dat_abi::*;
-use dat_core::{Error, Event, EventQueue, Streams};
+use dat_core::{Error, EventQueue, Streams};
 
 use super::retire_if_freed;
 use crate::arguments::{self, Output, count, to_count};
@@ -82,30 +81,9 @@ pub unsafe fn evd_create_func(
 pub unsafe fn evd_dequeue_func(evd: DAT_HANDLE, event: *mut DAT_EVENT) -> Result {
     // SAFETY: the contract.
     let (evd, out) = unsafe { (Ref::<Evd>::get(evd)?, Output::new(event, 2)?) };
-    // A completion here owns nothing, since C posts no `Buffer`, so it need not be dropped.
-    let mut next = ManuallyDrop::new(evd.queue.try_next());
-    match &*next {
-        Ok(Some(Event::Completion(done))) => {
-            evd.fruitful_dequeues.add();
-            events::deliver_completion(&evd, done, &out);
-            Ok(())
-        }
-        Ok(None) => {
-            evd.empty_dequeues.add();
-            // The original leaves the error bit off for transfers alone, and programs compare the whole code.
-            let bare = evd.flags & (DAT_EVD_DTO_FLAG | DAT_EVD_RMR_BIND_FLAG) != 0;
-            Err(Failure::routine(if bare { DAT_QUEUE_EMPTY } else { dat_error(DAT_QUEUE_EMPTY, DAT_NO_SUBTYPE) }))
-        }
-        _ => finish_dequeue(&evd, &mut next, &out),
-    }
-}
-
-#[inline(never)]
-fn finish_dequeue(evd: &Ref<Evd>, next: &mut Result<Option<Event>, Error>, out: &Output<DAT_EVENT>) -> Result {
-    if let Some(event) = std::mem::replace(next, Ok(None))? {
-        evd.fruitful_dequeues.add();
-        events::deliver(evd, event, out);
-    }
+    let event = evd.queue.try_next()?.ok_or_else(|| Failure::routine(evd.found_empty()))?;
+    evd.fruitful_dequeues.add();
+    events::deliver(&evd, event, &out);
     Ok(())
 }
 

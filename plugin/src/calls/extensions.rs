@@ -8,7 +8,7 @@ use dat_abi::*;
 use dat_core::{DatagramPeer, Work};
 
 use super::adapter::{ia_close_func, ia_open_func, ia_query_func};
-use super::transfers::{post, remote_memory, segments};
+use super::transfers::{post, remote_argument, segments};
 use crate::arguments::{Output, input};
 use crate::counters::{self, Reading};
 use crate::failure::{Failure, Result};
@@ -22,18 +22,18 @@ pub unsafe fn handle_extendedop_func(object: DAT_HANDLE, operation: c_int, mut l
             DAT_IB_FETCH_AND_ADD_OP => {
                 let (ep, addend) = (Ref::<Ep>::get(object)?, list.next_u64());
                 let (local, cookie) = (segments(1, list.next_ptr(), 3)?, list.next_u64());
-                post(&ep, &Work::FetchAdd(remote_memory(list.next_ptr(), 6)?, addend), local, cookie, list.next_u32())
+                post(&ep, &Work::FetchAdd(remote_argument(list.next_ptr(), 6)?, addend), local, cookie, list.next_u32())
             }
             DAT_IB_CMP_AND_SWAP_OP => {
                 let (ep, expected, new) = (Ref::<Ep>::get(object)?, list.next_u64(), list.next_u64());
                 let (local, cookie) = (segments(1, list.next_ptr(), 4)?, list.next_u64());
-                let at = remote_memory(list.next_ptr(), 7)?;
+                let at = remote_argument(list.next_ptr(), 7)?;
                 post(&ep, &Work::CompareSwap { at, expected, new }, local, cookie, list.next_u32())
             }
             DAT_IB_RDMA_WRITE_IMMED_OP => {
                 let ep = Ref::<Ep>::get(object)?;
                 let (local, cookie) = (segments(list.next_u32().cast_signed(), list.next_ptr(), 3)?, list.next_u64());
-                let work = Work::WriteWithImmediate(remote_memory(list.next_ptr(), 6)?, list.next_u32());
+                let work = Work::WriteWithImmediate(remote_argument(list.next_ptr(), 6)?, list.next_u32());
                 post(&ep, &work, local, cookie, list.next_u32())
             }
             DAT_IB_UD_SEND_OP => {

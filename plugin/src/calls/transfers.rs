@@ -4,7 +4,7 @@ use dat_abi::*;
 use dat_core::raw::Segment;
 use dat_core::{Error, PostFlags, RemoteMemory, Work};
 
-use crate::arguments::{array, input};
+use crate::arguments::{array, null};
 use crate::failure::{Failure, Result};
 use crate::handle::Ref;
 use crate::objects::Ep;
@@ -35,11 +35,22 @@ pub(super) unsafe fn segments<'a>(
     unsafe { array(count, local.cast(), position) }
 }
 
+/// The triplet may lie in a packed message.
 #[inline(always)]
-pub(super) unsafe fn remote_memory(remote: *const DAT_RMR_TRIPLET, position: u32) -> Result<RemoteMemory> {
+pub unsafe fn remote_memory(remote: *const DAT_RMR_TRIPLET) -> Option<RemoteMemory> {
     // SAFETY: the contract.
-    let DAT_RMR_TRIPLET { virtual_address, segment_length, rmr_context } = unsafe { input(remote, position) }?;
-    Ok(RemoteMemory { address: virtual_address, len: segment_length.into(), key: rmr_context })
+    let triplet = (!remote.is_null()).then(|| unsafe { remote.read_unaligned() })?;
+    Some(RemoteMemory {
+        address: triplet.virtual_address,
+        len: triplet.segment_length.into(),
+        key: triplet.rmr_context,
+    })
+}
+
+#[inline(always)]
+pub(super) unsafe fn remote_argument(remote: *const DAT_RMR_TRIPLET, position: u32) -> Result<RemoteMemory> {
+    // SAFETY: the contract.
+    unsafe { remote_memory(remote) }.ok_or_else(|| null(position))
 }
 
 #[inline(always)]
@@ -112,7 +123,9 @@ pub unsafe fn ep_post_rdma_write_func(
     flags: DAT_COMPLETION_FLAGS,
 ) -> Result {
     // SAFETY: the contract.
-    unsafe { post(&*Ref::get(ep)?, &Work::Write(remote_memory(remote, 5)?), segments(count, local, 2)?, cookie, flags) }
+    unsafe {
+        post(&*Ref::get(ep)?, &Work::Write(remote_argument(remote, 5)?), segments(count, local, 2)?, cookie, flags)
+    }
 }
 
 #[inline(always)]
@@ -125,7 +138,9 @@ pub unsafe fn ep_post_rdma_read_func(
     flags: DAT_COMPLETION_FLAGS,
 ) -> Result {
     // SAFETY: the contract.
-    unsafe { post(&*Ref::get(ep)?, &Work::Read(remote_memory(remote, 5)?), segments(count, local, 2)?, cookie, flags) }
+    unsafe {
+        post(&*Ref::get(ep)?, &Work::Read(remote_argument(remote, 5)?), segments(count, local, 2)?, cookie, flags)
+    }
 }
 
 /// A read whose local side is named by a remote key. Transports want a local one, so it is looked up.
@@ -137,7 +152,7 @@ pub unsafe fn ep_post_rdma_read_to_rmr_func(
     flags: DAT_COMPLETION_FLAGS,
 ) -> Result {
     // SAFETY: the contract.
-    let (ep, sink, source) = unsafe { (Ref::<Ep>::get(ep)?, remote_memory(local, 2)?, remote_memory(remote, 4)?) };
+    let (ep, sink, source) = unsafe { (Ref::<Ep>::get(ep)?, remote_argument(local, 2)?, remote_argument(remote, 4)?) };
     let local_key = ep.instance().remote_keys.lock().get(&sink.key).and_then(|range| {
         let inside = range.bytes.start <= sink.address && sink.address.saturating_add(sink.len) <= range.bytes.end;
         (inside && range.window.as_ref().is_none_or(|window| window.bound().is_some())).then_some(range.local_key)

@@ -18,7 +18,8 @@ use outbound::{Outbound, Response};
 pub(crate) use steady::Steady;
 
 use crate::keys::{Dependant, KeyRing};
-use crate::shared_queue::{Receive, Segments, SharedQueue};
+use crate::shared_queue::{Receive, SharedQueue};
+use crate::spans::Segments;
 use crate::{Down, Farewell, Frame, Link};
 
 /// Indexes the two directions of a queue pair.
@@ -29,11 +30,19 @@ pub(crate) const RECEIVES: usize = 1;
 const MAX_READS: usize = 64;
 
 pub(crate) struct Request {
-    pub id: WorkId,
+    id: WorkId,
     pub frame: Frame,
-    pub segments: Segments,
-    pub fenced: bool,
-    pub stage: Stage,
+    segments: Segments,
+    fenced: bool,
+    /// The link's short cut left its payload for the peer to fetch, however short that is.
+    lent: bool,
+    stage: Stage,
+}
+
+impl Request {
+    pub fn new(id: WorkId, frame: Frame, segments: &[Segment], fenced: bool, stage: Stage) -> Self {
+        Self { id, frame, segments: segments.into(), fenced, lent: false, stage }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -102,6 +111,8 @@ pub(crate) struct Engine {
     /// The peer's requests that have been carried out, and how many it has been told of.
     executed: u32,
     told: u32,
+    /// The requests that the peer had in flight at its last message, if the link says.
+    peer_in_flight: u32,
     pub owes_ack: bool,
     refusal: Refusal,
     responses: VecDeque<Response>,
@@ -155,6 +166,7 @@ impl Engine {
             inbound: Inbound::Idle,
             executed: 0,
             told: 0,
+            peer_in_flight: 0,
             owes_ack: false,
             refusal: Refusal::None,
             responses: VecDeque::new(),
@@ -208,7 +220,7 @@ impl Engine {
     pub fn has_lent<L: Link>(&self, key: u32) -> bool {
         self.requests.iter().any(|request| {
             matches!(request.stage, Stage::Sent(number) if !self.is_acked(number))
-                && request.frame.payload_len() as usize >= L::LENDS_FROM
+                && (request.lent || request.frame.payload_len() as usize >= L::LENDS_FROM)
                 && request.segments.iter().any(|segment| segment.key == key)
         })
     }

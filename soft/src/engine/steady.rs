@@ -2,13 +2,19 @@
 //!
 //! Each does exactly what the general code would, or nothing, and leaves the connection steady.
 
+use dat_core::Access;
 use dat_core::provider::{Completion, Completions, Segment, WorkId};
-use dat_core::{Access, Work};
 
 use super::inbound::{ACK_EVERY, Inbound, PASS_FRAMES};
 use super::{Engine, RECEIVES, REQUESTS, Refusal, Request, Stage};
-use crate::shared_queue::Segments;
-use crate::{Frame, Glance, Kind, Link, Spans};
+use crate::shared_queue::Receive;
+use crate::spans::Segments;
+use crate::{Frame, Glance, Kind, Link, Put, Spans};
+
+/// A peer with this many requests in flight is streaming.
+const STREAM_DEPTH: u32 = 8;
+/// A stream is taken to have paused, and is acknowledged in full, after this many polls that found nothing.
+const STREAM_LULL: u32 = 32;
 
 /// How a steady pass ended.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -28,93 +34,121 @@ impl Engine {
             && matches!(self.inbound, Inbound::Idle)
     }
 
-    /// Starts a request with one segment, and returns whether it did.
+    /// Carries out a write or read without the peer, and returns whether it did.
     #[inline(always)]
-    pub fn post_steady<L: Link>(&mut self, link: &mut L, id: WorkId, work: &Work, segments: &[Segment; 1]) -> bool {
-        let [segment] = segments;
-        let (kind, memory, right) = match work {
-            Work::Send => return self.send_steady(link, id, segments),
-            Work::Write(to) => (Kind::Write, to, Access::empty()),
-            Work::Read(from) => (Kind::Read, from, Access::LOCAL_WRITE),
-            _ => return false,
-        };
-        let frame = Frame { key: memory.key, address: memory.address, ..Frame::new(kind, segment.len) };
+    pub fn place_steady<L: Link>(&mut self, link: &mut L, id: WorkId, request: &Frame, segment: &Segment) -> bool {
+        let right = if request.kind.is_answered() { Access::LOCAL_WRITE } else { Access::empty() };
         let placed = self.requests.is_empty()
             && self.keys.recently_allowed(segment, right)
             // SAFETY: the segment's key was just checked.
-            && link.place(&frame, unsafe { Spans::new(segments, segment.len) });
+            && link.place(request, unsafe { Spans::of(segment, segment.len) });
         if placed {
             self.done[REQUESTS].push(Completion::new(id, Ok(())));
         }
         placed
     }
 
+    /// Starts a send, and returns whether it did.
     #[inline(always)]
-    fn send_steady<L: Link>(&mut self, link: &mut L, id: WorkId, segments: &[Segment; 1]) -> bool {
-        let [segment] = segments;
-        let sent = self.keys.recently_allowed(segment, Access::empty())
-            // SAFETY: the segment's key was just checked.
-            && link.put_message(self.executed, unsafe { Spans::new(segments, segment.len) });
-        if sent {
-            let (frame, segments) = (Frame::new(Kind::Send, segment.len), Segments::from_buf(*segments));
-            self.requests.push_back(Request { id, frame, segments, fenced: false, stage: Stage::Sent(self.sent) });
-            self.started += 1;
-            self.sent = self.sent.wrapping_add(1);
-            (self.barrier, self.told) = (self.sent, self.executed);
-            link.flush(false);
+    pub fn send_steady<L: Link>(&mut self, link: &mut L, id: WorkId, segment: &Segment) -> bool {
+        let segment = &{ *segment };
+        if !self.keys.recently_allowed(segment, Access::empty()) {
+            return false;
         }
-        sent
+        // SAFETY: the segment's key was just checked.
+        let payload = unsafe { Spans::of(segment, segment.len) };
+        let put = link.put_message(self.executed, payload, self.sent.wrapping_sub(self.acked));
+        if put == Put::Nothing {
+            return false;
+        }
+        let (frame, segments, stage) =
+            (Frame::new(Kind::Send, segment.len), Segments::One(*segment), Stage::Sent(self.sent));
+        self.requests.push_back(Request { id, frame, segments, fenced: false, lent: put == Put::Lent, stage });
+        self.started += 1;
+        self.sent = self.sent.wrapping_add(1);
+        (self.barrier, self.told) = (self.sent, self.executed);
+        link.flush(false);
+        true
     }
 
-    /// Takes in acknowledgements and whole messages for a consumer that is polling. The completions of the sides
-    /// that it is `polling` go straight to `out`, which already has their earlier ones.
-    ///
-    /// A consumer that `was_idle` gets its first completion at once: looking for a second would cost a cache miss.
+    /// Takes in acknowledgements and whole messages for a consumer that is polling, and whose last `idle` polls found
+    /// none. The completions of the sides that it is `polling` go straight to `out`, which already has their earlier ones.
     #[inline(always)]
     pub fn poll_steady<L: Link>(
         &mut self,
         link: &mut L,
         out: &mut Completions,
         polling: [bool; 2],
-        was_idle: bool,
+        idle: u32,
     ) -> Steady {
-        let mut frames = 0;
-        while frames < PASS_FRAMES && (frames == 0 || !was_idle || out.is_empty()) {
-            let (ack, message) = match link.glance() {
-                Glance::Nothing => break,
-                Glance::Ack(ack) => (ack, None),
-                Glance::Message { ack, start, len } => (ack, Some((start, len))),
-                Glance::Other => return Steady::Interrupted,
-            };
-            if ack != self.acked && !self.take_ack_steady(ack, polling[REQUESTS].then_some(&mut *out)) {
-                return Steady::Interrupted;
+        match link.glance() {
+            Ok(Some(glance)) if self.take_frame(link, glance, out, polling) => {
+                // A consumer gets a lone message at once: looking for a second would cost a cache miss.
+                if glance.in_flight > 0 && (idle == 0 || glance.in_flight >= STREAM_DEPTH) {
+                    return self.take_more_frames(link, out, polling);
+                }
+                self.end_pass(link)
             }
-            if let Some((start, len)) = message {
-                let fits =
-                    |segment: &Segment| len <= segment.len && self.keys.recently_allowed(segment, Access::LOCAL_WRITE);
-                let Some(receive) = self.receives.front().filter(|it| matches!(&it.segments[..], [only] if fits(only)))
-                else {
-                    return Steady::Interrupted;
-                };
-                // SAFETY: the receive's key and size were just checked, and the link has `len` bytes at `start`.
-                unsafe { Spans::new(&receive.segments[..1], len).copy_from(start) };
-                let done = if polling[RECEIVES] { &mut *out } else { &mut self.done[RECEIVES] };
-                done.push(Completion::received(receive.id, len));
-                self.receives.pop_front();
-                self.executed = self.executed.wrapping_add(1);
+            Ok(None) if self.executed == self.told || (idle < STREAM_LULL && self.peer_in_flight >= STREAM_DEPTH) => {
+                Steady::Idle
             }
-            link.pass_over(message.map_or(0, |(_, len)| len));
-            frames += 1;
+            Ok(None) if self.acknowledge(link) => Steady::Idle,
+            _ => Steady::Interrupted,
         }
-        let untold = self.executed.wrapping_sub(self.told);
-        if untold >= if frames == 0 { 1 } else { ACK_EVERY } && !self.write_bare(link, Kind::Ack) {
-            self.owes_ack = true;
+    }
+
+    #[inline(never)]
+    fn take_more_frames<L: Link>(&mut self, link: &mut L, out: &mut Completions, polling: [bool; 2]) -> Steady {
+        for _ in 1..PASS_FRAMES {
+            match link.glance() {
+                Ok(Some(glance)) if self.take_frame(link, glance, out, polling) => {}
+                Ok(None) => break,
+                _ => return Steady::Interrupted,
+            }
+        }
+        self.end_pass(link)
+    }
+
+    #[inline(always)]
+    fn end_pass<L: Link>(&mut self, link: &mut L) -> Steady {
+        // Each acknowledgement costs the peer a cache miss, and with half of its window left it is not waiting for one.
+        if self.executed.wrapping_sub(self.told) < ACK_EVERY.max(self.peer_in_flight / 2) {
+            link.flush(false);
+        } else if !self.acknowledge(link) {
             return Steady::Interrupted;
         }
-        if frames > 0 || untold > 0 {
-            link.flush(false);
+        Steady::Moved
+    }
+
+    /// Returns whether it could.
+    #[inline(always)]
+    fn take_frame<L: Link>(&mut self, link: &mut L, glance: Glance, out: &mut Completions, polling: [bool; 2]) -> bool {
+        let Glance { ack, message, in_flight, mark } = glance;
+        if ack != self.acked && !self.take_ack_steady(ack, polling[REQUESTS].then_some(&mut *out)) {
+            return false;
         }
-        if frames == 0 { Steady::Idle } else { Steady::Moved }
+        let Some((start, len)) = message else { return link.pass_over(mark) };
+        let Some(&Receive { id, segments: Segments::One(segment) }) = self.receives.front() else { return false };
+        if len > segment.len || !self.keys.recently_allowed(&segment, Access::LOCAL_WRITE) {
+            return false;
+        }
+        // SAFETY: the receive's key and size were just checked, and the link has `len` bytes at `start`.
+        unsafe { Spans::of(&segment, len).copy_from(start.as_ptr()) };
+        if !link.pass_over(mark) {
+            return false;
+        }
+        // It has one segment, and so nothing to drop.
+        std::mem::forget(self.receives.pop_front());
+        if polling[RECEIVES] { out } else { &mut self.done[RECEIVES] }.push(Completion::received(id, len));
+        (self.executed, self.peer_in_flight) = (self.executed.wrapping_add(1), in_flight);
+        true
+    }
+
+    #[inline(never)]
+    fn acknowledge<L: Link>(&mut self, link: &mut L) -> bool {
+        self.owes_ack = !self.write_bare(link, Kind::Ack);
+        link.flush(false);
+        !self.owes_ack
     }
 
     /// Completes the requests that `ack` covers, and returns whether it could.
@@ -127,10 +161,9 @@ impl Engine {
         }
         let done = out.unwrap_or(&mut self.done[REQUESTS]);
         for _ in 0..covered {
-            if let Some(request) = self.requests.front() {
+            if let Some(request) = self.requests.pop_front() {
                 done.push(Completion::new(request.id, Ok(())));
             }
-            self.requests.pop_front();
         }
         (self.acked, self.started) = (ack, self.requests.len());
         true

@@ -6,20 +6,18 @@
 mod datagrams;
 mod patience;
 mod polling;
+mod posting;
 
 use std::sync::{Arc, Weak};
 use std::time::Instant;
 
-use dat_core::provider::{ConnSink, End, Segment, WorkId};
-use dat_core::{DtoStatus, Work};
-use parking_lot::Mutex;
+use dat_core::provider::{ConnSink, End, Lock};
 use patience::Patience;
 
-use crate::completion_queue::Mailslot;
-use crate::engine::{Engine, Pass, REQUESTS, Request, Stage, Stop};
+use crate::Link;
+use crate::completion_queue::{Listed, Mailslot};
+use crate::engine::{Engine, Pass, REQUESTS, Stop};
 use crate::keys::{Dependant, KeyRing, Keys};
-use crate::shared_queue::{Receive, own};
-use crate::{Frame, Kind, Link};
 
 /// One side of a connection, a datagram endpoint, or the route that datagrams take to one peer.
 pub struct QueuePair<L> {
@@ -27,7 +25,7 @@ pub struct QueuePair<L> {
     datagram: bool,
     /// For requests and receives. One queue that serves both is in both places.
     queues: [Option<Arc<Mailslot<L>>>; 2],
-    pub(crate) state: Mutex<State<L>>,
+    pub(crate) state: Lock<State<L>>,
     this: Weak<Self>,
 }
 
@@ -45,6 +43,8 @@ pub(crate) struct State<L> {
     /// Polls since anything happened.
     idle: u32,
     polled: bool,
+    /// The last poll had completions waiting, and left the link alone.
+    spared_link: bool,
     /// The consumer was found to have stopped polling.
     neglected: bool,
     patience: Patience,
@@ -72,10 +72,11 @@ impl<L: Link> QueuePair<L> {
                 steady: false,
                 idle: 0,
                 polled: false,
+                spared_link: false,
                 neglected: false,
                 patience: Patience::default(),
             };
-            Self { number, datagram, queues, state: Mutex::new(state), this: this.clone() }
+            Self { number, datagram, queues, state: Lock::new(state), this: this.clone() }
         })
     }
 
@@ -175,7 +176,7 @@ impl<L: Link> QueuePair<L> {
         match (&self.queues[side], self.this.upgrade()) {
             (Some(slot), Some(this)) if !state.listed[side] => {
                 self.mark(state, slot, true);
-                slot.list(this);
+                slot.list(Listed { polling: [0, 1].map(|side| self.feeds(side, slot)), pair: this });
             }
             _ => state.listed[side] = true,
         }
@@ -261,52 +262,6 @@ impl<L: Link> QueuePair<L> {
         if let Some(sink) = state.sink.take() {
             sink.ended(stop.end);
         }
-    }
-
-    /// Starts a request by the short cut, and returns whether it did.
-    #[inline(always)]
-    pub(crate) fn post_steady(&self, state: &mut State<L>, id: WorkId, work: &Work, segments: &[Segment]) -> bool {
-        let (true, Some(link), Ok(segments)) = (state.steady, &mut state.link, segments.try_into()) else {
-            return false;
-        };
-        state.idle = 0;
-        state.engine.post_steady(link, id, work, segments)
-    }
-
-    #[inline(never)]
-    pub(crate) fn post(&self, state: &mut State<L>, request: Request) {
-        // Without a link the connection has ended, and the core is about to flush this.
-        let Some(link) = &mut state.link else { return };
-        state.engine.requests.push_back(request);
-        if let Err(stop) = state.engine.transmit(link) {
-            self.stop(state, *stop);
-        } else if state.engine.is_holding() || (!L::AUDITED && state.engine.is_blocked()) {
-            self.run(state, false);
-        }
-        self.wake_up(state);
-        self.settle(state, None);
-    }
-
-    /// Queues a request that is over already, to complete in its turn.
-    pub(crate) fn post_ended(&self, state: &mut State<L>, id: WorkId, result: Result<(), DtoStatus>) {
-        let frame = Frame::new(Kind::Ack, 0);
-        self.post(state, Request { id, frame, segments: own(&[]), fenced: false, stage: Stage::Ended(result) });
-    }
-
-    #[inline]
-    pub(crate) fn post_recv(&self, id: WorkId, segments: &[Segment]) {
-        let state = &mut *self.state.lock();
-        state.engine.receives.push_back(Receive { id, segments: own(segments) });
-        if !state.steady && state.engine.wants_receive() {
-            self.use_receive(state);
-        }
-    }
-
-    #[inline(never)]
-    fn use_receive(&self, state: &mut State<L>) {
-        state.engine.reconsider_refusal();
-        self.run(state, false);
-        self.settle(state, None);
     }
 
     /// Stops it for good on the consumer's behalf.

@@ -5,51 +5,61 @@ use std::time::{Duration, Instant};
 use crate::Link;
 use crate::engine::Engine;
 
-const POLLS_PER_LOOK: u32 = 8;
+/// A spinning consumer should not be reading the clock when a quick answer comes.
+const POLLS_PER_LOOK: u32 = 32;
 
 /// Decides when a requester stops waiting for the peer's consumer to poll, and wakes the peer's thread.
 #[derive(Default)]
 pub(super) struct Patience {
-    /// The oldest unacknowledged request when the wait began.
+    /// The oldest unacknowledged request at the last look.
     oldest: u32,
-    polls: u32,
-    since: Option<Instant>,
-    /// Whether the last wait showed a consumer that is not spinning.
-    polls_seldom: bool,
+    /// The polls that are to pass before the next look.
+    blind_polls: u32,
+    /// When a look first found the same request as the one before, and the polls since.
+    wait: Option<(Instant, u32)>,
+    /// Whether the last wait showed a consumer that is spinning.
+    spins: bool,
     /// The requests below this number have had their wake-up.
     pub urged: Option<u32>,
 }
 
 impl Patience {
     /// Counts a poll, and returns whether the peer should now be woken.
-    #[inline]
+    #[inline(always)]
     pub fn is_spent<L: Link>(&mut self, engine: &Engine) -> bool {
+        match self.blind_polls.checked_sub(1) {
+            Some(left) => self.blind_polls = left,
+            None => return self.look(L::PATIENCE, engine),
+        }
+        false
+    }
+
+    #[inline(never)]
+    fn look(&mut self, patience: Duration, engine: &Engine) -> bool {
+        let polls = if self.spins { POLLS_PER_LOOK } else { 1 };
+        self.blind_polls = polls - 1;
         let Some((oldest, newest)) = engine.awaited().filter(|(_, newest)| self.urged != Some(*newest)) else {
             return false;
         };
-        if oldest != self.oldest {
-            (self.oldest, self.polls, self.since) = (oldest, 0, None);
-        }
-        self.polls = self.polls.wrapping_add(1);
-        // A spinning consumer should not be reading the clock when a quick answer comes.
-        let looks = self.polls_seldom || self.polls.is_multiple_of(POLLS_PER_LOOK);
-        let spent = L::PATIENCE.is_zero() || (looks && self.has_waited(L::PATIENCE, engine));
+        let same = std::mem::replace(&mut self.oldest, oldest) == oldest;
+        self.wait = self.wait.filter(|_| same);
+        let spent = patience.is_zero() || (same && self.has_waited(patience, polls, engine));
         if spent {
-            (self.urged, self.polls, self.since) = (Some(newest), 0, None);
+            (self.urged, self.wait) = (Some(newest), None);
         }
         spent
     }
 
-    #[cold]
-    fn has_waited(&mut self, patience: Duration, engine: &Engine) -> bool {
-        // The peer may be busy copying the oldest request, at no less than 4 bytes a nanosecond.
-        let copying = Duration::from_nanos(engine.requests.front().map_or(0, |first| first.frame.len / 4).into());
+    fn has_waited(&mut self, patience: Duration, new_polls: u32, engine: &Engine) -> bool {
         let now = Instant::now();
-        let Some(since) = self.since else {
-            self.since = Some(now);
+        let Some((since, polls)) = &mut self.wait else {
+            self.wait = Some((now, 0));
             return false;
         };
-        self.polls_seldom = now - since > patience * self.polls / POLLS_PER_LOOK;
-        now - since >= patience + copying
+        *polls = polls.saturating_add(new_polls);
+        self.spins = now - *since < patience * *polls / POLLS_PER_LOOK;
+        // The peer may be busy copying the oldest request, at no less than 4 bytes a nanosecond.
+        let copying = Duration::from_nanos(engine.requests.front().map_or(0, |first| first.frame.len / 4).into());
+        now - *since >= patience + copying
     }
 }

@@ -5,36 +5,36 @@ use dat_core::provider::Completions;
 use super::{QueuePair, State};
 use crate::Link;
 use crate::completion_queue::Mailslot;
-use crate::engine::{Engine, Steady};
+use crate::engine::{Engine, RECEIVES, REQUESTS, Steady};
 
-/// Moves the completions of the sides that are being polled.
+/// Moves the completions of the sides that are being polled, and returns whether there were any.
 #[inline(always)]
-fn hand_over(engine: &mut Engine, polling: [bool; 2], out: &mut Completions) {
-    for (done, polled) in engine.done.iter_mut().zip(polling) {
-        if polled {
-            out.append(done);
-        }
-    }
+fn hand_over(engine: &mut Engine, polling: [bool; 2], out: &mut Completions) -> bool {
+    let [requests, receives] = &mut engine.done;
+    (polling[REQUESTS] && out.append(requests)) | (polling[RECEIVES] && out.append(receives))
 }
 
 impl<L: Link> QueuePair<L> {
-    /// Runs it for a poll of `slot`, and returns whether it stays listed there.
+    /// Runs it for a poll of `slot`, where the sides that it is `polling` complete. Returns whether it stays listed there.
     #[inline(always)]
-    pub(crate) fn poll(&self, slot: &Mailslot<L>, out: &mut Completions, idle_limit: u32) -> bool {
-        let state = &mut *self.state.lock();
-        let polling = [self.feeds(0, slot), self.feeds(1, slot)];
+    pub(crate) fn poll(&self, slot: &Mailslot<L>, polling: [bool; 2], out: &mut Completions, idle_limit: u32) -> bool {
+        let state = &mut *self.state.lock_habitually();
         state.polled = true;
-        state.idle = state.idle.saturating_add(1);
         if state.steady
             && let Some(link) = &mut state.link
         {
-            hand_over(&mut state.engine, polling, out);
-            match state.engine.poll_steady(link, out, polling, state.idle > 1) {
+            // A look would take a cache line from a peer that is about to answer. Every other poll must look, though.
+            state.spared_link = hand_over(&mut state.engine, polling, out) && !state.spared_link;
+            if state.spared_link {
+                return true;
+            }
+            match state.engine.poll_steady(link, out, polling, state.idle) {
                 Steady::Moved => {
                     state.idle = 0;
                     return true;
                 }
-                Steady::Idle if state.idle <= idle_limit => {
+                Steady::Idle if state.idle < idle_limit => {
+                    state.idle += 1;
                     if state.patience.is_spent::<L>(&state.engine) {
                         link.flush(true);
                     }
@@ -54,7 +54,7 @@ impl<L: Link> QueuePair<L> {
         out: &mut Completions,
         idle_limit: u32,
     ) -> bool {
-        state.neglected = false;
+        (state.neglected, state.idle) = (false, state.idle.saturating_add(1));
         self.run(state, true);
         state.engine.urgent |= state.patience.is_spent::<L>(&state.engine);
         self.settle(state, Some(slot));

@@ -50,7 +50,7 @@ impl Poster {
     /// # Safety
     /// The queue pair is alive, and the device may use what `request` names until it completes.
     #[inline]
-    pub unsafe fn send(&self, request: &mut ibv_send_wr) -> c_int {
+    pub unsafe fn send(&self, request: *mut ibv_send_wr) -> c_int {
         let mut refused = MaybeUninit::uninit();
         // SAFETY: the caller's promise.
         unsafe { (self.send)(self.queue_pair.as_ptr(), request, refused.as_mut_ptr()) }
