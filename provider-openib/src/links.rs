@@ -7,7 +7,7 @@ use std::sync::{Arc, Weak};
 use std::time::Instant;
 
 use cm::Ending;
-use cm::provider::{Attempt, Attempts, Doors, Pending, Site, Stream, earliest, stop_of};
+use cm::provider::{Attempt, Attempts, Business, Doors, Pending, Site, Stream, earliest, stop_of};
 use cm::socket::{Event, Handshake};
 use cm::wire::{Message, Offer, Service};
 use dat_core::provider::{End, Incoming, ListenerSink, TimerKey, Timers};
@@ -75,6 +75,12 @@ pub struct Links {
     timers: Timers<Token>,
     /// Connections that the peer has ended, and that are yet to be reported.
     parted: Vec<Attempt>,
+}
+
+impl Business for Links {
+    fn settle(&mut self, now: Instant) -> Option<Instant> {
+        earliest([self.timers.next_deadline(), self.doors.poll_timeout(now), (!self.parted.is_empty()).then_some(now)])
+    }
 }
 
 impl Links {
@@ -149,10 +155,6 @@ impl Links {
         // any confirmation is awaited, a disconnect is held until the sockets have been polled once more.
         let reportable = if self.timers.next_deadline().is_none() { self.parted.len() } else { parted_before };
         self.parted.drain(..reportable).for_each(|attempt| attempt.end(End::Disconnected));
-    }
-
-    pub fn poll_timeout(&self, now: Instant) -> Option<Instant> {
-        earliest([self.timers.next_deadline(), self.doors.poll_timeout(now), (!self.parted.is_empty()).then_some(now)])
     }
 
     fn insert(&mut self, stream: Stream, handshake: Handshake, peer: SocketAddr, door: Option<Token>) -> Token {

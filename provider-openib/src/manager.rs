@@ -3,20 +3,20 @@
 use std::sync::{Arc, Weak};
 use std::time::Instant;
 
-use cm::provider::{Alarm, Attempt, Pending, Protocol, Site, dial_failure, listener, tcp_port};
+use cm::provider::{Attempt, Desk, Dialler, Pending, Protocol, Site, dial_failure, listener, tcp_port};
 use cm::socket::Handshake;
 use cm::wire::{self, Block, Message, Offer, Op, PrivateData};
 use dat_core::provider::{End, Listener, ListenerSink, Request};
 use dat_core::{Address, Error, Result};
 use mio::{Events, Token};
-use parking_lot::Mutex;
 
 use crate::links::{Asked, Links};
 
 pub struct SocketManager {
     site: Arc<Site>,
     address: Address,
-    state: Mutex<(Links, Alarm)>,
+    dialler: Dialler,
+    links: Desk<Links>,
     this: Weak<SocketManager>,
 }
 
@@ -24,21 +24,14 @@ impl SocketManager {
     pub fn new(site: Site, address: Address) -> Arc<SocketManager> {
         let site = Arc::new(site);
         Arc::new_cyclic(|this: &Weak<_>| {
-            let state = Mutex::new((Links::new(site.clone(), this.clone()), Alarm::default()));
-            SocketManager { site, address, state, this: this.clone() }
+            let links = Links::new(site.clone(), this.clone());
+            let (dialler, links) = (links.doors.dialler.clone(), Desk::new(links, site.thread.clone()));
+            SocketManager { site, address, dialler, links, this: this.clone() }
         })
     }
 
-    /// Changes the links, and tells the thread if that gave it something to do sooner.
-    fn with_links<T>(&self, change: impl FnOnce(&mut Links) -> T) -> T {
-        let (links, alarm) = &mut *self.state.lock();
-        let result = change(links);
-        alarm.need(links.poll_timeout(Instant::now()), &self.site.thread);
-        result
-    }
-
     pub fn turn_down(&self, token: Token, data: Option<PrivateData>) {
-        self.with_links(|links| match data {
+        self.links.change(|links| match data {
             Some(data) => links.update(token, |handshake| handshake.reject(data)),
             None => links.update(token, Handshake::close),
         });
@@ -63,9 +56,9 @@ impl Protocol for SocketManager {
     }
 
     fn listen(&self, qualifier: u64, sink: ListenerSink) -> Result<Box<dyn Listener>> {
-        let door = self.with_links(|links| links.listen(self.address, qualifier, sink))?;
+        let door = self.links.change(|links| links.listen(self.address, qualifier, sink))?;
         let this = self.this.clone();
-        Ok(listener(move || this.upgrade().map_or((), |this| this.with_links(|links| links.unlisten(door)))))
+        Ok(listener(move || this.upgrade().map_or((), |this| this.links.change(|links| links.unlisten(door)))))
     }
 
     fn connect(&self, attempt: Attempt, address: Address, qualifier: u64, data: PrivateData) -> Result<()> {
@@ -75,16 +68,14 @@ impl Protocol for SocketManager {
         let (first, preferred) = self.site.port.to_offer();
         let offer = attempt.offer(&self.site.port, first, None, data);
         let offer = Offer { preferred_gid: preferred.map(|entry| entry.gid), ..offer };
-        self.with_links(|links| {
-            match links.doors.dial(target) {
-                Ok((stream, local)) => {
-                    let request = Message::new(Op::Request, &offer, Block::socket(local));
-                    links.initiate(stream, target, &request, attempt);
-                }
-                Err(error) => attempt.end(dial_failure(target, error)?),
+        match self.dialler.dial(target) {
+            Ok((stream, local)) => {
+                let request = Message::new(Op::Request, &offer, Block::socket(local));
+                self.links.leave(move |links| links.initiate(stream, target, &request, attempt));
             }
-            Ok(())
-        })
+            Err(error) => attempt.end(dial_failure(target, error)?),
+        }
+        Ok(())
     }
 
     fn accept(&self, mut attempt: Attempt, request: Box<dyn Request>, data: PrivateData) {
@@ -93,14 +84,15 @@ impl Protocol for SocketManager {
         match answered {
             Ok((reply, mut pending)) => {
                 pending.accepted();
-                self.with_links(|links| links.accept(pending.details.token, &reply, attempt));
+                let token = pending.details.token;
+                self.links.leave(move |links| links.accept(token, &reply, attempt));
             }
             Err(cause) => attempt.end(End::AcceptFailed(cause)),
         }
     }
 
     fn confirm(&self, endpoint: u32) {
-        self.with_links(|links| {
+        self.links.change(|links| {
             if let Some(token) = links.attempts.key_of(endpoint) {
                 links.update(token, |handshake| _ = handshake.handle_data());
             }
@@ -108,7 +100,7 @@ impl Protocol for SocketManager {
     }
 
     fn disconnect(&self, endpoint: u32) {
-        self.with_links(|links| {
+        self.links.change(|links| {
             for token in links.attempts.remove_endpoint(endpoint) {
                 links.update(token, Handshake::close);
             }
@@ -116,12 +108,10 @@ impl Protocol for SocketManager {
     }
 
     fn serve(&self, events: &Events, now: Instant) -> Option<Instant> {
-        let (links, alarm) = &mut *self.state.lock();
-        links.serve(events, now);
-        alarm.set(links.poll_timeout(now), now)
+        self.links.serve(now, |links| links.serve(events, now))
     }
 
     fn close(&self) {
-        self.state.lock().0 = Links::new(self.site.clone(), self.this.clone());
+        self.links.change(|links| *links = Links::new(self.site.clone(), self.this.clone()));
     }
 }

@@ -118,7 +118,7 @@ impl Lifelines {
     }
 
     fn dial(&mut self, target: SocketAddr, patience: Duration, now: Instant) -> dat_core::Result<()> {
-        match self.doors.dial(target).and_then(|(mut stream, _)| stream.write(&[]).map(|_| stream)) {
+        match self.doors.dialler.dial(target).and_then(|(mut stream, _)| stream.write(&[]).map(|_| stream)) {
             Ok(stream) => {
                 let timer = self.timers.insert(now + patience, Due::Redial(stream.token()));
                 let stage = Stage::Calling { target, patience, timer };

@@ -5,12 +5,11 @@ use std::time::{Duration, Instant};
 
 use cm::datagram::{Config, Id};
 use cm::path::Link;
-use cm::provider::{Alarm, Attempt, Pending, Protocol, Site, listener, tcp_port};
+use cm::provider::{Attempt, Desk, Pending, Protocol, Site, listener, tcp_port};
 use cm::wire::{self, Offer, PrivateData};
 use dat_core::provider::{End, Listener, ListenerSink, Request};
 use dat_core::{Address, Error, FabricAddress, Result};
 use mio::{Events, Token};
-use parking_lot::Mutex;
 
 use crate::post::Mailbox;
 use crate::switchboard::{Asked, Switchboard, Wish};
@@ -24,7 +23,7 @@ pub struct DatagramManager {
     local: wire::Address,
     /// Whether adapters go by their IP addresses, which on RoCE v2 their GIDs are.
     by_ip: bool,
-    state: Mutex<(Switchboard, Alarm)>,
+    switchboard: Desk<Switchboard>,
     this: Weak<DatagramManager>,
 }
 
@@ -42,7 +41,7 @@ impl DatagramManager {
         Arc::new_cyclic(|this: &Weak<_>| DatagramManager {
             local: site.port.address(best, mailbox.number()),
             by_ip: routable && !fabric,
-            state: Mutex::new((Switchboard::new(site.clone(), mailbox, config, this.clone()), Alarm::default())),
+            switchboard: Desk::new(Switchboard::new(site.clone(), mailbox, config, this.clone()), site.thread.clone()),
             site,
             this: this.clone(),
         })
@@ -56,24 +55,15 @@ impl DatagramManager {
         Address::Fabric(FabricAddress { gid: adapter.gid.octets(), lid: adapter.lid, queue_pair: adapter.qpn })
     }
 
-    /// Makes a change, sends what follows from it, and tells the thread if it has something to do sooner.
-    fn with_switchboard<T>(&self, change: impl FnOnce(&mut Switchboard) -> T) -> T {
-        let (switchboard, alarm) = &mut *self.state.lock();
-        let result = change(switchboard);
-        switchboard.flush();
-        alarm.need(switchboard.poll_timeout(Instant::now()), &self.site.thread);
-        result
-    }
-
     pub fn turn_down(&self, id: Id, data: Option<PrivateData>) {
-        self.with_switchboard(|switchboard| match data {
+        self.switchboard.change(|switchboard| match data {
             Some(data) => switchboard.protocol.reject(id, data, Instant::now()),
             None => switchboard.protocol.close(id, Instant::now()),
         });
     }
 
     fn unlisten(&self, port: u16, door: Option<Token>) {
-        self.with_switchboard(|switchboard| {
+        self.switchboard.change(|switchboard| {
             switchboard.protocol.unlisten(port);
             switchboard.listeners.remove(&port);
             if let Some(door) = door {
@@ -98,7 +88,7 @@ impl Protocol for DatagramManager {
 
     fn listen(&self, qualifier: u64, sink: ListenerSink) -> Result<Box<dyn Listener>> {
         let port = port_of(qualifier)?;
-        let door = self.with_switchboard(|switchboard| {
+        let door = self.switchboard.change(|switchboard| {
             if switchboard.listeners.contains_key(&port) {
                 return Err(Error::QualifierInUse(qualifier));
             }
@@ -119,10 +109,10 @@ impl Protocol for DatagramManager {
             if !wire::is_qpn(to.qpn) {
                 return Err(unusable());
             }
-            return self.with_switchboard(|it| it.request(attempt, to, wish, None)).map_err(|(_, error)| error);
+            return self.switchboard.change(|it| it.request(attempt, to, wish, None)).map_err(|(_, error)| error);
         }
         let target = address.socket(tcp_port(qualifier)?).ok_or_else(unusable)?;
-        self.with_switchboard(|switchboard| switchboard.connect_by_ip(attempt, target, wish))
+        self.switchboard.change(|switchboard| switchboard.connect_by_ip(attempt, target, wish))
     }
 
     fn accept(&self, mut attempt: Attempt, request: Box<dyn Request>, data: PrivateData) {
@@ -133,9 +123,10 @@ impl Protocol for DatagramManager {
             Err(cause) => return attempt.end(End::AcceptFailed(cause)),
         };
         pending.accepted();
-        self.with_switchboard(|switchboard| {
-            if switchboard.protocol.accept(pending.details.id, &offer, Instant::now()) {
-                switchboard.attempts.insert(pending.details.id, attempt);
+        let id = pending.details.id;
+        self.switchboard.leave(move |switchboard| {
+            if switchboard.protocol.accept(id, &offer, Instant::now()) {
+                switchboard.attempts.insert(id, attempt);
             } else {
                 attempt.end(End::Refused);
             }
@@ -143,7 +134,7 @@ impl Protocol for DatagramManager {
     }
 
     fn confirm(&self, endpoint: u32) {
-        self.with_switchboard(|switchboard| {
+        self.switchboard.change(|switchboard| {
             if let Some(id) = switchboard.attempts.key_of(endpoint) {
                 switchboard.protocol.handle_data(id, Instant::now());
             }
@@ -151,22 +142,22 @@ impl Protocol for DatagramManager {
     }
 
     fn disconnect(&self, endpoint: u32) {
-        self.with_switchboard(|switchboard| switchboard.disconnect(endpoint));
+        self.switchboard.change(|switchboard| switchboard.disconnect(endpoint));
     }
 
     fn serve(&self, events: &Events, now: Instant) -> Option<Instant> {
-        let (switchboard, alarm) = &mut *self.state.lock();
-        switchboard.serve(Some(events), now);
-        alarm.set(switchboard.poll_timeout(now), now)
+        self.switchboard.serve(now, |switchboard| switchboard.serve(Some(events), now))
     }
 
     fn close(&self) {
-        let (switchboard, _) = &mut *self.state.lock();
-        let deadline = Instant::now() + LINGER;
-        while !switchboard.is_settled() && Instant::now() < deadline {
-            std::thread::sleep(LINGER_STEP);
-            switchboard.serve(None, Instant::now());
-        }
-        switchboard.lifelines.hang_up();
+        self.switchboard.change(|switchboard| {
+            let deadline = Instant::now() + LINGER;
+            switchboard.flush();
+            while !switchboard.is_settled() && Instant::now() < deadline {
+                std::thread::sleep(LINGER_STEP);
+                switchboard.serve(None, Instant::now());
+            }
+            switchboard.lifelines.hang_up();
+        });
     }
 }

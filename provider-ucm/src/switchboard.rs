@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use cm::Ending;
 use cm::datagram::{Config, Event, Id, Manager};
-use cm::provider::{Attempt, Attempts, MAILBOX, Pending, Site, earliest};
+use cm::provider::{Attempt, Attempts, Business, MAILBOX, Pending, Site, earliest};
 use cm::wire::{Address, Offer, PrivateData, Service};
 use dat_core::provider::{End, Incoming, ListenerSink};
 use dat_core::{Error, Result};
@@ -51,6 +51,13 @@ pub struct Switchboard {
     tickets: u64,
     /// For each unanswered request that a look-up led to, what was looked up.
     targets: HashMap<Id, SocketAddr>,
+}
+
+impl Business for Switchboard {
+    fn settle(&mut self, now: Instant) -> Option<Instant> {
+        self.flush();
+        self.poll_timeout(now)
+    }
 }
 
 impl Switchboard {
@@ -166,7 +173,7 @@ impl Switchboard {
         }
     }
 
-    pub fn poll_timeout(&self, now: Instant) -> Option<Instant> {
+    fn poll_timeout(&self, now: Instant) -> Option<Instant> {
         let soonest = if self.post.is_blocked() { now + BLOCKED_PAUSE } else { now };
         let protocol = self.protocol.poll_timeout(now).map(|due| due.max(soonest));
         earliest([protocol, self.lifelines.poll_timeout(now), self.post.has_more().then_some(now)])

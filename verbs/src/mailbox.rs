@@ -1,6 +1,7 @@
 //! A private datagram queue pair, for a connection manager's own messages.
 
 use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 use std::mem::{ManuallyDrop, MaybeUninit};
 use std::os::fd::{AsRawFd, RawFd};
 use std::ptr::NonNull;
@@ -30,6 +31,28 @@ pub struct Letter<'a> {
     pub route: Route,
     /// The number of the queue pair that sent it.
     pub queue_pair: u32,
+}
+
+/// All of an arrival that its way back depends on.
+#[derive(PartialEq, Eq, Hash)]
+struct Sender {
+    lid: u16,
+    /// The header, with the fields that vary from one message to the next cleared.
+    header: Option<[u8; DATAGRAM_HEADER_LEN]>,
+}
+
+impl Sender {
+    fn of(entry: &ibv_wc, header: &[u8; DATAGRAM_HEADER_LEN]) -> Self {
+        let mut kept = *header;
+        if header[0] >> 4 == 6 {
+            // The traffic class, flow label and length of a global route header.
+            kept[1..6].fill(0);
+        } else {
+            // An IPv4 header lies in the second half, and ends with its two addresses.
+            kept[..32].fill(0);
+        }
+        Self { lid: entry.slid, header: ((entry.wc_flags & ibv_wc_flags::IBV_WC_GRH).0 != 0).then_some(kept) }
+    }
 }
 
 /// Registered slots of one size. The device uses some while we use others, so no reference to the whole exists.
@@ -89,6 +112,7 @@ pub struct Mailbox {
     /// The handle that each send slot's message needs until it has left.
     in_flight: Vec<Option<Arc<Ah>>>,
     routes: HashMap<Route, Arc<Ah>>,
+    senders: HashMap<Sender, Route>,
     channel: Arc<Channel>,
 }
 
@@ -111,6 +135,7 @@ impl Mailbox {
             free_sends: (depth..2 * depth).collect(),
             in_flight: vec![None; depth],
             routes: HashMap::new(),
+            senders: HashMap::new(),
             channel,
         };
         mailbox.start_receiving()?;
@@ -168,7 +193,9 @@ impl Mailbox {
                     self.restart(status);
                     return false;
                 }
-                self.open(entry).map(&mut deliver);
+                let mut senders = std::mem::take(&mut self.senders);
+                self.open(entry, &mut senders).map(&mut deliver);
+                self.senders = senders;
                 if let Err(error) = self.post_receive(entry.wr_id() as usize) {
                     log::warn!("the connection manager lost a receive slot: {error}");
                 }
@@ -180,13 +207,25 @@ impl Mailbox {
         true
     }
 
-    fn open(&self, entry: &ibv_wc) -> Option<Letter<'_>> {
+    fn open(&self, entry: &ibv_wc, senders: &mut HashMap<Sender, Route>) -> Option<Letter<'_>> {
         if !(DATAGRAM_HEADER_LEN..=self.slots.size).contains(&entry.len()) {
             return None;
         }
         // SAFETY: the receive has completed, so the device has left the slot until it is posted again.
         let datagram = unsafe { std::slice::from_raw_parts(self.slots.start(entry.wr_id() as usize), entry.len()) };
-        let (header, bytes) = datagram.split_at(DATAGRAM_HEADER_LEN);
+        let (header, bytes) = datagram.split_first_chunk()?;
+        if senders.len() >= MAX_CACHED_ROUTES {
+            senders.clear();
+        }
+        let route = match senders.entry(Sender::of(entry, header)) {
+            Entry::Occupied(known) => *known.get(),
+            Entry::Vacant(unknown) => *unknown.insert(self.way_back(entry, header)?),
+        };
+        Some(Letter { bytes, route, queue_pair: entry.src_qp })
+    }
+
+    /// It searches the port's GID table, with a system call or two for each entry.
+    fn way_back(&self, entry: &ibv_wc, header: &[u8; DATAGRAM_HEADER_LEN]) -> Option<Route> {
         let device = &self.qp.parents.pd.device;
         let (mut entry, mut vector) = (*entry, ibv_ah_attr::default());
         // SAFETY: the context is open, the header has the size of an `ibv_grh`, and any bytes are a valid one or GID.
@@ -199,7 +238,7 @@ impl Mailbox {
             vector.grh.dgid.raw
         };
         let lid = if device.port().ethernet { 0 } else { vector.dlid };
-        Some(Letter { bytes, route: Route { gid, lid, source_index: vector.grh.sgid_index }, queue_pair: entry.src_qp })
+        Some(Route { gid, lid, source_index: vector.grh.sgid_index })
     }
 
     /// A message too long for its receive would fail the whole queue pair, so every receive ends in the same spill area.
@@ -240,6 +279,7 @@ impl Mailbox {
                 while !queue.poll::<BATCH>(&mut MaybeUninit::uninit()).is_empty() {}
             }
             self.in_flight.fill(None);
+            self.senders.clear();
             self.free_sends = (self.depth..2 * self.depth).collect();
             self.qp.initialise(true)
         });

@@ -3,6 +3,7 @@
 //! Only the `device` module needs verbs, or Unix. All waiting and waking is in the core's [`Poller`].
 
 mod attempts;
+mod desk;
 #[cfg(unix)]
 pub mod device;
 mod handles;
@@ -17,9 +18,10 @@ use dat_core::{Address, Result};
 use mio::{Events, Token};
 
 pub use attempts::{Attempt, Attempts, Path, QueuePair};
+pub use desk::{Business, Desk};
 pub use handles::{Pending, listener};
 pub use parameters::Parameters;
-pub use sockets::{Doors, Stream, dial_failure, stop_of, tcp_port};
+pub use sockets::{Dialler, Doors, Stream, dial_failure, stop_of, tcp_port};
 
 use crate::path::Port;
 use crate::wire::PrivateData;
@@ -82,25 +84,4 @@ pub fn start_thread(
 /// The first of some deadlines.
 pub fn earliest(deadlines: impl IntoIterator<Item = Option<Instant>>) -> Option<Instant> {
     deadlines.into_iter().flatten().min()
-}
-
-/// When the thread will wake by itself. It is never put back, so a run of short-lived timers costs one wake-up and
-/// not one each.
-#[derive(Default)]
-pub struct Alarm(Option<Instant>);
-
-impl Alarm {
-    /// Wakes the thread if it would otherwise sleep past `deadline`.
-    pub fn need(&mut self, deadline: Option<Instant>, thread: &ProgressThread) {
-        let sooner = earliest([self.0, deadline]);
-        if std::mem::replace(&mut self.0, sooner) != sooner {
-            thread.wake();
-        }
-    }
-
-    /// On the thread: until when to sleep.
-    pub fn set(&mut self, deadline: Option<Instant>, now: Instant) -> Option<Instant> {
-        self.0 = earliest([self.0.filter(|at| *at > now), deadline]);
-        self.0
-    }
 }

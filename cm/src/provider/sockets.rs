@@ -3,6 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::{Shutdown, SocketAddr};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
 use dat_core::provider::{End, ProgressThread};
@@ -41,7 +43,7 @@ pub fn stop_of(error: &io::Error) -> Stop {
     }
 }
 
-/// Sorts a failure of [`Doors::dial`]: the network's answer is an event, and a lack of resources fails the call.
+/// Sorts a failure of [`Dialler::dial`]: the network's answer is an event, and a lack of resources fails the call.
 pub fn dial_failure(target: SocketAddr, error: io::Error) -> Result<End> {
     use ErrorKind::*;
     match error.kind() {
@@ -119,41 +121,22 @@ impl Stream {
     }
 }
 
-/// An adapter's listening sockets, and the source of all its others.
-pub struct Doors {
+/// The source of an adapter's sockets, which needs no lock.
+#[derive(Clone)]
+pub struct Dialler {
     thread: ProgressThread,
     keepalive: TcpKeepalive,
-    next_token: Token,
-    listeners: HashMap<Token, TcpListener>,
-    /// When each peer came that has not yet said what it wants. Tokens rise, so the oldest is first.
-    strangers: BTreeMap<Token, Instant>,
-    /// Listeners that may have someone to accept.
-    knocked: BTreeSet<Token>,
-    paused_until: Option<Instant>,
-    /// Whether the last `accept` failed, which has then been logged.
-    failing: bool,
+    last_token: Arc<AtomicUsize>,
 }
 
-impl Doors {
-    /// Sockets whose peer has been silent for `dead_peer_time` are probed, so that none is held for ever.
-    pub fn new(thread: ProgressThread, dead_peer_time: Duration) -> Doors {
-        let idle = dead_peer_time.clamp(Duration::from_secs(4), Duration::from_secs(3600));
-        Doors {
-            thread,
-            keepalive: TcpKeepalive::new().with_time(idle).with_interval(idle / 4),
-            next_token: FIRST_SOCKET,
-            listeners: HashMap::new(),
-            strangers: BTreeMap::new(),
-            knocked: BTreeSet::new(),
-            paused_until: None,
-            failing: false,
-        }
-    }
-
+impl Dialler {
     /// Accepted sockets inherit these options from their listener.
     fn socket(&self, address: SocketAddr) -> io::Result<Socket> {
-        let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
-        socket.set_nonblocking(true)?;
+        #[cfg(target_os = "linux")]
+        let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
+        #[cfg(not(target_os = "linux"))]
+        let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)
+            .and_then(|socket| socket.set_nonblocking(true).map(|()| socket))?;
         socket.set_tcp_nodelay(true)?;
         socket.set_tcp_keepalive(&self.keepalive)?;
         // Programs choose qualifiers among the ephemeral ports, and can bind one only if our outgoing sockets allow
@@ -162,17 +145,16 @@ impl Doors {
         Ok(socket)
     }
 
-    fn new_token(&mut self) -> Token {
-        self.next_token.0 += 1;
-        self.next_token
+    fn new_token(&self) -> Token {
+        Token(self.last_token.fetch_add(1, Ordering::Relaxed) + 1)
     }
 
-    fn stream(&mut self, socket: TcpStream) -> Stream {
+    fn stream(&self, socket: TcpStream) -> Stream {
         Stream { socket, token: self.new_token(), thread: self.thread.clone(), interest: None }
     }
 
     /// Starts connecting, and returns the socket with its local address. Write to it next, if only no bytes.
-    pub fn dial(&mut self, target: SocketAddr) -> io::Result<(Stream, SocketAddr)> {
+    pub fn dial(&self, target: SocketAddr) -> io::Result<(Stream, SocketAddr)> {
         let socket = self.socket(target)?;
         if let Err(error) = socket.connect(&target.into())
             && error.kind() != ErrorKind::WouldBlock
@@ -189,18 +171,51 @@ impl Doors {
         }
         Ok((self.stream(socket), local))
     }
+}
+
+/// An adapter's listening sockets.
+pub struct Doors {
+    /// Where they come from.
+    pub dialler: Dialler,
+    listeners: HashMap<Token, TcpListener>,
+    /// When each peer came that has not yet said what it wants. Tokens rise, so the oldest is first.
+    strangers: BTreeMap<Token, Instant>,
+    /// Listeners that may have someone to accept.
+    knocked: BTreeSet<Token>,
+    paused_until: Option<Instant>,
+    /// Whether the last `accept` failed, which has then been logged.
+    failing: bool,
+}
+
+impl Doors {
+    /// Sockets whose peer has been silent for `dead_peer_time` are probed, so that none is held for ever.
+    pub fn new(thread: ProgressThread, dead_peer_time: Duration) -> Doors {
+        let idle = dead_peer_time.clamp(Duration::from_secs(4), Duration::from_secs(3600));
+        Doors {
+            dialler: Dialler {
+                thread,
+                keepalive: TcpKeepalive::new().with_time(idle).with_interval(idle / 4),
+                last_token: Arc::new(FIRST_SOCKET.0.into()),
+            },
+            listeners: HashMap::new(),
+            strangers: BTreeMap::new(),
+            knocked: BTreeSet::new(),
+            paused_until: None,
+            failing: false,
+        }
+    }
 
     /// Listens on the qualifier's port of `address`.
     pub fn open(&mut self, address: Address, qualifier: u64) -> Result<Token> {
         let port = tcp_port(qualifier)?;
         let address = address.socket(port).ok_or_else(|| Error::InvalidAddress(format!("{address} is not IP")))?;
-        let token = self.new_token();
+        let token = self.dialler.new_token();
         let listen = || {
-            let socket = self.socket(address)?;
+            let socket = self.dialler.socket(address)?;
             socket.bind(&address.into())?;
             socket.listen(crate::BACKLOG as i32)?;
             let mut listener = TcpListener::from_std(socket.into());
-            self.thread.registry().register(&mut listener, token, Interest::READABLE)?;
+            self.dialler.thread.registry().register(&mut listener, token, Interest::READABLE)?;
             Ok(listener)
         };
         let listener = listen().map_err(|error: io::Error| match error.kind() {
@@ -242,7 +257,7 @@ impl Doors {
             match self.listeners[&door].accept() {
                 Ok((socket, peer)) => {
                     self.failing = false;
-                    let stream = self.stream(socket);
+                    let stream = self.dialler.stream(socket);
                     self.strangers.insert(stream.token, now);
                     return Some((door, stream, peer));
                 }
