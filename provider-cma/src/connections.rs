@@ -33,13 +33,17 @@ pub(crate) enum Role {
 pub(crate) struct Record {
     pub id: Id,
     pub role: Role,
-    /// The key of its adapter's anchor.
-    pub adapter: usize,
 }
 
-/// All ids are destroyed outside the lock: that takes a system call, and a sink can own requests that need the lock.
+/// A record's own lock, under which its id's system calls are made, so that connections do not wait for each other. It
+/// is empty once the record has been removed.
+type Place = Arc<Mutex<Option<Record>>>;
+
+/// All ids are destroyed outside the locks: that takes a system call, and a sink can own requests that need them. A
+/// place is never locked under the table's lock.
 pub(crate) struct Connections {
-    records: Mutex<HashMap<usize, Record>>,
+    /// By the key of the id, each with the key of its adapter's anchor.
+    records: Mutex<HashMap<usize, (usize, Place)>>,
     /// Weak, so that an object that outlives the last adapter keeps no descriptor open.
     channel: Weak<Channel>,
     process: u32,
@@ -60,23 +64,36 @@ impl Connections {
 
     /// Adds an id, with the role that `start` gives it. Its events wait until then.
     pub fn start<E>(&self, id: Id, adapter: usize, start: impl FnOnce(&Id) -> Result<Role, E>) -> Result<(), E> {
-        let mut records = self.records.lock();
-        let role = start(&id)?;
-        records.insert(id.key, Record { id, role, adapter });
+        let place = Place::default();
+        let mut record = place.lock();
+        self.records.lock().insert(id.key, (adapter, place.clone()));
+        let role = start(&id).inspect_err(|_| drop(self.records.lock().remove(&id.key)))?;
+        *record = Some(Record { id, role });
         Ok(())
+    }
+
+    fn find(&self, key: usize) -> Option<(usize, Place)> {
+        self.records.lock().get(&key).cloned()
     }
 
     /// A forked child gets nothing: the id is its parent's.
     pub fn remove(&self, key: usize) -> Option<Record> {
-        if self.is_inherited() { None } else { self.records.lock().remove(&key) }
+        if self.is_inherited() {
+            return None;
+        }
+        let (_, place) = self.records.lock().remove(&key)?;
+        place.lock().take()
     }
 
     pub fn remove_adapter(&self, adapter: usize) -> Vec<Record> {
-        self.records.lock().extract_if(|_, record| record.adapter == adapter).map(|(_, record)| record).collect()
+        let places: Vec<_> = self.records.lock().extract_if(|_, (owner, _)| *owner == adapter).collect();
+        places.into_iter().filter_map(|(_, (_, place))| place.lock().take()).collect()
     }
 
     pub fn confirm(&self, key: usize) {
-        if let Some(Record { id, role: Role::Connection(connection), .. }) = self.records.lock().get_mut(&key) {
+        if let Some((_, place)) = self.find(key)
+            && let Some(Record { id, role: Role::Connection(connection) }) = &mut *place.lock()
+        {
             connection.confirm(id);
         }
     }
@@ -85,20 +102,23 @@ impl Connections {
         if self.is_inherited() {
             return;
         }
-        let mut records = self.records.lock();
-        let Some(Record { id, role: role @ Role::Connection(_), .. }) = records.get_mut(&key) else { return };
+        let Some((_, place)) = self.find(key) else { return };
+        let mut record = place.lock();
+        let Some(Record { id, role: role @ Role::Connection(_) }) = &mut *record else { return };
         let ended = std::mem::replace(role, Role::Leaving);
         let told =
             matches!(&ended, Role::Connection(connection) if connection.is_known_to_peer()) && id.disconnect().is_ok();
-        let unneeded = if told { None } else { records.remove(&key) };
-        drop(records);
-        drop((ended, unneeded));
+        drop(record);
+        if !told {
+            self.remove(key);
+        }
     }
 
     pub fn handle(self: &Arc<Self>, mut event: Event) {
         log::trace!("rdma_cm event {} with status {} for id {}", event.kind, event.status, event.key);
-        let mut records = self.records.lock();
-        let Some(Record { id, role, adapter }) = records.get_mut(&event.key) else { return };
+        let Some((adapter, place)) = self.find(event.key) else { return };
+        let mut record = place.lock();
+        let Some(Record { id, role }) = &mut *record else { return };
         let keep = match role {
             Role::Connection(connection) => connection.handle(id, &event),
             Role::Leaving => !matches!(
@@ -116,9 +136,9 @@ impl Connections {
                     let request = CmaRequest { key: id.key, reads, connections: self.clone() };
                     let mut incoming = Incoming::new(Box::new(request), peer.into(), &event.private_data);
                     incoming.port = peer.port().into();
+                    let (key, request) = (id.key, Record { id, role: Role::Request });
+                    self.records.lock().insert(key, (adapter, Arc::new(Mutex::new(Some(request)))));
                     sink.request(incoming);
-                    let adapter = *adapter;
-                    records.insert(id.key, Record { id, role: Role::Request, adapter });
                 }
                 true
             }
@@ -130,9 +150,10 @@ impl Connections {
             }
             Role::Request => true,
         };
-        // Destroying the id of a connection that the peer ended sends the answer that it waits for.
-        let ended = if keep { None } else { records.remove(&event.key) };
-        drop(records);
-        drop(ended);
+        drop(record);
+        if !keep {
+            // Destroying the id of a connection that the peer ended sends the answer that it waits for.
+            self.remove(event.key);
+        }
     }
 }

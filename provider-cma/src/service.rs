@@ -19,6 +19,9 @@ const CHANNEL: Token = Token(0);
 /// The pause after the channel fails in a way that may pass, such as for want of memory.
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
 
+/// Few enough that a storm of them delays no completion and no timer for long.
+const EVENTS_PER_PASS: usize = 16;
+
 static CURRENT: Mutex<Weak<Service>> = Mutex::new(Weak::new());
 
 /// Replaced whole when it changes, so that a pass can use it with no lock held.
@@ -62,20 +65,24 @@ struct Worker {
 }
 
 impl Worker {
-    /// Takes one connection event at most, so that a storm of them delays no completion and no timer.
-    fn pass(&mut self, events: &Events) -> Option<Instant> {
-        if self.read_again.is_some() || events.iter().any(|event| event.token() == CHANNEL) {
-            self.read_again = match self.channel.next_event() {
-                Ok(event) => {
-                    self.connections.handle(event);
-                    Some(Instant::now())
-                }
-                Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => None,
+    /// Returns when to read the channel again, if its descriptor will not say.
+    fn take_events(&self) -> Option<Instant> {
+        for _ in 0..EVENTS_PER_PASS {
+            match self.channel.next_event() {
+                Ok(event) => self.connections.handle(event),
+                Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => return None,
                 Err(cause) => {
                     log::debug!("cannot read the event channel: {cause}");
-                    Some(Instant::now() + RETRY_PAUSE)
+                    return Some(Instant::now() + RETRY_PAUSE);
                 }
-            };
+            }
+        }
+        Some(Instant::now())
+    }
+
+    fn pass(&mut self, events: &Events) -> Option<Instant> {
+        if self.read_again.is_some() || events.iter().any(|event| event.token() == CHANNEL) {
+            self.read_again = self.take_events();
         }
         let (adapters, now) = (self.adapters.lock().clone(), Instant::now());
         adapters.iter().filter_map(|path| path.upgrade()?.serve(events, now)).chain(self.read_again).min()

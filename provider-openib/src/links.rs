@@ -70,7 +70,7 @@ pub struct Links {
     pub doors: Doors,
     pub attempts: Attempts<Token>,
     listeners: HashMap<Token, Door>,
-    links: HashMap<Token, Link>,
+    links: HashMap<Token, Box<Link>>,
     /// One for each reply that has not been confirmed.
     timers: Timers<Token>,
     /// Connections that the peer has ended, and that are yet to be reported.
@@ -159,7 +159,8 @@ impl Links {
 
     fn insert(&mut self, stream: Stream, handshake: Handshake, peer: SocketAddr, door: Option<Token>) -> Token {
         let token = stream.token();
-        self.links.insert(token, Link { stream, handshake, peer, door, unanswered: false, timer: None, error: None });
+        let link = Link { stream, handshake, peer, door, unanswered: false, timer: None, error: None };
+self.links.insert(token, Box::new(link));
         token
     }
 
