@@ -14,7 +14,7 @@
 #include <time.h>
 #include <unistd.h>
 
-enum { MAX_WINDOW = 64, RECEIVES = 128, WINDOW_BYTES = 2 << 20, PATIENCE_US = 60000000 };
+enum { MAX_WINDOW = 64, RECEIVES = 128, WINDOW_BYTES = 2 << 20, PATIENCE_US = 60000000, COST_WARM_UP = 500 };
 enum { REQUEST, RECEIVE };
 
 #define MUST(call)                                             \
@@ -120,11 +120,12 @@ static void send_bandwidth(int is_client, long count) {
 __attribute__((noinline)) static void counted_post(void) { post_write(); }
 __attribute__((noinline)) static void counted_dequeue(void) { poll_once(); }
 
-/* The pause lets the write finish, so that the count holds no empty polls. */
+/* The pause lets the write finish, so that the count holds no empty polls. The warm-up has none, and is long enough for
+ * whatever a library does only at first. */
 static void cost(int is_client, long count, int counted) {
-  for (long done = 0; is_client && done < count; done++) {
+  for (long done = 0; is_client && done < (counted ? count : COST_WARM_UP); done++) {
     counted ? counted_post() : post_write();
-    usleep(20000);
+    if (counted) usleep(20000);
     while (in_flight) counted ? counted_dequeue() : poll_once();
   }
 }

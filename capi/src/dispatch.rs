@@ -33,12 +33,18 @@ macro_rules! export {
     ($field:ident $name:ident $subtype:ident ($handle:ident: $handle_type:ty $(, $argument:ident: $type:ty)*)) => {
         #[unsafe(no_mangle)]
         unsafe extern "C" fn $name($handle: $handle_type $(, $argument: $type)*) -> DAT_RETURN {
+            /// It is a call of its own so that the function around it needs no frame.
+            #[cold]
+            #[inline(never)]
+            extern "C" fn refuse(handle: DAT_HANDLE, has_table: bool) -> DAT_RETURN {
+                let call = stringify!($name);
+                if has_table { not_implemented(call) } else { not_a_handle(call, handle, $subtype) }
+            }
             // SAFETY: the consumer passes a handle, and the other arguments that the table's function asks for.
             unsafe {
                 match table_of($handle).map(|table| table.$field) {
                     Some(Some(function)) => function($handle $(, $argument)*),
-                    Some(None) => not_implemented(stringify!($name)),
-                    None => not_a_handle(stringify!($name), $handle, $subtype),
+                    other => refuse($handle, other.is_some()),
                 }
             }
         }

@@ -58,6 +58,7 @@ impl Mailbox {
     }
 
     #[cold]
+    #[inline(never)]
     fn drain(&self) {
         let mut callbacks = Vec::new();
         // A thread that finds another at work leaves its mail to that one, which looks again after it steps down.

@@ -63,6 +63,6 @@ pub mod raw {
     pub use crate::endpoint::PlainPost;
     pub use crate::memory::Region;
     #[doc(hidden)]
-    pub use crate::queue::NextPlain;
+    pub use crate::queue::{NextPlain, PlainCompletion};
     pub use crate::work::Segment;
 }

@@ -3,6 +3,7 @@
 use std::ptr;
 
 use dat_abi::*;
+use dat_core::raw::PlainCompletion;
 use dat_core::{
     AsyncError, AsyncKind, Completion, ConnChange, ConnEvent, ConnRequest, DtoStatus, Endpoint, EpState, Event, Op,
 };
@@ -13,9 +14,40 @@ use crate::handle::{Ref, from_context};
 use crate::objects::{Cr, Ep, Evd, LentData};
 use crate::{calls, export};
 
-/// Hands a completion, taken from `evd`, to the consumer. It is borrowed because moving one costs as much as this.
+const _: () = assert!(
+    Op::Send as u32 == DAT_DTO_SEND
+        && Op::Write as u32 == DAT_DTO_RDMA_WRITE
+        && Op::Read as u32 == DAT_DTO_RDMA_READ
+        && Op::Receive as u32 == DAT_DTO_RECEIVE
+);
+
+/// Hands a plain completion, taken from `evd`, to the consumer. It has no buffer, since C posts none.
 #[inline(always)]
-pub fn deliver_completion(evd: &Ref<Evd>, done: &Completion, out: &Output<DAT_EVENT>) {
+pub fn deliver_plain(evd: &Ref<Evd>, done: &PlainCompletion, out: &Output<DAT_EVENT>) {
+    let data = DAT_DTO_COMPLETION_EVENT_DATA {
+        ep_handle: from_context(done.endpoint.context),
+        user_cookie: done.cookie,
+        status: DAT_DTO_SUCCESS,
+        transfered_length: done.len,
+        operation: done.op as u32,
+        rmr_context: 0,
+    };
+    write_completion(evd, data, out);
+}
+
+/// Going field by field spares a plain completion the extension's 64 bytes.
+#[inline(always)]
+fn write_completion(evd: &Ref<Evd>, data: DAT_DTO_COMPLETION_EVENT_DATA, out: &Output<DAT_EVENT>) {
+    let out = out.as_ptr();
+    // SAFETY: an `Output` can be written.
+    unsafe {
+        (*out).event_number = DAT_DTO_COMPLETION_EVENT;
+        (*out).evd_handle = evd.handle();
+        (*out).event_data.dto_completion_event_data = data;
+    }
+}
+
+fn deliver_completion(evd: &Ref<Evd>, done: &Completion, out: &Output<DAT_EVENT>) {
     let (operation, extension) = describe(done);
     let data = DAT_DTO_COMPLETION_EVENT_DATA {
         ep_handle: from_context(done.endpoint.context),
@@ -25,14 +57,12 @@ pub fn deliver_completion(evd: &Ref<Evd>, done: &Completion, out: &Output<DAT_EV
         operation,
         rmr_context: done.invalidated.unwrap_or(0),
     };
-    let out = out.as_ptr();
-    // SAFETY: an `Output` can be written. Going field by field spares a plain completion the extension's 64 bytes.
-    unsafe {
-        (*out).event_number = DAT_DTO_COMPLETION_EVENT;
-        (*out).evd_handle = evd.handle();
-        (*out).event_data.dto_completion_event_data = data;
-        if let Some(r#type) = extension {
-            let (status, val) = (done.result.map_or(DAT_IB_OP_ERR, |()| DAT_OP_SUCCESS), done.immediate.unwrap_or(0));
+    write_completion(evd, data, out);
+    if let Some(r#type) = extension {
+        let (status, val) = (done.result.map_or(DAT_IB_OP_ERR, |()| DAT_OP_SUCCESS), done.immediate.unwrap_or(0));
+        let out = out.as_ptr();
+        // SAFETY: an `Output` can be written.
+        unsafe {
             (*out).event_number = DAT_IB_DTO_EVENT;
             (*out).event_extension_data = DAT_IB_EXTENSION_EVENT_DATA { r#type, status, val, ..Default::default() };
         }

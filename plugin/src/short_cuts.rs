@@ -5,8 +5,6 @@
 //!
 //! They rest on the same contract as `calls`.
 
-use std::mem::ManuallyDrop;
-
 use dat_abi::*;
 use dat_core::raw::{NextPlain, PlainPost, Segment};
 
@@ -88,12 +86,11 @@ pub unsafe fn read(
 #[inline(always)]
 pub unsafe fn dequeue(evd: DAT_HANDLE, event: *mut DAT_EVENT) -> Option<DAT_RETURN> {
     // SAFETY: the contract.
-    let (out, evd) = unsafe { (Output::unless_null(event)?, Ref::<Evd>::find(evd)?) };
+    let (evd, out) = unsafe { (Ref::<Evd>::find(evd)?, Output::unless_null(event)?) };
     match evd.queue.next_plain(true) {
         NextPlain::Completion(done) => {
             evd.fruitful_dequeues.add();
-            // It owns nothing, since C posts no `Buffer`.
-            events::deliver_completion(&evd, &ManuallyDrop::new(done.into()), &out);
+            events::deliver_plain(&evd, &done, &out);
             Some(DAT_SUCCESS)
         }
         NextPlain::Nothing => Some(evd.found_empty()),

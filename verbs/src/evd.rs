@@ -146,7 +146,7 @@ impl CompletionQueue {
 #[inline(always)]
 fn is_plain(entry: &ibv_wc) -> bool {
     const EXTRAS: u32 = ibv_wc_flags::IBV_WC_WITH_IMM.0 | ibv_wc_flags::IBV_WC_WITH_INV.0 | SOFT_ROCE_WITH_INV.0;
-    entry.is_valid() && entry.wr_id() < work_id::SHARED && entry.wc_flags.0 & EXTRAS == 0
+    entry.is_valid() && entry.wc_flags.0 & EXTRAS == 0 && entry.wr_id() < work_id::SHARED
 }
 
 /// An overrun is fatal, and the core counts neither probes nor the flushed work of an endpoint that has just closed.
@@ -165,10 +165,12 @@ impl Evd for CompletionQueue {
 
     fn poll_first(&mut self, out: &mut Completions) -> First {
         let mut room = MaybeUninit::uninit();
-        match self.cq.poll::<BATCH>(&mut room) {
-            [only] if is_plain(only) => return First::success(WorkId(only.wr_id()), only.len() as u32),
-            [] => {}
-            entries => self.hand_over(entries, out),
+        let entries = self.cq.poll::<BATCH>(&mut room);
+        if entries.len() == 1 && is_plain(&entries[0]) {
+            return First::success(WorkId(entries[0].wr_id()), entries[0].len() as u32);
+        }
+        if !entries.is_empty() {
+            self.hand_over(entries, out);
         }
         First::NONE
     }
