@@ -160,7 +160,7 @@ impl Links {
     fn insert(&mut self, stream: Stream, handshake: Handshake, peer: SocketAddr, door: Option<Token>) -> Token {
         let token = stream.token();
         let link = Link { stream, handshake, peer, door, unanswered: false, timer: None, error: None };
-self.links.insert(token, Box::new(link));
+        self.links.insert(token, Box::new(link));
         token
     }
 

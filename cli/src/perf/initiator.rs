@@ -4,15 +4,14 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow, bail, ensure};
-use hdrhistogram::Histogram;
 use udapl::{Adapter, Close, ConnChange, RemoteMemory};
 
 use super::case::{Case, Mode, Operation, PHASES, Phase};
 use super::link::{Link, Role};
 use super::peer::Target;
+use super::stopwatch::Stopwatch;
 
 const RETRY_PAUSE: Duration = Duration::from_millis(200);
-const LONGEST_ROUND_TRIP_NS: u64 = 1 << 40;
 /// The time given to each phase that is not timed, at most.
 const UNTIMED: Duration = Duration::from_millis(20);
 
@@ -161,32 +160,30 @@ fn bounce(
     post: impl Fn(&mut Link) -> Result<()>,
     await_answer: impl Fn(&mut Link) -> Result<()>,
 ) -> Result<Measurement> {
-    let mut samples = Histogram::<u64>::new_with_max(LONGEST_ROUND_TRIP_NS, 3)?;
     post(link)?;
-    let start = Instant::now();
-    let (mut previous, mut iterations) = (start, 0);
-    let (count, deadline) = budget.limits(start);
-    while iterations < count && deadline.is_none_or(|deadline| previous < deadline) {
+    let (mut watch, mut iterations) = (Stopwatch::start()?, 0);
+    let (count, time) = budget.limits();
+    loop {
         await_answer(link)?;
         post(link)?;
-        let now = Instant::now();
-        samples.saturating_record((now - previous).as_nanos() as u64);
-        (previous, iterations) = (now, iterations + 1);
+        iterations += 1;
+        if watch.lap() >= time || iterations >= count {
+            break;
+        }
     }
+    let (elapsed, quantiles) = watch.stop([0.5, 0.99]);
     await_answer(link)?;
     meet(link)?;
 
-    let elapsed = previous - start;
-    let quantile = |quantile| samples.value_at_quantile(quantile) as f64 / legs;
-    let mean = elapsed.as_nanos() as f64 / iterations as f64 / legs;
-    Ok(Measurement { iterations, elapsed, latency: Some(Latency { median: quantile(0.5), p99: quantile(0.99), mean }) })
+    let ([median, p99], mean) = (quantiles.map(|lap| lap / legs), elapsed.as_nanos() as f64 / iterations as f64 / legs);
+    Ok(Measurement { iterations, elapsed, latency: Some(Latency { median, p99, mean }) })
 }
 
 /// Keeps the window full. The time runs until the responder says that everything has arrived.
 #[inline(always)]
 fn stream(link: &mut Link, budget: Budget, post: impl Fn(&mut Link) -> Result<()>) -> Result<Measurement> {
     let start = Instant::now();
-    let (count, deadline) = budget.limits(start);
+    let (count, time) = budget.limits();
     let mut iterations = 0;
     loop {
         let batch = (count - iterations).min(link.case.window.into());
@@ -194,7 +191,7 @@ fn stream(link: &mut Link, budget: Budget, post: impl Fn(&mut Link) -> Result<()
             post(link)?;
         }
         iterations += batch;
-        if iterations == count || deadline.is_some_and(|deadline| Instant::now() >= deadline) {
+        if iterations == count || (time < Duration::MAX && start.elapsed() >= time) {
             break;
         }
     }
@@ -203,10 +200,10 @@ fn stream(link: &mut Link, budget: Budget, post: impl Fn(&mut Link) -> Result<()
 }
 
 impl Budget {
-    fn limits(self, start: Instant) -> (u64, Option<Instant>) {
+    fn limits(self) -> (u64, Duration) {
         match self {
-            Self::Count(count) => (count, None),
-            Self::Time(time) => (u64::MAX, Some(start + time)),
+            Self::Count(count) => (count, Duration::MAX),
+            Self::Time(time) => (u64::MAX, time),
         }
     }
 }

@@ -13,6 +13,7 @@ mod pattern;
 mod peer;
 mod report;
 mod responder;
+mod stopwatch;
 
 use std::io::{self, Write};
 use std::time::Duration;
