@@ -167,10 +167,10 @@ impl Placer {
             && self.last.allows(request)
         {
             let start = mapped.start().wrapping_add((request.address - self.last.grant.address) as usize);
-            // SAFETY: all of the grant is mapped, and it covers the request.
             if self.last.while_held(
                 segment,
                 #[inline(always)]
+                // SAFETY: all of the grant is mapped, and it covers the request.
                 || unsafe { apply(request, local, start) },
             ) {
                 return true;

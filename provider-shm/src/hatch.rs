@@ -90,3 +90,38 @@ impl Hatch {
         self.taken = self.taken.wrapping_add(ONE_MESSAGE);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::sync::atomic::Ordering::Relaxed;
+
+    use super::*;
+
+    fn sides() -> [Segment; 2] {
+        let (near, file) = Segment::create().unwrap();
+        [near, Segment::join(&file).unwrap()]
+    }
+
+    #[test]
+    fn a_message_shows_once_and_only_at_its_position_however_the_counts_wrap() {
+        let ([near, far], mut writer, mut reader) = (sides(), Hatch::default(), Hatch::default());
+        for number in 0..70_000u64 {
+            let position = 3 * number + SLOTS;
+            Spans::with_words(&[number; 3], |message| writer.put(&near, position, number as u32, message));
+            assert!([1, SLOTS].iter().all(|behind| reader.peek(&far, position - behind).unwrap().is_none()));
+            let note = reader.peek(&far, position).unwrap().unwrap();
+            assert_eq!((note.ack, note.len, far.their_hatch()[3].load(Relaxed)), (number as u32, 24, number));
+            reader.take();
+            assert!(reader.peek(&far, position).unwrap().is_none() && writer.peek(&near, 0).unwrap().is_none());
+        }
+    }
+
+    #[test]
+    fn a_skipped_count_or_an_overlong_message_is_corruption() {
+        let [near, far] = sides();
+        for header in [2 * ONE_MESSAGE, ONE_MESSAGE | 25 << 32] {
+            near.our_hatch()[0].store(header, Relaxed);
+            assert!(Hatch::default().peek(&far, 0).is_err());
+        }
+    }
+}

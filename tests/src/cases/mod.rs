@@ -15,6 +15,7 @@ mod notifiers;
 mod objects;
 mod one_sided;
 mod pipelines;
+mod polling;
 mod posting;
 mod protection;
 mod queues;
@@ -48,6 +49,7 @@ pub(crate) fn all() -> impl Iterator<Item = &'static Case> {
         posting::CASES,
         sizes::CASES,
         pipelines::CASES,
+        polling::CASES,
         one_sided::CASES,
         atomics::CASES,
         protection::CASES,

@@ -83,7 +83,7 @@ fn two_threads_take_turns_through_a_monitor() {
                 turn = turns.sleep(turn, None);
             }
             *turn += 1;
-            turns.wake_one();
+            if side == 0 { turns.wake_one() } else { turns.wake_all() }
         }
     };
     prepare();

@@ -1,7 +1,8 @@
 //! Frames over the rings, with large payloads left where they are for the peer to fetch in one copy.
 
+mod short_cuts;
+
 use std::collections::VecDeque;
-use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use std::sync::atomic::fence;
@@ -12,10 +13,10 @@ use soft::{Down, Farewell, Frame, Glance, Grant, Kind, Link, NeedsMore, Put, Spa
 
 use crate::arena::{Arena, Locator};
 use crate::grants::{self, Granted, Placer};
-use crate::hatch::{self, Hatch, Note};
-use crate::loan::{LOAN_WORDS, Loan};
+use crate::hatch::{Hatch, Note};
+use crate::loan::Loan;
 use crate::peer::{Peer, Reach};
-use crate::ring::{Corrupt, MAX_RECORD_PAYLOAD, Reader, Record, SLOT_PAYLOAD, Whole, Writer};
+use crate::ring::{Corrupt, Reader, Record, Writer};
 use crate::segment::{NOT_IN_ARENA, Segment};
 use crate::socket::Socket;
 
@@ -28,13 +29,6 @@ const CLOSED: u64 = 1 << 63;
 
 /// Below this, two copies through a ring with room beat the system call that fetches from the heap.
 const FETCH_HEAP_FROM: usize = 16 * 1024;
-
-/// A peer with fewer requests in flight is never far enough ahead for slots to be fetched early.
-const FETCH_AHEAD_FROM: u32 = 8;
-
-/// The marks of a glance that are not a number of cells.
-const IN_HATCH: u32 = u32::MAX - 1;
-const BORROWED: u32 = u32::MAX;
 
 pub struct ShmLink {
     segment: Segment,
@@ -65,13 +59,6 @@ impl From<Corrupt> for Down {
     }
 }
 
-impl From<Corrupt> for NeedsMore {
-    #[inline(always)]
-    fn from(_: Corrupt) -> Self {
-        Self
-    }
-}
-
 impl ShmLink {
     pub fn new(socket: Socket, ticket: Ticket, segment: Segment, peer: Arc<Peer>, arena: Arc<Arena>) -> Self {
         segment.ours().can_copy.0.store(peer.allows_copy_calls().into(), Relaxed);
@@ -80,7 +67,6 @@ impl ShmLink {
             writer: Writer::default(),
             reader: Reader::default(),
             hatch: Hatch::default(),
-
             unflushed: false,
             unurged: false,
             note: Vec::new(),
@@ -181,36 +167,6 @@ impl ShmLink {
         self.note.drain(..len).len()
     }
 
-    /// Writes a send that is too long for a slot.
-    #[inline(never)]
-    fn put_longer(&mut self, ack: u32, payload: Spans<'_>, in_flight: u32) -> Put {
-        let len = payload.len();
-        if len <= MAX_RECORD_PAYLOAD
-            && let Some(address) = payload.address()
-            && let Some(offset) = self.locator.locate(address, len as u64)
-        {
-            let loan = Loan { address, offset, len: len as u64 }.encode();
-            let written = Spans::with_words(&loan, |loan| {
-                self.writer.write_in_slot(&self.segment, ack, loan, Some(len as u32), in_flight)
-            });
-            return if written { Put::Lent } else { Put::Nothing };
-        }
-        let frame = Frame { ack, ..Frame::new(Kind::Send, len as u32) };
-        let whole = len < Self::LENDS_FROM && self.writer.takes_whole(&self.segment, len);
-        if whole && self.writer.write(&self.segment, Some(&frame), payload, false).is_some() {
-            Put::Copied
-        } else {
-            Put::Nothing
-        }
-    }
-
-    /// Where a send that is lent in one piece can be read, if it lies in the arena.
-    #[inline(always)]
-    fn borrow(&mut self, loan: [u64; LOAN_WORDS], len: u32) -> Option<NonNull<u8>> {
-        let loan = Loan::decode(loan).ok().filter(|loan| loan.len == u64::from(len) && self.is_open())?;
-        NonNull::new(self.reach.map(loan.offset, loan.len)?)
-    }
-
     /// Takes up to `len` bytes of payload from the ring, and returns how many. `take` is told how many came before.
     #[inline]
     fn take_inline(&mut self, len: usize, take: impl Fn(&mut Reader, &Segment, usize) -> usize) -> Result<usize, Down> {
@@ -285,63 +241,17 @@ impl Link for ShmLink {
 
     #[inline(always)]
     fn put_message(&mut self, ack: u32, payload: Spans<'_>, in_flight: u32) -> Put {
-        let put = if in_flight == 0 && payload.len() <= hatch::MAX_PAYLOAD {
-            self.hatch.put(&self.segment, self.writer.records(), ack, payload);
-            Put::Copied
-        } else if payload.len() > SLOT_PAYLOAD {
-            // A copy made here keeps the other branches from putting the payload in memory.
-            self.put_longer(ack, payload.first(payload.len()), in_flight)
-        } else if self.writer.write_in_slot(&self.segment, ack, payload, None, in_flight) {
-            Put::Copied
-        } else {
-            Put::Nothing
-        };
-        if put != Put::Nothing {
-            self.wrote();
-        }
-        put
+        self.put_whole(ack, payload, in_flight)
     }
 
     #[inline(always)]
     fn glance(&mut self) -> Result<Option<Glance>, NeedsMore> {
-        let look = self.reader.look(&self.segment);
-        if let Some(Note { ack, start, len }) = self.hatch.peek(&self.segment, self.reader.records())? {
-            return Ok(Some(Glance { ack, message: Some((start, len)), in_flight: 0, mark: IN_HATCH }));
-        }
-        if !look.is_written()? {
-            return if self.is_open() { Ok(None) } else { Err(NeedsMore) };
-        }
-        let (ack, in_flight, short) = (look.ack(), look.in_flight(), look.short_send());
-        if in_flight >= FETCH_AHEAD_FROM {
-            self.reader.fetch_ahead(&self.segment, short.map_or(0, |(_, len)| len as usize));
-        }
-        if short.is_some() {
-            return Ok(Some(Glance { ack, message: short, in_flight, mark: 0 }));
-        }
-        let (message, mark) = match self.reader.whole(&self.segment, &look) {
-            Whole::Send { start, len, cells } => (Some((start, len)), cells),
-            Whole::Ack => (None, 0),
-            Whole::Lent { loan, len } => (Some((self.borrow(loan, len).ok_or(NeedsMore)?, len)), BORROWED),
-            Whole::Other => return Err(NeedsMore),
-        };
-        Ok(Some(Glance { ack, message, in_flight, mark }))
+        self.show_whole()
     }
 
     #[inline(always)]
     fn pass_over(&mut self, mark: u32) -> bool {
-        match mark {
-            IN_HATCH => self.hatch.take(),
-            BORROWED => {
-                // As in `fetch`.
-                fence(Acquire);
-                if !self.is_open() {
-                    return false;
-                }
-                self.reader.pass_over(&self.segment, 0);
-            }
-            cells => self.reader.pass_over(&self.segment, cells),
-        }
-        true
+        self.take_whole(mark)
     }
 
     fn resume(&mut self, payload: Spans<'_>) -> usize {
