@@ -125,16 +125,22 @@ type Probe<'a> = Box<dyn Fn() -> Result<f64> + 'a>;
 pub struct Planned<'a> {
     pub comparison: Comparison,
     probes: Vec<(&'static str, Probe<'a>)>,
+    /// How many times the usual rounds it gets.
+    repeats: u32,
 }
 
 impl<'a> Planned<'a> {
     pub fn new(name: impl Into<String>, unit: &'static str, target: Target) -> Self {
-        Self { comparison: Comparison::new(name, unit, target), probes: Vec::new() }
+        Self { comparison: Comparison::new(name, unit, target), probes: Vec::new(), repeats: 1 }
     }
 
     pub fn with(mut self, contender: &'static str, probe: impl Fn() -> Result<f64> + 'a) -> Self {
         self.probes.push((contender, Box::new(probe)));
         self
+    }
+
+    pub fn repeated(self, repeats: u32) -> Self {
+        Self { repeats, ..self }
     }
 
     pub fn plotted(mut self, plot: &'static str, size: usize) -> Self {
@@ -144,7 +150,7 @@ impl<'a> Planned<'a> {
 
     /// Runs each contender once a round, so that a slow spell of the machine falls on all of them.
     pub fn run(mut self, rounds: u32) -> Result<Comparison> {
-        for _ in 0..rounds {
+        for _ in 0..rounds.saturating_mul(self.repeats) {
             for (contender, probe) in &self.probes {
                 let sample = probe().with_context(|| format!("{}: {contender}", self.comparison.name))?;
                 self.comparison.record(contender, sample);

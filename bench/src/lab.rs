@@ -19,7 +19,7 @@ pub fn run(programs: &Programs, rounds: u32) -> Result<Vec<Comparison>> {
     let mut lab = Command::new("lab/rdma-lab");
     lab.arg(format!("bench/in-lab {rounds} {}", paths.join(" ")))
         .env("LAB_OUT", folder.path())
-        .env("LAB_TIMEOUT", "1800");
+        .env("LAB_TIMEOUT", rounds.saturating_mul(240).to_string());
     output(&mut lab)?;
     let read =
         |name: String| std::fs::read_to_string(folder.path().join(&name)).with_context(|| format!("reading {name}"));

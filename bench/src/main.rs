@@ -20,7 +20,7 @@ use programs::Programs;
 struct Options {
     /// Runs only the comparisons whose names hold one of these words
     only: Vec<String>,
-    /// Runs of each contender
+    /// Runs of each contender. The lab gets twice as many, and small messages on shm three times
     #[arg(long, default_value_t = 7, value_parser = clap::value_parser!(u32).range(1..))]
     rounds: u32,
     /// Where to write the results
@@ -52,7 +52,7 @@ fn main() -> Result<()> {
     if wanted("lab") {
         // What has been measured is kept even if the lab fails.
         save(&results, &options)?;
-        let in_lab = lab::run(&options.programs, options.rounds)?;
+        let in_lab = lab::run(&options.programs, options.rounds.saturating_mul(2))?;
         in_lab.iter().for_each(|result| println!("{result}"));
         results.extend(in_lab);
     }

@@ -10,6 +10,10 @@ use crate::scale;
 const MIB: usize = 1 << 20;
 const SIZES: [usize; 7] = [64, 512, 4 << 10, 32 << 10, 256 << 10, MIB, 4 * MIB];
 
+/// Up to this size, a run on shm is short, and depends on where the two CPUs happen to lie. So it gets more rounds.
+const LARGEST_UNSTEADY: usize = 4 << 10;
+const UNSTEADY_REPEATS: u32 = 3;
+
 pub fn size_name(size: usize) -> String {
     match size {
         MIB.. => format!("{} MiB", size / MIB),
@@ -52,6 +56,7 @@ fn transfer(programs: &Programs, job: Job, figure: Figure, target: Target) -> Pl
         Figure::Bandwidth => ("bandwidth", "GB/s"),
     };
     let mut planned = Planned::new(format!("{transport} {op} {kind}, {}", size_name(size)), unit, target)
+        .repeated(if transport == "shm" && size <= LARGEST_UNSTEADY { UNSTEADY_REPEATS } else { 1 })
         .with(OURS, move || figure.of(size, programs.ours(job)));
     if ucx_tests.is_empty() {
         return planned.with("memcpy", move || figure.of(size, scale::memcpy(size)));

@@ -42,6 +42,7 @@ use std::time::Instant;
 pub use env::env_number;
 pub use fifo::Fifo;
 pub use inventory;
+#[doc(hidden)]
 pub use lock::{Lock, LockGuard};
 pub use memory::{Memory, heap_memory};
 pub use progress::{Poller, ProgressThread};
