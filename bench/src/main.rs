@@ -20,7 +20,7 @@ use programs::Programs;
 struct Options {
     /// Runs only the comparisons whose names hold one of these words
     only: Vec<String>,
-    /// Runs of each contender. The lab gets twice as many, and small messages on shm three times
+    /// Runs of each contender. The lab gets twice as many, and tcp and small messages on shm three times
     #[arg(long, default_value_t = 7, value_parser = clap::value_parser!(u32).range(1..))]
     rounds: u32,
     /// Where to write the results

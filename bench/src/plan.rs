@@ -10,7 +10,7 @@ use crate::scale;
 const MIB: usize = 1 << 20;
 const SIZES: [usize; 7] = [64, 512, 4 << 10, 32 << 10, 256 << 10, MIB, 4 * MIB];
 
-/// Up to this size, a run on shm is short, and depends on where the two CPUs happen to lie. So it gets more rounds.
+/// A run on tcp, or on shm up to this size, depends on where the two CPUs happen to lie. So it gets more rounds.
 const LARGEST_UNSTEADY: usize = 4 << 10;
 const UNSTEADY_REPEATS: u32 = 3;
 
@@ -56,7 +56,7 @@ fn transfer(programs: &Programs, job: Job, figure: Figure, target: Target) -> Pl
         Figure::Bandwidth => ("bandwidth", "GB/s"),
     };
     let mut planned = Planned::new(format!("{transport} {op} {kind}, {}", size_name(size)), unit, target)
-        .repeated(if transport == "shm" && size <= LARGEST_UNSTEADY { UNSTEADY_REPEATS } else { 1 })
+        .repeated(if transport == "tcp" || size <= LARGEST_UNSTEADY { UNSTEADY_REPEATS } else { 1 })
         .with(OURS, move || figure.of(size, programs.ours(job)));
     if ucx_tests.is_empty() {
         return planned.with("memcpy", move || figure.of(size, scale::memcpy(size)));
