@@ -1,6 +1,6 @@
 //! The progress thread, and the table of what each of its sockets is for.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::io;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Weak};
@@ -12,6 +12,7 @@ use mio::event::Source;
 use mio::{Events, Interest, Token};
 use parking_lot::Mutex;
 
+use super::audits::Audits;
 use super::connector::Dialling;
 use super::ticket::{Errands, Requests};
 use super::{Linger, Medium, Ticket};
@@ -22,7 +23,6 @@ const GREETING_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_UNGREETED: usize = 4096;
 /// A listener that could not accept, for lack of descriptors or memory, tries again after this long.
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
-const AUDIT_PERIOD: Duration = Duration::from_millis(1);
 /// A closing adapter waits this long for peers to take its links' last words, looking after each pause.
 const LAST_WORDS_PATIENCE: Duration = Duration::from_millis(250);
 const LAST_WORDS_PAUSE: Duration = Duration::from_micros(100);
@@ -57,8 +57,7 @@ pub(super) struct Table<M: Medium> {
 struct Rounds {
     host: Host,
     alarms: Timers<Token>,
-    unarmed: HashSet<Token>,
-    next_audit: Option<Instant>,
+    audits: Audits,
     next_inspection: Option<Instant>,
 }
 
@@ -92,13 +91,9 @@ impl<M: Medium> Hub<M> {
             next_token: AtomicUsize::new(0),
         });
         let served = hub.clone();
-        let mut rounds = Rounds {
-            host,
-            alarms: Timers::default(),
-            unarmed: HashSet::new(),
-            next_audit: None,
-            next_inspection: Some(Instant::now()),
-        };
+        let now = Instant::now();
+        let mut rounds =
+            Rounds { host, alarms: Timers::default(), audits: Audits::new(now), next_inspection: Some(now) };
         poller.spawn(thread_name, move |events| served.pass(events, &mut rounds))?;
         Ok(hub)
     }
@@ -136,9 +131,7 @@ impl<M: Medium> Hub<M> {
         let now = Instant::now();
         std::iter::from_fn(|| rounds.alarms.pop_due(now)).for_each(|token| self.ready(token));
         let own_deadline = self.run_timers(now);
-        if rounds.next_audit.take_if(|at| *at <= now).is_some() {
-            rounds.unarmed.retain(|token| self.linked(*token).is_some_and(|pair| pair.audit()));
-        }
+        rounds.audits.run(now, |token| self.linked(*token).is_some_and(|pair| pair.audit()));
         if rounds.next_inspection.take_if(|at| *at <= now).is_some() {
             match self.medium.inspect() {
                 Ok(pause) => rounds.next_inspection = pause.map(|pause| now + pause),
@@ -147,7 +140,7 @@ impl<M: Medium> Hub<M> {
         }
         let host_deadline = rounds.host.run(now);
         self.plan_audit(rounds);
-        let deadlines = [rounds.alarms.next_deadline(), rounds.next_audit, rounds.next_inspection];
+        let deadlines = [rounds.alarms.next_deadline(), rounds.audits.next_deadline(), rounds.next_inspection];
         deadlines.into_iter().chain([own_deadline, host_deadline]).flatten().min()
     }
 
@@ -160,11 +153,7 @@ impl<M: Medium> Hub<M> {
     /// Comes last in a pass, since anything before it may leave a link unarmed.
     fn plan_audit(&self, rounds: &mut Rounds) {
         let mut requests = self.requests.lock();
-        rounds.unarmed.extend(requests.unarmed.drain(..));
-        requests.attended = !rounds.unarmed.is_empty();
-        if requests.attended {
-            rounds.next_audit.get_or_insert_with(|| Instant::now() + AUDIT_PERIOD);
-        }
+        requests.attended = rounds.audits.plan(Instant::now(), requests.unarmed.drain(..));
     }
 
     fn linked(&self, token: Token) -> Option<Arc<QueuePair<M::Link>>> {

@@ -5,6 +5,7 @@
 //! one that the requester knows of has begun.
 
 mod adapter;
+mod audits;
 mod connector;
 mod greeting;
 mod hub;

@@ -19,7 +19,7 @@ pub struct Ticket {
 /// Links ask under their queue pair's lock, so the lock on this is never held around another.
 #[derive(Default)]
 pub(super) struct Requests {
-    /// The thread will look here again within an audit period, unwoken.
+    /// The thread will look here again soon enough for a first audit, unwoken.
     pub attended: bool,
     pub errands: Errands,
     pub unarmed: Vec<Token>,
@@ -66,7 +66,7 @@ impl Ticket {
         self.thread.wake();
     }
 
-    /// Has the queue pair [audited](crate::QueuePair::audit) about every millisecond, until its link is armed.
+    /// Has the queue pair [audited](crate::QueuePair::audit) every 1 to 4 ms, until its link is armed.
     pub fn audit(&self) {
         let mut requests = self.requests.lock();
         requests.unarmed.push(self.token);
