@@ -61,6 +61,11 @@ fn new_socket(address: SocketAddr) -> io::Result<Socket> {
     if cfg!(unix) {
         socket.set_reuse_address(true)?;
     }
+    // Loopback has no congestion, and a default such as BBR would model and pace it all the same. Any will work, though.
+    #[cfg(target_os = "linux")]
+    if address.ip().is_loopback() {
+        let _ = socket.set_tcp_congestion(b"reno");
+    }
     Ok(socket)
 }
 
