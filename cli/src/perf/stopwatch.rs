@@ -6,8 +6,9 @@ use anyhow::Result;
 use hdrhistogram::Histogram;
 
 const LONGEST_LAP: u64 = 1 << 42;
-/// About a tenth of a millisecond: how often the system's clock is read, to see whether the time is up.
-const TICKS_PER_LOOK: u64 = 1 << 18;
+/// Some milliseconds: how often the system's clock is read, to see whether the time is up. In an emulated guest
+/// that takes microseconds.
+const TICKS_PER_LOOK: u64 = 1 << 24;
 
 #[inline(always)]
 fn ticks(_start: Instant) -> u64 {
