@@ -37,12 +37,17 @@ pub fn run(programs: &Programs, rounds: u32) -> Result<Vec<Comparison>> {
         for (comparison, peer) in &mut transfers {
             let ours = perf_microseconds(&read(format!("{round}.ours.{peer}"))?)?;
             let theirs = read(format!("{round}.{peer}"))?;
-            if peer.ends_with("bw") {
-                comparison.record(OURS, STREAM_SIZE / ours);
-                comparison.record(peer, perftest_column(&theirs, 3)? * 1.048_576);
+            let (ours, theirs) = if peer.ends_with("bw") {
+                (STREAM_SIZE / ours, perftest_column(&theirs, 3)?.map(|mebibytes| mebibytes * 1.048_576))
             } else {
-                comparison.record(OURS, ours);
-                comparison.record(peer, perftest_column(&theirs, 5)?);
+                (ours, perftest_column(&theirs, 5)?)
+            };
+            match theirs {
+                Some(theirs) => {
+                    comparison.record(OURS, ours);
+                    comparison.record(peer, theirs);
+                }
+                None => eprintln!("{}: round {round} is left out, as {peer} could not time it", comparison.name),
             }
         }
         for (comparison, entry) in &mut connections {
@@ -61,13 +66,30 @@ pub fn run(programs: &Programs, rounds: u32) -> Result<Vec<Comparison>> {
     Ok(transfers.into_iter().chain(connections).map(|(comparison, _)| comparison).chain([cost]).collect())
 }
 
-fn perftest_column(table: &str, column: usize) -> Result<f64> {
+/// Gives `None` for a run whose clock perftest failed to calibrate: it then prints infinite times and zero rates.
+fn perftest_column(table: &str, column: usize) -> Result<Option<f64>> {
     let row = table.lines().skip_while(|line| !line.contains("#bytes")).nth(1);
-    row.and_then(|row| row.split_whitespace().nth(column)?.parse().ok())
-        .with_context(|| format!("no figure in:\n{table}"))
+    let figure = row.and_then(|row| row.split_whitespace().nth(column)?.parse::<f64>().ok());
+    let figure = figure.with_context(|| format!("no figure in:\n{table}"))?;
+    Ok(figure.is_normal().then_some(figure))
 }
 
 fn connection_rate(report: &str) -> Result<f64> {
     let line = report.lines().find_map(|line| line.split_once("CPS")).map(|(_, rest)| rest);
     line.and_then(|rest| rest.split_whitespace().next()?.parse().ok()).with_context(|| format!("no rate in:\n{report}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_run_that_perftest_could_not_time_gives_no_figure() {
+        let column = |figure: &str| perftest_column(&format!("---\n #bytes #iterations t_avg\n 8 2000 {figure}\n"), 2);
+        assert_eq!(column("23.5").unwrap(), Some(23.5));
+        for untimed in ["inf", "-nan", "0.00"] {
+            assert_eq!(column(untimed).unwrap(), None, "{untimed}");
+        }
+        assert!(column("").is_err());
+    }
 }

@@ -58,7 +58,7 @@ fn main() -> Result<()> {
     }
     ensure!(!results.is_empty(), "no comparison's name holds any of {:?}", options.only);
     save(&results, &options)?;
-    let missed = results.iter().filter(|result| result.holds() == Some(false)).count();
+    let missed = results.iter().filter(|result| result.holds() != Some(true)).count();
     ensure!(missed == 0, "{missed} of the targets were missed");
     Ok(())
 }
