@@ -6,8 +6,8 @@ use anyhow::{Context, Result};
 use serde_json::{Value, json};
 
 pub const HEADING: &str = "\
-| Work | Unit | Ours | Ours in C | Beside | Ratio | Target | Held |
-|---|---|---|---|---|---|---|---|";
+| Work | Unit | Ours | Ours in C | Beside | Ratio | By round | Target | Held |
+|---|---|---|---|---|---|---|---|---|";
 
 pub const OURS: &str = "udapl";
 pub const OURS_IN_C: &str = "udapl in C";
@@ -24,11 +24,14 @@ pub struct Series {
     pub samples: Vec<f64>,
 }
 
+fn median(mut values: Vec<f64>) -> f64 {
+    values.sort_by(f64::total_cmp);
+    (values[(values.len() - 1) / 2] + values[values.len() / 2]) / 2.0
+}
+
 impl Series {
     pub fn median(&self) -> f64 {
-        let mut sorted = self.samples.clone();
-        sorted.sort_by(f64::total_cmp);
-        (sorted[(sorted.len() - 1) / 2] + sorted[sorted.len() / 2]) / 2.0
+        median(self.samples.clone())
     }
 
     fn range(&self) -> (f64, f64) {
@@ -74,9 +77,20 @@ impl Comparison {
         self.series.iter().filter(|series| series.name != OURS && series.name != OURS_IN_C)
     }
 
+    /// Our least favourable ratio to a peer.
+    fn worst(&self, ratio: impl Fn(&Series, &Series) -> f64) -> Option<f64> {
+        let ours = self.find(OURS).or(self.find(OURS_IN_C))?;
+        let worse = if matches!(self.target, Target::AtMost(_)) { f64::max } else { f64::min };
+        self.peers().map(|peer| ratio(ours, peer)).reduce(worse)
+    }
+
     fn ratio(&self) -> Option<f64> {
-        let best = if matches!(self.target, Target::AtMost(_)) { f64::min } else { f64::max };
-        Some(self.find(OURS).or(self.find(OURS_IN_C))?.median() / self.peers().map(Series::median).reduce(best)?)
+        self.worst(|ours, peer| ours.median() / peer.median())
+    }
+
+    /// The median of each round's own ratio. A host that changes speed between rounds moves it less than it does `ratio`.
+    fn ratio_by_round(&self) -> Option<f64> {
+        self.worst(|ours, peer| median(ours.samples.iter().zip(&peer.samples).map(|(ours, its)| ours / its).collect()))
     }
 
     pub fn holds(&self) -> Option<bool> {
@@ -91,7 +105,7 @@ impl Comparison {
             self.series.iter().map(|it| json!({"name": it.name, "median": it.median(), "samples": it.samples}));
         json!({
             "name": self.name, "unit": self.unit, "target": self.target.to_string(), "ratio": self.ratio(),
-            "holds": self.holds(), "contenders": series.collect::<Vec<_>>(),
+            "ratio_by_round": self.ratio_by_round(), "holds": self.holds(), "contenders": series.collect::<Vec<_>>(),
         })
     }
 }
@@ -109,11 +123,11 @@ impl fmt::Display for Comparison {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let [ours, in_c] = [OURS, OURS_IN_C].map(|name| self.find(name).map(Series::to_string).unwrap_or_default());
         let peers = self.peers().map(|peer| format!("{} {peer}", peer.name)).collect::<Vec<_>>().join("; ");
-        let (ratio, held) =
-            (self.ratio().unwrap_or(f64::NAN), if self.holds() == Some(true) { "yes" } else { "**no**" });
+        let [ratio, by_round] = [self.ratio(), self.ratio_by_round()].map(|ratio| ratio.unwrap_or(f64::NAN));
+        let held = if self.holds() == Some(true) { "yes" } else { "**no**" };
         write!(
             f,
-            "| {} | {} | {ours} | {in_c} | {peers} | {ratio:.2} | {} | {held} |",
+            "| {} | {} | {ours} | {in_c} | {peers} | {ratio:.2} | {by_round:.2} | {} | {held} |",
             self.name, self.unit, self.target
         )
     }
@@ -177,5 +191,17 @@ mod tests {
         let [lower, higher] = [Target::AtMost(0.9), Target::AtLeast(0.5)].map(comparison);
         assert_eq!((lower.ratio(), lower.holds()), (Some(2.0), Some(false)));
         assert_eq!((higher.ratio(), higher.holds()), (Some(0.5), Some(true)));
+    }
+
+    #[test]
+    fn the_ratio_by_round_outlasts_a_change_of_speed_but_does_not_decide() {
+        let mut comparison = Comparison::new("work", "µs", Target::AtMost(0.9));
+        for (ours, peer) in [(1.0, 2.0), (4.0, 2.0), (4.0, 8.0)] {
+            comparison.record(OURS, ours);
+            comparison.record("peer", peer);
+            comparison.record("slow peer", 100.0);
+        }
+        assert_eq!((comparison.ratio(), comparison.ratio_by_round()), (Some(2.0), Some(0.5)));
+        assert_eq!(comparison.holds(), Some(false));
     }
 }
