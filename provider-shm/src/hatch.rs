@@ -78,10 +78,10 @@ impl Hatch {
         }
         let (mismatch, len) =
             (header ^ label(self.taken.wrapping_add(ONE_MESSAGE), position), (header >> 32) as u32 % 32);
-        if mismatch >> POSITION_SHIFT == 0 && len as usize <= MAX_PAYLOAD {
-            return Ok(Some(Note { ack: header as u32, start: payload(half), len }));
+        if mismatch >> COUNT_SHIFT != 0 || len as usize > MAX_PAYLOAD {
+            return Err(Corrupt);
         }
-        if mismatch >> COUNT_SHIFT == 0 && len as usize <= MAX_PAYLOAD { Ok(None) } else { Err(Corrupt) }
+        Ok((mismatch >> POSITION_SHIFT == 0).then(|| Note { ack: header as u32, start: payload(half), len }))
     }
 
     /// Takes the message that `peek` has shown. Its payload stays until it is acknowledged.

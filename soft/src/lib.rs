@@ -21,7 +21,7 @@ mod spans;
 pub use endpoint::{Connector, Dial};
 pub use frame::{Frame, Kind};
 pub use keys::Grant;
-pub use link::{Down, Farewell, Glance, Link, NeedsMore, Put};
+pub use link::{Down, Farewell, Glance, Link, NeedsMore, Put, STREAM_DEPTH};
 pub use nic::{ABILITIES, Nic};
 pub use queue_pair::QueuePair;
 pub use spans::Spans;

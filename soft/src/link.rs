@@ -53,6 +53,9 @@ pub enum Down {
     Broken(Box<str>),
 }
 
+/// A peer with this many requests in flight is streaming.
+pub const STREAM_DEPTH: u32 = 8;
+
 /// A link's next frame, which is an [`Ack`](crate::Kind::Ack) or a [`Send`](crate::Kind::Send) that has arrived whole.
 #[derive(Clone, Copy, Debug)]
 pub struct Glance {

@@ -70,6 +70,12 @@ impl Endpoint {
         }
     }
 
+    /// An empty message does not.
+    #[inline(always)]
+    fn goes_inline(&self, len: u32) -> bool {
+        len.wrapping_sub(1) < self.max_inline
+    }
+
     /// # Safety
     /// As for [`Ep::post`].
     unsafe fn submit(&self, id: WorkId, work: &Work, segments: &[Segment], flags: PostFlags) -> Result<()> {
@@ -116,7 +122,7 @@ impl Endpoint {
             }
             _ => return Err(Error::Unsupported("this operation")),
         };
-        if sends_data && Segment::total(segments).wrapping_sub(1) < self.max_inline.into() {
+        if sends_data && u32::try_from(Segment::total(segments)).is_ok_and(|len| self.goes_inline(len)) {
             request.send_flags |= ibv_send_flags::IBV_SEND_INLINE.0;
         }
         // SAFETY: the queue pair is held, its zone holds any address handle, and the caller vouches for the segments.
@@ -130,7 +136,7 @@ impl Endpoint {
     /// As for [`Ep::post`].
     #[inline(always)]
     unsafe fn submit_plain(&self, id: WorkId, opcode: Type, segment: &Segment, target: Option<(u64, u32)>) -> bool {
-        let inline = opcode != IBV_WR_RDMA_READ && segment.len.wrapping_sub(1) < self.max_inline;
+        let inline = opcode != IBV_WR_RDMA_READ && self.goes_inline(segment.len);
         let flags = ibv_send_flags::IBV_SEND_SIGNALED.0 | if inline { ibv_send_flags::IBV_SEND_INLINE.0 } else { 0 };
         let mut room = MaybeUninit::<ibv_send_wr>::uninit();
         let request = room.as_mut_ptr();

@@ -32,15 +32,10 @@ impl EventQueue {
         if self.0.take_plain_ones(events) {
             return Ok(());
         }
-        let mut state = self.0.lock();
-        let readable = self.0.check_readable(&state);
-        if readable.is_ok() {
-            events.extend(self.0.dequeue(&mut state));
-            (0..state.events.len()).for_each(|_| events.extend(self.0.pop(&mut state)));
-        }
-        state.only_polled = state.is_only_polled();
-        drop(state);
-        self.0.header.adapter.settled(readable)
+        self.0.read_now(|state| {
+            events.extend(self.0.dequeue(state));
+            (0..state.events.len()).for_each(|_| events.extend(self.0.pop(state)));
+        })
     }
 
     /// Removes the oldest event, waiting for one if need be. With no `timeout` it waits without limit.
@@ -79,11 +74,16 @@ impl State {
 impl QueueCore {
     #[inline(never)]
     fn try_next(&self) -> Result<Option<Event>> {
+        self.read_now(|state| self.dequeue(state))
+    }
+
+    #[inline(always)]
+    fn read_now<T>(&self, read: impl FnOnce(&mut State) -> T) -> Result<T> {
         let mut state = self.lock();
-        let next = self.check_readable(&state).map(|()| self.dequeue(&mut state));
+        let result = self.check_readable(&state).map(|()| read(&mut state));
         state.only_polled = state.is_only_polled();
         drop(state);
-        self.header.adapter.settled(next)
+        self.header.adapter.settled(result)
     }
 
     #[inline]

@@ -4,15 +4,12 @@ use std::ptr::NonNull;
 use std::sync::atomic::Ordering::Acquire;
 use std::sync::atomic::fence;
 
-use soft::{Frame, Glance, Kind, Link, NeedsMore, Put, Spans};
+use soft::{Frame, Glance, Kind, Link, NeedsMore, Put, STREAM_DEPTH, Spans};
 
 use super::ShmLink;
 use crate::hatch::{self, Note};
 use crate::loan::{LOAN_WORDS, Loan};
 use crate::ring::{Corrupt, MAX_RECORD_PAYLOAD, SLOT_PAYLOAD, Whole};
-
-/// A peer with fewer requests in flight is never far enough ahead for slots to be fetched early.
-const FETCH_AHEAD_FROM: u32 = 8;
 
 /// The marks of a glance that are not a number of cells.
 const IN_HATCH: u32 = u32::MAX - 1;
@@ -55,7 +52,8 @@ impl ShmLink {
             return if self.is_open() { Ok(None) } else { Err(NeedsMore) };
         }
         let (ack, in_flight, short) = (look.ack(), look.in_flight(), look.short_send());
-        if in_flight >= FETCH_AHEAD_FROM {
+        // Only a stream is far enough ahead for slots to be fetched early.
+        if in_flight >= STREAM_DEPTH {
             self.reader.fetch_ahead(&self.segment, short.map_or(0, |(_, len)| len as usize));
         }
         if short.is_some() {

@@ -9,10 +9,8 @@ use super::inbound::{ACK_EVERY, Inbound, PASS_FRAMES};
 use super::{Engine, RECEIVES, REQUESTS, Refusal, Request, Stage};
 use crate::shared_queue::Receive;
 use crate::spans::Segments;
-use crate::{Frame, Glance, Kind, Link, Put, Spans};
+use crate::{Frame, Glance, Kind, Link, Put, STREAM_DEPTH, Spans};
 
-/// A peer with this many requests in flight is streaming.
-const STREAM_DEPTH: u32 = 8;
 /// A stream is taken to have paused, and is acknowledged in full, after this many polls that found nothing.
 const STREAM_LULL: u32 = 32;
 
