@@ -27,7 +27,7 @@ const RUNG: u32 = 2;
 
 const CLOSED: u64 = 1 << 63;
 
-/// Below this, two copies through a ring with room beat the system call that fetches from the heap.
+/// Below this, two copies through the ring beat the system call that fetches from the heap, even with a wait for room.
 const FETCH_HEAP_FROM: usize = 16 * 1024;
 
 pub struct ShmLink {
@@ -89,8 +89,7 @@ impl ShmLink {
 
     /// Describes a payload in `lending`, if the peer had better fetch it.
     fn describe(&mut self, payload: Spans<'_>) -> bool {
-        let crowded = self.writer.is_crowded(&self.segment);
-        let heap_pays = self.peer_can_copy() && (payload.len() >= FETCH_HEAP_FROM || crowded);
+        let heap_pays = self.peer_can_copy() && payload.len() >= FETCH_HEAP_FROM;
         self.lending.clear();
         payload.pieces().all(|(start, len)| {
             let (address, len) = (start.addr() as u64, len as u64);

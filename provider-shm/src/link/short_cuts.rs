@@ -4,9 +4,9 @@ use std::ptr::NonNull;
 use std::sync::atomic::Ordering::Acquire;
 use std::sync::atomic::fence;
 
-use soft::{Frame, Glance, Kind, Link, NeedsMore, Put, STREAM_DEPTH, Spans};
+use soft::{Frame, Glance, Kind, NeedsMore, Put, STREAM_DEPTH, Spans};
 
-use super::ShmLink;
+use super::{FETCH_HEAP_FROM, ShmLink};
 use crate::hatch::{self, Note};
 use crate::loan::{LOAN_WORDS, Loan};
 use crate::ring::{Corrupt, MAX_RECORD_PAYLOAD, SLOT_PAYLOAD, Whole};
@@ -100,7 +100,7 @@ impl ShmLink {
             return if written { Put::Lent } else { Put::Nothing };
         }
         let frame = Frame { ack, ..Frame::new(Kind::Send, len as u32) };
-        let whole = len < Self::LENDS_FROM && self.writer.takes_whole(&self.segment, len);
+        let whole = len < FETCH_HEAP_FROM && self.writer.takes_whole(&self.segment, len);
         if whole && self.writer.write(&self.segment, Some(&frame), payload, false).is_some() {
             Put::Copied
         } else {

@@ -57,11 +57,6 @@ impl Writer {
         self.room()
     }
 
-    /// Whether more than half of the cells are in use.
-    pub fn is_crowded(&mut self, segment: &Segment) -> bool {
-        !self.has_room(segment, 0, CELLS / 2)
-    }
-
     /// Whether a send of `len` bytes would be written as one record.
     pub fn takes_whole(&mut self, segment: &Segment, len: usize) -> bool {
         len <= MAX_RECORD_PAYLOAD && self.has_room(segment, 1, cells_for(SHORT_HEADER, len))

@@ -8,6 +8,7 @@ pub(super) const CASES: &[Case] = &[
     pair!(deep_pipelines_run_both_ways_with_late_receives, DTO_3, DTO_5),
     pair!(mixed_requests_take_effect_and_complete_in_order, DTO_3, DTO_4),
     pair!(posted_work_goes_on_while_its_side_makes_no_call, ABI_9, DTO_5),
+    pair!(a_burst_from_the_heap_arrives_while_its_sender_makes_no_call, ABI_9, DTO_5),
     pair!(threads_share_an_endpoint, DTO_3, EVD_11),
     pair!(a_stalled_connection_holds_up_no_other, DTO_5),
     pair!(connections_share_a_queue, DTO_3, EVD_11),
@@ -153,6 +154,28 @@ fn posted_work_goes_on_while_its_side_makes_no_call(rig: &Rig) -> Outcome {
         }
     }
     Ok(())
+}
+
+/// The messages are short enough to be copied, and together more than a provider is likely to have room for.
+fn a_burst_from_the_heap_arrives_while_its_sender_makes_no_call(rig: &Rig) -> Outcome {
+    const COUNT: u64 = 48;
+    const LEN: usize = 12_001;
+    let link = rig.connect_with(|config| config.shape = shape(COUNT as u32))?;
+    if !rig.is_active() {
+        (0..COUNT).try_for_each(|cookie| -> Outcome { Ok(link.post_recv(rig.buffer(LEN)?, cookie)?) })?;
+        rig.meet()?;
+        (0..COUNT).try_for_each(|cookie| same_bytes(&link.received(cookie)?.buffers[0], &pattern(cookie, LEN)))?;
+        return rig.meet();
+    }
+    let heap = rig.heap(COUNT as usize * LEN, Access::empty())?;
+    (0..COUNT).for_each(|cookie| heap.write(cookie as usize * LEN, &pattern(cookie, LEN)));
+    for cookie in 0..COUNT {
+        link.post_heap(Some(Work::Send), &[heap.piece(cookie as usize * LEN, LEN)], cookie)?;
+    }
+    // It stays here until the other side has all the messages.
+    rig.meet()?;
+    rig.meet()?;
+    (0..COUNT).try_for_each(|cookie| link.sent(cookie).map(drop))
 }
 
 fn threads_share_an_endpoint(rig: &Rig) -> Outcome {
