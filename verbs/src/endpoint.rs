@@ -70,7 +70,7 @@ impl Endpoint {
         }
     }
 
-    /// An empty message does not.
+    /// Whether `len` is from 1 to the inline limit. Zero wraps around, so one comparison checks both ends.
     #[inline(always)]
     fn goes_inline(&self, len: u32) -> bool {
         len.wrapping_sub(1) < self.max_inline
