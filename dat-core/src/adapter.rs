@@ -64,10 +64,22 @@ pub(crate) struct AdapterCore {
 
 #[derive(Default)]
 struct Objects {
-    closed: bool,
+    phase: Phase,
     live: BTreeMap<(ObjectKind, ObjectId), Weak<dyn Object>>,
+    /// Those of the live ones that nothing uses, but that have not been revoked yet.
+    abandoned: BTreeMap<(ObjectKind, ObjectId), Arc<dyn Object>>,
     /// The totals of objects that have ended.
     past: Counters,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+enum Phase {
+    #[default]
+    Open,
+    /// A close has succeeded, or is under way.
+    Closed,
+    /// The provider is closed, but some objects could not be revoked.
+    Unrevoked,
 }
 
 impl Adapter {
@@ -164,6 +176,9 @@ impl Adapter {
 
     /// Closes it now. An abrupt close ends every object first; a graceful one fails, changing nothing, while any
     /// object but a connection request exists. Buffers stay readable either way.
+    ///
+    /// It also fails while a peer's or the device's access to some memory cannot be revoked, even if the object that
+    /// gave that access was dropped. An abrupt close has then ended all else, and each later one tries again.
     pub fn close(&self, how: Close) -> Result<()> {
         self.0.close(how)
     }
@@ -191,6 +206,22 @@ impl Objects {
     fn snapshot(&self) -> Vec<Arc<dyn Object>> {
         self.live.values().filter_map(Weak::upgrade).collect()
     }
+}
+
+/// Ends as many as it can of `objects`, which are in the order of their kinds, and returns the first failure.
+fn end_all(objects: &[Arc<dyn Object>]) -> Result<()> {
+    let mut outcome = Ok(());
+    for object in objects {
+        let header = object.header();
+        // Memory stays within reach of an endpoint or a window that holds it and could not be revoked.
+        let reachable = outcome.is_err()
+            && matches!(header.kind, ObjectKind::SharedRecvQueue | ObjectKind::Region)
+            && header.is_held();
+        if !reachable {
+            outcome = outcome.and(object::end(&**object));
+        }
+    }
+    outcome
 }
 
 impl AdapterCore {
@@ -236,14 +267,16 @@ impl AdapterCore {
 
     pub fn release(self: &Arc<Self>) {
         if self.users.fetch_sub(1, Ordering::AcqRel) == 1 {
-            // The only failure is that it was closed already.
-            let _ = self.close(Close::Abrupt);
+            match self.close(Close::Abrupt) {
+                Ok(()) | Err(Error::Freed(ObjectKind::Adapter)) => {}
+                Err(error) => log::error!("{}: leaking memory whose access cannot be revoked: {error}", self.name),
+            }
         }
     }
 
     pub fn adopt(&self, header: &Header, object: Weak<dyn Object>) -> Result<()> {
         let mut objects = self.objects.lock();
-        if objects.closed {
+        if objects.phase != Phase::Open {
             return Err(Error::Freed(ObjectKind::Adapter));
         }
         objects.live.insert((header.kind, header.id), object);
@@ -253,7 +286,23 @@ impl AdapterCore {
     pub fn disown(&self, header: &Header, counters: &Counters) {
         let mut objects = self.objects.lock();
         objects.live.remove(&(header.kind, header.id));
+        // The caller has a reference too, so this drops no object under the lock.
+        objects.abandoned.remove(&(header.kind, header.id));
         objects.past += counters;
+    }
+
+    /// Keeps an object that has lost its users, until it has been revoked.
+    pub fn abandon(&self, header: &Header) {
+        let (mut objects, key) = (self.objects.lock(), (header.kind, header.id));
+        if let Some(object) = objects.live.get(&key).and_then(Weak::upgrade) {
+            objects.abandoned.insert(key, object);
+        }
+    }
+
+    /// Tries again to end the objects that [`abandon`](Self::abandon) keeps.
+    pub fn end_abandoned(&self) -> Result<()> {
+        let abandoned: Vec<_> = self.objects.lock().abandoned.values().cloned().collect();
+        end_all(&abandoned)
     }
 
     fn close(self: &Arc<Self>, how: Close) -> Result<()> {
@@ -261,26 +310,35 @@ impl AdapterCore {
             std::mem::forget(self.clone());
             return Ok(());
         }
+        if how == Close::Graceful {
+            self.settled(self.end_abandoned())?;
+        }
         let live = {
             let mut objects = self.objects.lock();
-            if objects.closed {
+            if objects.phase == Phase::Closed {
                 return Err(Error::Freed(ObjectKind::Adapter));
             }
-            if how == Close::Graceful && objects.live.keys().any(|(kind, _)| *kind != ObjectKind::ConnRequest) {
+            let is_used = |key: &(_, _)| key.0 != ObjectKind::ConnRequest && !objects.abandoned.contains_key(key);
+            if how == Close::Graceful && objects.live.keys().any(is_used) {
                 return Err(Error::InUse(ObjectKind::Adapter));
             }
-            objects.closed = true;
+            objects.phase = Phase::Closed;
             objects.snapshot()
         };
-        live.iter().for_each(|live| object::end(&**live));
+        let mut outcome = end_all(&live);
         let provider = self.provider.write().take();
         if let Some(provider) = provider {
             provider.close();
+            // A device that has closed may have let go of what it would not give up before.
+            outcome = outcome.or_else(|_| end_all(&live));
+        }
+        if outcome.is_err() {
+            self.objects.lock().phase = Phase::Unrevoked;
         }
         self.dispatch();
         let async_queue = self.async_queue.lock().take();
         async_queue.into_iter().for_each(Hold::free_if_last);
-        Ok(())
+        outcome
     }
 
     pub fn now(&self) -> Instant {

@@ -159,12 +159,11 @@ impl Object for ListenerCore {
         &self.header
     }
 
-    fn destroy(&self) -> Result<()> {
-        let Some(State { provider, mode, .. }) = self.state.lock().take() else { return Ok(()) };
+    fn destroy(&self) {
+        let Some(State { provider, mode, .. }) = self.state.lock().take() else { return };
         if let (Mode::Reserved(endpoint), Some(_)) = (&mode, &provider) {
             unreserve(endpoint);
         }
         self.stop(provider);
-        Ok(())
     }
 }

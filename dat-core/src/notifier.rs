@@ -178,13 +178,12 @@ impl Object for NotifierCore {
         &self.header
     }
 
-    fn destroy(&self) -> Result<()> {
+    fn destroy(&self) {
         let mut state = self.state.lock();
         let agent = state.agent.take();
         self.dismiss(&mut state, None);
         drop(state);
         drop(agent);
-        Ok(())
     }
 
     fn adapter_failed(&self, cause: &str) {

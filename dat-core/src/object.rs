@@ -2,11 +2,16 @@
 //!
 //! An object ends once: when its last [`Handle`] and [`Hold`] have gone, when it is freed, or when its adapter closes.
 //! The `Arc` beneath only keeps its memory, so a provider's thread never decides when an object ends.
+//!
+//! An object whose access to memory cannot be revoked does not end. If nothing uses it any more, its adapter keeps it,
+//! with all that it holds, and tries again when that stands in the way of a `free` or a `close`.
 
 use std::fmt;
 use std::ops::Deref;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, Weak};
+
+use parking_lot::Mutex;
 
 use crate::adapter::AdapterCore;
 use crate::{Counters, Error, Result};
@@ -66,7 +71,7 @@ impl fmt::Display for ObjectKind {
     }
 }
 
-/// Set in `holders` once the object has ended.
+/// Set in `holders` once the object has ended, and while it is being revoked.
 const ENDED: usize = 1 << (usize::BITS - 1);
 
 pub(crate) struct Header {
@@ -78,12 +83,14 @@ pub(crate) struct Header {
     users: AtomicUsize,
     /// Holds alone.
     holders: AtomicUsize,
+    /// Held across each call that revokes it, which may wait for a peer. Nothing takes it under a queue's lock.
+    pub revoking: Mutex<()>,
 }
 
 impl Header {
     pub fn new(kind: ObjectKind, adapter: &Arc<AdapterCore>) -> Self {
-        let (context, users, holders) = Default::default();
-        Self { id: ObjectId::next(), kind, adapter: adapter.clone(), context, users, holders }
+        let (context, users, holders, revoking) = Default::default();
+        Self { id: ObjectId::next(), kind, adapter: adapter.clone(), context, users, holders, revoking }
     }
 
     #[inline]
@@ -99,6 +106,10 @@ impl Header {
         if self.holders.load(Ordering::Acquire) & ENDED == 0 { Ok(()) } else { Err(self.freed()) }
     }
 
+    pub fn is_held(&self) -> bool {
+        self.holders.load(Ordering::Acquire) & !ENDED != 0
+    }
+
     pub fn check_adapter(&self, adapter: &Arc<AdapterCore>) -> Result<()> {
         if Arc::ptr_eq(&self.adapter, adapter) { Ok(()) } else { Err(Error::Foreign(self.kind)) }
     }
@@ -107,9 +118,15 @@ impl Header {
 pub(crate) trait Object: Send + Sync + 'static {
     fn header(&self) -> &Header;
 
-    /// Gives up the provider's resources and the holds on other objects. It runs once, and may drop events and
-    /// handles, so the caller holds no queue's or endpoint's lock.
-    fn destroy(&self) -> Result<()>;
+    /// Ends the access to memory that the device and peers have through it. If that fails, the object must stay
+    /// usable, since this is called again.
+    fn revoke(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Gives up whatever [`revoke`](Self::revoke) left of the provider's resources and the holds on other objects. It
+    /// runs once, and may drop events and handles, so the caller holds no queue's or endpoint's lock.
+    fn destroy(&self) {}
 
     fn counters(&self) -> Counters {
         Counters::default()
@@ -122,23 +139,38 @@ pub(crate) trait Object: Send + Sync + 'static {
     fn adapter_failed(&self, _cause: &str) {}
 }
 
-/// Ends an object whatever holds it.
-pub(crate) fn end(object: &dyn Object) {
+/// Ends an object whatever holds it, unless it has ended already.
+pub(crate) fn end(object: &dyn Object) -> Result<()> {
+    end_if(object, |holders| Ok(holders.fetch_or(ENDED, Ordering::AcqRel) & ENDED == 0))
+}
+
+/// Ends an object for a caller that cannot report a failure, and leaves it to the adapter if that fails.
+pub(crate) fn end_or_abandon(object: &dyn Object) {
     let header = object.header();
-    if header.holders.fetch_or(ENDED, Ordering::AcqRel) & ENDED == 0
-        && let Err(error) = finish(object)
-    {
-        log::error!("freeing a {}: {error}", header.kind);
+    if let Err(error) = end(object) {
+        log::error!("keeping a {} and its memory, since it cannot be revoked yet: {error}", header.kind);
+        header.adapter.abandon(header);
     }
 }
 
-fn finish(object: &dyn Object) -> Result<()> {
-    let result = object.destroy();
-    object.header().adapter.disown(object.header(), &object.counters());
-    result
+/// Ends an object if `claim` sets [`ENDED`]. Whoever finds that set knows that the object has been revoked.
+fn end_if(object: &dyn Object, claim: impl FnOnce(&AtomicUsize) -> Result<bool>) -> Result<()> {
+    let header = object.header();
+    let revoking = header.revoking.lock();
+    if !claim(&header.holders)? {
+        return Ok(());
+    }
+    if let Err(error) = object.revoke() {
+        header.holders.fetch_and(!ENDED, Ordering::AcqRel);
+        return Err(error);
+    }
+    drop(revoking);
+    object.destroy();
+    header.adapter.disown(header, &object.counters());
+    Ok(())
 }
 
-/// Returns whether the object ended.
+/// Counts a user out, and returns whether the object must now end.
 fn release<T: Object>(object: &Arc<T>) -> bool {
     if object.header().users.fetch_sub(1, Ordering::AcqRel) != 1 {
         return false;
@@ -148,7 +180,6 @@ fn release<T: Object>(object: &Arc<T>) -> bool {
         std::mem::forget(object.clone());
         return false;
     }
-    end(&**object);
     true
 }
 
@@ -196,11 +227,17 @@ impl<T: Object> Handle<T> {
         if header.adapter.inherited() {
             return Ok(());
         }
-        match header.holders.compare_exchange(0, ENDED, Ordering::AcqRel, Ordering::Acquire) {
-            Ok(_) => header.adapter.settled(finish(&*self.0)),
-            Err(holders) if holders & ENDED == 0 => Err(Error::InUse(header.kind)),
-            Err(_) => Err(header.freed()),
+        if header.is_held() {
+            // What holds it may be an object that nobody can free. A failure leaves it in use, which is reported below.
+            let _ = header.adapter.end_abandoned();
         }
+        let claim =
+            |holders: &AtomicUsize| match holders.compare_exchange(0, ENDED, Ordering::AcqRel, Ordering::Acquire) {
+                Ok(_) => Ok(true),
+                Err(holders) if holders & ENDED == 0 => Err(Error::InUse(header.kind)),
+                Err(_) => Err(header.freed()),
+            };
+        header.adapter.settled(end_if(&*self.0, claim))
     }
 }
 
@@ -213,6 +250,7 @@ impl<T: Object> Clone for Handle<T> {
 impl<T: Object> Drop for Handle<T> {
     fn drop(&mut self) {
         if release(&self.0) {
+            end_or_abandon(&*self.0);
             self.header().adapter.dispatch();
         }
         self.header().adapter.release();
@@ -242,8 +280,22 @@ impl<T: Object> Hold<T> {
         let object = self.0.clone();
         drop(self);
         if object.header().holders.load(Ordering::Acquire) == 0 {
-            end(&*object);
+            end_or_abandon(&*object);
             object.header().adapter.dispatch();
+        }
+    }
+
+    /// Lets go under a queue's lock. If that ends the object, it is revoked once no lock is held.
+    pub fn release_later(self) {
+        let object = self.0.clone();
+        let header = object.header();
+        // Counting as a user here keeps the drop from ending it.
+        header.users.fetch_add(1, Ordering::Relaxed);
+        drop(self);
+        if release(&object) {
+            header.adapter.abandon(header);
+            let object = Arc::downgrade(&object);
+            header.adapter.mailbox.callback(move || object.upgrade().map_or((), |object| end_or_abandon(&*object)));
         }
     }
 }
@@ -251,7 +303,9 @@ impl<T: Object> Hold<T> {
 impl<T: Object> Drop for Hold<T> {
     fn drop(&mut self) {
         self.header().holders.fetch_sub(1, Ordering::AcqRel);
-        release(&self.0);
+        if release(&self.0) {
+            end_or_abandon(&*self.0);
+        }
     }
 }
 

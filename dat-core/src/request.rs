@@ -125,7 +125,7 @@ impl ConnRequest {
         let result = answer(&mut incoming);
         match incoming {
             Some(_) => *self.0.incoming.lock() = incoming,
-            None => object::end(&**self.0),
+            None => object::end_or_abandon(&**self.0),
         }
         self.0.header.adapter.settled(result)
     }
@@ -136,13 +136,15 @@ impl Object for RequestCore {
         &self.header
     }
 
-    fn destroy(&self) -> Result<()> {
+    fn destroy(&self) {
         let incoming = self.incoming.lock().take();
         drop(incoming);
         let named = std::mem::replace(&mut *self.named.lock(), Named::None);
         // An endpoint that accepted has left these states, and stays as it is.
         match named {
-            Named::Made(endpoint) if endpoint.state() == EpState::TentativePending => object::end(&**endpoint.0),
+            Named::Made(endpoint) if endpoint.state() == EpState::TentativePending => {
+                object::end_or_abandon(&**endpoint.0)
+            }
             Named::Reserved(endpoint) => drop(
                 endpoint
                     .upgrade()
@@ -150,6 +152,5 @@ impl Object for RequestCore {
             ),
             _ => {}
         }
-        Ok(())
     }
 }

@@ -143,7 +143,8 @@ impl SharedRecvQueue {
         })
     }
 
-    /// Ends it now, unless an endpoint uses it. The buffers that are still posted are dropped.
+    /// Ends it now, unless an endpoint uses it. The buffers that are still posted are dropped. If the device will not
+    /// give them up, it fails and changes nothing.
     pub fn free(&self) -> Result<()> {
         self.0.free()
     }
@@ -206,10 +207,11 @@ impl Object for SharedCore {
         self.on_fault(cause);
     }
 
-    fn destroy(&self) -> Result<()> {
-        let State { live, slots, .. } = std::mem::take(&mut *self.state.lock());
-        let Some((provider, _zone)) = live else { return Ok(()) };
-        // If the device may still write to the buffers, they can never be reused.
-        provider.close().inspect_err(|_| std::mem::forget(slots))
+    fn revoke(&self) -> Result<()> {
+        // The device may write to the buffers until this succeeds.
+        self.provider()?.0.close()?;
+        let state = std::mem::take(&mut *self.state.lock());
+        drop(state);
+        Ok(())
     }
 }

@@ -69,8 +69,6 @@ enum Phase {
 /// The queue pair of one endpoint, for the life of one connection.
 pub struct QueuePair {
     pub(crate) qp: Qp,
-    /// Unlike the number, this is never used again.
-    pub(crate) key: usize,
     pub(crate) shape: EndpointShape,
     pub(crate) max_inline: u32,
     pub(crate) peers: Arc<Peers>,
@@ -136,7 +134,6 @@ impl QueuePair {
         }
         let queue_pair = Arc::new(Self {
             qp,
-            key: DataPath::new_key(),
             shape: config.shape,
             max_inline,
             peers: zone.peers.clone(),
@@ -271,7 +268,7 @@ impl QueuePair {
     pub(crate) fn reset(&self) -> Result<()> {
         *self.phase.lock() = Phase::Stopped;
         let halted = self.qp.halt(IBV_QPS_RESET);
-        self.windows.release(self.key);
+        self.windows.release();
         halted.map_err(|cause| Error::os("resetting the queue pair", cause))
     }
 

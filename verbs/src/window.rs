@@ -1,5 +1,6 @@
 //! Memory windows.
 
+use std::collections::VecDeque;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 
@@ -32,18 +33,18 @@ impl Carried {
         let mut windows = self.windows.lock();
         if windows.len() == windows.capacity() {
             windows.retain(|window| window.strong_count() > 0);
+            // Room for as many again keeps the sweeps from coming at every call.
+            let kept = windows.len();
+            windows.reserve(kept);
         }
         windows.push(Arc::downgrade(window));
     }
 
-    /// Ends the bindings of the queue pair with this key. They serve no other, and would keep it from being destroyed.
-    pub fn release(&self, key: usize) {
+    /// Ends the queue pair's bindings. They serve no other, and would keep it from being destroyed.
+    pub fn release(&self) {
         let windows = std::mem::take(&mut *self.windows.lock());
         for window in windows.iter().filter_map(Weak::upgrade) {
-            let mut state = window.lock();
-            if state.carrier == Some(key)
-                && let Err(error) = state.vacate()
-            {
+            if let Err(error) = window.lock().vacate() {
                 log::warn!("cannot unbind the window of a closed endpoint: {error}");
             }
         }
@@ -55,26 +56,26 @@ pub(crate) struct MemoryWindow(Arc<Mutex<State>>);
 struct State {
     // First, so that it lets go of the fences before they are dropped.
     mw: Mw,
-    /// The key of the queue pair that last carried work for the window.
-    carrier: Option<usize>,
+    /// Whether it is listed with its one queue pair.
+    carried: bool,
     bound: bool,
     /// Soft-RoCE checks an access against the window's region, not the window. There it gets a region of its own size.
     needs_fence: bool,
     fence: Option<Mr>,
     /// Earlier fences, each with the number of the invalidation that frees it.
-    retired: Vec<(u64, Mr)>,
+    retired: VecDeque<(u64, Mr)>,
 }
 
 impl State {
     fn vacate(&mut self) -> Result<()> {
         self.mw.vacate()?;
-        (self.bound, self.fence, self.retired) = (false, None, Vec::new());
+        (self.bound, self.fence, self.retired) = (false, None, VecDeque::new());
         Ok(())
     }
 
     fn invalidate(&mut self, queue_pair: &QueuePair, key: u32) -> Result<()> {
         let finished = queue_pair.windows.finished.load(Ordering::Relaxed);
-        self.retired.retain(|(number, _)| *number > finished);
+        self.retired.drain(..self.retired.partition_point(|(number, _)| *number <= finished));
         if self.bound {
             let send_flags = ibv_send_flags::IBV_SEND_SIGNALED.0;
             let mut request =
@@ -95,19 +96,15 @@ impl MemoryWindow {
     pub fn new(pd: &Arc<Pd>) -> Result<Self> {
         let (mut mw, needs_fence) = (Mw::vacant(pd), pd.device.is_soft_roce());
         mw.allocated()?;
-        let state = State { mw, carrier: None, bound: false, needs_fence, fence: None, retired: Vec::new() };
+        let state = State { mw, carried: false, bound: false, needs_fence, fence: None, retired: VecDeque::new() };
         Ok(Self(Arc::new(Mutex::new(state))))
     }
 
     /// Posts what ends the present binding and makes the new one, with one completion. Returns the new key, or 0.
     pub fn rebind(&self, queue_pair: &QueuePair, id: WorkId, bind: Option<Bind<'_>>, send_flags: u32) -> Result<u32> {
         let state = &mut *self.0.lock();
-        // Work on another queue pair may have been flushed, so the window's state is unknown. A new one's is known.
-        if state.carrier.is_some_and(|carrier| carrier != queue_pair.key) {
-            state.vacate()?;
-        }
         let mw = state.mw.allocated()?;
-        if state.carrier.replace(queue_pair.key) != Some(queue_pair.key) {
+        if !std::mem::replace(&mut state.carried, true) {
             queue_pair.windows.add(&self.0);
         }
         // SAFETY: the window is allocated, and the lock is held.

@@ -21,7 +21,7 @@ pub(crate) use work_queue::{Side, WorkQueue};
 use crate::adapter::AdapterCore;
 use crate::error::at_most;
 use crate::object::{Handle, Header, Object, identity};
-use crate::provider::Segment;
+use crate::provider::{self, Segment};
 use crate::sync::Mutex;
 use crate::{Adapter, Address, ConnChange, Counters, Error, ObjectKind, Result, Streams};
 
@@ -109,6 +109,8 @@ struct Control {
     parts: Parts,
     /// The provider's endpoint: absent with no zone, between tries at connecting, and once disconnected.
     transport: Option<Transport>,
+    /// Earlier ones that failed to close, and so may still use the memory that was posted on them.
+    unclosed: Vec<Arc<dyn provider::Ep>>,
     /// Numbers transports and attempts, so that news of an earlier one is ignored.
     serial: u64,
     /// A reliable endpoint has one from its connect or accept to its end; a datagram one has one per pending peer.
@@ -201,7 +203,8 @@ impl Endpoint {
         })
     }
 
-    /// Ends it now, unless a listener or an unanswered request has it.
+    /// Ends it now, unless a listener or an unanswered request has it. If the device will not give up the memory that
+    /// was posted, it fails and leaves the endpoint disconnected. Call it again.
     pub fn free(&self) -> Result<()> {
         match self.state() {
             state @ (EpState::Reserved | EpState::PassivePending | EpState::TentativePending) => {
@@ -255,7 +258,7 @@ impl Object for EndpointCore {
         &self.header
     }
 
-    fn destroy(&self) -> Result<()> {
+    fn revoke(&self) -> Result<()> {
         let Some(this) = self.this.upgrade() else { return Ok(()) };
         let mut control = self.control.lock();
         let announce = control.is_live() && !control.parts.shape.datagram;
@@ -263,12 +266,18 @@ impl Object for EndpointCore {
             &mut control,
             announce.then(|| connect::Ending::new(ConnChange::Disconnected, "the endpoint was freed")),
         );
+        self.close_unclosed(&mut control)?;
         control.freed = true;
+        Ok(())
+    }
+
+    fn destroy(&self) {
+        let Some(this) = self.this.upgrade() else { return };
+        let mut control = self.control.lock();
         let parts = std::mem::take(&mut control.parts);
         this.install(&mut control, None);
         drop(control);
         drop(parts);
-        Ok(())
     }
 
     fn counters(&self) -> Counters {

@@ -7,6 +7,7 @@ use super::work_queue::{NOT_PLAIN, Slot, WorkQueue};
 use super::{Control, Endpoint, EndpointCore, EpState, PlainPost, Side};
 use crate::error::at_most;
 use crate::provider::{self, Segment};
+use crate::queue::QueueCore;
 use crate::{
     Abilities, Attributes, Binding, Buffers, DtoStatus, Error, Op, PostFlags, Refused, RemoteMemory, Result, Streams,
     Window, Work,
@@ -117,19 +118,56 @@ impl Endpoint {
     /// Binds a window for this endpoint's peer, under a new key that revokes its old one, and posts an
     /// [`Event::Bound`](crate::Event::Bound). Later requests follow the bind, so the next send can carry the result.
     pub fn bind(&self, window: &Window, binding: &Binding, cookie: u64, flags: PostFlags) -> Result<RemoteMemory> {
-        self.post_bind(Job::Bind(window, Some(binding), flags), cookie)
+        self.post_bind(window, Some(binding), cookie, flags)
     }
 
-    /// Revokes a window's key, and posts an [`Event::Bound`](crate::Event::Bound).
+    /// Revokes a window's key, and posts an [`Event::Bound`](crate::Event::Bound). If the provider cannot yet revoke the
+    /// key, this and [`bind`](Self::bind) fail and leave the window as it was.
     pub fn unbind(&self, window: &Window, cookie: u64, flags: PostFlags) -> Result<()> {
-        self.post_bind(Job::Bind(window, None, flags), cookie).map(drop)
+        self.post_bind(window, None, cookie, flags).map(drop)
     }
 
-    fn post_bind(&self, job: Job<'_>, cookie: u64) -> Result<RemoteMemory> {
-        let mut none = Buffers::none();
-        let mut post = Post::new(job, &[], &mut none, cookie);
-        // SAFETY: a bind has no segments.
-        unsafe { self.0.submit(&mut post) }.map(|()| post.bound)
+    /// The provider may wait for a peer here. Pollers take the work queue's lock under their event queue's, so the call
+    /// is made under the control lock alone.
+    fn post_bind(
+        &self,
+        window: &Window,
+        binding: Option<&Binding>,
+        cookie: u64,
+        flags: PostFlags,
+    ) -> Result<RemoteMemory> {
+        self.0.header.adapter.dispatch();
+        self.0.control(|control| {
+            if !self.0.takes_requests(control) {
+                return Err(Error::WrongState { call: "bind a window", state: control.state });
+            }
+            let events = control.parts.queue(Side::Requests).ok_or(Error::NeedsQueue(Streams::COMPLETIONS))?;
+            if control.parts.shape.datagram {
+                return Err(Error::Unsupported("windows on a datagram endpoint"));
+            }
+            let (transport, zone) =
+                control.transport.as_ref().zip(control.parts.zone.as_ref()).ok_or(Error::NeedsZone)?;
+            let requests = self.0.work_queue(Side::Requests);
+            if requests.lock().admit(0).is_err() {
+                self.0.reap_suppressed(Side::Requests, events);
+            }
+            let mut queue = requests.lock();
+            let id = queue.admit(0)?;
+            let bind = window.pending_bind(&transport.connection, queue.counters.work[Op::Bind as usize].posted);
+            queue.begin_bind(Slot {
+                plain_id: NOT_PLAIN,
+                cookie,
+                buffers: Buffers::none(),
+                bind: Some(Box::new(bind.clone())),
+                len: 0,
+                op: Op::Bind,
+                suppress: flags.contains(PostFlags::SUPPRESS),
+            });
+            drop(queue);
+            let granted = bind.post((&*transport.provider, zone), id, binding, flags);
+            requests.lock().end_bind(granted.is_ok());
+            granted
+        })
     }
 }
 
@@ -137,7 +175,6 @@ impl Endpoint {
 enum Job<'a> {
     Receive,
     Request(&'a Work, PostFlags),
-    Bind(&'a Window, Option<&'a Binding>, PostFlags),
 }
 
 impl Job<'_> {
@@ -165,13 +202,12 @@ struct Post<'a> {
     /// Emptied only when the work is queued.
     buffers: &'a mut Buffers,
     cookie: u64,
-    bound: RemoteMemory,
 }
 
 impl<'a> Post<'a> {
     #[inline(always)]
     fn new(job: Job<'a>, segments: &'a [Segment], buffers: &'a mut Buffers, cookie: u64) -> Self {
-        Self { job, segments, buffers, cookie, bound: RemoteMemory::default() }
+        Self { job, segments, buffers, cookie }
     }
 
     fn side(&self) -> Side {
@@ -182,7 +218,6 @@ impl<'a> Post<'a> {
         let (op, flags) = match self.job {
             Job::Receive => (queue.receive_op(), PostFlags::empty()),
             Job::Request(work, flags) => (work.op(), flags),
-            Job::Bind(.., flags) => (Op::Bind, flags),
         };
         let (buffers, suppress) = (std::mem::take(self.buffers), flags.contains(PostFlags::SUPPRESS));
         Slot { plain_id: NOT_PLAIN, cookie: self.cookie, buffers, bind: None, len: len as u32, op, suppress }
@@ -211,13 +246,6 @@ impl<'a> Post<'a> {
                 // SAFETY: the caller vouches for the segments.
                 unsafe { provider.post(id, work, self.segments, flags) }?;
                 Ok(self.slot(queue, len))
-            }
-            Job::Bind(..) if queue.datagram => Err(Error::Unsupported("windows on a datagram endpoint")),
-            Job::Bind(window, binding, flags) => {
-                let bind =
-                    window.post_bind((provider, queue.zone.as_ref().ok_or(Error::NeedsZone)?), id, binding, flags)?;
-                self.bound = bind.remote;
-                Ok(Slot { bind: Some(Box::new(bind)), ..self.slot(queue, 0) })
             }
         }
     }
@@ -298,10 +326,7 @@ impl EndpointCore {
                     queue.fail(self.header.origin(), slot, DtoStatus::Flushed)
                 });
             }
-            // Finished work that was suppressed gives the consumer no reason to harvest.
-            if self.work_queue(side).lock().slots.front().is_some_and(|slot| slot.suppress) {
-                events.reap();
-            }
+            self.reap_suppressed(side, events);
             let mut queue = self.work_queue(side).lock();
             let slot = match &control.transport {
                 Some(transport) => {
@@ -318,21 +343,31 @@ impl EndpointCore {
         })
     }
 
+    /// Finished work that was suppressed gives the consumer no reason to harvest.
+    fn reap_suppressed(&self, side: Side, events: &QueueCore) {
+        if self.work_queue(side).lock().slots.front().is_some_and(|slot| slot.suppress) {
+            events.reap();
+        }
+    }
+
+    fn takes_requests(&self, control: &Control) -> bool {
+        match control.state {
+            EpState::Connected => true,
+            // The consumer has a message from the peer, so it may answer while the connection event is on its way.
+            EpState::ActivePending | EpState::CompletionPending => self.work_queue(Side::Receives).lock().saw_data,
+            _ => false,
+        }
+    }
+
     fn check_state(self: &Arc<Self>, control: &mut Control, post: &Post<'_>) -> Result<()> {
         match (post.job, control.state) {
-            (Job::Receive, _) | (_, EpState::Connected) | (Job::Request(..), EpState::Disconnected) => Ok(()),
-            (Job::Request(..), EpState::Unconnected) if control.parts.shape.datagram => {
+            (Job::Receive, _) | (_, EpState::Disconnected) => Ok(()),
+            (_, EpState::Unconnected) if control.parts.shape.datagram => {
                 self.ensure_transport(control)?;
                 self.make_ready(control);
                 Ok(())
             }
-            // The consumer has a message from the peer, so it may answer while the connection event is on its way.
-            (_, EpState::ActivePending | EpState::CompletionPending)
-                if self.work_queue(Side::Receives).lock().saw_data =>
-            {
-                Ok(())
-            }
-            (Job::Bind(..), state) => Err(Error::WrongState { call: "bind a window", state }),
+            _ if self.takes_requests(control) => Ok(()),
             (_, state) => Err(Error::WrongState { call: "post a request", state }),
         }
     }

@@ -53,6 +53,11 @@ impl ShortCut {
         self.room = self.most_room.min(slots.capacity());
     }
 
+    /// Turns posts away until the next [`make_room`](Self::make_room).
+    pub fn suspend(&mut self) {
+        self.room = 0;
+    }
+
     #[inline(always)]
     fn provider(&self, slots: &Fifo<Slot>) -> Option<&dyn ShortCuts> {
         // SAFETY: there is room only with a provider, whose `Arc` keeps the short cuts alive.

@@ -1,10 +1,12 @@
 //! Making, replacing and closing the provider's endpoint.
 
+use std::mem::ManuallyDrop;
 use std::sync::Arc;
 
 use super::config::Parts;
 use super::connect::Ending;
 use super::{Control, EndpointCore, Side};
+use crate::memory::Connection;
 use crate::provider::{self, Courier, EpConfig, FaultSink, FaultTarget, WorkId};
 use crate::queue::QueueCore;
 use crate::{ConnChange, Error, Result};
@@ -12,6 +14,7 @@ use crate::{ConnChange, Error, Result};
 pub(super) struct Transport {
     pub provider: Arc<dyn provider::Ep>,
     pub epoch: u64,
+    pub connection: Connection,
     places: [Option<Place>; 2],
 }
 
@@ -54,7 +57,12 @@ impl EndpointCore {
             shared_id: receives.as_ref().map(|place| place.base).unwrap_or_default(),
             faults: FaultSink(FaultTarget::Endpoint { courier: self.courier(), epoch: *serial }),
         })?;
-        Ok(Some(Transport { provider, epoch: *serial, places: [requests, receives] }))
+        Ok(Some(Transport {
+            provider,
+            epoch: *serial,
+            connection: Connection::default(),
+            places: [requests, receives],
+        }))
     }
 
     /// Makes `transport` the current one, and posts the early receives on it.
@@ -93,20 +101,36 @@ impl EndpointCore {
     }
 
     /// Stops the provider's endpoint, and returns whether it has let go of the posted memory.
-    fn halt(&self, control: &Control) -> bool {
+    fn halt(&self, control: &mut Control) -> bool {
         Side::BOTH.iter().for_each(|side| self.work_queue(*side).lock().set_open(None));
         let Some(transport) = &control.transport else { return true };
         transport.provider.disconnect();
+        transport.connection.end();
         transport.places.iter().flatten().for_each(|place| place.queue.collect());
-        let closed = transport.provider.close();
-        closed.inspect_err(|error| log::error!("leaking an endpoint's posted buffers: {error}")).is_ok()
+        let Err(error) = transport.provider.close() else { return true };
+        log::error!("keeping an endpoint's posted buffers, which the device may still use: {error}");
+        control.unclosed.push(transport.provider.clone());
+        false
+    }
+
+    /// Tries again to close the provider's endpoints that would not, and then drops the buffers that were posted on them.
+    pub(super) fn close_unclosed(&self, control: &mut Control) -> Result<()> {
+        while let Some(provider) = control.unclosed.last() {
+            provider.close()?;
+            control.unclosed.pop();
+        }
+        for side in Side::BOTH {
+            let withheld = std::mem::take(&mut self.work_queue(side).lock().withheld);
+            withheld.into_iter().for_each(|buffers| drop(ManuallyDrop::into_inner(buffers)));
+        }
+        Ok(())
     }
 
     /// Drops a transport that never connected. Its receives stay posted, for the next one.
     pub(super) fn discard_transport(self: &Arc<Self>, control: &mut Control) {
         let released = self.halt(control);
-        if !released {
-            self.flush(control, false);
+        if !released || !self.work_queue(Side::Receives).lock().failed_shared.is_empty() {
+            self.flush(control, released);
         }
         self.install(control, None);
     }

@@ -70,10 +70,18 @@ pub(crate) struct WorkQueue {
     shared: Option<Arc<SharedCore>>,
     pub(super) draining: bool,
     pub(super) saw_data: bool,
-    /// The first operation on this transport that failed by itself.
+    /// The first operation on this transport that failed by itself. Unless it was a shared receive, it has the oldest
+    /// slot until the flush.
     pub(super) failure: Option<(Op, DtoStatus)>,
-    /// Set once completions have stopped being in order, after which only a flush ends slots.
+    /// Set once work has failed or completions have stopped being in order, after which only a flush ends slots.
     halted: bool,
+    /// Set while a bind is with the provider and this queue's lock is not held. Other posts then wait for the
+    /// endpoint's control lock, which keeps them in order.
+    binding: bool,
+    /// Shared receives that the provider has failed, which wait for the flush.
+    pub(super) failed_shared: Vec<(Slot, DtoStatus)>,
+    /// The buffers of flushed work that a provider's endpoint has not let go of.
+    pub(super) withheld: Vec<ManuallyDrop<Buffers>>,
     pub(super) counters: Counters,
 }
 
@@ -95,7 +103,7 @@ impl WorkQueue {
 
     #[inline]
     pub(super) fn open(&self) -> Option<&dyn provider::Ep> {
-        self.open.as_deref()
+        self.open.as_deref().filter(|_| !self.binding)
     }
 
     pub(super) fn set_open(&mut self, provider: Option<Arc<dyn provider::Ep>>) {
@@ -172,6 +180,22 @@ impl WorkQueue {
         self.short_cut.make_room(&self.slots);
     }
 
+    /// Queues a bind before the provider has it, since its completion may be harvested as soon as the provider does.
+    pub(super) fn begin_bind(&mut self, slot: Slot) {
+        self.push(slot);
+        self.binding = true;
+        self.short_cut.suspend();
+    }
+
+    /// Lets other posts in again, and takes the bind back unless the provider `accepted` it.
+    pub(super) fn end_bind(&mut self, accepted: bool) {
+        if !accepted && self.slots.pop_back().is_some() {
+            self.counters.work[Op::Bind as usize].posted -= 1;
+        }
+        self.binding = false;
+        self.short_cut.make_room(&self.slots);
+    }
+
     #[inline]
     pub(super) fn receive_op(&self) -> Op {
         if self.datagram { Op::DatagramReceive } else { Op::Receive }
@@ -185,43 +209,72 @@ impl WorkQueue {
         done: &provider::Completion,
         deliver: &mut impl FnMut(Event),
     ) {
-        let Some(mut slot) = self.take(endpoint, done) else { return };
         if let Err(status) = done.result {
-            if status != DtoStatus::Flushed {
-                self.failure.get_or_insert((slot.op, status));
-                endpoint.report(self.epoch, Finding::Failed);
-            }
-            return deliver(self.fail(endpoint.header.origin(), slot, status));
+            return self.note_failure(endpoint, done.id, status);
         }
+        let Some(mut slot) = self.take(endpoint, done.id) else { return };
         if matches!(slot.op, Op::Receive | Op::DatagramReceive) {
             self.received(endpoint, &mut slot, done);
         } else if self.draining && self.slots.is_empty() {
             endpoint.report(self.epoch, Finding::Drained);
         }
         self.count(slot.op, slot.len);
-        if !slot.suppress {
+        if slot.suppress {
+            slot.bind.map(|bind| bind.finish(true));
+            slot.buffers.release_later();
+        } else {
             deliver(slot.into_event(endpoint.header.origin(), done));
         }
     }
 
     #[inline]
-    fn take(&mut self, endpoint: &Arc<EndpointCore>, done: &provider::Completion) -> Option<Slot> {
+    fn take(&mut self, endpoint: &Arc<EndpointCore>, id: WorkId) -> Option<Slot> {
         if let Some(shared) = &self.shared {
-            let (cookie, buffers, len) = shared.take(done.id.slot())?;
+            let (cookie, buffers, len) = shared.take(id.slot())?;
             let len = len.try_into().unwrap_or(u32::MAX);
             let op = self.receive_op();
             return Some(Slot { plain_id: NOT_PLAIN, cookie, buffers, bind: None, len, op, suppress: false });
         }
-        let flushed = done.result == Err(DtoStatus::Flushed);
-        if flushed || self.halted || done.id != self.id(0) || self.slots.is_empty() {
-            // Flushed work is left for the core's own flush: it may yet be posted again, if this was a refused connect.
-            if !std::mem::replace(&mut self.halted, true) {
-                self.review_short_cuts();
-                endpoint.report(self.epoch, if flushed { Finding::Flushing } else { Finding::OutOfOrder });
-            }
+        if !self.is_next(id) {
+            self.halt(endpoint, Finding::OutOfOrder);
             return None;
         }
         self.slots.pop_front()
+    }
+
+    #[inline]
+    fn is_next(&self, id: WorkId) -> bool {
+        !self.halted && id == self.id(0) && !self.slots.is_empty()
+    }
+
+    #[cold]
+    fn halt(&mut self, endpoint: &EndpointCore, finding: Finding) {
+        if !std::mem::replace(&mut self.halted, true) {
+            self.review_short_cuts();
+            endpoint.report(self.epoch, finding);
+        }
+    }
+
+    /// Has the connection ended, and leaves the work for the flush: a peer may use its buffers until the provider's
+    /// endpoint has closed. Flushed work may even be posted again, if this was a refused connect.
+    #[cold]
+    fn note_failure(&mut self, endpoint: &Arc<EndpointCore>, id: WorkId, status: DtoStatus) {
+        let finding = if status == DtoStatus::Flushed { Finding::Flushing } else { Finding::Failed };
+        if self.shared.is_some() {
+            let Some(slot) = self.take(endpoint, id) else { return };
+            if status != DtoStatus::Flushed {
+                self.failure.get_or_insert((slot.op, status));
+            }
+            self.failed_shared.push((slot, status));
+            endpoint.report(self.epoch, finding);
+        } else if status == DtoStatus::Flushed {
+            self.halt(endpoint, finding);
+        } else if self.is_next(id) {
+            self.failure = Some((self.slots[0].op, status));
+            self.halt(endpoint, finding);
+        } else {
+            self.halt(endpoint, Finding::OutOfOrder);
+        }
     }
 
     #[inline]
@@ -247,14 +300,19 @@ impl WorkQueue {
         slot.into_event(endpoint, &provider::Completion::new(WorkId::default(), Err(status)))
     }
 
-    /// Ends every slot as flushed.
+    /// Ends the work that failed with its own status, and the rest as flushed. Unless the provider has `released` their
+    /// buffers, it keeps those.
     pub fn flush(&mut self, endpoint: &EndpointCore, released: bool, deliver: &mut impl FnMut(Event)) {
-        while let Some(mut slot) = self.slots.pop_front() {
+        let mut failed_shared = std::mem::take(&mut self.failed_shared).into_iter();
+        let mut failure = self.failure.map(|(_, status)| status);
+        while let Some((mut slot, status)) = failed_shared
+            .next()
+            .or_else(|| Some((self.slots.pop_front()?, failure.take().unwrap_or(DtoStatus::Flushed))))
+        {
             if !released {
-                // The device may still use these, so they can never be reused.
-                std::mem::forget(std::mem::take(&mut slot.buffers));
+                self.withheld.push(ManuallyDrop::new(std::mem::take(&mut slot.buffers)));
             }
-            deliver(self.fail(endpoint.header.origin(), slot, DtoStatus::Flushed));
+            deliver(self.fail(endpoint.header.origin(), slot, status));
         }
         self.attached = false;
     }

@@ -123,6 +123,16 @@ impl Buffer {
         self.0.used.len
     }
 
+    /// Drops it under a queue's lock, where its registration must not be revoked.
+    fn release_later(self) {
+        let mut this = ManuallyDrop::new(self);
+        // SAFETY: the buffer is neither used nor dropped again.
+        let record = unsafe { ManuallyDrop::take(&mut this.0) };
+        if let Some(block) = give_back(record).and_then(Arc::into_inner) {
+            block.region.release_later();
+        }
+    }
+
     /// Its capacity if `whole`, else its length.
     #[inline(always)]
     pub(crate) fn segment(&self, whole: bool) -> &Segment {
@@ -165,10 +175,18 @@ impl Drop for Buffer {
 
 /// It takes the record by value, so that dropping a buffer does not force it out of its register.
 #[inline(never)]
-fn release(mut record: Box<Record>) {
-    if let Some(idle) = record.block.take().as_ref().and_then(|block| block.idle.as_ref()) {
+fn release(record: Box<Record>) {
+    give_back(record);
+}
+
+/// Returns a buffer to its block, and the buffer's reference to the block to the caller.
+#[inline]
+fn give_back(mut record: Box<Record>) -> Option<Arc<Block>> {
+    let block = record.block.take()?;
+    if let Some(idle) = &block.idle {
         idle.lock().returned.push(record);
     }
+    Some(block)
 }
 
 impl fmt::Debug for Buffer {
@@ -249,6 +267,14 @@ impl Buffers {
     #[inline(always)]
     pub(crate) fn take_only(&mut self) -> Option<Buffer> {
         self.one.take()
+    }
+
+    /// Drops them under a queue's lock, where no registration must be revoked.
+    #[inline]
+    pub(crate) fn release_later(mut self) {
+        while let Some(buffer) = self.pop() {
+            buffer.release_later();
+        }
     }
 
     /// The buffers' capacities if `whole`, else their lengths.

@@ -77,7 +77,8 @@ impl Exposed {
         self.0.binding(offset, len, access)
     }
 
-    /// Ends peers' access now, unless a window is bound to it. It can still be read and written here.
+    /// Ends peers' access now, unless a window is bound to it. It can still be read and written here. It fails as
+    /// [`Region::free`] does.
     pub fn free(&self) -> Result<()> {
         self.0.free()
     }

@@ -11,7 +11,7 @@ pub use buffer::{Buffer, Buffers, Pool};
 pub use exposed::Exposed;
 pub use region::{Access, Region};
 pub use remote::RemoteMemory;
-pub(crate) use window::PendingBind;
 pub use window::{Binding, Window};
+pub(crate) use window::{Connection, PendingBind};
 pub use zone::Zone;
 pub(crate) use zone::ZoneCore;

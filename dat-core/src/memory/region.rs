@@ -1,9 +1,10 @@
 //! Registration, and the rule that memory outlives all access to it.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 
+use super::window::WindowCore;
 use super::{Binding, RemoteMemory, Zone, ZoneCore};
 use crate::error::one_to;
 use crate::object::{Handle, Header, Hold, Object, identity};
@@ -39,11 +40,13 @@ pub(crate) struct RegionCore {
     pub local_key: u32,
     pub remote_key: u32,
     state: Mutex<State>,
+    /// The windows that hold it, once for each binding.
+    pub(super) windows: Mutex<slab::Slab<Weak<WindowCore>>>,
 }
 
 struct State {
+    /// Gone once it has been revoked.
     live: Option<(Arc<dyn provider::Region>, Hold<ZoneCore>)>,
-    revoked: bool,
     /// The memory, if the library allocated it. It outlives the registration, for the buffers that point into it.
     memory: Option<Box<dyn Memory>>,
 }
@@ -97,7 +100,8 @@ impl Zone {
             access,
             local_key: registration.local_key(),
             remote_key: registration.remote_key(),
-            state: Mutex::new(State { live: Some((registration, zone)), revoked: false, memory }),
+            state: Mutex::new(State { live: Some((registration, zone)), memory }),
+            windows: Mutex::default(),
         }))
     }
 }
@@ -139,7 +143,13 @@ impl Region {
     }
 
     /// Ends it now, unless a window is bound to it. Work that is still posted on it will fail without touching it.
+    ///
+    /// If the provider cannot yet assure that no peer reaches the memory, it fails and the region stays. Call it again.
     pub fn free(&self) -> Result<()> {
+        if !self.0.header.adapter.inherited() {
+            let windows: Vec<_> = self.0.windows.lock().iter().filter_map(|(_, window)| window.upgrade()).collect();
+            self.0.header.adapter.settled(windows.iter().try_for_each(|window| window.revoke_if_lapsed()))?;
+        }
         self.0.free()
     }
 }
@@ -165,10 +175,11 @@ impl Object for RegionCore {
         &self.header
     }
 
-    fn destroy(&self) -> Result<()> {
-        let Some((registration, _zone)) = self.state.lock().live.take() else { return Ok(()) };
-        registration.revoke()?;
-        self.state.lock().revoked = true;
+    fn revoke(&self) -> Result<()> {
+        let registration = self.state.lock().live.as_ref().map(|(registration, _)| registration.clone());
+        registration.map_or(Ok(()), |registration| registration.revoke())?;
+        let live = self.state.lock().live.take();
+        drop(live);
         Ok(())
     }
 }
@@ -176,7 +187,7 @@ impl Object for RegionCore {
 impl Drop for RegionCore {
     fn drop(&mut self) {
         let state = self.state.get_mut();
-        if !state.revoked && state.memory.is_some() {
+        if state.live.is_some() && state.memory.is_some() {
             // A peer may still write here, so these pages can never be reused.
             log::error!("leaking {} registered bytes whose access could not be revoked", self.len);
             std::mem::forget(state.memory.take());

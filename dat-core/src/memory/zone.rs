@@ -47,7 +47,7 @@ impl ZoneCore {
     pub fn invalidated(&self, key: u32) {
         let window = self.windows.lock().get(&key).and_then(Weak::upgrade);
         if let Some(window) = window {
-            window.replace_if(key, None);
+            window.invalidated(key);
         }
     }
 }
@@ -57,8 +57,7 @@ impl Object for ZoneCore {
         &self.header
     }
 
-    fn destroy(&self) -> Result<()> {
+    fn destroy(&self) {
         self.provider.lock().take();
-        Ok(())
     }
 }

@@ -106,6 +106,13 @@ impl<T> Fifo<T> {
         Some(unsafe { self.places.get_unchecked(place).assume_init_read() })
     }
 
+    pub(crate) fn pop_back(&mut self) -> Option<T> {
+        let place = self.place(self.len().checked_sub(1)?);
+        self.tail = self.tail.wrapping_sub(1);
+        // SAFETY: the place held the newest value, and no longer counts as initialised.
+        Some(unsafe { self.places[place].assume_init_read() })
+    }
+
     /// It cannot unwind, so the value that is being added need not be built where it could be dropped, and then copied.
     #[cold]
     extern "C" fn grow(&mut self) {

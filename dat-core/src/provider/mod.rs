@@ -25,6 +25,17 @@
 //! Any method, `drop` included, can run on any thread: on the provider's own too, from inside [`Host::run`]. Children
 //! are normally dropped before their parents, but must keep alive what they need of them. Objects that the core hands
 //! back, such as [`EpConfig::zone`], always come from the same adapter, and [`downcast`] recovers their type.
+//!
+//! # Revoking
+//!
+//! [`Region::revoke`], [`Window::revoke`], [`Srq::close`] and [`Ep::close`] succeed only once the memory is out of
+//! reach. After a failure the core keeps the object and the memory, and **calls again** any number of times, even after
+//! [`Ia::close`]. So a failure must not forget what is still to be revoked, and a later call must not need the
+//! provider's thread. After a success, the core does not call again.
+//!
+//! These, [`Ep::bind`] and [`Ep::disconnect`] may wait briefly for a peer, since the core holds no lock across them but
+//! the object's own and, for a bind, the window's. A wait still keeps the calling thread from other connections, and
+//! holds up the adapter's news if that thread is acting on some, or if some is for this endpoint.
 
 mod env;
 mod fifo;
@@ -123,7 +134,8 @@ pub unsafe trait Ia: Send + Sync {
     /// Has [`Host::run`] called again soon, on another thread or later on this one: the next deadline has moved.
     fn wake(&self);
 
-    /// Stops the provider's thread and closes its descriptors. The core has ended the other objects.
+    /// Stops the provider's thread and closes its descriptors. The core has ended the other objects, but for those
+    /// that it [could not revoke](self#revoking).
     fn close(&self);
 }
 
@@ -155,13 +167,14 @@ pub trait Region: Any + Send + Sync {
     /// The key that peers use.
     fn remote_key(&self) -> u32;
 
-    /// Ends all access, by work that is still posted too. If it fails, the core leaks the memory.
+    /// Ends all access, by work that is still posted too. If it fails, it is [called again](self#revoking).
     fn revoke(&self) -> Result<()>;
 }
 
-/// A memory window.
+/// A memory window. It is bound through one [`Ep`] only; for another, the core revokes it and makes a new one.
 pub trait Window: Any + Send + Sync {
-    /// Ends its binding, if it has one, for good.
+    /// Ends its binding, if it has one, for good. If it fails, it is [called again](self#revoking), and the window may
+    /// be bound meanwhile.
     fn revoke(&self) -> Result<()>;
 }
 
@@ -184,7 +197,8 @@ pub trait Srq: Any + Send + Sync {
         Ok(())
     }
 
-    /// Stops using posted receives. No endpoint uses the queue any more. If it fails, the core leaks their buffers.
+    /// Stops using posted receives. No endpoint uses the queue any more. If it fails, it is
+    /// [called again](self#revoking).
     fn close(&self) -> Result<()>;
 }
 
@@ -297,15 +311,17 @@ pub trait Ep: Send + Sync {
     }
 
     /// Queues a request that ends the window's binding, if any, and makes `bind`, if any. Returns the new key, or 0.
+    /// After an error, the core takes the old binding to stand.
     fn bind(&self, _id: WorkId, _window: &dyn Window, _bind: Option<Bind<'_>>, _flags: PostFlags) -> Result<u32> {
         Err(Error::Unsupported("windows"))
     }
 
     /// Stops all transfers and attempts, and tells the peer if it does not know. It is called once, in any state,
-    /// and does not wait for the peer. Work that had finished can be polled when it returns.
+    /// and does not depend on the peer. Work that had finished can be polled when it returns.
     fn disconnect(&self);
 
-    /// Follows [`disconnect`](Self::disconnect) and a poll. On success no posted segment is touched again.
+    /// Follows [`disconnect`](Self::disconnect) and a poll. On success no posted segment is touched again. Only then
+    /// does the consumer get back the buffers of work that failed. If it fails, it is [called again](self#revoking).
     fn close(&self) -> Result<()> {
         Ok(())
     }

@@ -188,7 +188,7 @@ impl QueueCore {
     }
 
     /// Moves all of one work queue into this queue: first what finished, then the rest as flushed. The buffers of the
-    /// rest are leaked unless the provider has `released` them.
+    /// rest are withheld unless the provider has `released` them.
     pub fn flush(&self, endpoint: &Arc<EndpointCore>, side: Side, released: bool) {
         let mut guard = self.lock();
         let state = &mut *guard;

@@ -331,7 +331,7 @@ impl Object for QueueCore {
         &self.header
     }
 
-    fn destroy(&self) -> Result<()> {
+    fn destroy(&self) {
         let mut state = self.lock();
         state.health = Health::Freed;
         self.dismiss(&mut state, self.header.freed());
@@ -340,7 +340,6 @@ impl Object for QueueCore {
         drop(state);
         drop(contents);
         notifier.inspect(|notifier| notifier.detach(true));
-        Ok(())
     }
 
     fn counters(&self) -> Counters {

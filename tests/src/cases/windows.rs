@@ -10,6 +10,8 @@ pub(super) const CASES: &[Case] = &[
     pair!(a_new_bind_revokes_the_old_key, MEM_3).needs(Abilities::WINDOWS),
     pair!(freeing_a_window_revokes_its_key, MEM_3, OBJ_4).needs(Abilities::WINDOWS),
     pair!(a_send_can_revoke_the_key, MEM_3, OBJ_4).needs(Abilities::WINDOWS),
+    pair!(a_bind_on_another_connection_revokes_the_old_key, MEM_3).needs(Abilities::WINDOWS),
+    solo!(a_binding_ends_with_its_connection_whatever_is_flushed, MEM_3, OBJ_4).needs(Abilities::WINDOWS),
     solo!(a_bind_needs_a_connection_one_zone_and_a_range, MEM_3).needs(Abilities::WINDOWS),
 ];
 
@@ -143,6 +145,49 @@ fn a_send_can_revoke_the_key(rig: &Rig) -> Outcome {
         check_eq!((done.invalidated, window.bound()), (Some(remote.key), None));
         same_bytes(&done.buffers[0], &pattern(3, 64))
     })
+}
+
+fn a_bind_on_another_connection_revokes_the_old_key(rig: &Rig) -> Outcome {
+    revoked_by(rig, |_, grant| {
+        let other = rig.connect()?;
+        let Some(Grant { target, window, .. }) = grant else { return Touch::Write.succeeds(rig, &other) };
+        let again = other.bind(window, &target.binding(OFFSET, LEN, Access::REMOTE_WRITE)?, 2, PostFlags::empty())?;
+        bound(&other, window, 2)?;
+        allow(rig, again)
+    })
+}
+
+fn a_binding_ends_with_its_connection_whatever_is_flushed(rig: &Rig) -> Outcome {
+    let window = rig.zone.create_window()?;
+    // Each `true` is a rebind, and each `false` an unbind.
+    for changes in [&[][..], &[true], &[false], &[true, false, true, true]] {
+        let ([link, _peer], mut regions) = (rig.loopback()?, Vec::new());
+        let mut bind = |cookie| -> Outcome {
+            let memory = rig.zone.expose(SIZE, Access::empty())?;
+            let remote =
+                link.bind(&window, &memory.binding(0, LEN, Access::REMOTE_READ)?, cookie, PostFlags::empty())?;
+            check_eq!(window.bound(), Some((remote, Access::REMOTE_READ)));
+            regions.push(memory);
+            Ok(())
+        };
+        bind(0)?;
+        bound(&link, &window, 0)?;
+        // The peer posts no receive, so nothing behind this send completes.
+        rig.post_sends(&link, 1..2)?;
+        for (&binds, cookie) in changes.iter().zip(2..) {
+            if binds { bind(cookie)? } else { link.unbind(&window, cookie, PostFlags::empty())? }
+        }
+        link.disconnect(Close::Abrupt)?;
+        check_eq!(window.bound(), None);
+        flushed(&link.requests, 1)?;
+        for _ in changes {
+            let event = next_event(&link.requests, "the end of a bind")?;
+            check_matches!(event, Event::Bound(done) if done.result == Err(DtoStatus::Flushed));
+        }
+        check_eq!(window.bound(), None);
+        regions.iter().try_for_each(Exposed::free)?;
+    }
+    Ok(())
 }
 
 fn a_bind_needs_a_connection_one_zone_and_a_range(rig: &Rig) -> Outcome {
