@@ -37,6 +37,7 @@ mod harness;
 mod misuse;
 mod rig;
 mod rules;
+mod schedule;
 mod soak;
 mod subject;
 
@@ -44,6 +45,7 @@ use std::ffi::OsString;
 use std::process::ExitCode;
 use std::time::Duration;
 
+pub use schedule::Schedules;
 pub use subject::Subject;
 
 /// Runs the kit on an adapter's name or a [`Subject`], with the program's arguments as options.
@@ -70,12 +72,34 @@ pub fn run_with(
 /// threads or memory that are not back where they began. The subject's variables are set in the peers only.
 #[must_use]
 pub fn soak(subject: impl Into<Subject>, duration: Duration) -> ExitCode {
-    let subject = subject.into();
-    harness::work_or(std::slice::from_ref(&subject), || {
-        let outcome = soak::survive(&subject, duration);
+    run_alone("soak", &subject.into(), |subject| soak::survive(subject, duration))
+}
+
+/// Runs seeded random schedules, in which two processes post every kind of work, poll, wait, go quiet, revoke and
+/// disconnect, and are stopped, resumed and killed.
+///
+/// It fails on a completion that is lost, repeated or out of order, a wrong byte, an access after a revocation, or a
+/// hang. A failure prints its seed and its schedule.
+#[must_use]
+pub fn schedules(subject: impl Into<Subject>, options: &Schedules) -> ExitCode {
+    run_alone("schedule test", &subject.into(), |subject| schedule::coordinate(subject, options))
+}
+
+/// Connects each of 2 to 256 `processes` to every other, and has all send before they post their receives.
+///
+/// It fails on a wrong byte or completion, or if they stall.
+#[must_use]
+pub fn all_to_all(subject: impl Into<Subject>, processes: usize) -> ExitCode {
+    run_alone("all-to-all", &subject.into(), |subject| schedule::all_to_all::coordinate(subject, processes))
+}
+
+/// Runs a test that is not made of cases, and prints its summary.
+fn run_alone(name: &str, subject: &Subject, test: impl FnOnce(&Subject) -> outcome::Outcome<String>) -> ExitCode {
+    harness::work_or(std::slice::from_ref(subject), || {
+        let outcome = test(subject);
         match &outcome {
-            Ok(summary) => println!("soak of {} passed: {summary}", subject.label),
-            Err(stop) => println!("soak of {} FAILED: {stop}", subject.label),
+            Ok(summary) => println!("{name} of {} passed: {summary}", subject.label),
+            Err(stop) => println!("{name} of {} FAILED: {stop}", subject.label),
         }
         Ok(outcome.map_or(ExitCode::FAILURE, |_| ExitCode::SUCCESS))
     })

@@ -1,11 +1,30 @@
-//! Runs the conformance kit, or a soak, on one adapter.
+//! Runs the conformance kit, or one of its longer tests, on one adapter.
 
+use std::ffi::OsString;
 use std::process::ExitCode;
 use std::time::Duration;
 
+use udapl_conformance::Schedules;
+
 const USAGE: &str = "\
 usage: udapl-conformance ADAPTER [FILTER] [--skip FILTER] [--list] [--include-ignored]
-       udapl-conformance ADAPTER --soak SECONDS";
+       udapl-conformance ADAPTER --soak SECONDS
+       udapl-conformance ADAPTER --schedules COUNT [--seed FIRST] [--repeat TIMES] [--keep-going]
+       udapl-conformance ADAPTER --all-to-all PROCESSES";
+
+fn parse_schedules(options: &[OsString]) -> Option<Schedules> {
+    let mut words = options.iter().map(|word| word.to_str().unwrap_or_default());
+    let mut schedules = Schedules::new(words.next()?.parse().ok()?);
+    while let Some(option) = words.next() {
+        match option {
+            "--seed" => schedules.seed = words.next()?.parse().ok()?,
+            "--repeat" => schedules.repeat = words.next()?.parse().ok()?,
+            "--keep-going" => schedules.keep_going = true,
+            _ => return None,
+        }
+    }
+    Some(schedules)
+}
 
 fn run() -> Option<ExitCode> {
     let arguments: Vec<_> = std::env::args_os().skip(1).collect();
@@ -15,6 +34,10 @@ fn run() -> Option<ExitCode> {
         [soak, seconds] if soak == "--soak" => {
             let seconds: u32 = seconds.to_str()?.parse().ok()?;
             udapl_conformance::soak(adapter, Duration::from_secs(seconds.into()))
+        }
+        [flag, rest @ ..] if flag == "--schedules" => udapl_conformance::schedules(adapter, &parse_schedules(rest)?),
+        [flag, processes] if flag == "--all-to-all" => {
+            udapl_conformance::all_to_all(adapter, processes.to_str()?.parse().ok()?)
         }
         _ => udapl_conformance::run_with([adapter], options),
     })

@@ -34,6 +34,6 @@ pub(super) fn start() {
     }
 }
 
-pub(super) fn take() -> String {
+pub(crate) fn take() -> String {
     JOURNAL.0.lock().drain(..).collect()
 }

@@ -3,7 +3,7 @@
 //! The supervisor prints results and keeps the time limit. It starts the active worker, which starts the passive one.
 //! Both serve case after case, and are replaced only after a failure.
 
-mod journal;
+pub(crate) mod journal;
 mod line;
 mod remote;
 mod supervisor;
@@ -50,6 +50,9 @@ fn work(role: &str, subjects: &[Subject]) -> io::Result<()> {
     // A worker that hangs must not outlive a supervisor that is interrupted.
     rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL))?;
     journal::start();
+    if let Some(outcome) = crate::schedule::work(side, subject) {
+        return outcome.map_err(|stop| io::Error::other(stop.to_string()));
+    }
     let line = Line::new(io::stdin().as_fd().try_clone_to_owned()?)?;
     match side {
         "active" => worker::lead(subject, number, &line)?,
@@ -70,6 +73,10 @@ impl Worker {
         let mut command = Command::new("/proc/self/exe");
         command.args(std::env::args_os().skip(1)).envs(environment.iter().cloned()).env(ROLE, role);
         command.stdin(line).stdout(io::stderr()).spawn().map(Self)
+    }
+
+    pub fn pid(&self) -> rustix::process::Pid {
+        rustix::process::Pid::from_child(&self.0)
     }
 
     pub fn is_running(&mut self) -> bool {
