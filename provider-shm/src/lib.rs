@@ -6,7 +6,12 @@
 //! Linking this crate registers the provider under the name `shm`.
 #![cfg(target_os = "linux")]
 
+mod access;
 mod arena;
+mod fencing;
+#[cfg(any(test, feature = "fuzzing"))]
+#[doc(hidden)]
+pub mod fuzzing;
 mod grants;
 mod hatch;
 mod link;
@@ -14,6 +19,8 @@ mod loan;
 mod mapping;
 mod medium;
 mod peer;
+mod process;
+mod reach;
 mod ring;
 mod segment;
 mod socket;
@@ -28,5 +35,5 @@ pub fn open(parameters: &str, host: Host) -> Result<Box<dyn Ia>, OpenError> {
     if !parameters.trim().is_empty() {
         return Err(OpenError::BadParameters { given: parameters.into(), expected: "none for shm".into() });
     }
-    Ok(soft::sockets::open(medium::SharedMemory::new()?, host)?)
+    Ok(soft::sockets::open(medium::SharedMemory::new(host.dead_peer_time())?, host)?)
 }

@@ -1,7 +1,7 @@
 //! Setting up a connection: who can be reached, and what is passed with the greetings.
 
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -9,21 +9,30 @@ use dat_core::provider::{End, Memory};
 use dat_core::{Abilities, Address, Attributes, Error, Result};
 use mio::Interest;
 use rustix::io::Errno;
+use soft::Liveness;
 use soft::sockets::{Answer, Greeting, Medium, Ticket, Verb};
 
 use crate::arena::Arena;
+use crate::fencing::Owner;
 use crate::link::ShmLink;
 use crate::peer::Peers;
-use crate::segment::Segment;
+use crate::process::own_pidfd;
+use crate::segment::{self, Segment};
 use crate::socket::Socket;
 
+/// The places in a greeting of its own version and of the segment's. The segment's first version left the latter 0.
+const GREETING_VERSION_AT: usize = 4;
+const SEGMENT_VERSION_AT: usize = 7;
+
 pub struct SharedMemory {
-    arena: Arc<Arena>,
+    owner: Arc<Owner>,
     peers: Peers,
+    pidfd: Option<OwnedFd>,
+    liveness: Liveness,
 }
 
 impl SharedMemory {
-    pub fn new() -> Result<Self> {
+    pub fn new(dead_peer_time: Duration) -> Result<Self> {
         let use_copy_calls = match std::env::var_os("UDAPL_SHM_COPY") {
             Some(choice) if choice == "ring" => false,
             Some(choice) if choice != "auto" => {
@@ -32,7 +41,17 @@ impl SharedMemory {
             }
             _ => true,
         };
-        Ok(Self { arena: Arena::new()?, peers: Peers::new(use_copy_calls) })
+        let (owner, peers) = (Owner::new(Arena::new()?), Peers::new(use_copy_calls));
+        Ok(Self { owner, peers, pidfd: own_pidfd(), liveness: Liveness::new(dead_peer_time) })
+    }
+
+    /// A request or an accept carries the arena, then in an accept the segment, then the pidfd if the kernel has those.
+    fn greet(&self, socket: &Socket, greeting: &Greeting, segment: Option<BorrowedFd<'_>>) -> Result<(), End> {
+        let files = [Some(self.owner.arena.file()), segment, self.pidfd.as_ref().map(AsFd::as_fd)];
+        let files: Vec<_> = files.into_iter().flatten().filter(|_| carries_memory(greeting)).collect();
+        let mut bytes = greeting.encode();
+        bytes[SEGMENT_VERSION_AT] = segment::VERSION;
+        socket.send(&bytes, &files).map_err(|error| socket_failed("sending a greeting", error))
     }
 }
 
@@ -44,8 +63,23 @@ fn socket_failed(call: &'static str, error: Errno) -> End {
     if matches!(error, Errno::PIPE | Errno::CONNRESET) { End::Refused } else { broken(Error::os(call, error)) }
 }
 
-fn send(socket: &Socket, greeting: &Greeting, files: &[BorrowedFd<'_>]) -> Result<(), End> {
-    socket.send(&greeting.encode(), files).map_err(|error| socket_failed("sending a greeting", error))
+fn carries_memory(greeting: &Greeting) -> bool {
+    matches!(greeting.verb, Verb::Request | Verb::Accept)
+}
+
+/// Refuses a peer whose segment has another version. A requester gets its own greeting back with ours in it, in the one
+/// place that the first version reads as well.
+fn check_version(socket: &Socket, greeting: &Greeting, bytes: &mut [u8]) -> Result<(), End> {
+    let (theirs, ours) = (bytes[SEGMENT_VERSION_AT].max(1), segment::VERSION);
+    if theirs == ours || !carries_memory(greeting) {
+        return Ok(());
+    }
+    if greeting.verb == Verb::Request {
+        bytes[GREETING_VERSION_AT] = ours;
+        // It fails only if the requester has gone.
+        let _ = socket.send(bytes, &[]);
+    }
+    Err(End::Broken(format!("the peer speaks version {theirs} of the shm protocol, and this side {ours}")))
 }
 
 fn is_this_host(address: Address) -> Result<bool> {
@@ -70,12 +104,11 @@ impl Medium for SharedMemory {
     }
 
     fn allocate(&self, len: usize) -> Option<Result<Box<dyn Memory>>> {
-        self.arena.allocate(len)
+        self.owner.arena.allocate(len)
     }
 
-    /// A socket's end shows most deaths at once. Ticks find a peer whose forked child has kept the socket open.
     fn tick_period(&self) -> Duration {
-        Duration::from_secs(1)
+        self.liveness.tick_period()
     }
 
     fn listen(&self, qualifier: u64) -> Result<Socket> {
@@ -103,8 +136,7 @@ impl Medium for SharedMemory {
     }
 
     fn send(&self, socket: &mut Socket, greeting: &Greeting) -> Result<(), End> {
-        let arena = [self.arena.file.as_fd()];
-        send(socket, greeting, if greeting.verb == Verb::Request { &arena } else { &[] })
+        self.greet(socket, greeting, None)
     }
 
     fn receive(&self, socket: &mut Socket) -> Result<Option<Greeting>, End> {
@@ -117,13 +149,16 @@ impl Medium for SharedMemory {
         };
         let greeting = Greeting::decode(&bytes[..len]).map_err(End::Broken)?;
         let (greeting, _) = greeting.ok_or_else(|| End::Broken("the peer's greeting is cut short".into()))?;
-        let mut files = files.into_iter();
-        let mut file = || files.next().ok_or_else(|| End::Broken("the peer's greeting lacks its shared memory".into()));
-        if matches!(greeting.verb, Verb::Request | Verb::Accept) {
-            socket.peer = Some(self.peers.meet(file()?, process).map_err(broken)?);
-        }
-        if greeting.verb == Verb::Accept {
-            socket.segment = Some(Segment::join(&file()?).map_err(broken)?);
+        check_version(socket, &greeting, &mut bytes[..len])?;
+        if carries_memory(&greeting) {
+            let mut files = files.into_iter();
+            let mut file =
+                || files.next().ok_or_else(|| End::Broken("the peer's greeting lacks its shared memory".into()));
+            let arena = file()?;
+            if greeting.verb == Verb::Accept {
+                socket.segment = Some(Segment::join(&file()?).map_err(broken)?);
+            }
+            socket.peer = Some(self.peers.meet(arena, process, files.next()).map_err(broken)?);
         }
         Ok(Some(greeting))
     }
@@ -133,11 +168,11 @@ impl Medium for SharedMemory {
             let (segment, file) = Segment::create().map_err(broken)?;
             socket.segment = Some(segment);
             (answer.established)();
-            send(&socket, answer.greeting, &[self.arena.file.as_fd(), file.as_fd()])
+            self.greet(&socket, answer.greeting, Some(file.as_fd()))
                 .map_err(|end| if end == End::Refused { End::Disconnected } else { end })?;
         }
         let shared = socket.segment.take().zip(socket.peer.take());
         let (segment, peer) = shared.ok_or_else(|| End::Broken("the greetings were not exchanged".into()))?;
-        Ok(ShmLink::new(socket, ticket, segment, peer, self.arena.clone()))
+        Ok(ShmLink::new(socket, ticket, segment, peer, &self.owner, self.liveness))
     }
 }

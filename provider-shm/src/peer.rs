@@ -4,16 +4,15 @@ use std::collections::HashMap;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, Weak};
-use std::time::Instant;
 
 use dat_core::Result;
 use parking_lot::Mutex;
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::process::{Pid, PidfdFlags, pidfd_open};
 use smallvec::SmallVec;
 use soft::Spans;
 
+use crate::access::Vector;
 use crate::mapping::{self, Mapping};
+use crate::process::Process;
 
 /// A peer's arena is mapped in aligned stretches of this size, so that many buffers share one mapping.
 const STRETCH: u64 = 64 << 20;
@@ -32,10 +31,7 @@ pub struct Peer {
     arena_size: u64,
     /// Set if the kernel lets this process copy to and from that one.
     copy_target: Option<libc::pid_t>,
-    /// Shows its exit even when a forked child keeps its sockets open.
-    exit_watch: Option<OwnedFd>,
-    /// When that was last looked at, and what it showed.
-    exited: Mutex<Option<(Instant, bool)>>,
+    pub process: Process,
     views: Mutex<Vec<Weak<View>>>,
 }
 
@@ -50,7 +46,7 @@ impl Peers {
     }
 
     /// `process` is 0 for a peer in another process namespace.
-    pub fn meet(&self, arena: OwnedFd, process: libc::pid_t) -> Result<Arc<Peer>> {
+    pub fn meet(&self, arena: OwnedFd, process: libc::pid_t, pidfd: Option<OwnedFd>) -> Result<Arc<Peer>> {
         let (inode, arena_size) = mapping::inspect_file(&arena)?;
         let mut known = self.known.lock();
         if let Some(peer) = known.get(&inode).and_then(Weak::upgrade) {
@@ -60,11 +56,14 @@ impl Peers {
             arena,
             arena_size,
             copy_target: (self.use_copy_calls && may_copy(process)).then_some(process),
-            exit_watch: Pid::from_raw(process).and_then(|pid| pidfd_open(pid, PidfdFlags::empty()).ok()),
-            exited: Mutex::new(None),
+            process: Process::new(process, pidfd),
             views: Mutex::default(),
         });
-        known.retain(|_, peer| peer.strong_count() > 0);
+        if known.len() == known.capacity() {
+            known.retain(|_, peer| peer.strong_count() > 0);
+            let live = known.len();
+            known.reserve(live);
+        }
         known.insert(inode, Arc::downgrade(&peer));
         Ok(peer)
     }
@@ -83,10 +82,6 @@ fn vector(start: *mut u8, len: usize) -> libc::iovec {
     libc::iovec { iov_base: start.cast(), iov_len: len }
 }
 
-fn remote_vector(address: u64, len: usize) -> libc::iovec {
-    vector(std::ptr::without_provenance_mut(address as usize), len)
-}
-
 type CopyCall = unsafe extern "C" fn(
     libc::pid_t,
     *const libc::iovec,
@@ -101,43 +96,30 @@ impl Peer {
         self.copy_target.is_some()
     }
 
-    /// Whether the process has ended. All the links that ask at the same `now` share one system call.
-    pub fn has_exited(&self, now: Instant) -> bool {
-        let mut exited = self.exited.lock();
-        let known = exited.filter(|(at, _)| *at == now).map(|(_, answer)| answer);
-        let answer = known.unwrap_or_else(|| {
-            self.exit_watch.as_ref().is_some_and(|watch| {
-                poll(&mut [PollFd::new(watch, PollFlags::IN)], Some(&Timespec::default())).is_ok_and(|ready| ready > 0)
-            })
-        });
-        *exited = Some((now, answer));
-        answer
-    }
-
     /// Fills `local` from the peer's memory.
-    pub fn read(&self, address: u64, local: Spans<'_>) -> io::Result<()> {
-        self.copy(libc::process_vm_readv, local, &[remote_vector(address, local.len())])
+    pub fn read(&self, remote: &[Vector; 2], local: Spans<'_>) -> io::Result<()> {
+        self.copy(libc::process_vm_readv, local, remote)
     }
 
-    /// Copies `local`, which is not empty, to the peer's memory, the last byte last.
-    pub fn write(&self, address: u64, local: Spans<'_>) -> io::Result<()> {
-        let body = local.len() - 1;
-        let parts = [remote_vector(address, body), remote_vector(address + body as u64, 1)];
+    /// Copies `local` to the peer's memory, the last byte last.
+    pub fn write(&self, remote: &[Vector; 2], local: Spans<'_>) -> io::Result<()> {
         // The kernel copies one remote piece after another, and only x86 keeps such stores in order by itself.
         if cfg!(target_arch = "x86_64") {
-            return self.copy(libc::process_vm_writev, local, &parts);
+            return self.copy(libc::process_vm_writev, local, remote);
         }
-        self.copy(libc::process_vm_writev, local.first(body), &parts[..1])?;
+        let body = local.len() - 1;
+        self.copy(libc::process_vm_writev, local.first(body), &remote[..1])?;
         std::sync::atomic::fence(std::sync::atomic::Ordering::SeqCst);
-        self.copy(libc::process_vm_writev, local.after(body), &parts[1..])
+        self.copy(libc::process_vm_writev, local.after(body), &remote[1..])
     }
 
-    fn copy(&self, call: CopyCall, local: Spans<'_>, remote: &[libc::iovec]) -> io::Result<()> {
+    fn copy(&self, call: CopyCall, local: Spans<'_>, remote: &[Vector]) -> io::Result<()> {
         let process = self.copy_target.ok_or(io::ErrorKind::PermissionDenied)?;
         let pieces: SmallVec<[_; 8]> = local.pieces().map(|(start, len)| vector(start, len)).collect();
-        // SAFETY: the local pieces are valid, as `Spans` promises, and the kernel checks the remote ones.
+        // SAFETY: the local pieces are valid, as `Spans` promises. A `Vector` is laid out as an `iovec`, and the kernel
+        // checks the remote ones.
         let copied =
-            unsafe { call(process, pieces.as_ptr(), pieces.len() as _, remote.as_ptr(), remote.len() as _, 0) };
+            unsafe { call(process, pieces.as_ptr(), pieces.len() as _, remote.as_ptr().cast(), remote.len() as _, 0) };
         match usize::try_from(copied) {
             Ok(copied) if copied == local.len() => Ok(()),
             Ok(_) => Err(io::Error::from_raw_os_error(libc::EFAULT)),
@@ -155,7 +137,7 @@ impl Peer {
         let start = offset - offset % STRETCH;
         let size = end.checked_next_multiple_of(STRETCH)?.min(self.arena_size) - start;
         let mapping = Mapping::new(&self.arena, start, size.try_into().ok()?);
-        let mapping = mapping.inspect_err(|error| log::warn!("cannot map a peer's buffers: {error}")).ok()?;
+        let mapping = mapping.inspect_err(|error| log::info!("cannot map a peer's buffers: {error}")).ok()?;
         let view = Arc::new(View { offset: start, mapping });
         views.push(Arc::downgrade(&view));
         Some(view)
@@ -184,14 +166,14 @@ impl Mapped {
     }
 }
 
-/// One link's way into its peer's memory.
-pub struct Reach {
-    pub peer: Arc<Peer>,
+/// One link's mappings of its peer's arena.
+pub struct Views {
+    peer: Arc<Peer>,
     /// The most recently used first.
     views: Vec<Arc<View>>,
 }
 
-impl Reach {
+impl Views {
     pub fn new(peer: Arc<Peer>) -> Self {
         Self { peer, views: Vec::new() }
     }
@@ -212,7 +194,11 @@ impl Reach {
     fn map_anew(&mut self, offset: u64, len: u64) -> Option<*mut u8> {
         let view = match self.views.iter().position(|view| view.find(offset, len).is_some()) {
             Some(index) => self.views.remove(index),
-            None => self.peer.view(offset, len)?,
+            // The others may be what has used up the address space.
+            None => self.peer.view(offset, len).or_else(|| {
+                self.views.clear();
+                self.peer.view(offset, len)
+            })?,
         };
         self.views.truncate(MAX_VIEWS - 1);
         self.views.insert(0, view);

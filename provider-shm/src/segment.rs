@@ -1,14 +1,18 @@
-//! The memory that the two sides of a connection share. The greeting's version covers this layout.
+//! The memory that the two sides of a connection share. [`VERSION`] covers this layout.
 //!
 //! The peer can change any of it at any time, so it is all atomics or raw bytes, and each value read from it is checked.
 
 use std::os::fd::OwnedFd;
 use std::ptr::NonNull;
-use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 
 use dat_core::{Error, Result};
 
+use crate::access::AccessMark;
 use crate::mapping::{self, Mapping};
+
+pub const VERSION: u8 = 2;
 
 pub const CELL: usize = 64;
 /// Processors fetch lines in pairs, so a slot of one line would share its fate with another.
@@ -31,11 +35,16 @@ pub struct Status {
     pub consumed: Line<[AtomicU64; 2]>,
     /// 0 until it closes.
     pub farewell: Line<AtomicU64>,
-    /// 1 if it can use the kernel's copy calls on the other side.
-    pub can_copy: Line<AtomicU32>,
-    /// One more than the slot of the other side's grant that it is using, or 0.
-    pub using: Line<AtomicU32>,
+    /// The ways into the other side's memory that work for it: [`COPY_CALLS`] and [`MAPPING`].
+    pub paths: Line<AtomicU32>,
+    /// The copy that it is making to or from that memory.
+    pub access: Line<AccessMark>,
+    /// Changes whenever its thread looks at the link.
+    pub heartbeat: Line<AtomicU32>,
 }
+
+pub const COPY_CALLS: u32 = 1;
+pub const MAPPING: u32 = 2;
 
 #[repr(C)]
 pub struct GrantSlot {
@@ -82,22 +91,28 @@ struct Layout {
 type Grants = [GrantSlot; GRANT_SLOTS];
 
 /// One side's view of the segment. Each pair holds this side's part, then the other's.
+#[derive(Clone)]
 pub struct Segment {
     status: [NonNull<Status>; 2],
     hatch: [NonNull<HatchHalf>; 2],
     grants: [NonNull<Grants>; 2],
     rings: [NonNull<Rings>; 2],
-    _mapping: Mapping,
+    _mapping: Arc<Mapping>,
 }
 
 // SAFETY: the pointers lead to atomics in the mapping, which belongs to no thread.
 unsafe impl Send for Segment {}
+// SAFETY: as above.
+unsafe impl Sync for Segment {}
 
 impl Segment {
     /// Makes one for the side that accepts, with the file for the other.
     pub fn create() -> Result<(Self, OwnedFd)> {
         let file = mapping::create_file("udapl-link", size_of::<Layout>() as u64)?;
-        Ok((Self::map(&file, [0, 1])?, file))
+        let segment = Self::map(&file, [0, 1])?;
+        // Messages can leave before the other side has made its link, and only a failure shows that it cannot map.
+        segment.theirs().paths.0.store(MAPPING, Ordering::Relaxed);
+        Ok((segment, file))
     }
 
     pub fn join(file: &OwnedFd) -> Result<Self> {
@@ -116,7 +131,7 @@ impl Segment {
             hatch: sides.map(|side| NonNull::from(&layout.hatch.0[side])),
             grants: sides.map(|side| NonNull::from(&layout.grants[side])),
             rings: sides.map(|side| NonNull::from(&layout.rings[side])),
-            _mapping: mapping,
+            _mapping: Arc::new(mapping),
         })
     }
 

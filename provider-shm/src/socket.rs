@@ -19,7 +19,7 @@ use crate::peer::Peer;
 use crate::segment::Segment;
 
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
-const MAX_FILES: usize = 2;
+const MAX_FILES: usize = 3;
 
 pub struct Socket {
     descriptor: OwnedFd,

@@ -6,7 +6,7 @@ use dat_core::provider::{self, Bind, ConnSink, Segment, ShortCuts, Window as _, 
 use dat_core::{Address, DatagramPeer, DtoStatus, PostFlags, Result, Work};
 
 use crate::engine::{Request, Stage};
-use crate::keys::Window;
+use crate::keys::{Binding, Window};
 use crate::{Frame, Kind, Link, Nic, QueuePair};
 
 /// Where a connect goes.
@@ -135,10 +135,15 @@ impl<L: Link, C: Connector<L>> provider::Ep for Endpoint<L, C> {
             }
             None => window.revoke().map(|()| self.pair.state.lock())?,
         };
-        let key = bind.map(|bind| state.engine.keys.add_window(bind.address, bind.len, bind.access));
-        *window.0.lock() = key.map(|key| (self.pair.dependant(), key));
+        let binding = bind.map(|Bind { address, len, access, .. }| Binding {
+            user: self.pair.dependant(),
+            key: state.engine.keys.add_window(address, len, access),
+            memory: address..address + len,
+        });
+        let key = binding.as_ref().map_or(0, |binding| binding.key);
+        *window.bound.lock() = binding;
         self.pair.post_ended(state, id, Ok(()));
-        Ok(key.unwrap_or_default())
+        Ok(key)
     }
 
     fn disconnect(&self) {
@@ -147,5 +152,9 @@ impl<L: Link, C: Connector<L>> provider::Ep for Endpoint<L, C> {
             self.nic.remove_datagram_pair(self.pair.number());
         }
         self.connector.abandon(&self.pair);
+    }
+
+    fn close(&self) -> Result<()> {
+        self.pair.fence_peer()
     }
 }

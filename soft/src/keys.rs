@@ -1,17 +1,20 @@
 //! Zones, regions and windows: which key reaches which memory.
 //!
 //! A queue pair checks keys against a small cache of its own, under its own lock. Revoking a key visits each queue
-//! pair that has looked it up and takes that lock, so when it returns no copy is still running.
+//! pair that has looked it up and takes that lock, so that no copy of its own is still running. Then it fences the
+//! copies that peers are making for themselves.
 
 use std::collections::HashMap;
 use std::hash::{BuildHasher, DefaultHasher, Hasher, RandomState};
+use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 
 use dat_core::provider::{self, FaultSink, Segment};
-use dat_core::{Access, Error, Result};
+use dat_core::{Access, Result};
 use parking_lot::Mutex;
 
+use crate::fencing::Unfenced;
 use crate::shared_queue::SharedQueue;
 
 /// What a key allows.
@@ -59,18 +62,11 @@ impl Randomness {
 
 /// A queue pair, as the objects that it depends on see it.
 pub(crate) trait Dependant: Send + Sync {
-    /// Stops using a key, and returns whether the peer has too.
-    fn forget(&self, key: u32) -> bool;
+    /// Stops using a key. A copy that the peer is still making under it is left in [`Keys::unfenced`].
+    fn forget(&self, key: u32);
 
     /// A receive has been posted on the shared queue that it was waiting for.
     fn receive_posted(&self);
-}
-
-fn revoke_from(user: &Weak<dyn Dependant>, key: u32) -> Result<()> {
-    if user.upgrade().is_none_or(|user| user.forget(key)) {
-        return Ok(());
-    }
-    Err(Error::Provider("a peer process is stopped in the middle of using this memory".into()))
 }
 
 pub(crate) struct Zone(pub Arc<Keys>);
@@ -78,6 +74,7 @@ pub(crate) struct Zone(pub Arc<Keys>);
 pub(crate) struct Keys {
     regions: Mutex<HashMap<u32, Registration>>,
     randomness: Arc<Randomness>,
+    pub unfenced: Unfenced,
 }
 
 struct Registration {
@@ -88,7 +85,7 @@ struct Registration {
 
 impl Zone {
     pub fn new(randomness: Arc<Randomness>) -> Self {
-        Self(Arc::new(Keys { regions: Mutex::default(), randomness }))
+        Self(Arc::new(Keys { regions: Mutex::default(), randomness, unfenced: Unfenced::default() }))
     }
 }
 
@@ -111,11 +108,11 @@ impl provider::Zone for Zone {
         let key = self.0.draw(|key| regions.contains_key(&key) || collides(key));
         let grant = Grant { key, access, address: address.expose_provenance() as u64, len: len as u64 };
         regions.insert(key, Registration { grant, users: HashMap::new() });
-        Ok(Arc::new(Region { keys: self.0.clone(), key }))
+        Ok(Arc::new(Region { keys: self.0.clone(), key, memory: grant.address..grant.address + grant.len }))
     }
 
     fn create_window(&self) -> Result<Arc<dyn provider::Window>> {
-        Ok(Arc::new(Window::default()))
+        Ok(Arc::new(Window { keys: self.0.clone(), bound: Mutex::new(None) }))
     }
 
     fn create_srq(&self, _depth: u32, _max_segments: u32, sink: FaultSink) -> Result<Arc<dyn provider::Srq>> {
@@ -126,6 +123,7 @@ impl provider::Zone for Zone {
 struct Region {
     keys: Arc<Keys>,
     key: u32,
+    memory: Range<u64>,
 }
 
 impl provider::Region for Region {
@@ -138,21 +136,33 @@ impl provider::Region for Region {
     }
 
     fn revoke(&self) -> Result<()> {
-        let Some(registration) = self.keys.regions.lock().remove(&self.key) else { return Ok(()) };
-        // Every user is visited, whatever happens with the others.
-        let outcomes: Vec<_> = registration.users.values().map(|user| revoke_from(user, self.key)).collect();
-        outcomes.into_iter().collect()
+        let registration = self.keys.regions.lock().remove(&self.key);
+        let users = registration.iter().flat_map(|registration| registration.users.values());
+        users.filter_map(Weak::upgrade).for_each(|user| user.forget(self.key));
+        self.keys.unfenced.fence_all(&self.memory)
     }
 }
 
+pub(crate) struct Window {
+    keys: Arc<Keys>,
+    pub bound: Mutex<Option<Binding>>,
+}
+
 /// A window's key lives in the one queue pair that bound it.
-#[derive(Default)]
-pub(crate) struct Window(pub Mutex<Option<(Weak<dyn Dependant>, u32)>>);
+#[derive(Clone)]
+pub(crate) struct Binding {
+    pub user: Weak<dyn Dependant>,
+    pub key: u32,
+    pub memory: Range<u64>,
+}
 
 impl provider::Window for Window {
     fn revoke(&self) -> Result<()> {
-        let bound = self.0.lock().take();
-        bound.map_or(Ok(()), |(user, key)| revoke_from(&user, key))
+        let Some(Binding { user, key, memory }) = self.bound.lock().clone() else { return Ok(()) };
+        user.upgrade().inspect(|user| user.forget(key));
+        self.keys.unfenced.fence_all(&memory)?;
+        *self.bound.lock() = None;
+        Ok(())
     }
 }
 

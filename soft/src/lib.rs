@@ -9,9 +9,11 @@
 mod completion_queue;
 mod endpoint;
 mod engine;
+mod fencing;
 mod frame;
 mod keys;
 mod link;
+mod liveness;
 mod nic;
 mod queue_pair;
 mod shared_queue;
@@ -19,9 +21,11 @@ pub mod sockets;
 mod spans;
 
 pub use endpoint::{Connector, Dial};
+pub use fencing::PendingAccess;
 pub use frame::{Frame, Kind};
 pub use keys::Grant;
 pub use link::{Down, Farewell, Glance, Link, NeedsMore, Put, STREAM_DEPTH};
+pub use liveness::Liveness;
 pub use nic::{ABILITIES, Nic};
 pub use queue_pair::QueuePair;
 pub use spans::Spans;

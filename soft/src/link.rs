@@ -1,11 +1,13 @@
 //! What carries frames between two queue pairs.
 
 use std::ptr::NonNull;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use dat_core::DtoStatus;
 
-use crate::{Frame, Grant, Spans};
+use crate::fencing::UnknownAccess;
+use crate::{Frame, Grant, PendingAccess, Spans};
 
 /// A side's last word.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -135,6 +137,12 @@ pub trait Link: Send + 'static {
     /// longer than the rest of the payload.
     fn read(&mut self, into: Spans<'_>) -> Result<usize, Down>;
 
+    /// Whether the rest of the current payload cannot be fetched. It is then skipped, and the peer sends the request
+    /// again.
+    fn needs_resend(&mut self) -> bool {
+        false
+    }
+
     /// Discards up to `len` bytes of payload, and returns how many.
     fn skip(&mut self, len: usize) -> Result<usize, Down>;
 
@@ -170,6 +178,12 @@ pub trait Link: Send + 'static {
         false
     }
 
+    /// Whether the peer has fenced off a [`place`](Self::place) that was under way. Any part of that request may have
+    /// taken effect, so it must fail, and not be sent.
+    fn is_fenced(&self) -> bool {
+        false
+    }
+
     /// Offers the peer direct access to memory that it has just used rightly.
     fn grant(&mut self, _grant: &Grant) {}
 
@@ -178,7 +192,12 @@ pub trait Link: Send + 'static {
         true
     }
 
-    /// Ends the link, in the middle of a frame or not. Returns whether the peer has stopped using its grants. If it
-    /// has, the link is dropped; if not, it is kept for [`revoke`](Self::revoke) alone.
+    /// Ends the link, in the middle of a frame or not. Returns whether the peer has stopped using its grants, and
+    /// fetching payloads.
     fn close(&mut self, farewell: Farewell) -> bool;
+
+    /// The peer's copy that has just made [`revoke`](Self::revoke) or [`close`](Self::close) return false.
+    fn pending_access(&mut self) -> Option<Arc<dyn PendingAccess>> {
+        Some(Arc::new(UnknownAccess))
+    }
 }

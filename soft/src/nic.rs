@@ -69,6 +69,7 @@ impl<L: Link> Nic<L> {
         let queues = [slot(config.request_evd)?, slot(config.recv_evd)?];
         let pair = QueuePair::new(self.next_number(), zone, queues, config.shape.datagram, |engine, waiter| {
             engine.max_reads_out = config.shape.max_reads_out as usize;
+            engine.max_reads_in = Some(config.shape.max_reads_in as usize);
             engine.shared = shared.map(|queue| Shared { queue, base: config.shared_id, waiter, waiting: false });
         });
         if pair.is_datagram() {

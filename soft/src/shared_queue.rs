@@ -27,6 +27,18 @@ struct State {
     sink: FaultSink,
 }
 
+impl State {
+    fn wait(&mut self, waiter: Option<&Weak<dyn Dependant>>) {
+        let Some(waiter) = waiter else { return };
+        // A queue that stays empty may outlive any number of connections.
+        if self.waiting.len() == self.waiting.capacity() {
+            self.waiting.retain(|waiter| waiter.strong_count() > 0);
+            self.waiting.reserve(self.waiting.len());
+        }
+        self.waiting.push_back(waiter.clone());
+    }
+}
+
 impl SharedQueue {
     pub fn new(sink: FaultSink) -> Self {
         Self(Arc::new(Mutex::new(State {
@@ -42,12 +54,25 @@ impl SharedQueue {
         let mut state = self.0.lock();
         let receive = state.receives.pop_front();
         if receive.is_none() {
-            state.waiting.extend(waiter.cloned());
+            state.wait(waiter);
         } else if state.receives.len() < state.low_watermark {
             state.low_watermark = 0;
             state.sink.low_watermark();
         }
         receive
+    }
+
+    /// Whether there is a receive. If not, `waiter` is told of the next.
+    pub fn has_receive(&self, waiter: Option<&Weak<dyn Dependant>>) -> bool {
+        let mut state = self.0.lock();
+        let is_empty = state.receives.is_empty();
+        state.wait(waiter.filter(|_| is_empty));
+        !is_empty
+    }
+
+    /// Whether any queue pair is waiting for a receive.
+    pub fn is_wanted(&self) -> bool {
+        !self.0.lock().waiting.is_empty()
     }
 
     /// Takes back a receive that a queue pair took and did not complete. The caller holds no queue pair's lock.

@@ -60,6 +60,13 @@ impl<'a> Spans<'a> {
         read(unsafe { Spans::new(&segments, segments[0].len) })
     }
 
+    /// Lends bytes of a link's own, fewer than 4 GiB, to be filled.
+    pub fn with_bytes<T>(bytes: &mut [u8], fill: impl FnOnce(Spans<'_>) -> T) -> T {
+        let segments = keyless(bytes.as_mut_ptr(), bytes.len());
+        // SAFETY: the segment lies in `bytes`, which is borrowed for the whole call.
+        fill(unsafe { Spans::new(&segments, segments[0].len) })
+    }
+
     /// The number of bytes.
     #[inline]
     pub fn len(&self) -> usize {

@@ -1,5 +1,6 @@
 //! Frames over the rings, with large payloads left where they are for the peer to fetch in one copy.
 
+mod loans;
 mod short_cuts;
 
 use std::collections::VecDeque;
@@ -9,15 +10,16 @@ use std::sync::atomic::fence;
 use std::time::{Duration, Instant};
 
 use soft::sockets::Ticket;
-use soft::{Down, Farewell, Frame, Glance, Grant, Kind, Link, NeedsMore, Put, Spans};
+use soft::{Down, Farewell, Frame, Glance, Grant, Kind, Link, Liveness, NeedsMore, PendingAccess, Put, Spans};
 
-use crate::arena::{Arena, Locator};
-use crate::grants::{self, Granted, Placer};
+use crate::arena::Locator;
+use crate::fencing::{Grantor, Owner, Pending};
 use crate::hatch::{Hatch, Note};
 use crate::loan::Loan;
-use crate::peer::{Peer, Reach};
+use crate::peer::Peer;
+use crate::reach::Reach;
 use crate::ring::{Corrupt, Reader, Record, Writer};
-use crate::segment::{NOT_IN_ARENA, Segment};
+use crate::segment::Segment;
 use crate::socket::Socket;
 
 /// The values of `attention`.
@@ -26,9 +28,6 @@ const ARMED: u32 = 1;
 const RUNG: u32 = 2;
 
 const CLOSED: u64 = 1 << 63;
-
-/// Below this, two copies through the ring beat the system call that fetches from the heap, even with a wait for room.
-const FETCH_HEAP_FROM: usize = 16 * 1024;
 
 pub struct ShmLink {
     segment: Segment,
@@ -43,14 +42,21 @@ pub struct ShmLink {
     /// The bytes of the current frame's payload that are still to come.
     owed: usize,
     borrowed: VecDeque<Loan>,
+    /// Whether the loans cannot be fetched, and whether a glance has shown one that is still marked as being fetched.
+    out_of_reach: bool,
+    shows_loan: bool,
     lending: Vec<u64>,
     locator: Locator,
     reach: Reach,
-    granted: Granted,
-    placer: Placer,
+    grantor: Arc<Grantor>,
+    pending: Option<Pending>,
     socket: Socket,
     ticket: Ticket,
-    peer_gone: bool,
+    liveness: Liveness,
+    /// The peer's heartbeat, and the records taken from it, at the last tick.
+    last_heard: Option<(u32, u64)>,
+    /// Why the peer is taken to have gone, though it has written no farewell.
+    lost: Option<Box<Down>>,
 }
 
 impl From<Corrupt> for Down {
@@ -60,9 +66,17 @@ impl From<Corrupt> for Down {
 }
 
 impl ShmLink {
-    pub fn new(socket: Socket, ticket: Ticket, segment: Segment, peer: Arc<Peer>, arena: Arc<Arena>) -> Self {
-        segment.ours().can_copy.0.store(peer.allows_copy_calls().into(), Relaxed);
+    pub fn new(
+        socket: Socket,
+        ticket: Ticket,
+        segment: Segment,
+        peer: Arc<Peer>,
+        owner: &Arc<Owner>,
+        liveness: Liveness,
+    ) -> Self {
         Self {
+            reach: Reach::new(&segment, peer.clone()),
+            grantor: owner.add_link(segment.clone(), peer),
             segment,
             writer: Writer::default(),
             reader: Reader::default(),
@@ -72,47 +86,37 @@ impl ShmLink {
             note: Vec::new(),
             owed: 0,
             borrowed: VecDeque::new(),
+            out_of_reach: false,
+            shows_loan: false,
             lending: Vec::new(),
-            locator: Locator::new(arena),
-            reach: Reach::new(peer),
-            granted: Granted::default(),
-            placer: Placer::default(),
+            locator: owner.arena.locator(),
+            pending: None,
             socket,
             ticket,
-            peer_gone: false,
+            liveness,
+            last_heard: None,
+            lost: None,
         }
     }
 
-    fn peer_can_copy(&self) -> bool {
-        self.segment.theirs().can_copy.0.load(Relaxed) == 1
+    fn lose_peer(&mut self, down: Down) {
+        self.lost.get_or_insert_with(|| Box::new(down));
     }
 
-    /// Describes a payload in `lending`, if the peer had better fetch it.
-    fn describe(&mut self, payload: Spans<'_>) -> bool {
-        let heap_pays = self.peer_can_copy() && payload.len() >= FETCH_HEAP_FROM;
-        self.lending.clear();
-        payload.pieces().all(|(start, len)| {
-            let (address, len) = (start.addr() as u64, len as u64);
-            let offset = self.locator.locate(address, len);
-            self.lending.extend(Loan { address, offset: offset.unwrap_or(NOT_IN_ARENA), len }.encode());
-            offset.is_some() || heap_pays
-        })
+    fn beat(&self) {
+        self.segment.ours().heartbeat.0.fetch_add(1, Relaxed);
     }
 
-    fn take_loans(&mut self) -> Result<(), Corrupt> {
-        let mut total = 0u64;
-        while self.reader.unread() > 0 {
-            let mut word = || self.reader.read_word(&self.segment);
-            let loan = Loan::decode([word()?, word()?, word()?, word()?])?;
-            total = total.saturating_add(loan.len);
-            self.borrowed.push_back(loan);
+    /// Wakes the peer's thread, unless that has been done already.
+    fn ring(&self) {
+        if self.segment.theirs().attention.0.swap(RUNG, SeqCst) != RUNG {
+            self.socket.ring();
         }
-        if total == self.owed as u64 { Ok(()) } else { Err(Corrupt) }
     }
 
     #[inline(always)]
     fn is_open(&self) -> bool {
-        self.segment.theirs().farewell.0.load(Acquire) == 0 && !self.peer_gone && !self.writer.corrupt
+        self.segment.theirs().farewell.0.load(Acquire) == 0 && self.lost.is_none() && !self.writer.corrupt
     }
 
     /// Why nothing more will be written to the ring, if that is so.
@@ -120,8 +124,7 @@ impl ShmLink {
     fn check_open(&self) -> Result<(), Down> {
         match self.segment.theirs().farewell.0.load(Acquire) {
             _ if self.writer.corrupt => Err(Corrupt.into()),
-            0 if self.peer_gone => Err(Down::Gone),
-            0 => Ok(()),
+            0 => self.lost.as_deref().cloned().map_or(Ok(()), Err),
             word if word >> 40 == CLOSED >> 40 => {
                 Err(Down::Closed(Farewell::from_numbers(word as u32, (word >> 32) as u8)))
             }
@@ -181,44 +184,6 @@ impl ShmLink {
         self.owed -= done;
         Ok(done)
     }
-
-    /// Uses up `len` bytes of the loans, giving `take` each piece and how many bytes came before it.
-    fn take_borrowed(
-        &mut self,
-        len: usize,
-        mut take: impl FnMut(&mut Reach, Loan, usize) -> std::io::Result<()>,
-    ) -> std::io::Result<usize> {
-        let mut done = 0;
-        while let Some(loan) = self.borrowed.front_mut().filter(|_| done < len) {
-            let part = loan.len.min((len - done) as u64);
-            take(&mut self.reach, Loan { len: part, ..*loan }, done)?;
-            *loan = loan.after(part);
-            if loan.len == 0 {
-                self.borrowed.pop_front();
-            }
-            done += part as usize;
-        }
-        self.owed -= done;
-        Ok(done)
-    }
-
-    fn fetch(&mut self, into: Spans<'_>) -> Result<usize, Down> {
-        self.check_open()?;
-        let fetched = self.take_borrowed(into.len(), |reach, loan, done| {
-            let into = into.after(done).first(loan.len as usize);
-            let Some(source) = reach.map(loan.offset, loan.len) else { return reach.peer.read(loan.address, into) };
-            // SAFETY: `map` has mapped that many bytes at `source`, and `into` was given to be filled.
-            unsafe { into.copy_from(source) };
-            Ok(())
-        });
-        // A peer that has closed has taken its buffers back, and may have changed them during the copy.
-        fence(Acquire);
-        self.check_open()?;
-        fetched.map_err(|error| match error.raw_os_error() {
-            Some(libc::ESRCH) => Down::Gone,
-            _ => Down::Broken(format!("cannot fetch a message from the peer's memory: {error}").into()),
-        })
-    }
 }
 
 impl Link for ShmLink {
@@ -228,6 +193,10 @@ impl Link for ShmLink {
 
     #[inline]
     fn begin(&mut self, frame: &Frame, payload: Spans<'_>, lasting: bool) -> Option<usize> {
+        // A request that was fenced off must not be repeated through the ring.
+        if self.reach.is_fenced() && frame.kind.right().is_some() {
+            return None;
+        }
         if lasting && payload.len() >= Self::LENDS_FROM && self.describe(payload) {
             Spans::with_words(&self.lending, |words| self.writer.write(&self.segment, Some(frame), words, true))?;
             self.wrote();
@@ -274,14 +243,14 @@ impl Link for ShmLink {
         (self.unflushed, self.reader.made_room) = (false, false);
         // Pairs with the fence in `set_armed`: either the peer sees the records, or this sees that it is armed.
         fence(SeqCst);
-        let attention = &self.segment.theirs().attention.0;
-        if (urgent || attention.load(Relaxed) == ARMED) && attention.swap(RUNG, SeqCst) != RUNG {
-            self.socket.ring();
+        if urgent || self.segment.theirs().attention.0.load(Relaxed) == ARMED {
+            self.ring();
         }
     }
 
     #[inline]
     fn next(&mut self) -> Result<Option<Frame>, Down> {
+        self.end_shown_loan();
         let Some(record) = self.next_record()? else { return Ok(None) };
         let frame = record.frame.ok_or(Corrupt)?;
         self.owed = frame.payload_len() as usize;
@@ -307,9 +276,13 @@ impl Link for ShmLink {
         self.take_inline(into.len(), |reader, segment, done| reader.read(segment, into.after(done)))
     }
 
+    fn needs_resend(&mut self) -> bool {
+        std::mem::take(&mut self.out_of_reach)
+    }
+
     fn skip(&mut self, len: usize) -> Result<usize, Down> {
         if !self.borrowed.is_empty() {
-            return Ok(self.take_borrowed(len, |_, _, _| Ok(())).unwrap_or_default());
+            return Ok(self.skip_loans(len));
         }
         if !self.note.is_empty() {
             return Ok(self.take_note(len.min(self.note.len())));
@@ -338,47 +311,66 @@ impl Link for ShmLink {
 
     fn woken(&mut self) {
         match self.socket.drain() {
-            Some(ended) => self.peer_gone |= ended,
+            Some(true) => self.lose_peer(Down::Gone),
+            Some(false) => {}
             None => self.ticket.recall(),
         }
+        self.beat();
         self.segment.ours().attention.0.store(POLLING, SeqCst);
         fence(SeqCst);
     }
 
+    /// A socket's end shows most deaths at once. The pidfd shows a peer whose forked child has kept the socket open.
     fn tick(&mut self, now: Instant) -> bool {
-        self.peer_gone |= self.reach.peer.has_exited(now);
-        self.peer_gone
+        self.beat();
+        self.grantor.arena().release_holds();
+        let signs = Some((self.segment.theirs().heartbeat.0.load(Relaxed), self.reader.records()));
+        match self.liveness.tick(std::mem::replace(&mut self.last_heard, signs) != signs) {
+            _ if self.reach.peer.process.has_exited(now) => self.lose_peer(Down::Gone),
+            Ok(true) => self.ring(),
+            Ok(false) => {}
+            Err(silent) => self.lose_peer(silent),
+        }
+        self.lost.is_some()
     }
 
     fn reaches(&mut self, request: &Frame) -> bool {
-        grants::reaches(&self.segment, &mut self.reach, request)
+        self.reach.find_grant(&self.segment, request).is_some()
     }
 
     #[inline(always)]
     fn place(&mut self, request: &Frame, local: Spans<'_>) -> bool {
-        !self.peer_gone && self.placer.place(&self.segment, &mut self.reach, request, local)
+        self.lost.is_none() && self.reach.place(&self.segment, request, local)
+    }
+
+    /// If the peer fenced it by closing, the request is flushed with the rest.
+    fn is_fenced(&self) -> bool {
+        self.reach.is_fenced() && self.is_open()
     }
 
     fn grant(&mut self, grant: &Grant) {
-        if !self.granted.has(grant.key)
-            && let Some(offset) =
-                self.locator.locate(grant.address, grant.len).or(self.peer_can_copy().then_some(NOT_IN_ARENA))
-        {
-            self.granted.publish(&self.segment, grant, offset);
-        }
+        let paths = self.peer_paths();
+        self.grantor.grant(grant, || loans::locate(&mut self.locator, paths, grant.address, grant.len));
     }
 
     fn revoke(&mut self, key: u32) -> bool {
-        self.granted.revoke(&self.segment, &self.reach.peer, key)
+        self.pending = self.grantor.revoke(key);
+        self.pending.is_none()
+    }
+
+    fn pending_access(&mut self) -> Option<Arc<dyn PendingAccess>> {
+        Some(Arc::new(self.pending.take()?))
     }
 
     fn close(&mut self, farewell: Farewell) -> bool {
         let word = CLOSED | u64::from(farewell.fault_number()) << 32 | u64::from(farewell.ack);
         self.segment.ours().farewell.0.store(word, SeqCst);
-        // The consumer's next writes to lent buffers must not be seen before the farewell.
-        fence(SeqCst);
+        // Whatever this side's mark holds by now, no copy is behind it.
+        self.reach.end_fetch(&self.segment);
         self.ticket.close(&mut self.socket);
         self.socket.shut_down();
-        self.granted.revoke_all(&self.segment, &self.reach.peer)
+        self.grantor.arena().release_holds();
+        self.pending = self.grantor.revoke_all();
+        self.pending.is_none()
     }
 }

@@ -1,15 +1,15 @@
 //! Sends and acknowledgements that pass whole: through the hatch, in one record, or as one loan from the arena.
 
 use std::ptr::NonNull;
-use std::sync::atomic::Ordering::Acquire;
-use std::sync::atomic::fence;
 
 use soft::{Frame, Glance, Kind, NeedsMore, Put, STREAM_DEPTH, Spans};
 
-use super::{FETCH_HEAP_FROM, ShmLink};
+use super::ShmLink;
+use super::loans::{FETCH_HEAP_FROM, locate};
 use crate::hatch::{self, Note};
 use crate::loan::{LOAN_WORDS, Loan};
 use crate::ring::{Corrupt, MAX_RECORD_PAYLOAD, SLOT_PAYLOAD, Whole};
+use crate::segment::MAPPING;
 
 /// The marks of a glance that are not a number of cells.
 const IN_HATCH: u32 = u32::MAX - 1;
@@ -73,9 +73,7 @@ impl ShmLink {
         match mark {
             IN_HATCH => self.hatch.take(),
             BORROWED => {
-                // As in `fetch`.
-                fence(Acquire);
-                if !self.is_open() {
+                if !self.end_shown_loan() {
                     return false;
                 }
                 self.reader.pass_over(&self.segment, 0);
@@ -88,10 +86,10 @@ impl ShmLink {
     /// Writes a send that is too long for a slot.
     #[inline(never)]
     fn put_longer(&mut self, ack: u32, payload: Spans<'_>, in_flight: u32) -> Put {
-        let len = payload.len();
+        let (len, paths) = (payload.len(), self.peer_paths() & MAPPING);
         if len <= MAX_RECORD_PAYLOAD
             && let Some(address) = payload.address()
-            && let Some(offset) = self.locator.locate(address, len as u64)
+            && let Some(offset) = locate(&mut self.locator, paths, address, len as u64)
         {
             let loan = Loan { address, offset, len: len as u64 }.encode();
             let written = Spans::with_words(&loan, |loan| {
@@ -112,6 +110,8 @@ impl ShmLink {
     #[inline(always)]
     fn borrow(&mut self, loan: [u64; LOAN_WORDS], len: u32) -> Option<NonNull<u8>> {
         let loan = Loan::decode(loan).ok().filter(|loan| loan.len == u64::from(len) && self.is_open())?;
-        NonNull::new(self.reach.map(loan.offset, loan.len)?)
+        let start = self.reach.begin_fetch(&self.segment, loan)?;
+        self.shows_loan = true;
+        NonNull::new(start)
     }
 }

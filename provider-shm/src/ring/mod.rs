@@ -58,7 +58,7 @@ fn slot_offset(position: u64) -> usize {
 }
 
 #[inline(always)]
-fn slot(rings: &Rings, position: u64) -> &Slot {
+pub fn slot(rings: &Rings, position: u64) -> &Slot {
     &rings.slots.0.as_chunks().0[slot_offset(position) / SLOT]
 }
 

@@ -2,11 +2,11 @@
 
 use std::sync::atomic::{AtomicU64, Ordering, fence};
 
-use dat_core::provider::{Completion, Segment};
+use dat_core::provider::Segment;
 use dat_core::{Access, DtoStatus, Limits};
 
 use super::outbound::Response;
-use super::{Engine, MAX_READS, Pass, RECEIVES, Refusal, Stage, Step, broken, max_message, nonsense, remote_segment};
+use super::{Engine, MAX_READS, Pass, Refusal, Stage, Step, broken, max_message, nonsense, remote_segment};
 use crate::spans::keyless;
 use crate::{Down, Frame, Kind, Link, Spans};
 
@@ -60,9 +60,10 @@ impl Engine {
                     Some(self.start(link, &frame)?)
                 }
                 Inbound::Held(_) => None,
-                Inbound::Filling(frame, done) => {
-                    Some(self.continue_frame(link, &frame, done)?).filter(|moved| *moved > 0)
-                }
+                Inbound::Filling(frame, done) => match self.continue_frame(link, &frame, done)? {
+                    0 => link.needs_resend().then(|| self.refuse()).map(|()| 0),
+                    moved => Some(moved),
+                },
                 Inbound::Skipping(left) => {
                     let skipped = link.skip(left).map_err(|down| self.link_down(down))?;
                     self.skip(left - skipped);
@@ -75,58 +76,8 @@ impl Engine {
         Ok(Pass { moved: true, unfinished: true })
     }
 
-    fn skip(&mut self, left: usize) {
+    pub(super) fn skip(&mut self, left: usize) {
         self.inbound = if left == 0 { Inbound::Idle } else { Inbound::Skipping(left) };
-    }
-
-    /// Whether a receive would let something go on.
-    #[inline]
-    pub fn wants_receive(&self) -> bool {
-        self.is_holding() || matches!(self.refusal, Refusal::OwesNotReady | Refusal::AwaitsReceive)
-    }
-
-    #[inline]
-    pub fn is_holding(&self) -> bool {
-        matches!(self.inbound, Inbound::Held(_))
-    }
-
-    /// Reserves a receive for a refused message, if there is one now.
-    pub fn reconsider_refusal(&mut self) {
-        if matches!(self.refusal, Refusal::OwesNotReady | Refusal::AwaitsReceive)
-            && self.claim()
-            && self.refusal == Refusal::AwaitsReceive
-        {
-            self.refusal = Refusal::OwesReady;
-        }
-    }
-
-    #[inline]
-    pub(super) fn must_refuse<L: Link>(&self, link: &mut L) -> bool {
-        self.is_holding() && (!self.requests.is_empty() || !link.can_hold())
-    }
-
-    pub(super) fn refuse(&mut self) {
-        if let Inbound::Held(frame) = self.inbound {
-            self.refusal = Refusal::OwesNotReady;
-            self.skip(frame.payload_len() as usize);
-            self.reconsider_refusal();
-        }
-    }
-
-    /// Makes sure that a receive is reserved, if there is any.
-    #[inline]
-    pub fn claim(&mut self) -> bool {
-        if self.claimed.is_none() {
-            self.claimed = match &mut self.shared {
-                None => self.receives.pop_front(),
-                Some(shared) => {
-                    let receive = shared.queue.take((!shared.waiting).then_some(&shared.waiter));
-                    shared.waiting |= receive.is_none();
-                    receive
-                }
-            };
-        }
-        self.claimed.is_some()
     }
 
     /// Handles a new header, and returns how much payload it took in.
@@ -163,6 +114,12 @@ impl Engine {
         }
         if self.responses.len() >= MAX_READS {
             return nonsense("it has too many reads in flight");
+        }
+        if let Some(limit) = self.max_reads_in.take_if(|limit| self.responses.len() >= *limit) {
+            log::warn!(
+                "the peer has more reads and atomics in flight than this endpoint's max_reads_in of {limit}; that works \
+                 here, but would break the connection on an RDMA card"
+            );
         }
         if frame.kind != Kind::Read && (frame.len != 8 || !frame.address.is_multiple_of(8)) {
             return nonsense("an atomic is not on 8 aligned bytes");
@@ -225,31 +182,6 @@ impl Engine {
             self.finish(link, frame)?;
         }
         Ok(done - before)
-    }
-
-    /// Checks that the claimed receive can take `len` bytes, and fails it if not.
-    #[inline]
-    pub fn check_receive(&mut self, len: u32) -> Step<()> {
-        let segments = self.claimed.as_ref().map_or(&[][..], |receive| &receive.segments);
-        let room = Segment::total(segments);
-        let (status, cause) = if room < len.into() {
-            (DtoStatus::LocalLength, format!("a message of {len} bytes did not fit a receive of {room}"))
-        } else if !self.keys.allows_local(segments, Access::LOCAL_WRITE) {
-            (DtoStatus::LocalProtection, format!("a receive failed: {}", DtoStatus::LocalProtection))
-        } else {
-            return Ok(());
-        };
-        self.complete_receive(|completion| completion.result = Err(status));
-        broken(cause, Some(DtoStatus::RemoteResponder))
-    }
-
-    #[inline]
-    pub fn complete_receive(&mut self, describe: impl FnOnce(&mut Completion)) {
-        let Some(receive) = self.claimed.take() else { return };
-        let id = self.shared.as_ref().map_or(receive.id, |shared| shared.base.with_slot(receive.id.0 as u32));
-        let mut completion = Completion::new(id, Ok(()));
-        describe(&mut completion);
-        self.done[RECEIVES].push(completion);
     }
 
     /// A response acknowledges its own request, so by now that request is the oldest.

@@ -6,6 +6,7 @@
 
 mod inbound;
 mod outbound;
+mod receives;
 mod steady;
 
 use std::collections::VecDeque;
@@ -96,6 +97,8 @@ pub(crate) struct Engine {
     barrier: u32,
     reads_out: usize,
     pub max_reads_out: usize,
+    /// The requests before this number have had their wake-up.
+    pub urged: Option<u32>,
     /// The peer is discarding our requests.
     paused: bool,
     must_restart: bool,
@@ -115,7 +118,13 @@ pub(crate) struct Engine {
     peer_in_flight: u32,
     pub owes_ack: bool,
     refusal: Refusal,
+    /// Whether the request that was last refused needs a receive. If not, it was only its payload that was out of reach.
+    refused_takes_receive: bool,
+    /// Where the peer's requests stood at the last tick, if a shared receive was claimed then.
+    at_last_tick: Option<(u32, usize)>,
     responses: VecDeque<Response>,
+    /// The unanswered reads and atomics that a card would take, until the consumer has been warned of more.
+    pub max_reads_in: Option<usize>,
 
     pub delivery: Option<Delivery>,
     pub datagrams_out: VecDeque<(u32, Vec<u8>)>,
@@ -125,7 +134,7 @@ pub(crate) struct Engine {
     pub urgent: bool,
 }
 
-/// How far a message that found no receive has got.
+/// How far a refused request has got.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 enum Refusal {
     #[default]
@@ -156,6 +165,7 @@ impl Engine {
             barrier: 0,
             reads_out: 0,
             max_reads_out: MAX_READS,
+            urged: None,
             paused: false,
             must_restart: false,
             frozen: false,
@@ -169,7 +179,10 @@ impl Engine {
             peer_in_flight: 0,
             owes_ack: false,
             refusal: Refusal::None,
+            refused_takes_receive: false,
+            at_last_tick: None,
             responses: VecDeque::new(),
+            max_reads_in: None,
             delivery: None,
             datagrams_out: VecDeque::new(),
             datagram_in: Vec::new(),
@@ -216,13 +229,24 @@ impl Engine {
         (self.sent != self.acked && !self.paused).then_some((self.acked, self.sent))
     }
 
-    /// Whether the peer may still fetch memory under this key.
+    /// Whether the peer may still fetch any memory.
+    pub fn may_have_lent<L: Link>(&self) -> bool {
+        L::LENDS_FROM < usize::MAX && self.sent != self.acked
+    }
+
+    /// Whether the peer may still fetch memory under this key. It looks only at requests that have left. Once the
+    /// acknowledgements have been read, those are bounded by the link's room, however deep the queue is.
     pub fn has_lent<L: Link>(&self, key: u32) -> bool {
-        self.requests.iter().any(|request| {
+        self.requests.iter().take(self.started).any(|request| {
             matches!(request.stage, Stage::Sent(number) if !self.is_acked(number))
                 && (request.lent || request.frame.payload_len() as usize >= L::LENDS_FROM)
                 && request.segments.iter().any(|segment| segment.key == key)
         })
+    }
+
+    /// Forgets the work that has not completed, which the core flushes.
+    pub fn discard_work(&mut self) {
+        (self.requests, self.receives, self.claimed, self.started) = Default::default();
     }
 
     pub fn farewell(&self, fault: Option<DtoStatus>) -> Farewell {

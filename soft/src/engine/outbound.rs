@@ -116,9 +116,7 @@ impl Engine {
     #[cold]
     fn write_flow_control<L: Link>(&mut self, link: &mut L) -> bool {
         let (kind, next) = match self.refusal {
-            Refusal::OwesNotReady => {
-                (Kind::NotReady, if self.claimed.is_some() { Refusal::OwesReady } else { Refusal::AwaitsReceive })
-            }
+            Refusal::OwesNotReady => (Kind::NotReady, Refusal::AwaitsReceive),
             Refusal::OwesReady => (Kind::Ready, Refusal::AwaitsRestart),
             other => (Kind::Restart, other),
         };
@@ -126,6 +124,7 @@ impl Engine {
             return false;
         }
         self.refusal = next;
+        self.reconsider_refusal();
         self.urgent |= kind == Kind::Ready;
         if kind == Kind::Restart {
             self.rewind();
@@ -144,6 +143,8 @@ impl Engine {
         }
         (self.sent, self.barrier) = (self.acked, self.acked);
         (self.paused, self.must_restart) = (false, false);
+        // They keep their numbers, but the wake-up that they had was spent on refusing them.
+        self.urged = None;
     }
 
     fn write_response<L: Link>(&mut self, link: &mut L, done: Option<usize>) -> Step<bool> {
@@ -206,6 +207,9 @@ impl Engine {
                     return self.advance();
                 }
                 request.frame.kind = Kind::Immediate;
+            } else if link.is_fenced() {
+                request.stage = Stage::Ended(Err(DtoStatus::RemoteAccess));
+                return self.complete().map(|()| false);
             } else if !may_bypass && link.reaches(&request.frame) {
                 // Sending it would keep the link busy, and so keep every later request from the direct path as well.
                 return Ok(false);

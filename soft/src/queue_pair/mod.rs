@@ -7,6 +7,7 @@ mod datagrams;
 mod patience;
 mod polling;
 mod posting;
+mod stopping;
 
 use std::sync::{Arc, Weak};
 use std::time::Instant;
@@ -14,10 +15,10 @@ use std::time::Instant;
 use dat_core::provider::{ConnSink, End, Lock};
 use patience::Patience;
 
-use crate::Link;
 use crate::completion_queue::{Listed, Mailslot};
 use crate::engine::{Engine, Pass, REQUESTS, Stop};
 use crate::keys::{Dependant, KeyRing, Keys};
+use crate::{Link, PendingAccess};
 
 /// One side of a connection, a datagram endpoint, or the route that datagrams take to one peer.
 pub struct QueuePair<L> {
@@ -32,8 +33,8 @@ pub struct QueuePair<L> {
 pub(crate) struct State<L> {
     pub engine: Engine,
     link: Option<L>,
-    /// A closed link whose peer was still using a grant.
-    stuck_link: Option<L>,
+    /// The copy that the peer was making when the link closed.
+    pending_access: Option<Arc<dyn PendingAccess>>,
     pub sink: Option<ConnSink>,
     stopped: bool,
     listed: [bool; 2],
@@ -64,7 +65,7 @@ impl<L: Link> QueuePair<L> {
             let state = State {
                 engine,
                 link: None,
-                stuck_link: None,
+                pending_access: None,
                 sink: None,
                 stopped: false,
                 listed: [false; 2],
@@ -120,7 +121,17 @@ impl<L: Link> QueuePair<L> {
 
     /// Passes the time to its link, and runs it if the link asks.
     pub fn tick(&self, now: Instant) {
-        let due = self.state.lock().link.as_mut().is_some_and(|link| link.tick(now));
+        let mut state = self.state.lock();
+        let due = state.link.as_mut().is_some_and(|link| link.tick(now));
+        let stalled = state.engine.stalls_shared_queue().then(|| {
+            state.engine.refuse_stalled();
+            state.engine.release_shared()
+        });
+        drop(state);
+        let due = due || stalled.is_some();
+        if let Some((queue, receive)) = stalled.flatten() {
+            queue.restore(receive);
+        }
         if due {
             self.service();
         }
@@ -224,10 +235,10 @@ impl<L: Link> QueuePair<L> {
             self.set_armed(state, !attended, polled);
         }
         if let Some((_, newest)) = state.engine.awaited()
-            && state.patience.urged != Some(newest)
+            && state.engine.urged != Some(newest)
             && (state.neglected || state.engine.is_blocked() || !self.is_polled(state, REQUESTS))
         {
-            (state.engine.urgent, state.patience.urged) = (true, Some(newest));
+            (state.engine.urgent, state.engine.urged) = (true, Some(newest));
         }
         if let Some(link) = &mut state.link {
             link.flush(std::mem::take(&mut state.engine.urgent));
@@ -248,65 +259,14 @@ impl<L: Link> QueuePair<L> {
         }
     }
 
-    #[cold]
-    fn stop(&self, state: &mut State<L>, stop: Stop) {
-        (state.stopped, state.steady) = (true, false);
-        if let Some(mut link) = state.link.take() {
-            if stop.fault.is_some() {
-                state.engine.answer_before_closing(&mut link);
-            }
-            if !link.close(state.engine.farewell(stop.fault)) {
-                state.stuck_link = Some(link);
-            }
-        }
-        if let Some(sink) = state.sink.take() {
-            sink.ended(stop.end);
-        }
-    }
-
-    /// Stops it for good on the consumer's behalf.
-    pub(crate) fn disconnect(&self) {
-        let mut state = self.state.lock();
-        state.sink = None;
-        // Work whose acknowledgement has arrived did finish, and should not be reported as flushed.
-        state.engine.frozen = true;
-        for _ in 0..FINAL_PASSES {
-            if !self.run(&mut state, false).unfinished {
-                break;
-            }
-        }
-        self.stop(&mut state, Stop { end: End::Disconnected, fault: None });
-        self.announce(&mut state, None);
-        let engine = &mut state.engine;
-        (engine.requests, engine.receives) = Default::default();
-        let unused = engine.claimed.take().zip(engine.shared.as_ref().map(|shared| shared.queue.clone()));
-        drop(state);
-        if let Some((receive, shared)) = unused {
-            shared.restore(receive);
-        }
-    }
-
     pub(crate) fn dependant(&self) -> Weak<dyn Dependant> {
         self.this.clone()
     }
 }
 
-/// Bounds what a disconnect reads from a peer that keeps writing.
-const FINAL_PASSES: usize = 64;
-
 impl<L: Link> Dependant for QueuePair<L> {
-    fn forget(&self, key: u32) -> bool {
-        let state = &mut *self.state.lock();
-        if state.engine.has_lent::<L>(key) {
-            self.run(state, false);
-            if state.engine.has_lent::<L>(key) {
-                let end = End::Broken("memory was freed while it was being sent".into());
-                self.stop(state, Stop { end, fault: None });
-            }
-            self.settle(state, None);
-        }
-        state.engine.keys.forget(key);
-        state.link.iter_mut().chain(&mut state.stuck_link).all(|link| link.revoke(key))
+    fn forget(&self, key: u32) {
+        self.revoke(&mut self.state.lock(), key);
     }
 
     fn receive_posted(&self) {

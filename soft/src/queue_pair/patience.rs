@@ -19,14 +19,12 @@ pub(super) struct Patience {
     wait: Option<(Instant, u32)>,
     /// Whether the last wait showed a consumer that is spinning.
     spins: bool,
-    /// The requests below this number have had their wake-up.
-    pub urged: Option<u32>,
 }
 
 impl Patience {
     /// Counts a poll, and returns whether the peer should now be woken.
     #[inline(always)]
-    pub fn is_spent<L: Link>(&mut self, engine: &Engine) -> bool {
+    pub fn is_spent<L: Link>(&mut self, engine: &mut Engine) -> bool {
         match self.blind_polls.checked_sub(1) {
             Some(left) => self.blind_polls = left,
             None => return self.look(L::PATIENCE, engine),
@@ -35,17 +33,17 @@ impl Patience {
     }
 
     #[inline(never)]
-    fn look(&mut self, patience: Duration, engine: &Engine) -> bool {
+    fn look(&mut self, patience: Duration, engine: &mut Engine) -> bool {
         let polls = if self.spins { POLLS_PER_LOOK } else { 1 };
         self.blind_polls = polls - 1;
-        let Some((oldest, newest)) = engine.awaited().filter(|(_, newest)| self.urged != Some(*newest)) else {
+        let Some((oldest, newest)) = engine.awaited().filter(|(_, newest)| engine.urged != Some(*newest)) else {
             return false;
         };
         let same = std::mem::replace(&mut self.oldest, oldest) == oldest;
         self.wait = self.wait.filter(|_| same);
         let spent = patience.is_zero() || (same && self.has_waited(patience, polls, engine));
         if spent {
-            (self.urged, self.wait) = (Some(newest), None);
+            (engine.urged, self.wait) = (Some(newest), None);
         }
         spent
     }

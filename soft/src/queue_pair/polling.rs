@@ -35,7 +35,7 @@ impl<L: Link> QueuePair<L> {
                 }
                 Steady::Idle if state.idle < idle_limit => {
                     state.idle += 1;
-                    if state.patience.is_spent::<L>(&state.engine) {
+                    if state.patience.is_spent::<L>(&mut state.engine) {
                         link.flush(true);
                     }
                     return true;
@@ -56,7 +56,7 @@ impl<L: Link> QueuePair<L> {
     ) -> bool {
         (state.neglected, state.idle) = (false, state.idle.saturating_add(1));
         self.run(state, true);
-        state.engine.urgent |= state.patience.is_spent::<L>(&state.engine);
+        state.engine.urgent |= state.patience.is_spent::<L>(&mut state.engine);
         self.settle(state, Some(slot));
         hand_over(&mut state.engine, [self.feeds(0, slot), self.feeds(1, slot)], out);
         let stays = state.idle <= idle_limit && state.link.is_some();

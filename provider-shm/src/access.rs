@@ -1,0 +1,126 @@
+//! How a side shows that it is copying to or from its peer's memory, so that the peer can take that memory back.
+//!
+//! The side that copies sets its mark, and then checks that it still has the right. The owner takes the right away, and
+//! then reads the mark. So one of them sees the other. If the copy does not end, the owner cancels it, and
+//! [fences](crate::fencing) it. The side that copies finds that out when it clears its mark, and copies no more.
+
+use std::ops::Range;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicU64, AtomicUsize};
+
+use crate::segment::Segment;
+
+/// The most that is copied under one mark. It bounds what an owner waits for, and what it may have to detach.
+pub const MAX_ACCESS: usize = 1 << 20;
+/// Stands for the key in the fetch of a payload. No key is 0.
+pub const FETCH: u32 = 0;
+
+/// The lowest bits of a mark's state. A sequence number follows, and the key is in the upper half.
+const ACTIVE: u64 = 1;
+const BY_COPY_CALL: u64 = 2;
+const CANCELLED: u64 = 4;
+const SEQUENCE_STEP: u32 = 8;
+
+/// An `iovec`. The kernel reads it from the segment when a copy call begins, so the owner can still empty it until then.
+#[repr(C)]
+pub struct Vector {
+    start: AtomicUsize,
+    len: AtomicUsize,
+}
+
+#[repr(C)]
+pub struct AccessMark {
+    /// 0 between copies.
+    state: AtomicU64,
+    address: AtomicU64,
+    len: AtomicU64,
+    /// For a copy call: all but the last byte, and the last byte.
+    vectors: [Vector; 2],
+}
+
+/// The side that copies.
+#[derive(Default)]
+pub struct Accessor {
+    sequence: u32,
+    pub is_cancelled: bool,
+}
+
+impl Accessor {
+    #[inline(always)]
+    fn mark(&mut self, mark: &AccessMark, key: u32, address: u64, len: usize, flags: u64) {
+        self.sequence = self.sequence.wrapping_add(SEQUENCE_STEP);
+        mark.address.store(address, Release);
+        mark.len.store(len as u64, Release);
+        mark.state.store(u64::from(key) << 32 | u64::from(self.sequence) | flags, SeqCst);
+    }
+
+    /// Sets the mark for a copy through a mapping. Check the right afterwards, with a `SeqCst` load.
+    #[inline(always)]
+    pub fn begin(&mut self, segment: &Segment, key: u32, address: u64, len: usize) {
+        self.mark(&segment.ours().access.0, key, address, len, ACTIVE);
+    }
+
+    /// The same for a copy call of at least one byte, which must name the peer's memory by the vectors returned.
+    pub fn begin_call<'a>(&mut self, segment: &'a Segment, key: u32, address: u64, len: usize) -> &'a [Vector; 2] {
+        let (mark, body) = (&segment.ours().access.0, len - 1);
+        let parts = [(address as usize, body), ((address as usize).wrapping_add(body), 1)];
+        for (vector, (start, len)) in mark.vectors.iter().zip(parts) {
+            vector.start.store(start, Relaxed);
+            vector.len.store(len, Relaxed);
+        }
+        self.mark(mark, key, address, len, ACTIVE | BY_COPY_CALL);
+        &mark.vectors
+    }
+
+    /// Clears the mark, and returns whether the copy counts.
+    #[inline(always)]
+    pub fn end(&mut self, segment: &Segment) -> bool {
+        self.is_cancelled |= segment.ours().access.0.state.swap(0, AcqRel) & CANCELLED != 0;
+        !self.is_cancelled
+    }
+}
+
+/// One copy of the peer's, as its owner saw it.
+#[derive(Clone)]
+pub struct Access {
+    /// Its state, which no recent copy shares.
+    pub id: u64,
+    pub range: Range<u64>,
+}
+
+impl Access {
+    /// The copy that the peer is making now.
+    pub fn observe(segment: &Segment) -> Option<Self> {
+        let mark = &segment.theirs().access.0;
+        let id = Some(mark.state.load(SeqCst) & !CANCELLED).filter(|state| state & ACTIVE != 0)?;
+        // If these belong to a later copy, this one is over.
+        let (start, len) = (mark.address.load(Acquire), mark.len.load(Acquire).min(MAX_ACCESS as u64));
+        Some(Self { id, range: start..start.saturating_add(len) })
+    }
+
+    pub fn key(&self) -> u32 {
+        (self.id >> 32) as u32
+    }
+
+    pub fn is_copy_call(&self) -> bool {
+        self.id & BY_COPY_CALL != 0
+    }
+
+    pub fn is_over(&self, segment: &Segment) -> bool {
+        segment.theirs().access.0.state.load(SeqCst) & !CANCELLED != self.id
+    }
+
+    pub fn is_cancelled(&self, segment: &Segment) -> bool {
+        segment.theirs().access.0.state.load(SeqCst) == self.id | CANCELLED
+    }
+
+    /// Makes it fail, unless it is over. A copy call that has not begun will copy nothing.
+    pub fn cancel(&self, segment: &Segment) {
+        let mark = &segment.theirs().access.0;
+        let _ = mark.state.compare_exchange(self.id, self.id | CANCELLED, SeqCst, SeqCst);
+        // No copy follows a cancelled one, so these cannot be another's.
+        if self.is_cancelled(segment) {
+            mark.vectors.iter().for_each(|vector| vector.len.store(0, SeqCst));
+        }
+    }
+}

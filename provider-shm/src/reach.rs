@@ -1,0 +1,223 @@
+//! The side that copies: writes, reads and atomics under the peer's grants, and fetches of what the peer has lent.
+//!
+//! It goes through a mapping of the peer's arena, or through the kernel's copy calls. A path that fails, for whatever
+//! reason, is given up for the rest of the connection, and the peer is told to use the ring in its place.
+
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicU8, AtomicU64};
+
+use soft::{Frame, Kind, Spans};
+
+use crate::access::{Accessor, FETCH, MAX_ACCESS, Vector};
+use crate::grants::Offer;
+use crate::loan::Loan;
+use crate::peer::{Mapped, Peer, Views};
+use crate::segment::{COPY_CALLS, MAPPING, NOT_IN_ARENA, Segment};
+
+pub struct Reach {
+    pub peer: Arc<Peer>,
+    views: Views,
+    accessor: Accessor,
+    /// What [`Status::paths`](crate::segment::Status::paths) says.
+    paths: u32,
+    /// The last grant that was used, if all of it lies in one mapping.
+    last: Option<(Offer, Mapped)>,
+}
+
+fn is_atomic(request: &Frame) -> bool {
+    matches!(request.kind, Kind::FetchAdd | Kind::CompareSwap)
+}
+
+/// Whether the peer still lets its payloads be fetched.
+#[inline(always)]
+fn is_open(segment: &Segment) -> bool {
+    segment.theirs().farewell.0.load(SeqCst) == 0
+}
+
+impl Reach {
+    pub fn new(segment: &Segment, peer: Arc<Peer>) -> Self {
+        let paths = MAPPING | if peer.allows_copy_calls() { COPY_CALLS } else { 0 };
+        segment.ours().paths.0.store(paths, Relaxed);
+        Self { views: Views::new(peer.clone()), peer, accessor: Accessor::default(), paths, last: None }
+    }
+
+    /// Whether the peer has cancelled a copy. No other follows.
+    #[inline(always)]
+    pub fn is_fenced(&self) -> bool {
+        self.accessor.is_cancelled
+    }
+
+    #[cold]
+    fn give_up(&mut self, segment: &Segment, path: u32, why: std::fmt::Arguments<'_>) {
+        log::info!("an shm connection falls back to its ring: {why}");
+        self.paths &= !path;
+        segment.ours().paths.0.store(self.paths, Relaxed);
+    }
+
+    #[inline(always)]
+    fn map(&mut self, segment: &Segment, offset: u64, len: usize) -> Option<*mut u8> {
+        if offset == NOT_IN_ARENA || self.paths & MAPPING == 0 {
+            return None;
+        }
+        let start = self.views.map(offset, len as u64);
+        if start.is_none() {
+            self.give_up(segment, MAPPING, format_args!("the peer's buffers cannot be mapped"));
+        }
+        start
+    }
+
+    /// Makes a copy call, if `is_allowed` holds once the mark is set. Returns whether it copied all.
+    fn call(
+        &mut self,
+        segment: &Segment,
+        (key, address, len): (u32, u64, usize),
+        is_allowed: impl FnOnce() -> bool,
+        copy: impl FnOnce(&Peer, &[Vector; 2]) -> io::Result<()>,
+    ) -> bool {
+        if self.paths & COPY_CALLS == 0 {
+            return false;
+        }
+        let remote = self.accessor.begin_call(segment, key, address, len);
+        let copied = is_allowed().then(|| copy(&self.peer, remote));
+        match (self.accessor.end(segment), copied) {
+            (true, Some(Ok(()))) => return true,
+            (true, Some(Err(error))) => self.give_up(segment, COPY_CALLS, format_args!("a copy call failed: {error}")),
+            _ => {}
+        }
+        false
+    }
+
+    /// Shows where a short loan can be read until [`end_fetch`](Self::end_fetch), if it lies in the arena.
+    #[inline(always)]
+    pub fn begin_fetch(&mut self, segment: &Segment, loan: Loan) -> Option<*mut u8> {
+        let start = self.map(segment, loan.offset, loan.len as usize)?;
+        self.accessor.begin(segment, FETCH, loan.address, loan.len as usize);
+        if is_open(segment) {
+            return Some(start);
+        }
+        self.end_fetch(segment);
+        None
+    }
+
+    /// Returns whether what was read counts.
+    #[inline(always)]
+    pub fn end_fetch(&mut self, segment: &Segment) -> bool {
+        self.accessor.end(segment)
+    }
+
+    /// Fills `into` from a loan of the same length, which is at most [`MAX_ACCESS`]. Returns whether it could.
+    pub fn fetch(&mut self, segment: &Segment, loan: Loan, into: Spans<'_>) -> bool {
+        if let Some(source) = self.begin_fetch(segment, loan) {
+            // SAFETY: that many bytes are mapped at `source`, and `into` was given to be filled.
+            unsafe { into.copy_from(source) };
+            return self.end_fetch(segment);
+        }
+        let read = |peer: &Peer, remote: &[Vector; 2]| peer.read(remote, into);
+        is_open(segment) && self.call(segment, (FETCH, loan.address, into.len()), || is_open(segment), read)
+    }
+
+    /// The grant under which [`place`](Self::place) would carry out a request.
+    pub fn find_grant(&self, segment: &Segment, request: &Frame) -> Option<Offer> {
+        let offer = Offer::find(segment, request.key).filter(|offer| offer.allows(request) && !self.is_fenced())?;
+        let is_usable = match offer.offset_of(request.address) {
+            NOT_IN_ARENA => self.paths & COPY_CALLS != 0 && !is_atomic(request),
+            offset => {
+                self.paths & MAPPING != 0 && (!is_atomic(request) || (request.len == 8 && offset.is_multiple_of(8)))
+            }
+        };
+        is_usable.then_some(offer)
+    }
+
+    /// Carries out a request on the peer's memory, if a grant allows it. `local` has the request's length.
+    #[inline(always)]
+    pub fn place(&mut self, segment: &Segment, request: &Frame, local: Spans<'_>) -> bool {
+        if let Some((offer, mapped)) = &self.last
+            && !is_atomic(request)
+            && local.len() <= MAX_ACCESS
+            && offer.allows(request)
+        {
+            let start = mapped.start().wrapping_add((request.address - offer.grant.address) as usize);
+            // SAFETY: all of the grant is mapped, and it covers the request.
+            if unsafe { place_mapped(&mut self.accessor, segment, offer, request, local, start) } {
+                return true;
+            }
+        }
+        // Copies made here keep the branch above from putting these in memory.
+        self.place_anew(segment, Frame { ..*request }, local.first(local.len()))
+    }
+
+    /// If it gives up part of the way, the last byte has not landed, so the whole request can still go through the ring.
+    #[inline(never)]
+    fn place_anew(&mut self, segment: &Segment, request: Frame, local: Spans<'_>) -> bool {
+        self.last = None;
+        let Some(offer) = self.find_grant(segment, &request) else { return false };
+        let placed = (0..local.len()).step_by(MAX_ACCESS).all(|done| {
+            let (address, local) = (request.address.wrapping_add(done as u64), local.after(done).first(MAX_ACCESS));
+            self.place_part(segment, &offer, &Frame { address, ..request }, local)
+        });
+        self.last = self.views.keep(offer.offset, offer.grant.len).filter(|_| placed).map(|mapped| (offer, mapped));
+        placed
+    }
+
+    fn place_part(&mut self, segment: &Segment, offer: &Offer, request: &Frame, local: Spans<'_>) -> bool {
+        if offer.offset == NOT_IN_ARENA {
+            let copy = if request.kind == Kind::Read { Peer::read } else { Peer::write };
+            let range = (request.key, request.address, local.len());
+            return self.call(segment, range, || offer.stands(segment), |peer, remote| copy(peer, remote, local));
+        }
+        self.map(segment, offer.offset_of(request.address), local.len()).is_some_and(|start| {
+            // SAFETY: that many bytes are mapped at `start`, which is aligned if the request is an atomic.
+            unsafe { place_mapped(&mut self.accessor, segment, offer, request, local, start) }
+        })
+    }
+}
+
+/// # Safety
+///
+/// As for [`apply`].
+#[inline(always)]
+unsafe fn place_mapped(
+    accessor: &mut Accessor,
+    segment: &Segment,
+    offer: &Offer,
+    request: &Frame,
+    local: Spans<'_>,
+    remote: *mut u8,
+) -> bool {
+    accessor.begin(segment, request.key, request.address, local.len());
+    let stands = offer.stands(segment);
+    if stands {
+        // SAFETY: the caller's promise.
+        unsafe { apply(request, local, remote) };
+    }
+    accessor.end(segment) && stands
+}
+
+/// # Safety
+///
+/// `remote` is valid for the length of `local`, which is not empty; for an atomic that is 8 aligned bytes.
+#[inline(always)]
+unsafe fn apply(request: &Frame, local: Spans<'_>, remote: *mut u8) {
+    let len = local.len();
+    // SAFETY: every access lies within `len` bytes of `remote`, `local` is written only for reads and atomics, and each
+    // atomic is aligned.
+    unsafe {
+        match request.kind {
+            Kind::Read => local.copy_from(remote),
+            Kind::FetchAdd | Kind::CompareSwap => {
+                local.copy_from(request.apply(AtomicU64::from_ptr(remote.cast())).to_ne_bytes().as_ptr());
+            }
+            // Consumers spin on the end of a write, so it lands last, and as a whole word where it can.
+            _ if len >= 8 && remote.add(len).cast::<u64>().is_aligned() => {
+                local.first(len - 8).copy_to(remote);
+                AtomicU64::from_ptr(remote.add(len - 8).cast()).store(u64::from_ne_bytes(local.last()), Release);
+            }
+            _ => {
+                local.first(len - 1).copy_to(remote);
+                AtomicU8::from_ptr(remote.add(len - 1)).store(u8::from_ne_bytes(local.last()), Release);
+            }
+        }
+    }
+}

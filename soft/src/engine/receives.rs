@@ -1,0 +1,127 @@
+//! Matching requests with receives, and refusing those that find none.
+//!
+//! A shared receive is claimed only for a request that has arrived. None is kept for a refused request, since its
+//! sender may be stopped. So every waiting peer is told of a new receive, and those that come too late are refused again.
+
+use dat_core::provider::{Completion, Segment};
+use dat_core::{Access, DtoStatus};
+
+use super::inbound::Inbound;
+use super::{Engine, RECEIVES, Refusal, Step, broken};
+use crate::Link;
+use crate::shared_queue::{Receive, SharedQueue};
+
+impl Engine {
+    /// Whether a receive would let something go on.
+    #[inline]
+    pub fn wants_receive(&self) -> bool {
+        self.is_holding() || matches!(self.refusal, Refusal::OwesNotReady | Refusal::AwaitsReceive)
+    }
+
+    #[inline]
+    pub fn is_holding(&self) -> bool {
+        matches!(self.inbound, Inbound::Held(_))
+    }
+
+    #[inline]
+    pub(super) fn must_refuse<L: Link>(&self, link: &mut L) -> bool {
+        self.is_holding() && (!self.requests.is_empty() || !link.can_hold())
+    }
+
+    /// Discards the rest of the request that is arriving, and all after it until the peer sends them again.
+    #[cold]
+    pub(super) fn refuse(&mut self) {
+        let (frame, done) = match self.inbound {
+            Inbound::Held(frame) => (frame, 0),
+            Inbound::Filling(frame, done) => (frame, done),
+            Inbound::Idle | Inbound::Skipping(_) => return,
+        };
+        (self.refusal, self.refused_takes_receive) = (Refusal::OwesNotReady, frame.kind.takes_receive());
+        self.skip(frame.payload_len() as usize - done);
+    }
+
+    /// Asks for the refused request again, if it has a chance now.
+    pub fn reconsider_refusal(&mut self) {
+        if self.refusal != Refusal::AwaitsReceive {
+            return;
+        }
+        let is_ready = match &mut self.shared {
+            _ if !self.refused_takes_receive || self.claimed.is_some() => true,
+            None => !self.receives.is_empty(),
+            Some(shared) => {
+                let has_receive = shared.queue.has_receive((!shared.waiting).then_some(&shared.waiter));
+                shared.waiting |= !has_receive;
+                has_receive
+            }
+        };
+        if is_ready {
+            self.refusal = Refusal::OwesReady;
+        }
+    }
+
+    /// Makes sure that a receive is claimed, if there is any.
+    #[inline]
+    pub fn claim(&mut self) -> bool {
+        if self.claimed.is_none() {
+            self.claimed = match &mut self.shared {
+                None => self.receives.pop_front(),
+                Some(shared) => {
+                    let receive = shared.queue.take((!shared.waiting).then_some(&shared.waiter));
+                    shared.waiting |= receive.is_none();
+                    receive
+                }
+            };
+        }
+        self.claimed.is_some()
+    }
+
+    /// Gives up the claimed receive, if it is a shared one. The caller restores it once it holds no lock.
+    pub fn release_shared(&mut self) -> Option<(SharedQueue, Receive)> {
+        let queue = self.shared.as_ref()?.queue.clone();
+        Some((queue, self.claimed.take()?))
+    }
+
+    /// Counts a tick. Returns whether a request has held a shared receive since the last one, with no headway, while
+    /// other connections have none.
+    pub fn stalls_shared_queue(&mut self) -> bool {
+        let Some(shared) = &self.shared else { return false };
+        let filled = match self.inbound {
+            Inbound::Filling(frame, done) if frame.kind.takes_receive() => done,
+            _ => 0,
+        };
+        let now = self.claimed.is_some().then_some((self.executed, filled));
+        std::mem::replace(&mut self.at_last_tick, now) == now && now.is_some() && shared.queue.is_wanted()
+    }
+
+    /// Refuses a stalled request, so that its receive can be [released](Self::release_shared).
+    pub fn refuse_stalled(&mut self) {
+        if matches!(self.inbound, Inbound::Filling(frame, _) if frame.kind.takes_receive()) {
+            self.refuse();
+        }
+    }
+
+    /// Checks that the claimed receive can take `len` bytes, and fails it if not.
+    #[inline]
+    pub fn check_receive(&mut self, len: u32) -> Step<()> {
+        let segments = self.claimed.as_ref().map_or(&[][..], |receive| &receive.segments);
+        let room = Segment::total(segments);
+        let (status, cause) = if room < len.into() {
+            (DtoStatus::LocalLength, format!("a message of {len} bytes did not fit a receive of {room}"))
+        } else if !self.keys.allows_local(segments, Access::LOCAL_WRITE) {
+            (DtoStatus::LocalProtection, format!("a receive failed: {}", DtoStatus::LocalProtection))
+        } else {
+            return Ok(());
+        };
+        self.complete_receive(|completion| completion.result = Err(status));
+        broken(cause, Some(DtoStatus::RemoteResponder))
+    }
+
+    #[inline]
+    pub fn complete_receive(&mut self, describe: impl FnOnce(&mut Completion)) {
+        let Some(receive) = self.claimed.take() else { return };
+        let id = self.shared.as_ref().map_or(receive.id, |shared| shared.base.with_slot(receive.id.0 as u32));
+        let mut completion = Completion::new(id, Ok(()));
+        describe(&mut completion);
+        self.done[RECEIVES].push(completion);
+    }
+}
