@@ -103,6 +103,8 @@ rules! {
     MEM_1 "exactly the given range is registered, in one zone, until it is freed"
     MEM_2 "every right but local read is enforced"
     MEM_3 "a window grants its range and rights until it is revoked"
+    MEM_4 "a forked child's writes change none of its parent's bytes"
+    MEM_5 "transfers go on when a sandbox refuses the kernel's copy calls"
 
     EXT_1 "a write with immediate data uses up a receive without touching it"
     EXT_2 "an atomic changes 8 aligned bytes in one step, and returns their old value"
@@ -131,6 +133,8 @@ rules! {
     FAIL_8 "nonsense from one peer disturbs no other connection"
     FAIL_9 "a dead link or device gives an async error, wakes waiters, and lets the adapter close"
     FAIL_10 "objects can be dropped in any order, from any thread"
+    FAIL_11 "once a free, an unbind or a disconnect has succeeded, no peer reads or changes a byte, even one that was stopped"
+    FAIL_12 "a stopped peer holds up no other connection, and its own for no longer than the dead-peer time"
 
     IDLE_1 "100 idle connections cost a waiting process under 20 ms of processor time in 10 s"
 }

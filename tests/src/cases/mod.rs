@@ -19,9 +19,12 @@ mod polling;
 mod posting;
 mod protection;
 mod queues;
+mod resending;
 mod revoking;
+mod sandboxes;
 mod shared_receives;
 mod sizes;
+mod stopped_peers;
 mod teardown;
 mod windows;
 
@@ -50,6 +53,7 @@ pub(crate) fn all() -> impl Iterator<Item = &'static Case> {
         sizes::CASES,
         pipelines::CASES,
         polling::CASES,
+        resending::CASES,
         one_sided::CASES,
         atomics::CASES,
         protection::CASES,
@@ -61,6 +65,8 @@ pub(crate) fn all() -> impl Iterator<Item = &'static Case> {
         teardown::CASES,
         nonsense::CASES,
         exhaustion::CASES,
+        sandboxes::CASES,
+        stopped_peers::CASES,
         idling::CASES,
         // These come last, because a failure in them may leave the host's network broken.
         dead_peers::CASES,

@@ -6,6 +6,7 @@ mod memory;
 pub(crate) mod network;
 mod peer;
 pub(crate) mod process;
+mod stopping;
 
 use std::any::Any;
 use std::ops::Deref;
