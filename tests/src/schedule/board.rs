@@ -33,7 +33,7 @@ pub(super) struct Side {
     /// From the start of its timer until its peer resumes it.
     pub stopping: Flag,
     pub stopped: Flag,
-    /// Whether it is in a post that copies 16 KiB or more, or lets the library do so.
+    /// Whether it is in a post of 16 KiB or more.
     pub in_long_post: Flag,
     pub killed: Flag,
     pub dead: Flag,

@@ -42,6 +42,8 @@ pub(super) fn work(subject: &Subject, me: usize) -> Outcome {
         board.coordinator.notify();
         side.wakeup.wait_until(|| board.serial.load(SeqCst) != serial);
         serial += 1;
+        // A complaint should quote only this schedule's log lines.
+        crate::harness::journal::take();
         let plan = generate(board.seed.load(SeqCst));
         match Run::new((&host, &store, &timer), &board, &plan, me) {
             // It complains before the run is dropped, which the peer would notice.

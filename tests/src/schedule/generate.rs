@@ -490,7 +490,11 @@ impl Generator {
     fn stop(&mut self) -> Option<usize> {
         let (victim, link) = (self.side(), self.link());
         let (other, len) = (1 - victim, self.rng.usize(32 << 10..200 << 10));
-        let area = self.area(other, |_, key| key == Key::Usable).filter(|_| self.percent(70));
+        let area = match self.area(other, |_, key| key == Key::Usable) {
+            _ if self.percent(30) => None,
+            None => self.new_area(other, link, false),
+            found => found,
+        };
         if let Some(area) = area {
             // The first use of a key may take another path than later ones.
             let place = self.slot(area, true);
@@ -506,8 +510,10 @@ impl Generator {
         self.act(Some(other), 1);
         self.meet();
 
-        (self.stopping, self.risky) = (true, self.percent(75));
-        let nanos = self.rng.u32(1..len as u32 / 4);
+        (self.stopping, self.risky) = (true, self.percent(85));
+        // A copy takes from a twentieth of a nanosecond a byte, if it is cached, to one, if its pages are new.
+        let span = len as u32 / self.pick(&[1, 4, 4, 16]);
+        let nanos = self.rng.u32(1..span);
         self.step(victim, Step::StopIn(nanos));
         match area {
             Some(area) => {
@@ -526,7 +532,7 @@ impl Generator {
             match (self.rng.u8(..5), area.filter(|area| self.keys[*area].0 == Key::Usable)) {
                 (0..3, Some(area)) => self.revoke(area),
                 (0, None) if self.risky => self.free_local(other),
-                (1..4, _) if self.risky => {
+                (1.., _) if self.risky => {
                     let graceful = self.percent(15) && self.plan.links[link].messages(other).next().is_none();
                     self.disconnect(other, area.map_or(link, |area| self.plan.areas[area].link), graceful);
                 }

@@ -105,7 +105,7 @@ impl Pair {
             let place = side.step.load(SeqCst).checked_sub(1).map_or("connecting".into(), |at| format!("at step {at}"));
             let states = [(&side.stopped, ", stopped"), (&side.killed, ", killed"), (&side.finished, ", finished")];
             let states: String = states.iter().filter(|(flag, _)| flag.get()).map(|(_, state)| *state).collect();
-            format!("{name} is {place}{states}; its links: {:?}", side.links)
+            format!("{name} is {place}{states}; by link: {:?}", side.links)
         });
         let places: Vec<_> = places.collect();
         for (me, side) in board.sides.iter().enumerate() {
