@@ -2,6 +2,8 @@
 
 use std::io;
 
+#[cfg(target_os = "linux")]
+use crate::exhaustion::diagnose;
 use crate::{Buffers, EpState, ObjectKind, Streams};
 
 /// The result of most calls.
@@ -124,19 +126,17 @@ pub enum Error {
 }
 
 impl Error {
-    /// Describes a failed system call, naming the limit if it met one.
+    /// Describes a failed system call, naming the limit if it met one. It looks at what the process is using, so call it
+    /// before giving anything back. A call named `mmap` is taken to map shared memory.
     pub fn os(call: &'static str, source: impl Into<io::Error>) -> Self {
-        let source = source.into();
-        #[cfg(unix)]
-        if matches!(source.raw_os_error(), Some(libc::EMFILE | libc::ENFILE)) {
-            let limit = rustix::process::getrlimit(rustix::process::Resource::Nofile).current.unwrap_or(u64::MAX);
-            let detail = format!("{call} failed under the open-files limit of {limit}; raise it with `ulimit -n`");
-            return Self::Exhausted { resource: "file descriptors", detail };
+        Self::unmet(call, Demand::Unknown, source.into())
+    }
+
+    pub(crate) fn unmet(call: &'static str, demand: Demand, source: io::Error) -> Self {
+        match diagnose(call, demand, &source) {
+            Some((resource, detail)) => Self::Exhausted { resource, detail: format!("{call} failed {detail}") },
+            None => Self::Os { call, source },
         }
-        if source.kind() == io::ErrorKind::OutOfMemory {
-            return Self::Exhausted { resource: "memory", detail: format!("{call} failed{}", memory_limits()) };
-        }
-        Self::Os { call, source }
     }
 
     pub(crate) fn invalid(name: &'static str, why: impl Into<String>) -> Self {
@@ -144,12 +144,19 @@ impl Error {
     }
 }
 
-fn memory_limits() -> String {
-    #[cfg(target_os = "linux")]
-    if let Some(limit) = rustix::process::getrlimit(rustix::process::Resource::As).current {
-        return format!(" under the address-space limit of {limit} bytes; raise it with `ulimit -v`");
-    }
-    "; check free memory and the limit on mappings (vm.max_map_count)".into()
+/// What a call that failed was asking for.
+#[derive(Clone, Copy)]
+#[cfg_attr(not(target_os = "linux"), allow(dead_code, reason = "only Linux's limits are told apart"))]
+pub(crate) enum Demand {
+    /// This many bytes of the heap.
+    Heap(usize),
+    Thread,
+    Unknown,
+}
+
+#[cfg(not(target_os = "linux"))]
+fn diagnose(_: &str, _: Demand, error: &io::Error) -> Option<(&'static str, String)> {
+    (error.kind() == io::ErrorKind::OutOfMemory).then(|| ("memory", "for lack of it in the system".into()))
 }
 
 #[inline]

@@ -26,6 +26,8 @@ mod dispatch;
 mod endpoint;
 mod error;
 mod event;
+#[cfg(target_os = "linux")]
+mod exhaustion;
 mod listener;
 #[cfg(all(test, feature = "loom"))]
 mod loom_models;

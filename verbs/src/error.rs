@@ -8,6 +8,7 @@ use std::ptr::NonNull;
 use dat_core::{Error, OpenError, Result};
 use rustix::fs::{Access, AtFlags, CWD, accessat};
 use rustix::process::{Resource, getrlimit};
+use rustix::thread::{CapabilitySet, capabilities};
 
 const NODES: &str = "/dev/infiniband";
 
@@ -29,6 +30,7 @@ pub(crate) fn allocation_failed(call: &'static str, locked: usize, cause: io::Er
     if locked > 0
         && matches!(cause.raw_os_error(), Some(libc::ENOMEM | libc::EPERM))
         && let Some(limit) = getrlimit(Resource::Memlock).current
+        && !may_lock_without_limit()
     {
         // Memory is locked in whole pages, and a range can straddle one more.
         // SAFETY: the call has no precondition.
@@ -38,6 +40,13 @@ pub(crate) fn allocation_failed(call: &'static str, locked: usize, cause: io::Er
         }
     }
     Error::os(call, cause)
+}
+
+/// The capability counts only in the first user namespace, which maps every user.
+fn may_lock_without_limit() -> bool {
+    capabilities(None).is_ok_and(|held| held.effective.contains(CapabilitySet::IPC_LOCK))
+        && std::fs::read_to_string("/proc/self/uid_map")
+            .is_ok_and(|map| map.split_whitespace().eq(["0", "0", "4294967295"]))
 }
 
 fn pinned_bytes() -> Option<u64> {

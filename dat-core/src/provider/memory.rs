@@ -4,6 +4,7 @@ use std::alloc::{self, Layout};
 use std::io;
 use std::ptr::NonNull;
 
+use crate::error::Demand;
 use crate::{Error, Result};
 
 /// An allocation, freed when dropped.
@@ -31,7 +32,7 @@ unsafe impl Sync for Heap {}
 
 /// Allocates on the heap, as adapters do by default.
 pub fn heap_memory(len: usize) -> Result<Box<dyn Memory>> {
-    let exhausted = || Error::os("allocating a buffer", io::ErrorKind::OutOfMemory);
+    let exhausted = || Error::unmet("allocating a buffer", Demand::Heap(len), io::ErrorKind::OutOfMemory.into());
     // Aligning by hand lets the allocator hand out fresh zero pages untouched, which it does not do when asked to align.
     let layout = Layout::from_size_align(len.saturating_add(2 * ALIGN), 1).map_err(|_| exhausted())?;
     // SAFETY: the layout's size is at least `2 * ALIGN`.

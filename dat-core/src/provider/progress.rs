@@ -9,6 +9,7 @@ use std::time::Instant;
 use mio::{Events, Poll, Registry, Token, Waker};
 use parking_lot::Mutex;
 
+use crate::error::Demand;
 use crate::{Error, Result};
 
 /// Waits for descriptors, a deadline or a wake-up. Readiness is edge-triggered, and may be spurious.
@@ -66,7 +67,7 @@ impl Poller {
             }
         };
         let spawned = without_signals(|| thread::Builder::new().name(name.into()).spawn(body));
-        *slot = Some(spawned.map_err(|error| Error::os("starting the progress thread", error))?);
+        *slot = Some(spawned.map_err(|error| Error::unmet("starting the progress thread", Demand::Thread, error))?);
         Ok(())
     }
 }
