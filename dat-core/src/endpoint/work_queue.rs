@@ -132,6 +132,11 @@ impl WorkQueue {
         self.attached && self.base == id.queue()
     }
 
+    /// Its place in its event queue.
+    pub fn place(&self) -> Option<usize> {
+        self.attached.then(|| self.base.place())
+    }
+
     /// The id of the slot at `index`.
     #[inline]
     pub(super) fn id(&self, index: usize) -> WorkId {

@@ -1,6 +1,7 @@
 //! Turning the provider's completions into events.
 
 use std::any::Any;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 use super::{Health, QueueCore, State};
@@ -16,6 +17,10 @@ pub(super) struct Sources {
     armed: bool,
     /// Polled, but not yet events. Their slots are still taken, which bounds this.
     backlog: Completions,
+    /// Completions that are older than the backlog, by their number in the order of arrival. A flush moves the backlog
+    /// here, so that it and later flushes find their own without searching through all the others.
+    indexed: BTreeMap<u64, provider::Completion>,
+    next_number: u64,
     places: Vec<Place>,
     vacant: Vec<usize>,
     /// The sum of the attached queues' depths.
@@ -29,6 +34,8 @@ struct Place {
     generation: u16,
     depth: u32,
     queue: Option<(Arc<EndpointCore>, Side)>,
+    /// The numbers of its completions in [`Sources::indexed`], in order.
+    indexed: VecDeque<u64>,
 }
 
 #[derive(Clone, Copy)]
@@ -47,15 +54,36 @@ impl Sources {
         self.provider.is_some()
     }
 
+    /// Whether the oldest completion is the backlog's or the provider's, and only pollers need it.
     #[inline]
-    pub fn is_unwatched(&self) -> bool {
-        !self.armed && self.draining == 0
+    pub fn is_only_polled(&self) -> bool {
+        !self.armed && self.draining == 0 && self.indexed.is_empty()
     }
 
     /// Whether there is a completion, polling if none is left from before.
     #[inline]
     fn has_completion(&mut self) -> bool {
-        !self.backlog.is_empty() || self.poll()
+        !self.backlog.is_empty() || !self.indexed.is_empty() || self.poll()
+    }
+
+    /// Moves the backlog into the index, but for the completions of work queues that have gone.
+    fn index_backlog(&mut self) {
+        while let Some(completion) = self.backlog.pop() {
+            let index = completion.id.place();
+            if let Some(place) = self.places.get_mut(index)
+                && place.queue.is_some()
+                && completion.id.queue() == WorkId::for_queue(index, place.generation)
+            {
+                place.indexed.push_back(self.next_number);
+                self.indexed.insert(self.next_number, completion);
+                self.next_number += 1;
+            }
+        }
+    }
+
+    /// Takes the oldest indexed completion of the work queue at `place`.
+    fn take_indexed(&mut self, place: usize) -> Option<provider::Completion> {
+        self.indexed.remove(&self.places.get_mut(place)?.indexed.pop_front()?)
     }
 
     /// Takes the next completion if it is a plain success. Any other is left at the front of the backlog.
@@ -131,7 +159,8 @@ impl QueueCore {
             sources.places.len() - 1
         });
         let place = &mut sources.places[index];
-        *place = Place { generation: place.generation.wrapping_add(1), depth, queue: Some((endpoint.clone(), side)) };
+        (place.generation, place.depth) = (place.generation.wrapping_add(1), depth);
+        place.queue = Some((endpoint.clone(), side));
         let id = WorkId::for_queue(index, place.generation);
         sources.demand += u64::from(depth);
         self.watch(&mut state);
@@ -166,6 +195,7 @@ impl QueueCore {
         {
             sources.demand -= u64::from(place.depth);
             sources.vacant.push(id.place());
+            std::mem::take(&mut place.indexed).iter().for_each(|number| _ = sources.indexed.remove(number));
         }
     }
 
@@ -193,17 +223,14 @@ impl QueueCore {
         let mut guard = self.lock();
         let state = &mut *guard;
         while state.sources.poll() {}
+        state.sources.index_backlog();
         let (before, mut lost) = (state.events.len(), Vec::new());
         let mut deliver = |event: Event| {
             if state.events.len() < state.capacity { state.events.push_back(event) } else { lost.push(event) }
         };
         let mut work = endpoint.work_queue(side).lock();
-        let backlog = &mut state.sources.backlog;
-        for _ in 0..backlog.len() {
-            match backlog.pop() {
-                Some(completion) if work.owns(completion.id) => work.retire(endpoint, &completion, &mut deliver),
-                other => other.into_iter().for_each(|completion| backlog.push(completion)),
-            }
+        while let Some(completion) = work.place().and_then(|place| state.sources.take_indexed(place)) {
+            work.retire(endpoint, &completion, &mut deliver);
         }
         work.flush(endpoint, released, &mut deliver);
         drop(work);
@@ -225,9 +252,25 @@ impl QueueCore {
             if !state.sources.has_completion() {
                 return false;
             }
-            Self::retire_backlog(state);
+            if state.sources.indexed.is_empty() { Self::retire_backlog(state) } else { Self::retire_indexed(state) }
         }
         state.events.len() > before
+    }
+
+    #[cold]
+    fn retire_indexed(state: &mut State) {
+        let State { events, capacity, sources, .. } = state;
+        while events.len() < *capacity
+            && let Some((_, completion)) = sources.indexed.pop_first()
+        {
+            let place = &mut sources.places[completion.id.place()];
+            place.indexed.pop_front();
+            let Some((endpoint, side)) = &place.queue else { continue };
+            let mut work = endpoint.work_queue(*side).lock();
+            if work.owns(completion.id) {
+                work.retire(endpoint, &completion, &mut |event| events.push_back(event));
+            }
+        }
     }
 
     fn retire_backlog(state: &mut State) {

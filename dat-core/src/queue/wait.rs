@@ -67,7 +67,7 @@ impl State {
             && self.waiter.is_none()
             && self.notifier.is_none()
             && self.tasks.is_empty()
-            && self.sources.is_unwatched()
+            && self.sources.is_only_polled()
     }
 }
 

@@ -1,5 +1,6 @@
 //! What a consumer sees of the test clock and of each fault.
 
+mod backlog;
 mod clock;
 mod messages;
 mod outages;
