@@ -1,20 +1,17 @@
 //! Registered memory with one owner: the consumer, or the queue that it is posted on.
 
 use std::fmt;
-use std::iter::StepBy;
 use std::mem::ManuallyDrop;
-use std::ops::{Deref, DerefMut, Range};
+use std::ops::{Deref, DerefMut};
 use std::ptr;
 use std::sync::Arc;
 
-use parking_lot::Mutex;
 use smallvec::SmallVec;
 
-use super::region::RegionCore;
-use super::{Access, Zone};
+use super::Zone;
+use super::block::{Block, RecordPointer};
 use crate::Result;
 use crate::error::{at_most, one_to};
-use crate::object::Hold;
 use crate::raw::Segment;
 
 /// Registered bytes that no peer can reach on its own. A post takes the buffer and the completion gives it back, so
@@ -22,51 +19,13 @@ use crate::raw::Segment;
 ///
 /// Like a `Vec`, it has a length within a capacity. Sends, writes, reads and atomics use its length. A receive may
 /// fill its capacity, and sets its length.
-pub struct Buffer(ManuallyDrop<Box<Record>>);
-
-/// What a buffer knows of itself. It lies behind a pointer so that the buffer moves in one register: processors stall on
-/// the wide copy of a structure whose fields were just written.
-#[repr(align(64))]
-struct Record {
-    /// Its length, and its capacity, as posts need them.
-    used: Segment,
-    whole: Segment,
-    /// Absent while it is idle in a pool.
-    block: Option<Arc<Block>>,
-}
-
-/// One registration, and its idle buffers if it is a pool's.
-struct Block {
-    region: Hold<RegionCore>,
-    idle: Option<Mutex<Idle>>,
-}
-
-struct Idle {
-    #[allow(clippy::vec_box, reason = "taking a buffer again must not allocate")]
-    returned: Vec<Box<Record>>,
-    /// The offsets of those that were never taken.
-    unused: StepBy<Range<usize>>,
-}
-
-impl Block {
-    fn record(&self, offset: usize, capacity: u32) -> Box<Record> {
-        let whole = Segment { address: self.region.address + offset as u64, len: capacity, key: self.region.local_key };
-        Box::new(Record { used: whole, whole, block: None })
-    }
-
-    fn lend(self: Arc<Self>, mut record: Box<Record>) -> Buffer {
-        (record.used, record.block) = (record.whole, Some(self));
-        Buffer(ManuallyDrop::new(record))
-    }
-}
+pub struct Buffer(ManuallyDrop<RecordPointer>);
 
 impl Zone {
-    /// Allocates and registers a buffer of `len` zeros. Registering is slow: reuse buffers, or use a [`Pool`].
+    /// Allocates and registers a buffer of `len` zeros. Those of up to 4 KiB share registrations, each of which lasts
+    /// until its last buffer is dropped. Registering is slow: reuse buffers, or use a [`Pool`].
     pub fn buffer(&self, len: usize) -> Result<Buffer> {
-        let capacity = buffer_len(len)?;
-        let block = Block { region: self.allocate(len.max(1), Access::LOCAL_WRITE)?.hold()?, idle: None };
-        let record = block.record(0, capacity);
-        Ok(Arc::new(block).lend(record))
+        self.zeroed_record(buffer_len(len)?).map(|record| Buffer(ManuallyDrop::new(record)))
     }
 
     /// Allocates and registers a buffer that holds a copy of `bytes`.
@@ -80,12 +39,7 @@ impl Zone {
     pub fn pool(&self, count: usize, len: usize) -> Result<Pool> {
         one_to("the pool's count", count as u64, u32::MAX)?;
         let capacity = buffer_len(len)?;
-        // Buffers in different threads' hands must not share a cache line.
-        let stride = len.max(1).next_multiple_of(64);
-        let size = stride.saturating_mul(count);
-        let region = self.allocate(size, Access::LOCAL_WRITE)?.hold()?;
-        let idle = Idle { returned: Vec::with_capacity(count), unused: (0..size).step_by(stride) };
-        Ok(Pool { block: Arc::new(Block { region, idle: Some(Mutex::new(idle)) }), capacity })
+        Ok(Pool { block: Arc::new(Block::new(self, count, len)?), capacity })
     }
 }
 
@@ -128,7 +82,7 @@ impl Buffer {
         let mut this = ManuallyDrop::new(self);
         // SAFETY: the buffer is neither used nor dropped again.
         let record = unsafe { ManuallyDrop::take(&mut this.0) };
-        if let Some(block) = give_back(record).and_then(Arc::into_inner) {
+        if let Some(block) = record.give_back().and_then(Arc::into_inner) {
             block.region.release_later();
         }
     }
@@ -175,18 +129,8 @@ impl Drop for Buffer {
 
 /// It takes the record by value, so that dropping a buffer does not force it out of its register.
 #[inline(never)]
-fn release(record: Box<Record>) {
-    give_back(record);
-}
-
-/// Returns a buffer to its block, and the buffer's reference to the block to the caller.
-#[inline]
-fn give_back(mut record: Box<Record>) -> Option<Arc<Block>> {
-    let block = record.block.take()?;
-    if let Some(idle) = &block.idle {
-        idle.lock().returned.push(record);
-    }
-    Some(block)
+fn release(record: RecordPointer) {
+    record.give_back();
 }
 
 impl fmt::Debug for Buffer {
@@ -205,14 +149,12 @@ pub struct Pool {
 impl Pool {
     /// Takes a buffer of full length, with whatever it last held, or `None` if all are out.
     pub fn take(&self) -> Option<Buffer> {
-        let mut idle = self.block.idle.as_ref()?.lock();
-        let record = idle.returned.pop().or_else(|| Some(self.block.record(idle.unused.next()?, self.capacity)))?;
-        Some(self.block.clone().lend(record))
+        self.block.clone().take(self.capacity).map(|(record, _)| Buffer(ManuallyDrop::new(record)))
     }
 
     /// The number of buffers that are not out.
     pub fn available(&self) -> usize {
-        self.block.idle.as_ref().map(Mutex::lock).map_or(0, |idle| idle.returned.len() + idle.unused.len())
+        self.block.available()
     }
 }
 

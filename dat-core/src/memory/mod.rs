@@ -1,5 +1,6 @@
 //! Zones, and the kinds of registered memory.
 
+mod block;
 mod buffer;
 mod exposed;
 mod region;

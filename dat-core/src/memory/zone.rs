@@ -5,6 +5,7 @@ use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 
+use super::block::SizeClasses;
 use super::window::WindowCore;
 use crate::object::{Handle, Header, Object, identity};
 use crate::{Adapter, ObjectKind, Result, provider};
@@ -20,6 +21,7 @@ pub(crate) struct ZoneCore {
     provider: Mutex<Option<Arc<dyn provider::Zone>>>,
     /// Bound windows by key, for sends that invalidate.
     pub(super) windows: Mutex<HashMap<u32, Weak<WindowCore>>>,
+    pub(super) size_classes: SizeClasses,
 }
 
 impl Adapter {
@@ -27,7 +29,8 @@ impl Adapter {
     pub fn create_zone(&self) -> Result<Zone> {
         let provider = Mutex::new(Some(self.0.provider()?.create_zone()?));
         let header = Header::new(ObjectKind::Zone, &self.0);
-        Handle::adopt(Arc::new(ZoneCore { header, provider, windows: Mutex::default() })).map(Zone)
+        let (windows, size_classes) = Default::default();
+        Handle::adopt(Arc::new(ZoneCore { header, provider, windows, size_classes })).map(Zone)
     }
 }
 

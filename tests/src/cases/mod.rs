@@ -25,6 +25,7 @@ mod sandboxes;
 mod shared_receives;
 mod sizes;
 mod stopped_peers;
+mod small_buffers;
 mod teardown;
 mod windows;
 
@@ -51,6 +52,7 @@ pub(crate) fn all() -> impl Iterator<Item = &'static Case> {
         disconnecting::CASES,
         posting::CASES,
         sizes::CASES,
+        small_buffers::CASES,
         pipelines::CASES,
         polling::CASES,
         resending::CASES,
