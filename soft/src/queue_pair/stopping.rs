@@ -29,6 +29,8 @@ impl<L: Link> QueuePair<L> {
                 state.pending_access = record_access(&state.engine, &mut link);
             }
         }
+        // Dropping this takes a route out of its adapter's table.
+        state.engine.delivery = None;
         if let Some(sink) = state.sink.take() {
             sink.ended(stop.end);
         }
