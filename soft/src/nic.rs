@@ -1,13 +1,16 @@
 //! One adapter's software card.
 
+mod routes;
+
 use std::any::Any;
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Weak};
 
 use dat_core::provider::{self, Cno, EpConfig, downcast};
 use dat_core::{Abilities, DatagramPeer, Error, Result};
 use parking_lot::Mutex;
+use routes::Routes;
 
 use crate::completion_queue::{CompletionQueue, Mailslot};
 use crate::endpoint::Endpoint;
@@ -27,8 +30,28 @@ pub struct Nic<L> {
     randomness: Arc<Randomness>,
     next_number: AtomicU32,
     datagram_pairs: Mutex<HashMap<u32, Weak<QueuePair<L>>>>,
-    /// By the peer's id. Connects that overlap each make one, and all must stay, since the peer may use any.
-    routes: Mutex<BTreeMap<u64, Vec<Arc<QueuePair<L>>>>>,
+    /// A route takes this lock under its own when it stops, so no queue pair is locked or dropped under this.
+    routes: Mutex<Routes<Arc<QueuePair<L>>>>,
+}
+
+/// What a route holds of its adapter until it stops.
+struct RouteEnd<L> {
+    nic: Weak<Nic<L>>,
+    peer: u64,
+    number: u32,
+}
+
+impl<L: Link> RouteEnd<L> {
+    fn deliver(&self, number: u32, bytes: &[u8]) {
+        let target = self.nic.upgrade().and_then(|nic| nic.datagram_pairs.lock().get(&number)?.upgrade());
+        target.inspect(|target| target.deliver_datagram(bytes));
+    }
+}
+
+impl<L> Drop for RouteEnd<L> {
+    fn drop(&mut self) {
+        let _route = self.nic.upgrade().and_then(|nic| nic.routes.lock().remove(self.peer, self.number));
+    }
 }
 
 impl<L: Link> Nic<L> {
@@ -84,35 +107,29 @@ impl<L: Link> Nic<L> {
 
     /// Whether a route to this peer is up.
     pub fn has_route(&self, peer: u64) -> bool {
-        self.route(peer).is_some_and(|route| route.is_some())
+        self.routes.lock().get(peer).is_some()
     }
 
     /// Makes a route to a peer. The caller [starts](QueuePair::start) it with a link and no sink.
     pub fn add_route(self: &Arc<Self>, peer: u64) -> Arc<QueuePair<L>> {
-        let nic = Arc::downgrade(self);
-        let deliver = move |number, bytes: &[u8]| {
-            let target = nic.upgrade().and_then(|nic| nic.datagram_pairs.lock().get(&number)?.upgrade());
-            target.inspect(|target| target.deliver_datagram(bytes));
-        };
+        let end = RouteEnd { nic: Arc::downgrade(self), peer, number: self.next_number() };
         let zone = Zone::new(self.randomness.clone()).0;
-        let route = QueuePair::new(self.next_number(), zone, [None, None], false, |engine, _| {
-            engine.delivery = Some(Box::new(deliver));
+        let route = QueuePair::new(end.number, zone, [None, None], false, |engine, _| {
+            engine.delivery = Some(Box::new(move |number, bytes| end.deliver(number, bytes)));
         });
-        let mut routes = self.routes.lock();
-        let routes = routes.entry(peer).or_default();
-        routes.retain(|route| !route.is_stopped());
-        routes.push(route.clone());
+        self.routes.lock().insert(peer, route.number(), route.clone());
         route
     }
 
-    /// `None` for a peer that was never reached, and `Some(None)` for one that has gone.
-    fn route(&self, peer: u64) -> Option<Option<Arc<QueuePair<L>>>> {
-        Some(self.routes.lock().get(&peer)?.iter().find(|route| !route.is_stopped()).cloned())
-    }
-
+    /// Gives `None` for a peer that has gone.
     pub(crate) fn route_to(&self, peer: DatagramPeer) -> Result<Option<Arc<QueuePair<L>>>> {
-        self.route(peer.route)
-            .ok_or_else(|| Error::InvalidAddress("this adapter never resolved that datagram peer".into()))
+        let routes = self.routes.lock();
+        match routes.get(peer.route) {
+            None if !routes.may_have_reached(peer.route) => {
+                Err(Error::InvalidAddress("this adapter never resolved that datagram peer".into()))
+            }
+            route => Ok(route.cloned()),
+        }
     }
 
     pub(crate) fn remove_datagram_pair(&self, number: u32) {
@@ -122,6 +139,6 @@ impl<L: Link> Nic<L> {
     /// Closes the routes.
     pub fn close(&self) {
         let routes = std::mem::take(&mut *self.routes.lock());
-        routes.values().flatten().for_each(|route| route.disconnect());
+        routes.into_routes().for_each(|route| route.disconnect());
     }
 }
