@@ -18,6 +18,7 @@ mod link;
 mod loan;
 mod mapping;
 mod medium;
+mod name;
 mod peer;
 mod process;
 mod reach;

@@ -11,10 +11,10 @@ use mio::{Interest, Registry, Token};
 use rustix::io::Errno;
 use rustix::net::{
     self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer,
-    SendAncillaryMessage, SendFlags, Shutdown, SocketAddrUnix, SocketFlags, SocketType,
+    SendAncillaryMessage, SendFlags, Shutdown, SocketFlags, SocketType,
 };
-use rustix::process::geteuid;
 
+use crate::name::{check_user, name};
 use crate::peer::Peer;
 use crate::segment::Segment;
 
@@ -34,24 +34,20 @@ impl From<OwnedFd> for Socket {
     }
 }
 
-fn name(qualifier: u64) -> Result<SocketAddrUnix, Errno> {
-    SocketAddrUnix::new_abstract_name(format!("udapl-shm/{}/{qualifier}", geteuid().as_raw()).as_bytes())
-}
-
 impl Socket {
     fn new() -> Result<Self, Errno> {
         net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None).map(Self::from)
     }
 
     pub fn listen(qualifier: u64) -> Result<Self, Errno> {
-        let socket = Self::new()?;
-        net::bind(&socket.descriptor, &name(qualifier)?)?;
+        let (name, socket) = (name(qualifier)?, Self::new()?);
+        net::bind(&socket.descriptor, &name)?;
         net::listen(&socket.descriptor, i32::MAX).map(|()| socket)
     }
 
     pub fn connect(qualifier: u64) -> Result<Self, Errno> {
-        let socket = Self::new()?;
-        net::connect(&socket.descriptor, &name(qualifier)?).map(|()| socket)
+        let (name, socket) = (name(qualifier)?, Self::new()?);
+        net::connect(&socket.descriptor, &name).map(|()| socket)
     }
 
     pub fn accept(&self) -> Result<Self, Errno> {
@@ -73,8 +69,7 @@ impl Socket {
             )
         };
         match status {
-            0 if peer.uid == geteuid().as_raw() => Ok(peer.pid),
-            0 => Err(format!("the peer belongs to user {}, and shm connects only one user's processes", peer.uid)),
+            0 => check_user(peer.uid).map(|()| peer.pid),
             _ => Err(format!("cannot identify the peer: {}", io::Error::last_os_error())),
         }
     }
