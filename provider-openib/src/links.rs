@@ -10,14 +10,11 @@ use cm::Ending;
 use cm::provider::{Attempt, Attempts, Business, Doors, Pending, Site, Stream, earliest, stop_of};
 use cm::socket::{Event, Handshake};
 use cm::wire::{Message, Offer, Service};
-use dat_core::provider::{End, Incoming, ListenerSink, TimerKey, Timers};
+use dat_core::provider::{Admission, End, Incoming, ListenerSink, TimerKey, Timers};
 use dat_core::{Address, Result};
 use mio::{Events, Token};
 
 use crate::manager::SocketManager;
-
-/// The most peers let in at one pass, so that a flood of them cannot keep the thread from its other work.
-const ACCEPTS_PER_PASS: usize = 64;
 
 /// A request that the consumer has yet to answer.
 pub struct Asked {
@@ -139,14 +136,15 @@ impl Links {
                 self.read(event.token());
             }
         }
-        while let Some(token) = self.doors.overdue(now) {
-            self.update(token, Handshake::close);
-        }
-        for _ in 0..ACCEPTS_PER_PASS {
+        self.make_room(now);
+        for _ in 0..Admission::PER_PASS {
             let Some((door, stream, peer)) = self.doors.accept(now) else { break };
             let token = self.insert(stream, Handshake::respond(), peer, Some(door));
             self.read(token);
+            self.make_room(now);
         }
+        // A failed accept has asked for more room.
+        self.make_room(now);
         while let Some(token) = self.timers.pop_due(now) {
             self.update(token, |handshake| handshake.handle_timeout(now));
         }
@@ -155,6 +153,16 @@ impl Links {
         // any confirmation is awaited, a disconnect is held until the sockets have been polled once more.
         let reportable = if self.timers.next_deadline().is_none() { self.parted.len() } else { parted_before };
         self.parted.drain(..reportable).for_each(|attempt| attempt.end(End::Disconnected));
+    }
+
+    fn make_room(&mut self, now: Instant) {
+        while let Some(token) = self.doors.next_overdue(now) {
+            // Its request may have come, with an event that is still to be served.
+            self.read(token);
+            if self.doors.evict(token, now) {
+                self.update(token, Handshake::close);
+            }
+        }
     }
 
     fn insert(&mut self, stream: Stream, handshake: Handshake, peer: SocketAddr, door: Option<Token>) -> Token {

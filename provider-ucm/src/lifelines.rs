@@ -16,14 +16,13 @@ use std::time::{Duration, Instant};
 use cm::provider::{Doors, Site, Stream, dial_failure, earliest, stop_of};
 use cm::socket::Stop;
 use cm::wire::{self, Address};
-use dat_core::provider::{End, TimerKey, Timers};
+use dat_core::provider::{Admission, End, TimerKey, Timers};
 use mio::Token;
 
 /// TCP would wait a second before it repeated a lost SYN, so we dial again sooner, doubling this each time.
 const FIRST_REDIAL: Duration = Duration::from_millis(50);
 /// A peer's last datagrams may be just behind the end of its line.
 const LAST_WORDS: Duration = Duration::from_millis(50);
-const ACCEPTS_PER_PASS: usize = 64;
 
 pub enum News {
     /// The outcome of [`Lifelines::look_up`].
@@ -201,21 +200,32 @@ impl Lifelines {
         }
     }
 
-    /// Lets callers in, and does what is due.
-    pub fn handle_timeout(&mut self, now: Instant) {
-        while let Some(token) = self.doors.overdue(now) {
-            // Its greeting may only be slow, and then it must not take a bare hang-up for our death.
-            if let Some(mut line) = self.lines.remove(&token) {
+    fn make_room(&mut self, now: Instant) {
+        while let Some(token) = self.doors.next_overdue(now) {
+            // Its greeting may have come, with an event that is still to be served.
+            self.handle_event(token, now);
+            if self.doors.evict(token, now)
+                && let Some(mut line) = self.lines.remove(&token)
+            {
+                // Its greeting may only be slow, and then it must not take a bare hang-up for our death.
                 let _ = line.stream.write(&[0]);
             }
         }
-        for _ in 0..ACCEPTS_PER_PASS {
+    }
+
+    /// Lets callers in, and does what is due.
+    pub fn handle_timeout(&mut self, now: Instant) {
+        self.make_room(now);
+        for _ in 0..Admission::PER_PASS {
             let Some((_, stream, _)) = self.doors.accept(now) else { break };
             let (token, port) = (stream.token(), &self.site.port);
             let unsent = wire::greeting(port.address(port.best(), self.number));
             self.lines.insert(token, Line { stream, stage: Stage::Called, heard: Vec::new(), unsent });
             self.handle_event(token, now);
+            self.make_room(now);
         }
+        // A failed accept has asked for more room.
+        self.make_room(now);
         while let Some(due) = self.timers.pop_due(now) {
             match due {
                 Due::Redial(token) => self.redial(token, now),

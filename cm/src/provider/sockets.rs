@@ -1,28 +1,21 @@
 //! Non-blocking TCP, with limits on what strangers can hold.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::HashMap;
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::{Shutdown, SocketAddr};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
-use dat_core::provider::{End, ProgressThread};
+use dat_core::provider::{Admission, End, ProgressThread};
 use dat_core::{Address, Error, Result};
 use mio::net::{TcpListener, TcpStream};
 use mio::{Interest, Token};
 use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
 
-use super::{FIRST_SOCKET, earliest};
+use super::FIRST_SOCKET;
 use crate::socket::Stop;
 
-/// The most peers that may be connected without having said what they want.
-const MAX_STRANGERS: usize = 256;
-/// How long such a peer may stay, and how long when others wait for its place.
-const PATIENCE: Duration = Duration::from_secs(10);
-const CROWDED_PATIENCE: Duration = Duration::from_secs(1);
-/// The pause after `accept` fails. No event says when a descriptor is free again.
-const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 /// More than a peer may send in all. The rest is left unread, so that no peer can hold the thread.
 const READ_LIMIT: usize = 512;
 
@@ -178,13 +171,7 @@ pub struct Doors {
     /// Where they come from.
     pub dialler: Dialler,
     listeners: HashMap<Token, TcpListener>,
-    /// When each peer came that has not yet said what it wants. Tokens rise, so the oldest is first.
-    strangers: BTreeMap<Token, Instant>,
-    /// Listeners that may have someone to accept.
-    knocked: BTreeSet<Token>,
-    paused_until: Option<Instant>,
-    /// Whether the last `accept` failed, which has then been logged.
-    failing: bool,
+    admission: Admission,
 }
 
 impl Doors {
@@ -198,10 +185,7 @@ impl Doors {
                 last_token: Arc::new(FIRST_SOCKET.0.into()),
             },
             listeners: HashMap::new(),
-            strangers: BTreeMap::new(),
-            knocked: BTreeSet::new(),
-            paused_until: None,
-            failing: false,
+            admission: Admission::default(),
         }
     }
 
@@ -232,7 +216,6 @@ impl Doors {
 
     /// Stops listening, even if a forked child still holds the descriptor.
     pub fn close(&mut self, door: Token) {
-        self.knocked.remove(&door);
         if let Some(listener) = self.listeners.remove(&door) {
             // Where a listener cannot be shut down, closing it is all that there is to do.
             let _ = SockRef::from(&listener).shutdown(Shutdown::Both);
@@ -243,7 +226,7 @@ impl Doors {
     pub fn knock(&mut self, token: Token) -> bool {
         let listens = self.listeners.contains_key(&token);
         if listens {
-            self.knocked.insert(token);
+            self.admission.mark_ready(token);
         }
         listens
     }
@@ -251,54 +234,36 @@ impl Doors {
     /// The next peer to let in, with its listener. It is a stranger until [`forget`](Self::forget). Write to it next,
     /// if only no bytes.
     pub fn accept(&mut self, now: Instant) -> Option<(Token, Stream, SocketAddr)> {
-        self.paused_until = self.paused_until.filter(|until| *until > now);
-        while self.paused_until.is_none() && !self.is_crowded() {
-            let door = *self.knocked.first()?;
-            match self.listeners[&door].accept() {
-                Ok((socket, peer)) => {
-                    self.failing = false;
-                    let stream = self.dialler.stream(socket);
-                    self.strangers.insert(stream.token, now);
-                    return Some((door, stream, peer));
-                }
-                Err(error) if error.kind() == ErrorKind::WouldBlock => drop(self.knocked.remove(&door)),
-                Err(error) if error.kind() == ErrorKind::ConnectionAborted => {}
-                Err(error) => {
-                    if !std::mem::replace(&mut self.failing, true) {
-                        log::warn!("requests must wait: {}", Error::os("accepting a socket", error));
-                    }
-                    self.paused_until = Some(now + ACCEPT_PAUSE);
-                }
-            }
-        }
-        None
+        let (door, (socket, peer)) =
+            self.admission.accept(now, |door| Some(self.listeners.get(&door)?.accept().map(|peer| (door, peer))))?;
+        let stream = self.dialler.stream(socket);
+        self.admission.ungreeted.insert(stream.token, now);
+        Some((door, stream, peer))
     }
 
     /// Notes that a stranger has said what it wants, or has been closed.
     pub fn forget(&mut self, token: Token) {
-        self.strangers.remove(&token);
+        self.admission.ungreeted.remove(token);
+    }
+
+    /// The stranger that must make room next. Read it once more, and then [`evict`](Self::evict) it.
+    pub fn next_overdue(&mut self, now: Instant) -> Option<Token> {
+        self.admission.overdue(now)
+    }
+
+    /// Returns whether the socket was still a stranger's. If so, it must be closed.
+    pub fn evict(&mut self, token: Token, now: Instant) -> bool {
+        self.admission.ungreeted.evict(token, now)
     }
 
     /// A stranger that has stayed too long, and must be closed.
     pub fn overdue(&mut self, now: Instant) -> Option<Token> {
-        self.oldest_strangers_deadline().filter(|deadline| *deadline <= now)?;
-        log::warn!("closing a socket whose peer says nothing");
-        self.strangers.pop_first().map(|(token, _)| token)
+        self.next_overdue(now).filter(|token| self.evict(*token, now))
     }
 
     /// When to call [`overdue`](Self::overdue) and [`accept`](Self::accept) again.
     pub fn poll_timeout(&self, now: Instant) -> Option<Instant> {
-        let waiting = !self.knocked.is_empty() && !self.is_crowded();
-        earliest([self.oldest_strangers_deadline(), waiting.then(|| self.paused_until.unwrap_or(now))])
-    }
-
-    fn is_crowded(&self) -> bool {
-        self.strangers.len() >= MAX_STRANGERS
-    }
-
-    fn oldest_strangers_deadline(&self) -> Option<Instant> {
-        let wanted = !self.knocked.is_empty() && (self.is_crowded() || self.paused_until.is_some());
-        self.strangers.values().next().map(|since| *since + if wanted { CROWDED_PATIENCE } else { PATIENCE })
+        self.admission.next_deadline(now)
     }
 }
 
@@ -358,20 +323,9 @@ mod tests {
         let [talker, silent] = [(); 2].map(|()| let_in(&mut doors, door, now).token());
         assert!(doors.accept(now).is_none());
         doors.forget(talker);
-        assert_eq!(doors.poll_timeout(now), Some(now + PATIENCE));
+        const PATIENCE: Duration = Duration::from_secs(10);
+        assert!(doors.poll_timeout(now).is_some_and(|due| due > now && due <= now + PATIENCE));
         assert_eq!(doors.overdue(now + PATIENCE / 2), None);
         assert_eq!([(); 2].map(|()| doors.overdue(now + PATIENCE)), [Some(silent), None]);
-    }
-
-    #[test]
-    fn a_crowd_of_strangers_is_capped_and_gives_way() {
-        let ((mut doors, door, qualifier), now) = (listening(), Instant::now());
-        let admit = |_| (knock(&mut doors, door, qualifier), let_in(&mut doors, door, now).token());
-        let crowd: Vec<_> = (0..MAX_STRANGERS).map(admit).collect();
-        let _latecomer = knock(&mut doors, door, qualifier);
-        assert!(doors.accept(now).is_none());
-        assert_eq!(doors.poll_timeout(now), Some(now + CROWDED_PATIENCE));
-        assert_eq!([(); 2].map(|()| doors.overdue(now + CROWDED_PATIENCE)), [Some(crowd[0].1), None]);
-        let_in(&mut doors, door, now + CROWDED_PATIENCE);
     }
 }

@@ -37,6 +37,7 @@
 //! the object's own and, for a bind, the window's. A wait still keeps the calling thread from other connections, and
 //! holds up the adapter's news if that thread is acting on some, or if some is for this endpoint.
 
+mod admission;
 mod env;
 mod fifo;
 pub(crate) mod lock;
@@ -50,6 +51,8 @@ use std::any::Any;
 use std::sync::Arc;
 use std::time::Instant;
 
+#[doc(hidden)]
+pub use admission::{Admission, SocketQuota};
 pub use env::env_number;
 pub use fifo::Fifo;
 pub use inventory;

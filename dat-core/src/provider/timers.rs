@@ -39,6 +39,10 @@ impl<T> Timers<T> {
         self.pending.first_key_value().map(|(key, _)| key.0)
     }
 
+    pub(super) fn first(&self) -> Option<(Instant, &T)> {
+        self.pending.first_key_value().map(|(key, value)| (key.0, value))
+    }
+
     /// Removes the earliest value, if it is due at `now`.
     pub fn pop_due(&mut self, now: Instant) -> Option<T> {
         self.pending.first_entry().filter(|entry| entry.key().0 <= now).map(|entry| entry.remove())

@@ -21,18 +21,48 @@ pub(super) struct Dialling<M: Medium> {
     sink: ConnSink,
 }
 
+/// The socket of a request that awaits the consumer, or why it has been closed.
+pub(super) struct Undecided<M: Medium>(Mutex<Result<M::Socket, End>>);
+
+impl<M: Medium> Undecided<M> {
+    /// Closes the socket if the requester has gone, so that it holds no descriptor until the consumer answers.
+    pub fn check(&self, medium: &M) {
+        let mut held = self.0.lock();
+        match held.as_mut().map(|socket| medium.receive(socket)) {
+            Ok(Ok(Some(_))) => *held = Err(End::Broken("the peer sent a second request".into())),
+            Ok(Err(end)) => *held = Err(end),
+            Ok(Ok(None)) | Err(_) => {}
+        }
+    }
+
+    fn take(&self) -> Result<M::Socket, End> {
+        std::mem::replace(&mut self.0.lock(), Err(End::Refused))
+    }
+}
+
 /// A request that awaits the consumer.
 struct Pending<M: Medium> {
     hub: Arc<Hub<M>>,
-    socket: M::Socket,
+    socket: Arc<Undecided<M>>,
     token: Token,
     request: Greeting,
+    /// A link has taken over the token.
+    linked: bool,
 }
 
 impl<M: Medium> provider::Request for Pending<M> {
-    fn reject(mut self: Box<Self>, private_data: &[u8]) {
+    fn reject(self: Box<Self>, private_data: &[u8]) {
         // It fails only if the requester has gone.
-        let _ = self.hub.medium.send(&mut self.socket, &Greeting::new(Verb::Reject, private_data));
+        let reject = Greeting::new(Verb::Reject, private_data);
+        let _ = self.socket.take().and_then(|mut socket| self.hub.medium.send(&mut socket, &reject));
+    }
+}
+
+impl<M: Medium> Drop for Pending<M> {
+    fn drop(&mut self) {
+        if !self.linked {
+            self.hub.ticket(self.token).release();
+        }
     }
 }
 
@@ -55,7 +85,11 @@ impl<M: Medium> Hub<M> {
         match heard {
             Ok(request) if request.verb == Verb::Request && request.qualifier == ungreeted.qualifier => {
                 let (datagram, data) = (request.datagram, request.private_data.clone());
-                let pending = Pending { hub: self.clone(), socket: ungreeted.socket, token, request };
+                let socket = Arc::new(Undecided(Mutex::new(Ok(ungreeted.socket))));
+                // The event that brought the request may also have been the one for the socket's end.
+                socket.check(&self.medium);
+                table.entries.insert(token, Entry::Undecided(Arc::downgrade(&socket)));
+                let pending = Pending { hub: self.clone(), socket, token, request, linked: false };
                 let mut incoming = Incoming::new(Box::new(pending), address, &data);
                 (incoming.port, incoming.datagram) = (port, datagram);
                 ungreeted.sink.request(incoming);
@@ -116,11 +150,9 @@ impl<M: Medium> Hub<M> {
         if pair.is_datagram() { self.nic.add_route(peer.adapter) } else { pair.clone() }
     }
 
-    fn answer(&self, pending: Pending<M>, pair: &Pair<M>, private_data: &[u8], sink: &ConnSink) -> Result<(), End> {
-        let Pending { mut socket, token, request, .. } = pending;
-        if self.medium.receive(&mut socket)?.is_some() {
-            return Err(End::Broken("the peer sent a second request".into()));
-        }
+    fn answer(&self, mut pending: Pending<M>, pair: &Pair<M>, private_data: &[u8], sink: &ConnSink) -> Result<(), End> {
+        pending.socket.check(&self.medium);
+        let (socket, token, request) = (pending.socket.take()?, pending.token, &pending.request);
         let routed = pair.is_datagram() && self.nic.has_route(request.adapter);
         let greeting = Greeting { routed, ..self.greeting(Verb::Accept, pair, private_data) };
         let established = || {
@@ -133,13 +165,14 @@ impl<M: Medium> Hub<M> {
             self.ticket(token),
             Some(Answer { greeting: &greeting, established: &established }),
         )?;
-        let carrier = self.carrier(pair, &request);
+        pending.linked = true;
+        let carrier = self.carrier(pair, request);
         self.add_link(&mut self.table.lock(), token, &carrier);
         carrier.start(link, Some(sink.clone()).filter(|_| !pair.is_datagram()), &[]);
-        // The socket's events went unheard while the consumer was deciding.
+        // The socket's events went unheard while the link was being made.
         self.ticket(token).recall();
         if pair.is_datagram() {
-            sink.resolved(datagram_peer(&request), &[]);
+            sink.resolved(datagram_peer(request), &[]);
         }
         Ok(())
     }
@@ -163,7 +196,12 @@ impl<M: Medium> Connector<M::Link> for SocketConnector<M> {
                 let token = hub.register(&mut socket, interest)?;
                 table.entries.insert(token, Entry::Dialling(Dialling { socket, pair: pair.clone(), sink }));
                 let mut attempts = self.attempts.lock();
-                attempts.retain(|token| matches!(table.entries.get(token), Some(Entry::Dialling(_))));
+                // A datagram endpoint can have thousands under way, so they are sifted only when the list would grow.
+                if attempts.len() == attempts.capacity() {
+                    attempts.retain(|token| matches!(table.entries.get(token), Some(Entry::Dialling(_))));
+                    let live = attempts.len();
+                    attempts.reserve(live);
+                }
                 attempts.push(token);
             }
             Err(end) => sink.ended(end),

@@ -1,28 +1,22 @@
 //! The progress thread, and the table of what each of its sockets is for.
 
 use std::collections::HashMap;
-use std::io;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use dat_core::provider::{Host, ListenerSink, Poller, ProgressThread, TimerKey, Timers};
+use dat_core::provider::{Admission, Host, ListenerSink, Poller, ProgressThread, SocketQuota, TimerKey, Timers};
 use dat_core::{Address, Error, Result};
 use mio::event::Source;
 use mio::{Events, Interest, Token};
 use parking_lot::Mutex;
 
 use super::audits::Audits;
-use super::connector::Dialling;
+use super::connector::{Dialling, Undecided};
 use super::ticket::{Errands, Requests};
 use super::{Linger, Medium, Ticket};
 use crate::{Nic, QueuePair};
 
-/// A peer that connects and says nothing is dropped after this long, or when this many newer ones are waiting.
-const GREETING_TIMEOUT: Duration = Duration::from_secs(10);
-const MAX_UNGREETED: usize = 4096;
-/// A listener that could not accept, for lack of descriptors or memory, tries again after this long.
-const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 /// A closing adapter waits this long for peers to take its links' last words, looking after each pause.
 const LAST_WORDS_PATIENCE: Duration = Duration::from_millis(250);
 const LAST_WORDS_PAUSE: Duration = Duration::from_micros(100);
@@ -30,6 +24,7 @@ const LAST_WORDS_PAUSE: Duration = Duration::from_micros(100);
 pub(super) enum Entry<M: Medium> {
     Listener { socket: M::Listener, qualifier: u64, sink: ListenerSink },
     Ungreeted(Ungreeted<M>),
+    Undecided(Weak<Undecided<M>>),
     Dialling(Dialling<M>),
     Linked(Weak<QueuePair<M::Link>>),
     Lingering { rest: Box<dyn Linger>, timeout: TimerKey },
@@ -40,15 +35,12 @@ pub(super) struct Ungreeted<M: Medium> {
     pub peer: (Address, u64),
     pub qualifier: u64,
     pub sink: ListenerSink,
-    timeout: TimerKey,
 }
 
 pub(super) struct Table<M: Medium> {
     pub entries: HashMap<Token, Entry<M>>,
-    /// Oldest first, since all have the same timeout.
-    ungreeted: Timers<Token>,
-    ungreeted_count: usize,
-    accept_retry: Option<Instant>,
+    admission: Admission,
+    lingering: SocketQuota,
     next_tick: Option<Instant>,
     linger_timeouts: Timers<Token>,
 }
@@ -76,9 +68,8 @@ impl<M: Medium> Hub<M> {
         let poller = Poller::new()?;
         let table = Table {
             entries: HashMap::new(),
-            ungreeted: Timers::default(),
-            ungreeted_count: 0,
-            accept_retry: None,
+            admission: Admission::default(),
+            lingering: SocketQuota::closing(),
             next_tick: None,
             linger_timeouts: Timers::default(),
         };
@@ -99,12 +90,12 @@ impl<M: Medium> Hub<M> {
     }
 
     pub fn register(&self, socket: &mut impl Source, interest: Interest) -> Result<Token> {
+        self.watch(socket, interest).map_err(|error| Error::os("watching a socket", error))
+    }
+
+    fn watch(&self, socket: &mut impl Source, interest: Interest) -> std::io::Result<Token> {
         let token = Token(self.next_token.fetch_add(1, Ordering::Relaxed));
-        self.thread
-            .registry()
-            .register(socket, token, interest)
-            .map_err(|error| Error::os("watching a socket", error))?;
-        Ok(token)
+        self.thread.registry().register(socket, token, interest).map(|()| token)
     }
 
     pub fn ticket(&self, token: Token) -> Ticket {
@@ -121,8 +112,7 @@ impl<M: Medium> Hub<M> {
     }
 
     fn pass(self: &Arc<Self>, events: &Events, rounds: &mut Rounds) -> Option<Instant> {
-        let Errands { recalled, alarms, closed, lingering } = self.take_errands();
-        closed.iter().for_each(|token| drop(self.table.lock().entries.remove(token)));
+        let Errands { recalled, alarms, lingering } = self.take_errands();
         self.add_lingering(lingering);
         for (time, token) in alarms {
             rounds.alarms.insert(time, token);
@@ -131,7 +121,8 @@ impl<M: Medium> Hub<M> {
         let now = Instant::now();
         std::iter::from_fn(|| rounds.alarms.pop_due(now)).for_each(|token| self.ready(token));
         let own_deadline = self.run_timers(now);
-        rounds.audits.run(now, |token| self.linked(*token).is_some_and(|pair| pair.audit()));
+        let admission_deadline = self.admit(now);
+        rounds.audits.run(now, |token| self.audit(*token));
         if rounds.next_inspection.take_if(|at| *at <= now).is_some() {
             match self.medium.inspect() {
                 Ok(pause) => rounds.next_inspection = pause.map(|pause| now + pause),
@@ -139,15 +130,33 @@ impl<M: Medium> Hub<M> {
             }
         }
         let host_deadline = rounds.host.run(now);
+        self.forget_closed();
         self.plan_audit(rounds);
         let deadlines = [rounds.alarms.next_deadline(), rounds.audits.next_deadline(), rounds.next_inspection];
-        deadlines.into_iter().chain([own_deadline, host_deadline]).flatten().min()
+        deadlines.into_iter().chain([admission_deadline, own_deadline, host_deadline]).flatten().min()
     }
 
     fn take_errands(&self) -> Errands {
         let mut requests = self.requests.lock();
         requests.attended = true;
         std::mem::take(&mut requests.errands)
+    }
+
+    fn forget_closed(&self) {
+        let closed = std::mem::take(&mut self.requests.lock().closed);
+        let entries = &mut self.table.lock().entries;
+        closed.iter().for_each(|token| drop(entries.remove(token)));
+        if entries.len() < entries.capacity() / 8 {
+            entries.shrink_to(2 * entries.len());
+        }
+    }
+
+    /// Returns whether the link is still unarmed.
+    fn audit(&self, token: Token) -> bool {
+        self.requests.lock().audited = Some(token);
+        let unarmed = self.linked(token).is_some_and(|pair| pair.audit());
+        self.requests.lock().audited = None;
+        unarmed
     }
 
     /// Comes last in a pass, since anything before it may leave a link unarmed.
@@ -168,16 +177,16 @@ impl<M: Medium> Hub<M> {
             let mut table = self.table.lock();
             let timeout = table.linger_timeouts.insert(deadline, token);
             table.entries.insert(token, Entry::Lingering { rest, timeout });
+            table.lingering.insert(token, Instant::now());
             self.advance_lingering(&mut table, token);
         }
     }
 
     fn advance_lingering(&self, table: &mut Table<M>, token: Token) {
-        if let Some(Entry::Lingering { rest, timeout }) = table.entries.get_mut(&token)
+        if let Some(Entry::Lingering { rest, .. }) = table.entries.get_mut(&token)
             && rest.advance(&self.ticket(token))
         {
-            table.linger_timeouts.cancel(*timeout);
-            table.entries.remove(&token);
+            table.drop_lingering(token);
         }
     }
 
@@ -186,7 +195,10 @@ impl<M: Medium> Hub<M> {
         self.thread.stop();
         self.nic.close();
         self.add_lingering(self.take_errands().lingering);
-        let mut entries = std::mem::take(&mut self.table.lock().entries);
+        let mut table = self.table.lock();
+        let mut entries = std::mem::take(&mut table.entries);
+        (table.admission, table.lingering) = (Admission::default(), SocketQuota::closing());
+        drop(table);
         let deadline = Instant::now() + LAST_WORDS_PATIENCE;
         loop {
             entries.retain(|token, entry| match entry {
@@ -209,54 +221,71 @@ impl<M: Medium> Hub<M> {
                 pair.inspect(|pair| pair.service());
             }
             Some(Entry::Lingering { .. }) => self.advance_lingering(&mut table, token),
-            Some(Entry::Listener { .. }) => self.accept_all(&mut table, token),
+            Some(Entry::Listener { .. }) => table.admission.mark_ready(token),
+            Some(Entry::Undecided(request)) => request.upgrade().iter().for_each(|request| request.check(&self.medium)),
             Some(Entry::Ungreeted(_)) => self.hear_request(&mut table, token),
             Some(Entry::Dialling(_)) => self.hear_answer(&mut table, token),
             None => {}
         }
     }
 
-    fn accept_all(self: &Arc<Self>, table: &mut Table<M>, listener: Token) {
-        while let Some(Entry::Listener { socket, qualifier, sink }) = table.entries.get(&listener) {
-            let (qualifier, sink) = (*qualifier, sink.clone());
-            let accepted = match self.medium.accept(socket) {
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock => return,
-                Err(error) if matches!(error.kind(), io::ErrorKind::ConnectionAborted | io::ErrorKind::Interrupted) => {
-                    continue;
-                }
-                accepted => accepted.map_err(|error| Error::os("accept", error)),
-            };
-            let registered = accepted.and_then(|(mut socket, address, port)| {
-                Ok((self.register(&mut socket, M::INTEREST)?, socket, (address, port)))
-            });
-            let (token, socket, peer) = match registered {
-                Ok(registered) => registered,
-                Err(error) => {
-                    log::warn!("qualifier {qualifier} cannot take connections for now: {error}");
-                    table.accept_retry.get_or_insert(Instant::now() + ACCEPT_RETRY);
-                    return;
-                }
-            };
-            if table.ungreeted_count >= MAX_UNGREETED {
-                table.drop_oldest_ungreeted(Instant::now() + GREETING_TIMEOUT);
+    /// Accepts some peers, and closes the sockets that must make room. Returns when to do that again.
+    fn admit(self: &Arc<Self>, now: Instant) -> Option<Instant> {
+        let mut accepted = 0;
+        loop {
+            // Consumers' connects and accepts need the table too, and get it between peers.
+            let table = &mut *self.table.lock();
+            self.make_room(table, now);
+            if table.lingering.is_exceeded() {
+                return table.lingering.next_deadline(now);
             }
-            let timeout = table.ungreeted.insert(Instant::now() + GREETING_TIMEOUT, token);
-            table.ungreeted_count += 1;
-            table.entries.insert(token, Entry::Ungreeted(Ungreeted { socket, peer, qualifier, sink, timeout }));
-            self.hear_request(table, token);
+            if accepted == Admission::PER_PASS || !self.accept_one(table, now) {
+                // A failed accept has asked for more room.
+                self.make_room(table, now);
+                let deadlines = [table.admission.next_deadline(now), table.lingering.next_deadline(now)];
+                return deadlines.into_iter().flatten().min();
+            }
+            accepted += 1;
         }
     }
 
-    fn run_timers(self: &Arc<Self>, now: Instant) -> Option<Instant> {
-        let mut table = self.table.lock();
-        while table.drop_oldest_ungreeted(now) {}
-        if table.accept_retry.take_if(|at| *at <= now).is_some() {
-            let listeners = table.entries.iter().filter(|(_, entry)| matches!(entry, Entry::Listener { .. }));
-            let listeners: Vec<Token> = listeners.map(|(token, _)| *token).collect();
-            listeners.into_iter().for_each(|listener| self.accept_all(&mut table, listener));
+    fn make_room(self: &Arc<Self>, table: &mut Table<M>, now: Instant) {
+        while let Some(token) = table.admission.overdue(now) {
+            // Its greeting may have come, with an event that is still to be served.
+            self.hear_request(table, token);
+            if table.admission.ungreeted.evict(token, now)
+                && let Some(silent) = table.take_ungreeted(token)
+            {
+                log::debug!("dropping {}, which connected and said nothing", silent.peer.0);
+            }
         }
+        while let Some(token) = table.lingering.surplus(now) {
+            self.advance_lingering(table, token);
+            if table.lingering.evict(token, now) {
+                table.drop_lingering(token);
+            }
+        }
+    }
+
+    fn accept_one(self: &Arc<Self>, table: &mut Table<M>, now: Instant) -> bool {
+        let accepted = table.admission.accept(now, |listener| {
+            let Some(Entry::Listener { socket, qualifier, sink }) = table.entries.get(&listener) else { return None };
+            Some(self.medium.accept(socket).and_then(|(mut socket, address, port)| {
+                let token = self.watch(&mut socket, M::INTEREST)?;
+                Ok((token, Ungreeted { socket, peer: (address, port), qualifier: *qualifier, sink: sink.clone() }))
+            }))
+        });
+        let Some((token, ungreeted)) = accepted else { return false };
+        table.admission.ungreeted.insert(token, now);
+        table.entries.insert(token, Entry::Ungreeted(ungreeted));
+        self.hear_request(table, token);
+        true
+    }
+
+    fn run_timers(&self, now: Instant) -> Option<Instant> {
+        let mut table = self.table.lock();
         while let Some(token) = table.linger_timeouts.pop_due(now) {
-            table.entries.remove(&token);
+            table.drop_lingering(token);
         }
         let mut ticking = Vec::new();
         if table.next_tick.is_some_and(|tick| tick <= now) {
@@ -266,12 +295,7 @@ impl<M: Medium> Hub<M> {
             }));
             table.next_tick = (!ticking.is_empty()).then(|| now + self.medium.tick_period());
         }
-        let deadline = [
-            table.ungreeted.next_deadline(),
-            table.accept_retry,
-            table.next_tick,
-            table.linger_timeouts.next_deadline(),
-        ];
+        let deadline = [table.next_tick, table.linger_timeouts.next_deadline()];
         drop(table);
         ticking.iter().for_each(|pair| pair.tick(now));
         deadline.into_iter().flatten().min()
@@ -281,13 +305,14 @@ impl<M: Medium> Hub<M> {
 impl<M: Medium> Table<M> {
     pub fn take_ungreeted(&mut self, token: Token) -> Option<Ungreeted<M>> {
         let Entry::Ungreeted(ungreeted) = self.entries.remove(&token)? else { return None };
-        self.ungreeted.cancel(ungreeted.timeout);
-        self.ungreeted_count -= 1;
+        self.admission.ungreeted.remove(token);
         Some(ungreeted)
     }
 
-    fn drop_oldest_ungreeted(&mut self, due_by: Instant) -> bool {
-        let dropped = self.ungreeted.pop_due(due_by).and_then(|token| self.take_ungreeted(token));
-        dropped.inspect(|silent| log::warn!("dropping {}, which connected and said nothing", silent.peer.0)).is_some()
+    fn drop_lingering(&mut self, token: Token) {
+        self.lingering.remove(token);
+        if let Some(Entry::Lingering { timeout, .. }) = self.entries.remove(&token) {
+            self.linger_timeouts.cancel(timeout);
+        }
     }
 }

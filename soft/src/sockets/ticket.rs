@@ -1,5 +1,6 @@
 //! What a link can ask of its adapter's progress thread.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -22,14 +23,16 @@ pub(super) struct Requests {
     /// The thread will look here again soon enough for a first audit, unwoken.
     pub attended: bool,
     pub errands: Errands,
+    pub closed: Vec<Token>,
     pub unarmed: Vec<Token>,
+    /// The link that the thread is auditing now.
+    pub audited: Option<Token>,
 }
 
 #[derive(Default)]
 pub(super) struct Errands {
-    pub recalled: Vec<Token>,
+    pub recalled: BTreeSet<Token>,
     pub alarms: Vec<(Instant, Token)>,
-    pub closed: Vec<Token>,
     pub lingering: Vec<(Token, Instant, Box<dyn Linger>)>,
 }
 
@@ -54,8 +57,8 @@ impl Ticket {
     /// Serves [`Link::recall`](crate::Link::recall).
     pub fn recall(&self) {
         let recalled = &mut self.requests.lock().errands.recalled;
-        if !recalled.contains(&self.token) {
-            recalled.push(self.token);
+        // The first wake-up serves all that the thread has yet to take.
+        if recalled.insert(self.token) && recalled.len() == 1 {
             self.thread.wake();
         }
     }
@@ -75,14 +78,25 @@ impl Ticket {
         }
     }
 
+    /// Tells a link that is being armed whether an audit is the cause, and so whether its consumer had left it alone.
+    pub fn is_under_audit(&self) -> bool {
+        self.requests.lock().audited == Some(self.token)
+    }
+
     /// Gives up the place, for [`Link::close`](crate::Link::close).
     pub fn close(&self, socket: &mut impl Source) {
         // A forked child may hold the socket open, so closing it is not enough to end its events.
         let _ = self.registry().deregister(socket);
-        self.requests.lock().errands.closed.push(self.token);
+        self.release();
     }
 
-    /// In place of [`close`](Self::close), leaves the place to `rest` until that finishes or `deadline` comes.
+    /// Has the thread forget the token in its next pass.
+    pub(super) fn release(&self) {
+        self.requests.lock().closed.push(self.token);
+    }
+
+    /// In place of [`close`](Self::close), leaves the place to `rest` until that finishes, `deadline` comes, or
+    /// the process needs its descriptor.
     pub fn linger(&self, rest: Box<dyn Linger>, deadline: Instant) {
         self.requests.lock().errands.lingering.push((self.token, deadline, rest));
         self.thread.wake();

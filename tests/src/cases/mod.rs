@@ -26,6 +26,7 @@ mod shared_receives;
 mod sizes;
 mod stopped_peers;
 mod small_buffers;
+mod strangers;
 mod teardown;
 mod windows;
 
@@ -66,6 +67,7 @@ pub(crate) fn all() -> impl Iterator<Item = &'static Case> {
         counters::CASES,
         teardown::CASES,
         nonsense::CASES,
+        strangers::CASES,
         exhaustion::CASES,
         sandboxes::CASES,
         stopped_peers::CASES,

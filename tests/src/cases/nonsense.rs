@@ -10,7 +10,7 @@ use crate::outcome::Stop;
 
 pub(super) const CASES: &[Case] = &[solo!(nonsense_at_a_listening_socket_is_turned_away, FAIL_8)];
 
-fn listening_sockets() -> Outcome<Vec<(SockAddr, Type)>> {
+pub(super) fn listening_sockets() -> Outcome<Vec<(SockAddr, Type)>> {
     let describe = |number: RawFd| {
         // SAFETY: the descriptor is only queried, so if it has been closed since it was listed, the queries just fail.
         let descriptor = unsafe { BorrowedFd::borrow_raw(number) };
@@ -22,7 +22,7 @@ fn listening_sockets() -> Outcome<Vec<(SockAddr, Type)>> {
     Ok(numbers.filter_map(describe).collect())
 }
 
-fn say((address, kind): &(SockAddr, Type), bytes: &[u8]) -> Outcome<Socket> {
+pub(super) fn say((address, kind): &(SockAddr, Type), bytes: &[u8]) -> Outcome<Socket> {
     let socket = Socket::new(address.domain(), *kind, None)?;
     socket.connect(address)?;
     socket.set_read_timeout(Some(patience()))?;

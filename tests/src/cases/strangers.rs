@@ -1,0 +1,84 @@
+//! What peers that say nothing, or have gone, can make a process hold.
+
+use std::fs::{self, File};
+
+use rustix::process::Resource;
+
+use super::nonsense::{listening_sockets, say};
+use super::prelude::*;
+use crate::outcome::Stop;
+use crate::rig::process::{Holdings, Lowered, heap_in_use};
+
+pub(super) const CASES: &[Case] = &[
+    solo!(silent_sockets_shut_out_neither_a_client_nor_the_program, FAIL_6, FAIL_8),
+    solo!(a_request_whose_requester_has_gone_holds_no_descriptor, FAIL_8),
+    solo!(a_departed_datagram_peer_leaves_nothing_behind, EXT_3).needs(Abilities::DATAGRAMS),
+];
+
+fn silent_sockets_shut_out_neither_a_client_nor_the_program(rig: &Rig) -> Outcome {
+    const SILENT: usize = 300;
+    const SPARE: usize = 120;
+    let before = listening_sockets()?;
+    let rigs = [rig.beside(rig.open_adapter(|_| {})?)?, rig.beside(rig.open_adapter(|_| {})?)?];
+    let doors = [rigs[0].door(4)?, rigs[1].door(4)?];
+    let mut sockets = listening_sockets()?;
+    sockets.retain(|socket| !before.contains(socket));
+    if sockets.is_empty() {
+        return Err(Stop::skipped("the provider listens on no socket"));
+    }
+
+    // This process holds the silent peers' own ends too.
+    let _lowered = Lowered::to(Resource::Nofile, (fs::read_dir("/proc/self/fd")?.count() + SILENT + SPARE) as u64)?;
+    let _silent = sockets.iter().cycle().take(SILENT).map(|socket| say(socket, &[])).collect::<Outcome<Vec<_>>>()?;
+    for (server, door) in rigs.iter().zip(&doors) {
+        let links = [rig.link()?, server.link()?];
+        links[0].dial((server.adapter.address(), door.listener.qualifier()), &[])?;
+        door.request()?.accept(&links[1], &[])?;
+        links.iter().try_for_each(|link| link.changes(Established).map(drop))?;
+        let _files = (0..SPARE / 6).map(|_| File::open("/dev/null")).collect::<Result<Vec<_>, _>>()?;
+    }
+    Ok(())
+}
+
+fn a_request_whose_requester_has_gone_holds_no_descriptor(rig: &Rig) -> Outcome {
+    let door = rig.door(16)?;
+    let ask = || -> Outcome<_> {
+        let link = rig.link()?;
+        link.dial((rig.adapter.address(), door.listener.qualifier()), &[])?;
+        Ok((link, door.request()?))
+    };
+    // This one pays for whatever the provider keeps for each peer adapter.
+    let _first = ask()?;
+    let before = Holdings::now()?.with_any_mappings();
+    let unanswered = (0..8).map(|_| ask()).collect::<Outcome<Vec<_>>>()?;
+    unanswered.iter().try_for_each(|(link, _)| link.disconnect(Close::Abrupt))?;
+    before.are_regained()
+}
+
+fn a_departed_datagram_peer_leaves_nothing_behind(rig: &Rig) -> Outcome {
+    const CLIENTS: u64 = 32;
+    /// Room for the allocator's caches, and less than a queue pair takes.
+    const BYTES_EACH: u64 = 512;
+    let datagram_link = |rig: &Rig| rig.link_with(|config| config.shape.datagram = true);
+    let (server, door) = (datagram_link(rig)?, rig.door(4)?);
+    let visit = || -> Outcome<_> {
+        let client = rig.beside(rig.open_adapter(|_| {})?)?;
+        let link = datagram_link(&client)?;
+        link.dial((rig.adapter.address(), door.listener.qualifier()), &[])?;
+        door.request()?.accept(&server, &[])?;
+        link.changes(Established)?;
+        let Some(found) = server.changes(Established)?.datagram else { fail!("the event names no peer") };
+        Ok(found.peer)
+    };
+    let first = visit()?;
+    // The allocator's caches fill during the first rounds. A leak shows in every one.
+    let mut grown = Vec::new();
+    while grown.last().is_none_or(|bytes| *bytes > CLIENTS * BYTES_EACH) {
+        check!(grown.len() < 6, "each {CLIENTS} clients left this many bytes behind: {grown:?}");
+        let before = heap_in_use()?;
+        (0..CLIENTS).try_for_each(|_| visit().map(drop))?;
+        grown.push(heap_in_use()?.saturating_sub(before));
+    }
+    server.post(Work::SendTo(first), rig.message(0, 64)?, 0, PostFlags::empty())?;
+    server.sent(0).map(drop)
+}
