@@ -1,7 +1,7 @@
 //! Decides when small frames may wait for company, since a system call costs more than all else about them.
 //!
 //! Nothing waits unless another turn is certain to come. A request waits only behind others whose answer has not been
-//! read, and that answer causes one. An acknowledgement waits only on an unarmed link, which is polled or audited.
+//! read, and that answer causes one. An acknowledgement waits only on a link that is left to polls and audits.
 
 /// The posts of a burst that leave at once. A write and the send that announces it are not worth delaying.
 const PROMPT_POSTS: u32 = 2;
@@ -15,10 +15,17 @@ pub struct Turn {
     pub wrote: bool,
     /// The queue pair looked for input.
     pub looked: bool,
-    /// It took in a frame other than a bare acknowledgement, and has begun none since.
+    /// It took in some of a frame, and some of a frame that is neither a bare acknowledgement nor a response.
+    pub took_input: bool,
+    pub took_request: bool,
+    /// It took in the latter, and has begun no frame since.
     pub unanswered: bool,
     /// It is the progress thread's, so no consumer is about to reply.
     pub serviced: bool,
+    /// An audit armed the link, so whatever there was to do had been waiting.
+    pub audited: bool,
+    /// It began the response to a read or an atomic.
+    pub answered: bool,
     /// The payload bytes that were taken.
     pub payload: usize,
 }
@@ -45,10 +52,10 @@ impl Batching {
 
     /// The acknowledgement that must leave at the end of this turn, if any.
     #[inline]
-    pub fn due_ack(&mut self, turn: Turn, armed: bool) -> Option<u32> {
+    pub fn due_ack(&mut self, turn: Turn, watched: bool) -> Option<u32> {
         let (ack, turns) = self.ack.as_mut()?;
         *turns = turns.saturating_add(1);
-        (armed || turn.serviced || *turns > ACK_TURNS).then_some(*ack)
+        (watched || turn.serviced || *turns > ACK_TURNS).then_some(*ack)
     }
 
     /// Whether what has been written may wait past the end of this turn.

@@ -19,6 +19,7 @@ mod outbound;
 #[cfg(test)]
 mod properties;
 mod stream;
+mod watching;
 mod wire;
 
 use dat_core::OpenError;

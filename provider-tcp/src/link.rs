@@ -11,6 +11,7 @@ use crate::inbound::Inbound;
 use crate::linger::LastWords;
 use crate::outbound::Outbound;
 use crate::stream::Stream;
+use crate::watching::{Watch, Watching};
 use crate::wire::Record;
 
 /// Each tick that finds the peer silent pings it. Silence is noticed up to two ticks late, which leaves one to spare.
@@ -18,8 +19,6 @@ pub const TICKS_PER_DEAD_PEER_TIME: u32 = 8;
 const FATAL_SILENT_TICKS: u32 = 5;
 /// How long a message with no receive stays in the socket. The socket's end and the peer's pings are behind it.
 const HOLD_TIME: Duration = Duration::from_millis(20);
-/// An unarmed link stays in the thread's interest for this many turns, since many are armed again at once.
-const TURNS_BEFORE_UNWATCHING: u32 = 16;
 /// The payload after which a turn writes no more, so that a fast peer cannot keep it from reading.
 const TURN_PAYLOAD: usize = 4 << 20;
 
@@ -31,8 +30,9 @@ pub struct TcpLink {
     batching: Batching,
     turn: Turn,
     armed: bool,
-    /// The turns that have ended since one ended armed.
-    unarmed_turns: u32,
+    watching: Watching,
+    /// The last frame to begin arriving may need an acknowledgement, a response or a refusal.
+    in_request: bool,
     /// The queue pair has more to write than was taken.
     refused: bool,
     /// When the message that has no receive must be given up, and when the thread will next come to see.
@@ -54,7 +54,8 @@ impl TcpLink {
             batching: Batching::default(),
             turn: Turn::default(),
             armed: false,
-            unarmed_turns: 0,
+            watching: Watching::default(),
+            in_request: false,
             refused: false,
             hold_until: None,
             hold_alarm: None,
@@ -92,33 +93,40 @@ impl TcpLink {
         }
     }
 
-    /// Makes sure of another turn: by the socket's events if the link is armed, and otherwise by audits.
     #[inline]
-    fn arrange_next_turn(&mut self, turn: Turn) {
+    fn note_input(&mut self) {
+        self.turn.took_input = true;
+        self.turn.took_request |= self.in_request;
+        self.turn.unanswered |= self.in_request;
+    }
+
+    /// Makes sure of another turn: by the socket's events if the link is fully watched, and by audits if it is unarmed.
+    #[inline]
+    fn arrange_next_turn(&mut self, turn: Turn, sent: bool) {
         let cut_short = std::mem::take(&mut self.inbound.cut_short);
         let (registry, token) = (self.ticket.registry(), self.ticket.token());
-        if !self.armed {
-            match self.unarmed_turns {
-                0 => self.ticket.audit(),
-                TURNS_BEFORE_UNWATCHING => self.stream.watch(registry, token, None),
-                _ => {}
-            }
-            self.unarmed_turns = self.unarmed_turns.saturating_add(1);
-            return;
+        let watch = self.watching.end_turn(turn, sent, self.armed);
+        if self.watching.needs_audits() {
+            self.ticket.audit();
         }
-        self.unarmed_turns = 0;
+        match watch {
+            Watch::Full => {}
+            Watch::Fading => return,
+            Watch::Off => return self.stream.watch(registry, token, None),
+        }
         let wants_room = self.refused || self.stream.is_congested();
         let interest = if wants_room { Interest::READABLE | Interest::WRITABLE } else { Interest::READABLE };
         self.stream.watch(registry, token, Some(interest));
-        // A poll puts off acknowledging and refusing. It has taken the input that would have woken the thread, and an
-        // armed link gets no audit.
+        // A poll puts off acknowledging and refusing. It has taken the input that would have woken the thread.
         let put_off = turn.unanswered && !turn.serviced;
         if put_off || cut_short || self.stream.has_failed() || (self.refused && turn.payload >= TURN_PAYLOAD) {
             self.ticket.recall();
         }
         // Most connections are idle most of the time, and those are armed.
-        self.inbound.shrink();
-        self.outbound.shrink();
+        if self.armed {
+            self.inbound.shrink();
+            self.outbound.shrink();
+        }
     }
 }
 
@@ -140,6 +148,7 @@ impl Link for TcpLink {
         let done = unsafe { self.outbound.begin(&mut self.stream, frame, payload.pieces()) }?;
         self.batching.forget_ack();
         self.turn.wrote = true;
+        self.turn.answered |= frame.kind == Kind::Response;
         Some(self.write_rest(payload, done))
     }
 
@@ -154,7 +163,7 @@ impl Link for TcpLink {
     #[inline]
     fn flush(&mut self, _urgent: bool) {
         let turn = std::mem::take(&mut self.turn);
-        if let Some(ack) = self.batching.due_ack(turn, self.armed)
+        if let Some(ack) = self.batching.due_ack(turn, self.armed || self.watching.is_full())
             && (self.outbound.has_room() || self.outbound.push(&mut self.stream))
         {
             self.outbound.append(&Record::Frame(Frame { ack, ..Frame::new(Kind::Ack, 0) }));
@@ -163,10 +172,11 @@ impl Link for TcpLink {
         if std::mem::take(&mut self.inbound.pinged) {
             self.heartbeat(&Record::Pong);
         }
+        let sent = turn.wrote || turn.payload > 0 || (turn.audited && !self.outbound.is_empty());
         if !self.batching.may_wait(turn) {
             self.outbound.push(&mut self.stream);
         }
-        self.arrange_next_turn(turn);
+        self.arrange_next_turn(turn, sent);
         self.stream.begin_turn();
     }
 
@@ -174,7 +184,10 @@ impl Link for TcpLink {
     fn next(&mut self) -> Result<Option<Frame>, Down> {
         self.hold_until = None;
         let frame = self.look(Inbound::next)?;
-        self.turn.unanswered |= frame.is_some_and(|frame| frame.kind != Kind::Ack);
+        if let Some(frame) = &frame {
+            self.in_request = !matches!(frame.kind, Kind::Ack | Kind::Response);
+            self.note_input();
+        }
         Ok(frame)
     }
 
@@ -182,7 +195,9 @@ impl Link for TcpLink {
     fn read(&mut self, into: Spans<'_>) -> Result<usize, Down> {
         // SAFETY: these spans were given to be filled, are not empty, and are no longer than the rest of the payload.
         let count = self.look(|inbound, stream| unsafe { inbound.read(stream, into.pieces(), into.len()) })?;
-        self.turn.unanswered |= count > 0;
+        if count > 0 {
+            self.note_input();
+        }
         Ok(count)
     }
 
@@ -205,6 +220,7 @@ impl Link for TcpLink {
 
     fn set_armed(&mut self, armed: bool) {
         (self.armed, self.stream.stops_early) = (armed, !armed);
+        self.turn.audited |= armed && self.ticket.is_under_audit();
         self.stream.begin_turn();
     }
 

@@ -94,3 +94,53 @@ fn a_poll_of_a_watched_connection_is_followed_by_an_acknowledgement() {
         assert_eq!(raw.read(12), short(ACK, round, 0));
     }
 }
+
+/// The socket at the other end of `raw`, as epoll's lists in /proc name it.
+#[cfg(target_os = "linux")]
+fn far_inode(raw: &Raw) -> String {
+    let [far, near] = [raw.0.peer_addr(), raw.0.local_addr()].map(|end| format!(":{:04X}", end.unwrap().port()));
+    let sockets = std::fs::read_to_string("/proc/self/net/tcp").unwrap();
+    let mut rows = sockets.lines().map(|line| line.split_whitespace().collect::<Vec<_>>());
+    let row = rows.find(|row| row[1].ends_with(&far) && row[2].ends_with(&near) && row[3] == "01").unwrap();
+    format!(" ino:{:x} ", row[9].parse::<u64>().unwrap())
+}
+
+/// Work for a socket that no thread watches has to wait for an audit, so this counts the turns that would be late.
+#[test]
+#[cfg(target_os = "linux")]
+fn a_consumer_that_polls_in_turns_stays_watched_and_one_that_polls_on_does_not() {
+    use crate::rig::{READ, RESPONSE};
+    const ROUNDS: u32 = 100;
+
+    let rig = Rig::new();
+    let memory = rig.zone.expose(8, Access::REMOTE_READ).unwrap();
+    for reads in [true, false] {
+        let (side, mut raw) = rig.connect_raw();
+        let inode = far_inode(&raw);
+        let files = || std::fs::read_dir("/proc/self/fdinfo").unwrap().map(|entry| entry.unwrap().path());
+        let lists_it = |file: &std::path::PathBuf| std::fs::read_to_string(file).is_ok_and(|it| it.contains(&inode));
+        let epoll = files().find(lists_it).unwrap();
+        let mut unwatched = 0;
+        for round in 1..=ROUNDS {
+            if reads {
+                (0..64).for_each(|_| assert!(side.queue.try_next().unwrap().is_none()));
+                unwatched += u32::from(!lists_it(&epoll));
+                raw.write(&long(READ, 8, memory.remote()));
+                // A bare acknowledgement may follow each response.
+                std::iter::repeat_with(|| raw.read(12)[0]).find(|kind| *kind == RESPONSE);
+                raw.read(8);
+            } else {
+                poll_for_a_message(&rig, &side, &mut raw);
+                unwatched += u32::from(!lists_it(&epoll));
+                assert_eq!(raw.read(12), short(ACK, round, 0));
+            }
+        }
+        assert!(unwatched < ROUNDS / 4, "{unwatched} of {ROUNDS} turns were left to an audit");
+
+        let start = Instant::now();
+        while lists_it(&epoll) {
+            assert!(start.elapsed() < PATIENCE, "a consumer that takes every message itself is still watched");
+            poll_for_a_message(&rig, &side, &mut raw);
+        }
+    }
+}

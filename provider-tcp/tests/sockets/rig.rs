@@ -14,8 +14,12 @@ pub const PIECE_LEN: usize = 65536;
 
 pub const ACK: u8 = 1;
 pub const NOT_READY: u8 = 2;
+#[cfg(target_os = "linux")]
+pub const RESPONSE: u8 = 5;
 pub const SEND: u8 = 6;
 pub const WRITE: u8 = 8;
+#[cfg(target_os = "linux")]
+pub const READ: u8 = 11;
 pub const MORE: u8 = 0x80;
 pub const FAREWELL: u8 = 0x81;
 pub const PING: u8 = 0x82;
