@@ -84,23 +84,32 @@ impl SocketQuota {
         }
     }
 
-    /// Whether the adapter must take no more peers for now. It may always keep one socket, whatever others hold.
-    pub fn is_exceeded(&self) -> bool {
+    /// Whether the adapter must take no more peers for now, since it cannot make room for them.
+    pub fn is_full(&self, now: Instant) -> bool {
+        self.is_exceeded() && self.evictable(now).is_none()
+    }
+
+    /// An adapter may always keep one socket, whatever others hold.
+    fn is_exceeded(&self) -> bool {
         self.keys.len() > 1 && self.pool.held.load(Relaxed) > (self.pool.share)()
+    }
+
+    /// The oldest socket, if it may be closed to make room.
+    fn evictable(&self, now: Instant) -> Option<Token> {
+        let (since, &token) = self.arrivals.first()?;
+        // When as many have gone as were held, this is a flood. A grace for each of its sockets would keep an honest
+        // peer waiting behind them in the kernel's backlog.
+        (now >= since + GRACE || self.evictions_before_flood(now) == Some(0)).then_some(token)
     }
 
     /// The socket that must go next. Read it once more, and then [`evict`](Self::evict) it.
     pub fn surplus(&mut self, now: Instant) -> Option<Token> {
-        let (since, &token) = self.arrivals.first()?;
         let shortages = self.pool.shortages.load(Relaxed);
-        let needed = shortages != self.shortages_seen || self.is_exceeded();
-        // When as many have gone as were held, this is a flood. A grace for each of its sockets would keep an honest
-        // peer waiting behind them in the kernel's backlog.
-        let must_go = needed && (now >= since + GRACE || self.evictions_before_flood(now) == Some(0));
-        if !must_go {
+        let surplus = self.evictable(now).filter(|_| shortages != self.shortages_seen || self.is_exceeded());
+        if surplus.is_none() {
             self.shortages_seen = shortages;
         }
-        must_go.then_some(token)
+        surplus
     }
 
     /// Stops counting a socket whose peer is too slow. Returns whether it was still counted, and so must be closed.
@@ -136,7 +145,7 @@ impl Drop for SocketQuota {
 
 /// Decides when an adapter's listening sockets accept, and how long a peer may stay without greeting.
 ///
-/// While the quota is exceeded, peers wait in the kernel's backlog, where they take no descriptor.
+/// While the quota is full, peers wait in the kernel's backlog, where they take no descriptor.
 pub struct Admission {
     /// The accepted sockets whose peers have not yet said what they want.
     pub ungreeted: SocketQuota,
@@ -173,7 +182,7 @@ impl Admission {
     /// Takes the next peer, if one may come in. `accept` gives `None` for a listener that has closed.
     pub fn accept<T>(&mut self, now: Instant, mut accept: impl FnMut(Token) -> Option<io::Result<T>>) -> Option<T> {
         self.paused_until.take_if(|until| *until <= now);
-        if self.turns.is_empty() || self.paused_until.is_some() || self.ungreeted.is_exceeded() {
+        if self.turns.is_empty() || self.paused_until.is_some() || self.ungreeted.is_full(now) {
             return None;
         }
         let result = loop {
@@ -213,7 +222,7 @@ impl Admission {
 
     /// When to call [`overdue`](Self::overdue) and [`accept`](Self::accept) again. Take all that is overdue first.
     pub fn next_deadline(&self, now: Instant) -> Option<Instant> {
-        let may_accept = !self.turns.is_empty() && !self.ungreeted.is_exceeded();
+        let may_accept = !self.turns.is_empty() && !self.ungreeted.is_full(now);
         let timeout = self.ungreeted.arrivals.next_deadline().map(|since| since + GREETING_TIMEOUT);
         let accept = may_accept.then(|| self.paused_until.unwrap_or(now));
         [self.ungreeted.next_deadline(now), timeout, accept].into_iter().flatten().min()

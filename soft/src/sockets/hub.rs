@@ -236,7 +236,7 @@ impl<M: Medium> Hub<M> {
             // Consumers' connects and accepts need the table too, and get it between peers.
             let table = &mut *self.table.lock();
             self.make_room(table, now);
-            if table.lingering.is_exceeded() {
+            if table.lingering.is_full(now) {
                 return table.lingering.next_deadline(now);
             }
             if accepted == Admission::PER_PASS || !self.accept_one(table, now) {
