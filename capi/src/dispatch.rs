@@ -9,11 +9,15 @@ use crate::{refuse, registry};
 /// Nothing is mapped below this address, where null and the special values of handles lie.
 const FIRST_ADDRESS: usize = 4096;
 
+/// A provider's table, wherever the program that added it put it.
+#[repr(C, packed)]
+pub struct Table(pub DAT_PROVIDER);
+
 /// # Safety
 /// `handle` is no address at all, or was once a handle. Our own handles can be read for ever.
 #[inline(always)]
-pub unsafe fn table_of<'a>(handle: DAT_HANDLE) -> Option<&'a DAT_PROVIDER> {
-    let first_word = handle.cast::<*const DAT_PROVIDER>();
+pub unsafe fn table_of<'a>(handle: DAT_HANDLE) -> Option<&'a Table> {
+    let first_word = handle.cast::<*const Table>();
     // SAFETY: every provider's objects start with a pointer to its table.
     (handle.addr() >= FIRST_ADDRESS && first_word.is_aligned()).then(|| unsafe { (*first_word).as_ref() })?
 }
@@ -42,7 +46,7 @@ macro_rules! export {
             }
             // SAFETY: the consumer passes a handle, and the other arguments that the table's function asks for.
             unsafe {
-                match table_of($handle).map(|table| table.$field) {
+                match table_of($handle).map(|table| table.0.$field) {
                     Some(Some(function)) => function($handle $(, $argument)*),
                     other => refuse($handle, other.is_some()),
                 }
@@ -70,7 +74,7 @@ unsafe extern "C" fn udapl_extension_op(handle: DAT_HANDLE, operation: c_int, mu
             }
             _ => (table_of(handle), handle),
         };
-        match table.map(|table| table.handle_extendedop_func) {
+        match table.map(|table| table.0.handle_extendedop_func) {
             Some(Some(function)) => function(handle, operation, arguments),
             Some(None) => not_implemented(CALL),
             None => not_a_handle(CALL, handle, DAT_INVALID_HANDLE1),

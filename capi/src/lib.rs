@@ -11,6 +11,8 @@ use std::fmt::Display;
 
 use dat_abi::*;
 
+udapl_plugin::private_heap!();
+
 /// The code of a failed call of the registry's own. The cause goes to the log.
 fn refuse(call: &str, kind: DAT_RETURN_TYPE, subtype: DAT_RETURN_SUBTYPE, cause: impl Display) -> DAT_RETURN {
     udapl_plugin::start_log();
@@ -29,7 +31,7 @@ unsafe extern "C" fn dat_strerror(
     for (out, name) in [(major, kind.unwrap_or(c"unknown type")), (minor, subtype.unwrap_or(c"unknown subtype"))] {
         if !out.is_null() {
             // SAFETY: the consumer passes null or room for a pointer.
-            unsafe { out.write(name.as_ptr()) };
+            unsafe { out.write_unaligned(name.as_ptr()) };
         }
     }
     match (kind, subtype) {

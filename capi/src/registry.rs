@@ -8,9 +8,9 @@ use std::ptr;
 
 use dat_abi::*;
 use parking_lot::Mutex;
-use udapl::conf::{DatConf, Entry};
+use udapl::conf::{Api, DatConf, Entry};
 
-use crate::dispatch::{not_a_handle, not_implemented, table_of};
+use crate::dispatch::{Table, not_a_handle, not_implemented, table_of};
 use crate::refuse;
 
 /// A table that the program added.
@@ -24,25 +24,37 @@ struct Added {
 static ADDED: Mutex<Vec<Added>> = Mutex::new(Vec::new());
 
 /// The table that opens every adapter of the `udapl` registry.
-fn our_table() -> &'static DAT_PROVIDER {
+fn our_table() -> &'static Table {
     udapl_plugin::start_log();
     udapl_plugin::serve(udapl::open_with);
-    udapl_plugin::provider_table(c"")
+    udapl_plugin::classify_entries(entry_fault);
+    // SAFETY: a `Table` has the same layout, and needs no alignment.
+    unsafe { &*ptr::from_ref(udapl_plugin::provider_table(c"")).cast() }
+}
+
+fn entry_fault(name: &str) -> Option<(DAT_RETURN_TYPE, DAT_RETURN_SUBTYPE)> {
+    Some(match DatConf::load().ok()?.passed_over(name)?.map(|entry| entry.api) {
+        // It is marked nondefault.
+        Ok(Api::USER_2_0) => (DAT_PROVIDER_NOT_FOUND, DAT_NO_SUBTYPE),
+        Ok(Api { kernel: false, major: DAT_VERSION_MAJOR, .. }) => (DAT_PROVIDER_NOT_FOUND, DAT_MINOR_NOT_FOUND),
+        Ok(_) => (DAT_PROVIDER_NOT_FOUND, DAT_MAJOR_NOT_FOUND),
+        Err(_) => (DAT_INVALID_PARAMETER, DAT_NO_SUBTYPE),
+    })
 }
 
 /// # Safety
 /// `name` is null or a string.
-unsafe fn added_table(name: *const c_char) -> Option<&'static DAT_PROVIDER> {
+unsafe fn added_table(name: *const c_char) -> Option<&'static Table> {
     // SAFETY: the caller's promise.
     let name = (!name.is_null()).then(|| unsafe { CStr::from_ptr(name) })?;
     let table = ADDED.lock().iter().find(|added| added.info.name() == Some(name))?.table;
     // SAFETY: a program keeps a table valid until it has removed it.
-    unsafe { ptr::with_exposed_provenance::<DAT_PROVIDER>(table).as_ref() }
+    unsafe { ptr::with_exposed_provenance::<Table>(table).as_ref() }
 }
 
 /// # Safety
 /// `name` is null or a string.
-pub unsafe fn table_for(name: *const c_char) -> &'static DAT_PROVIDER {
+pub unsafe fn table_for(name: *const c_char) -> &'static Table {
     // SAFETY: the caller's promise.
     unsafe { added_table(name) }.unwrap_or_else(our_table)
 }
@@ -66,12 +78,12 @@ unsafe extern "C" fn dat_ia_openv(
     // SAFETY: the consumer passes a name, and room for two handles, which a successful open fills.
     unsafe {
         let table = table_for(name);
-        let Some(open) = table.ia_open_func else { return not_implemented(CALL) };
+        let Some(open) = table.0.ia_open_func else { return not_implemented(CALL) };
         let code = open(name, async_length, async_evd, ia);
         if code == DAT_SUCCESS
             && let Some(added) = ADDED.lock().iter_mut().find(|added| added.table == ptr::from_ref(table).addr())
         {
-            added.open.push((*ia).addr());
+            added.open.push(ia.read_unaligned().addr());
         }
         code
     }
@@ -87,7 +99,7 @@ unsafe extern "C" fn dat_ia_close(ia: DAT_HANDLE, flags: DAT_CLOSE_FLAGS) -> DAT
         owners.peek().is_none() || owners.any(|added| added.open.contains(&ia.addr()))
     });
     let Some(table) = table else { return not_a_handle(CALL, ia, DAT_INVALID_HANDLE_IA) };
-    let Some(close) = table.ia_close_func else { return not_implemented(CALL) };
+    let Some(close) = table.0.ia_close_func else { return not_implemented(CALL) };
     // SAFETY: the handle is this table's.
     let code = unsafe { close(ia, flags) };
     if code == DAT_SUCCESS {
@@ -105,7 +117,7 @@ unsafe extern "C" fn dats_get_ia_handle(handle: DAT_HANDLE, other: *mut DAT_HAND
         if table_of(handle).is_none() || other.is_null() {
             return dat_error(DAT_INVALID_HANDLE, DAT_INVALID_HANDLE_IA);
         }
-        other.write(handle);
+        other.write_unaligned(handle);
     }
     DAT_SUCCESS
 }
@@ -122,14 +134,14 @@ unsafe extern "C" fn dat_registry_add_provider(
         return code;
     }
     // SAFETY: the caller passes null or a description.
-    let Some(info) = unsafe { info.as_ref() }.filter(|info| info.name().is_some() && !table.is_null()) else {
+    let Some(info) = unsafe { read_optional(info) }.filter(|info| info.name().is_some() && !table.is_null()) else {
         return refuse(CALL, DAT_INVALID_PARAMETER, DAT_NO_SUBTYPE, "it needs a table, and a description with a name");
     };
     let mut added = ADDED.lock();
     if added.iter().any(|added| added.info.name() == info.name()) {
         return refuse(CALL, DAT_PROVIDER_ALREADY_REGISTERED, DAT_NO_SUBTYPE, "that name has a table");
     }
-    added.push(Added { info: *info, table: table.expose_provenance(), open: Vec::new() });
+    added.push(Added { info, table: table.expose_provenance(), open: Vec::new() });
     DAT_SUCCESS
 }
 
@@ -144,7 +156,8 @@ unsafe extern "C" fn dat_registry_remove_provider(
         return code;
     }
     // SAFETY: the caller passes null or a description.
-    let name = unsafe { info.as_ref() }.and_then(DAT_PROVIDER_INFO::name);
+    let info = unsafe { read_optional(info) };
+    let name = info.as_ref().and_then(DAT_PROVIDER_INFO::name);
     let mut added = ADDED.lock();
     match added.iter().position(|added| added.table == table.addr() && added.info.name() == name) {
         Some(index) if added[index].open.is_empty() => {
@@ -195,10 +208,14 @@ unsafe extern "C" fn dat_registry_list_providers(
     list: *mut *mut DAT_PROVIDER_INFO,
 ) -> DAT_RETURN {
     let bad = |subtype, cause| refuse("dat_registry_list_providers", DAT_INVALID_PARAMETER, subtype, cause);
-    // SAFETY: the consumer passes null or room for a count.
-    let Some(count) = (unsafe { count.as_mut() }) else { return bad(DAT_INVALID_ARG2, "the count is null") };
+    if count.is_null() {
+        return bad(DAT_INVALID_ARG2, "the count is null");
+    }
+    // SAFETY: the consumer passes room for a count.
+    let report = |number| unsafe { count.write_unaligned(number) };
     let providers = listed();
-    *count = DAT_COUNT::try_from(providers.len()).unwrap_or(DAT_COUNT::MAX);
+    let total = DAT_COUNT::try_from(providers.len()).unwrap_or(DAT_COUNT::MAX);
+    report(total);
     if room <= 0 {
         // This is how programs ask for the count.
         return dat_error(DAT_INVALID_PARAMETER, DAT_INVALID_ARG1);
@@ -206,13 +223,13 @@ unsafe extern "C" fn dat_registry_list_providers(
     for (index, provider) in providers.into_iter().enumerate().take(room as usize) {
         // SAFETY: the consumer passes null or `room` pointers, each null or to room for a description.
         unsafe {
-            if list.is_null() || list.add(index).read().is_null() {
+            if list.is_null() || list.add(index).read_unaligned().is_null() {
                 return bad(DAT_INVALID_ARG3, "the list, or a pointer in it, is null");
             }
-            list.add(index).read().write(provider);
+            list.add(index).read_unaligned().write_unaligned(provider);
         }
     }
-    *count = room.min(*count);
+    report(room.min(total));
     DAT_SUCCESS
 }
 
@@ -244,6 +261,6 @@ unsafe extern "C" fn dat_registry_providers_related(
         }
     }
     // SAFETY: the consumer passes room for the answer.
-    unsafe { related.write(DAT_HA_FALSE) };
+    unsafe { related.write_unaligned(DAT_HA_FALSE) };
     DAT_SUCCESS
 }

@@ -11,10 +11,13 @@ mod header_check;
 mod status;
 mod structs;
 mod table;
+mod unaligned;
 mod variadic;
 
 pub use constants::*;
 pub use status::*;
 pub use structs::*;
 pub use table::*;
+#[doc(hidden)]
+pub use unaligned::*;
 pub use variadic::*;

@@ -1,5 +1,8 @@
 //! Checks on what C passes. A `position` counts the call's arguments from 1, and goes into the return code.
+//!
+//! No pointer need be aligned: MPI libraries keep what they pass in packed messages and in pools of their own.
 
+use std::borrow::Cow;
 use std::ffi::c_void;
 use std::ptr::NonNull;
 use std::time::Duration;
@@ -31,9 +34,10 @@ impl<T> Output<T> {
     #[inline(always)]
     pub fn set(&self, value: T) {
         // SAFETY: the promise made to `new`.
-        unsafe { self.0.write(value) }
+        unsafe { self.0.write_unaligned(value) }
     }
 
+    /// It may be misaligned.
     #[inline(always)]
     pub fn as_ptr(&self) -> *mut T {
         self.0.as_ptr()
@@ -47,42 +51,44 @@ impl<T> Output<T> {
 pub unsafe fn offer<T>(pointer: *mut T, value: T) {
     if !pointer.is_null() {
         // SAFETY: the caller's promise.
-        unsafe { pointer.write(value) }
+        unsafe { pointer.write_unaligned(value) }
     }
 }
 
 /// # Safety
-/// `pointer` is null or can be read. It may lie in a packed message.
+/// `pointer` is null or can be read.
 #[inline(always)]
 pub unsafe fn input<T: Copy>(pointer: *const T, position: u32) -> Result<T> {
     // SAFETY: the caller's promise.
-    if pointer.is_null() { Err(null(position)) } else { Ok(unsafe { pointer.read_unaligned() }) }
+    unsafe { read_optional(pointer) }.ok_or_else(|| null(position))
 }
 
-/// An array whose length is the argument at `position`, and whose address is the next.
+/// An array whose length is the argument at `position`, and whose address is the next. A misaligned one is copied.
 ///
 /// # Safety
 /// `items` is null or points to `length` values that outlast the call.
 #[inline(always)]
-pub unsafe fn array<'a, T>(length: DAT_COUNT, items: *const T, position: u32) -> Result<&'a [T]> {
-    match count(length, position)? {
-        0 => Ok(&[]),
-        _ if items.is_null() || !items.is_aligned() => Err(null(position + 1)),
+pub unsafe fn array<'a, T: Copy>(length: DAT_COUNT, items: *const T, position: u32) -> Result<Cow<'a, [T]>> {
+    match count(length, position)? as usize {
+        0 => Ok(Cow::Borrowed(&[])),
+        _ if items.is_null() => Err(null(position + 1)),
         // SAFETY: the caller's promise.
-        length => Ok(unsafe { std::slice::from_raw_parts(items, length as usize) }),
+        length if items.is_aligned() => Ok(Cow::Borrowed(unsafe { std::slice::from_raw_parts(items, length) })),
+        // SAFETY: the caller's promise.
+        length => Ok(Cow::Owned(unsafe { read_list(items, length) })),
     }
 }
 
 /// # Safety
 /// As for [`array()`].
-pub unsafe fn private_data<'a>(size: DAT_COUNT, data: *mut c_void, position: u32) -> Result<&'a [u8]> {
+pub unsafe fn private_data<'a>(size: DAT_COUNT, data: *mut c_void, position: u32) -> Result<Cow<'a, [u8]>> {
     // SAFETY: the caller's promise.
     unsafe { array(size, data.cast(), position) }
 }
 
 #[cold]
 pub fn null(position: u32) -> Failure {
-    Failure::argument(position, format_args!("argument {position} is a null or misaligned pointer"))
+    Failure::argument(position, format_args!("argument {position} is a null pointer"))
 }
 
 #[inline(always)]

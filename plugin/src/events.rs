@@ -41,9 +41,9 @@ fn write_completion(evd: &Ref<Evd>, data: DAT_DTO_COMPLETION_EVENT_DATA, out: &O
     let out = out.as_ptr();
     // SAFETY: an `Output` can be written.
     unsafe {
-        (*out).event_number = DAT_DTO_COMPLETION_EVENT;
-        (*out).evd_handle = evd.handle();
-        (*out).event_data.dto_completion_event_data = data;
+        (&raw mut (*out).event_number).write_unaligned(DAT_DTO_COMPLETION_EVENT);
+        (&raw mut (*out).evd_handle).write_unaligned(evd.handle());
+        (&raw mut (*out).event_data.dto_completion_event_data).write_unaligned(data);
     }
 }
 
@@ -63,8 +63,13 @@ fn deliver_completion(evd: &Ref<Evd>, done: &Completion, out: &Output<DAT_EVENT>
         let out = out.as_ptr();
         // SAFETY: an `Output` can be written.
         unsafe {
-            (*out).event_number = DAT_IB_DTO_EVENT;
-            (*out).event_extension_data = DAT_IB_EXTENSION_EVENT_DATA { r#type, status, val, ..Default::default() };
+            (&raw mut (*out).event_number).write_unaligned(DAT_IB_DTO_EVENT);
+            (&raw mut (*out).event_extension_data).write_unaligned(DAT_IB_EXTENSION_EVENT_DATA {
+                r#type,
+                status,
+                val,
+                ..Default::default()
+            });
         }
     }
 }

@@ -1,7 +1,7 @@
 //! A plug-in's dealings with the registry that loads it.
 
 use std::collections::BTreeMap;
-use std::ffi::{CStr, c_char, c_void};
+use std::ffi::{CStr, CString, c_char, c_void};
 use std::panic::catch_unwind;
 use std::sync::OnceLock;
 
@@ -70,24 +70,27 @@ static MAP_HANDLE: OnceLock<MapHandle> = OnceLock::new();
 pub unsafe fn provider_init(info: *const DAT_PROVIDER_INFO, parameters: *const c_char, open: OpenFn) {
     // A registry learns of any failure by not being given a table.
     let _ = catch_unwind(|| {
+        stay_loaded();
         start_log();
         // SAFETY: the caller's promise.
-        let Some((info, name)) = (unsafe { described(info) }) else { return };
-        if info.dapl_version_major != DAT_VERSION_MAJOR {
-            return log::error!("{name:?} is an entry for DAT {}, and this provider is for 2", info.dapl_version_major);
+        let Some((given, name)) = (unsafe { described(info) }) else { return };
+        if given.dapl_version_major != DAT_VERSION_MAJOR {
+            return log::error!(
+                "{name:?} is an entry for DAT {}, and this provider is for 2",
+                given.dapl_version_major
+            );
         }
         // SAFETY: the caller's promise.
         let parameters = if parameters.is_null() { c"" } else { unsafe { CStr::from_ptr(parameters) } };
         let parameters = parameters.to_string_lossy().trim().into();
-        stay_loaded();
         serve(open_entry);
         if let Some(function) = registry_function(c"dats_get_ia_handle") {
             // SAFETY: this is the function's type in every registry.
             MAP_HANDLE.get_or_init(|| unsafe { std::mem::transmute::<*mut c_void, MapHandle>(function) });
         }
-        let entry = Entry { open, parameters, thread_safe: info.is_thread_safe != DAT_FALSE };
+        let entry = Entry { open, parameters, thread_safe: given.is_thread_safe != DAT_FALSE };
         ENTRIES.lock().insert(name.to_string_lossy().into(), entry);
-        tell_registry(c"dat_registry_add_provider", name, info);
+        tell_registry(c"dat_registry_add_provider", &name, info);
     });
 }
 
@@ -96,18 +99,18 @@ pub unsafe fn provider_init(info: *const DAT_PROVIDER_INFO, parameters: *const c
 pub unsafe fn provider_fini(info: *const DAT_PROVIDER_INFO) {
     let _ = catch_unwind(|| {
         // SAFETY: the caller's promise.
-        if let Some((info, name)) = unsafe { described(info) } {
-            tell_registry(c"dat_registry_remove_provider", name, info);
+        if let Some((_, name)) = unsafe { described(info) } {
+            tell_registry(c"dat_registry_remove_provider", &name, info);
         }
     });
 }
 
 /// # Safety
-/// `info` is null or outlasts the call.
-unsafe fn described<'a>(info: *const DAT_PROVIDER_INFO) -> Option<(&'a DAT_PROVIDER_INFO, &'a CStr)> {
+/// `info` is null or can be read.
+unsafe fn described(info: *const DAT_PROVIDER_INFO) -> Option<(DAT_PROVIDER_INFO, CString)> {
     // SAFETY: the caller's promise.
-    let info = unsafe { info.as_ref() }?;
-    Some((info, info.name()?))
+    let info = unsafe { read_optional(info) }?;
+    Some((info, info.name()?.into()))
 }
 
 fn open_entry(name: &str, options: &AdapterOptions) -> Result<Adapter, OpenError> {
@@ -116,7 +119,7 @@ fn open_entry(name: &str, options: &AdapterOptions) -> Result<Adapter, OpenError
     Adapter::from_provider(name, options, |host| (entry.open)(&entry.parameters, host))
 }
 
-fn tell_registry(call: &CStr, name: &CStr, info: &DAT_PROVIDER_INFO) {
+fn tell_registry(call: &CStr, name: &CStr, info: *const DAT_PROVIDER_INFO) {
     let Some(function) = registry_function(call) else {
         return log::error!("cannot register {name:?}: no loaded library has {call:?}");
     };
@@ -143,7 +146,7 @@ fn registry_function(name: &CStr) -> Option<*mut c_void> {
     }
 }
 
-/// A registry unloads a provider at the last close, but stale handles still lead to this library's functions.
+/// A registry unloads a provider at the last close, but stale handles and threads that end still call this library.
 fn stay_loaded() {
     // SAFETY: `dladdr` fills in the zeroed structure, and `RTLD_NOLOAD` only marks a library that is loaded.
     unsafe {

@@ -4,6 +4,7 @@ use std::cell::Cell;
 use std::fmt::Display;
 use std::num::NonZeroU32;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::OnceLock;
 
 use dat_abi::*;
 use dat_core::{EpState, Error, ObjectKind, OpenError, Streams};
@@ -63,6 +64,7 @@ fn explain(field: &str, code: DAT_RETURN) -> DAT_RETURN {
 /// Runs the body of the table's function `field`. No panic gets past it.
 #[inline(always)]
 pub fn answer(field: &'static str, body: impl FnOnce() -> Result) -> DAT_RETURN {
+    crate::threads::prepare();
     let code = || match body() {
         Ok(()) => DAT_SUCCESS,
         Err(Failure(code)) if code.get() & EXPLAINED == 0 => code.get(),
@@ -138,17 +140,36 @@ fn classify(error: &Error) -> (DAT_RETURN_TYPE, DAT_RETURN_SUBTYPE) {
     }
 }
 
+/// Gives the code for a name whose only entry in dat.conf does not count, and `None` for any other name.
+pub type EntryFault = fn(&str) -> Option<(DAT_RETURN_TYPE, DAT_RETURN_SUBTYPE)>;
+
+static ENTRY_FAULT: OnceLock<EntryFault> = OnceLock::new();
+
+/// Lets a registry tell apart the causes that share [`OpenError::Unsupported`]. Only the first call counts.
+pub fn classify_entries(classify: EntryFault) {
+    ENTRY_FAULT.get_or_init(|| classify);
+}
+
 fn classify_open(error: &OpenError) -> (DAT_RETURN_TYPE, DAT_RETURN_SUBTYPE) {
     match error {
-        OpenError::NoSuchInterface { .. } | OpenError::NoRdmaDevice { .. } | OpenError::PortDown { .. } => {
-            (DAT_INVALID_ADDRESS, DAT_INVALID_ADDRESS_UNREACHABLE)
+        OpenError::UnknownName { .. } => (DAT_PROVIDER_NOT_FOUND, DAT_NAME_NOT_REGISTERED),
+        OpenError::NotBuiltIn { .. } | OpenError::LibraryMissing { .. } | OpenError::BadLibrary { .. } => {
+            (DAT_PROVIDER_NOT_FOUND, DAT_NO_SUBTYPE)
         }
+        OpenError::BadConfig { .. } => (DAT_INVALID_PARAMETER, DAT_NO_SUBTYPE),
+        OpenError::Unsupported { name, .. } => {
+            ENTRY_FAULT.get().and_then(|classify| classify(name)).unwrap_or((DAT_MODEL_NOT_SUPPORTED, DAT_NO_SUBTYPE))
+        }
+        OpenError::NoSuchDevice { .. }
+        | OpenError::NoSuchInterface { .. }
+        | OpenError::NoRdmaDevice { .. }
+        | OpenError::PortDown { .. } => (DAT_INVALID_ADDRESS, DAT_INVALID_ADDRESS_UNREACHABLE),
         OpenError::BadParameters { .. } => (DAT_INVALID_ADDRESS, DAT_INVALID_ADDRESS_MALFORMED),
         OpenError::NoPermission { .. } => (DAT_PRIVILEGES_VIOLATION, DAT_NO_SUBTYPE),
         OpenError::LockedMemory { .. } => (DAT_INSUFFICIENT_RESOURCES, DAT_RESOURCE_MEMORY_REGION),
         OpenError::AllFailed { causes, .. } if !causes.is_empty() => classify_open(&causes[causes.len() - 1]),
         OpenError::Other(error) => classify(error),
-        _ => (DAT_PROVIDER_NOT_FOUND, DAT_NAME_NOT_REGISTERED),
+        _ => (DAT_INTERNAL_ERROR, DAT_NO_SUBTYPE),
     }
 }
 

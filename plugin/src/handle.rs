@@ -15,6 +15,7 @@ use std::sync::atomic::{AtomicPtr, AtomicU64};
 
 use dat_abi::*;
 use parking_lot::Mutex;
+use slab::Slab;
 
 use crate::failure::{Failure, Result};
 use crate::instance::Instance;
@@ -54,18 +55,19 @@ struct Slot {
 struct Content {
     object: Box<dyn Any + Send + Sync>,
     instance: Arc<Instance>,
+    /// Its place in the instance's [`LiveHandles`].
+    place: usize,
 }
+
+/// The handles of one adapter, so that its close costs nothing for those of others.
+#[derive(Default)]
+pub struct LiveHandles(Mutex<Slab<&'static Slot>>);
 
 // SAFETY: `content` is written only while the tag is `VACANT`, by the one thread that owns the slot then, and read
 // only under a pin that saw a kind's tag.
 unsafe impl Sync for Slot {}
 
-struct Slots {
-    blocks: Vec<&'static [Slot]>,
-    vacant: VecDeque<&'static Slot>,
-}
-
-static SLOTS: Mutex<Slots> = Mutex::new(Slots { blocks: Vec::new(), vacant: VecDeque::new() });
+static VACANT_SLOTS: Mutex<VecDeque<&'static Slot>> = Mutex::new(VecDeque::new());
 
 impl Slot {
     fn vacant() -> Self {
@@ -82,13 +84,12 @@ impl Slot {
     }
 
     fn take_vacant() -> &'static Self {
-        let mut slots = SLOTS.lock();
-        while slots.vacant.len() <= QUARANTINE {
+        let mut vacant = VACANT_SLOTS.lock();
+        while vacant.len() <= QUARANTINE {
             let block: &[Self] = Box::leak((0..SLOTS_PER_BLOCK).map(|_| Self::vacant()).collect());
-            slots.blocks.push(block);
-            slots.vacant.extend(block);
+            vacant.extend(block);
         }
-        slots.vacant.pop_front().expect("more than `QUARANTINE` are vacant")
+        vacant.pop_front().expect("more than `QUARANTINE` are vacant")
     }
 
     #[cold]
@@ -98,7 +99,7 @@ impl Slot {
         if self.state.compare_exchange(RETIRED.into(), VACANT.into(), Acquire, Relaxed).is_ok() {
             // SAFETY: the tag is `VACANT` with no earlier pin left, and the slot is not yet on the list.
             let content = unsafe { (*self.content.get()).take() };
-            SLOTS.lock().vacant.push_back(self);
+            VACANT_SLOTS.lock().push_back(self);
             drop(content);
         }
     }
@@ -147,7 +148,12 @@ impl Pinned {
     /// Makes the handle invalid. Returns false if another thread just has.
     fn retire(&self) -> bool {
         let retired = |state: u64| (state as u8 >= FIRST_KIND).then_some(state - state % PIN + u64::from(RETIRED));
-        self.0.state.fetch_update(AcqRel, Acquire, retired).is_ok()
+        let was_live = self.0.state.fetch_update(AcqRel, Acquire, retired).is_ok();
+        if was_live {
+            let Content { instance, place, .. } = self.content();
+            instance.handles.0.lock().remove(*place);
+        }
+        was_live
     }
 }
 
@@ -176,8 +182,9 @@ impl<T: Kind> Ref<T> {
         let slot = Slot::take_vacant();
         slot.table.store(ptr::from_ref(instance.table.as_raw()).cast_mut(), Relaxed);
         slot.consumer_context.store(0, Relaxed);
+        let place = instance.handles.0.lock().insert(slot);
         // SAFETY: the slot is vacant, and this thread took it off the list.
-        unsafe { *slot.content.get() = Some(Content { object: Box::new(object), instance: instance.clone() }) };
+        unsafe { *slot.content.get() = Some(Content { object: Box::new(object), instance: instance.clone(), place }) };
         slot.state.fetch_add(PIN + u64::from(Self::TAG - VACANT), Release);
         instance.tally.created(T::TYPE);
         Self(Pinned(slot), PhantomData)
@@ -290,11 +297,9 @@ impl Instance {
 
     /// Retires every handle of this adapter but `spared`.
     pub fn retire_all(self: &Arc<Self>, spared: DAT_HANDLE) {
-        let blocks = SLOTS.lock().blocks.clone();
-        for slot in blocks.into_iter().flatten().filter(|slot| !ptr::addr_eq(*slot, spared)) {
-            if (slot.state.load(Relaxed) as u8) < FIRST_KIND {
-                continue;
-            }
+        let slots: Vec<_> = self.handles.0.lock().iter().map(|(_, slot)| *slot).collect();
+        for slot in slots.into_iter().filter(|slot| !ptr::addr_eq(*slot, spared)) {
+            // Another thread may have freed it since, and the slot may even have been used again.
             let (pinned, tag) = Pinned::slot(slot);
             if tag >= FIRST_KIND && Arc::ptr_eq(&pinned.content().instance, self) {
                 pinned.retire();

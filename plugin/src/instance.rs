@@ -19,6 +19,7 @@ pub struct Instance {
     pub address: LentAddress,
     pub named: NamedAttributes,
     pub tally: Tally,
+    pub handles: handle::LiveHandles,
     /// The context of each listener's handle. A request can arrive before its listener has one, so the lock is held
     /// meanwhile, during which an agent may run on the same thread.
     pub listeners: ReentrantMutex<RefCell<HashMap<ObjectId, u64>>>,
@@ -26,6 +27,7 @@ pub struct Instance {
     pub remote_keys: Mutex<HashMap<u32, KeyedRange>>,
 }
 
+#[derive(Clone)]
 pub struct KeyedRange {
     pub bytes: std::ops::Range<u64>,
     pub local_key: u32,
@@ -41,6 +43,7 @@ impl Instance {
             adapter,
             table,
             tally: Tally::default(),
+            handles: Default::default(),
             listeners: Default::default(),
             remote_keys: Default::default(),
         }

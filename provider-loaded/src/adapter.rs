@@ -73,7 +73,7 @@ unsafe fn missing_call(table: Table) -> Option<&'static str> {
     macro_rules! first_missing {
         ($($field:ident)*) => {
             // SAFETY: the caller's promise.
-            [$(unsafe { (*table.0).$field }.is_none().then_some(stringify!($field))),*].into_iter().flatten().next()
+            [$(unsafe { (&raw const (*table.0).$field).read_unaligned() }.is_none().then_some(stringify!($field))),*].into_iter().flatten().next()
         };
     }
     first_missing!(

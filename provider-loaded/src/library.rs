@@ -158,8 +158,8 @@ fn describe(name: &str, thread_safe: bool) -> DAT_PROVIDER_INFO {
 /// `info` is null or valid, and `table` is null or valid until its library is finished.
 pub unsafe fn claim_add(table: *const DAT_PROVIDER, info: *const DAT_PROVIDER_INFO) -> Option<DAT_RETURN> {
     // SAFETY: the caller's promise.
-    let info = unsafe { info.as_ref() }.filter(|_| !table.is_null())?;
-    claim(Table(table), info, |registration| match registration.table {
+    let info = unsafe { read_optional(info) }.filter(|_| !table.is_null())?;
+    claim(Table(table), &info, |registration| match registration.table {
         Some(_) => dat_error(DAT_PROVIDER_ALREADY_REGISTERED, DAT_NO_SUBTYPE),
         None => {
             registration.table = Some((Table(table), (info.dapl_version_major, info.dapl_version_minor)));
@@ -175,7 +175,7 @@ pub unsafe fn claim_add(table: *const DAT_PROVIDER, info: *const DAT_PROVIDER_IN
 /// `info` is null or valid.
 pub unsafe fn claim_remove(table: *const DAT_PROVIDER, info: *const DAT_PROVIDER_INFO) -> Option<DAT_RETURN> {
     // SAFETY: the caller's promise.
-    claim(Table(table), unsafe { info.as_ref() }?, |registration| match registration.phase {
+    claim(Table(table), &unsafe { read_optional(info) }?, |registration| match registration.phase {
         Phase::Open { .. } => dat_error(DAT_PROVIDER_IN_USE, DAT_NO_SUBTYPE),
         _ => registration
             .table
@@ -218,11 +218,12 @@ fn exports() -> [stub::Export; 3] {
     }
 
     /// The consumer of a library's adapter is this crate, which knows it by the library's own handle.
-    extern "C" fn map_ia(handle: DAT_HANDLE, mapped: Option<&mut std::mem::MaybeUninit<DAT_HANDLE>>) -> DAT_RETURN {
-        let Some(mapped) = mapped.filter(|_| crate::session::owns_ia(handle)) else {
+    unsafe extern "C" fn map_ia(handle: DAT_HANDLE, mapped: *mut DAT_HANDLE) -> DAT_RETURN {
+        if mapped.is_null() || !crate::session::owns_ia(handle) {
             return dat_error(DAT_INVALID_HANDLE, DAT_INVALID_HANDLE_IA);
-        };
-        mapped.write(handle);
+        }
+        // SAFETY: the caller passes room for a handle.
+        unsafe { mapped.write_unaligned(handle) };
         DAT_SUCCESS
     }
 

@@ -28,7 +28,7 @@ unsafe impl Sync for Handle {}
 /// Calls a function of a [`Table`], and gives a [`Status`]. It needs an `unsafe` block, for the arguments.
 macro_rules! call {
     ($table:expr, $function:ident($($argument:expr),* $(,)?)) => {
-        $crate::table::status(stringify!($function), (*$table.0).$function.map(|function| function($($argument),*)))
+        $crate::table::status(stringify!($function), (&raw const (*$table.0).$function).read_unaligned().map(|function| function($($argument),*)))
     };
 }
 pub(crate) use call;
@@ -116,7 +116,7 @@ pub fn field_text(field: &[std::ffi::c_char]) -> String {
 pub unsafe fn copy_list<T: Copy>(first: *const T, count: DAT_COUNT) -> Vec<T> {
     match usize::try_from(count) {
         // SAFETY: the caller's promise.
-        Ok(count @ 1..) if !first.is_null() => unsafe { std::slice::from_raw_parts(first, count) }.to_vec(),
+        Ok(count @ 1..) if !first.is_null() => unsafe { read_list(first, count) },
         _ => Vec::new(),
     }
 }

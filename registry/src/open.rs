@@ -59,22 +59,27 @@ impl DatConf {
         }
     }
 
+    /// The ignored entry, or else the bad line, that has this name, unless an entry that counts has it too.
+    #[doc(hidden)]
+    pub fn passed_over(&self, name: &str) -> Option<Result<&Entry, &Warning>> {
+        if self.entries().any(|entry| entry.name == name) {
+            return None;
+        }
+        let ignored = self.ignored().find(|entry| entry.name == name).map(Ok);
+        ignored.or_else(|| self.warnings().iter().find(|warning| warning.name == name).map(Err))
+    }
+
     fn explain_absence(&self, name: &str) -> OpenError {
-        let why = if let Some(entry) = self.ignored().find(|entry| entry.name == name) {
-            if entry.api == Api::USER_2_0 {
-                format!("its entry on line {} is marked nondefault; mark it default", entry.line)
-            } else {
-                let Api { kernel, major, minor } = entry.api;
-                let family = if kernel { "the kernel's DAT" } else { "DAT" };
-                format!(
-                    "its entry on line {} is for {family} {major}.{minor} ({}); use an entry for u2.0",
-                    entry.line, entry.api
-                )
+        let why = match self.passed_over(name) {
+            Some(Ok(Entry { api: Api::USER_2_0, line, .. })) => {
+                format!("its entry on line {line} is marked nondefault; mark it default")
             }
-        } else if let Some(warning) = self.warnings().iter().find(|warning| warning.name == name) {
-            format!("its entry was skipped: {warning}")
-        } else {
-            return OpenError::UnknownName { name: name.into(), near: suggest::near(name, self) };
+            Some(Ok(Entry { api: api @ Api { kernel, major, minor }, line, .. })) => {
+                let family = if *kernel { "the kernel's DAT" } else { "DAT" };
+                format!("its entry on line {line} is for {family} {major}.{minor} ({api}); use an entry for u2.0")
+            }
+            Some(Err(warning)) => format!("its entry was skipped: {warning}"),
+            None => return OpenError::UnknownName { name: name.into(), near: suggest::near(name, self) },
         };
         OpenError::Unsupported { name: name.into(), why }
     }

@@ -54,12 +54,40 @@ CASE(registry_lists_distinct_entries_in_order) {
     list[1] = NULL;
     FAILS_WITH(DAT_INVALID_PARAMETER, DAT_INVALID_ARG3, dat_registry_list_providers(3, &count, list));
     OK(try_open("first", 2, 0));
-    FAILS_WITH(DAT_PROVIDER_NOT_FOUND, DAT_NAME_NOT_REGISTERED, try_open("second", 2, 0));
+    FAILS_WITH(DAT_PROVIDER_NOT_FOUND, DAT_NO_SUBTYPE, try_open("second", 2, 0));
     FAILS_WITH(DAT_PROVIDER_NOT_FOUND, DAT_MAJOR_NOT_FOUND, try_open("first", 1, 2));
     FAILS_WITH(DAT_INVALID_PARAMETER, DAT_INVALID_ARG1, try_open(NULL, 2, 0));
     OK(dat_registry_providers_related("first", "second", &related));
     CHECK(related == DAT_HA_FALSE);
     FAILS(DAT_PROVIDER_NOT_FOUND, dat_registry_providers_related("first", "third", &related));
+}
+
+CASE(registry_gives_each_failed_open_the_code_of_its_cause) {
+    const struct {
+        const char *entry;
+        DAT_RETURN code;
+    } causes[] = {
+        {"other u2.0 threadsafe default builtin:shm x.1.0 \"\" \"\"", DAT_PROVIDER_NOT_FOUND | DAT_NAME_NOT_REGISTERED},
+        {"it u1.2 threadsafe default builtin:shm x.1.0 \"\" \"\"", DAT_PROVIDER_NOT_FOUND | DAT_MAJOR_NOT_FOUND},
+        {"it k2.0 threadsafe default builtin:shm x.1.0 \"\" \"\"", DAT_PROVIDER_NOT_FOUND | DAT_MAJOR_NOT_FOUND},
+        {"it u2.1 threadsafe default builtin:shm x.1.0 \"\" \"\"", DAT_PROVIDER_NOT_FOUND | DAT_MINOR_NOT_FOUND},
+        {"it u2.0 threadsafe nondefault builtin:shm x.1.0 \"\" \"\"", DAT_PROVIDER_NOT_FOUND},
+        {"it u2.0 threadsafe default builtin:none x.1.0 \"\" \"\"", DAT_PROVIDER_NOT_FOUND},
+        {"it u2.0 threadsafe default libnone.so x.1.0 \"\" \"\"", DAT_PROVIDER_NOT_FOUND},
+        {"it u2.0 threadsafe default libc.so.6 x.1.0 \"\" \"\"", DAT_PROVIDER_NOT_FOUND},
+        {"it u2.0 threadsafe default libdaplomcm.so.2 x.1.0 \"\" \"\"", DAT_MODEL_NOT_SUPPORTED},
+        {"it u2.0 threadsafe default builtin:openib x.1.0 \"none0 1\" \"\"", DAT_INVALID_ADDRESS | DAT_INVALID_ADDRESS_UNREACHABLE},
+        {"it u2.0 threadsafe default builtin:shm x.1.0 \"any\" \"\"", DAT_INVALID_ADDRESS | DAT_INVALID_ADDRESS_MALFORMED},
+        {"it u2.0", DAT_INVALID_PARAMETER},
+        {"it u1.2 threadsafe default builtin:shm x.1.0 \"\" \"\"\n"
+         "it u2.0 threadsafe default libdaplomcm.so.2 x.1.0 \"\" \"\"", DAT_MODEL_NOT_SUPPORTED},
+    };
+    for (size_t i = 0; i < sizeof causes / sizeof *causes; i++) {
+        configure(causes[i].entry);
+        check_code(__FILE__, __LINE__, causes[i].entry, try_open("it", 2, 0), DAT_CLASS_ERROR | causes[i].code, ~0u);
+    }
+    setenv("DAT_OVERRIDE", "/", 1);
+    FAILS_WITH(DAT_INVALID_PARAMETER, DAT_NO_SUBTYPE, try_open("it", 2, 0));
 }
 
 CASE(registry_lists_the_adapters_of_one_host_last) {

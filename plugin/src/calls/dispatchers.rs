@@ -129,10 +129,10 @@ pub unsafe fn evd_post_se_func(evd: DAT_HANDLE, event: *const DAT_EVENT) -> Resu
     }
     // SAFETY: the contract. Consumers set these two fields alone, so no other is read.
     let pointer = unsafe {
-        if event.is_null() || (*event).event_number != DAT_SOFTWARE_EVENT {
+        if event.is_null() || (&raw const (*event).event_number).read_unaligned() != DAT_SOFTWARE_EVENT {
             return Err(Failure::argument(2, "the event is not a DAT_SOFTWARE_EVENT"));
         }
-        (*event).event_data.software_event_data.pointer
+        (&raw const (*event).event_data.software_event_data.pointer).read_unaligned()
     };
     Ok(evd.queue.post(pointer.expose_provenance() as u64)?)
 }

@@ -110,7 +110,7 @@ unsafe fn create(
     ep: *mut DAT_HANDLE,
 ) -> Result {
     // SAFETY: the contract.
-    let (ia, out, given) = unsafe { (Ref::<Ia>::get(ia)?, Output::new(ep, position + 1)?, attr.as_ref().copied()) };
+    let (ia, out, given) = unsafe { (Ref::<Ia>::get(ia)?, Output::new(ep, position + 1)?, read_optional(attr)) };
     let (instance, mut config) = (ia.instance(), EndpointConfig::default());
     let parts =
         DAT_EP_PARAM { pz_handle, recv_evd_handle, request_evd_handle, connect_evd_handle, ..Default::default() };
@@ -284,7 +284,7 @@ unsafe fn connect(
     }
     // SAFETY: the contract.
     let data = unsafe { private_data(size, data, position + 1) }?;
-    match ep.endpoint.connect(address, qualifier, data, arguments::timeout(timeout)) {
+    match ep.endpoint.connect(address, qualifier, &data, arguments::timeout(timeout)) {
         Err(error @ Error::TooLarge { .. }) => Err(Failure::argument(position + 1, error)),
         started => Ok(started?),
     }

@@ -21,25 +21,32 @@ pub unsafe fn handle_extendedop_func(object: DAT_HANDLE, operation: c_int, mut l
         match operation.cast_unsigned() {
             DAT_IB_FETCH_AND_ADD_OP => {
                 let (ep, addend) = (Ref::<Ep>::get(object)?, list.next_u64());
-                let (local, cookie) = (segments(1, list.next_ptr(), 3)?, list.next_u64());
-                post(&ep, &Work::FetchAdd(remote_argument(list.next_ptr(), 6)?, addend), local, cookie, list.next_u32())
+                let (local, cookie) = (segments(&ep, 1, list.next_ptr(), 3)?, list.next_u64());
+                post(
+                    &ep,
+                    &Work::FetchAdd(remote_argument(list.next_ptr(), 6)?, addend),
+                    &local,
+                    cookie,
+                    list.next_u32(),
+                )
             }
             DAT_IB_CMP_AND_SWAP_OP => {
                 let (ep, expected, new) = (Ref::<Ep>::get(object)?, list.next_u64(), list.next_u64());
-                let (local, cookie) = (segments(1, list.next_ptr(), 4)?, list.next_u64());
+                let (local, cookie) = (segments(&ep, 1, list.next_ptr(), 4)?, list.next_u64());
                 let at = remote_argument(list.next_ptr(), 7)?;
-                post(&ep, &Work::CompareSwap { at, expected, new }, local, cookie, list.next_u32())
+                post(&ep, &Work::CompareSwap { at, expected, new }, &local, cookie, list.next_u32())
             }
             DAT_IB_RDMA_WRITE_IMMED_OP => {
                 let ep = Ref::<Ep>::get(object)?;
-                let (local, cookie) = (segments(list.next_u32().cast_signed(), list.next_ptr(), 3)?, list.next_u64());
+                let (local, cookie) =
+                    (segments(&ep, list.next_u32().cast_signed(), list.next_ptr(), 3)?, list.next_u64());
                 let work = Work::WriteWithImmediate(remote_argument(list.next_ptr(), 6)?, list.next_u32());
-                post(&ep, &work, local, cookie, list.next_u32())
+                post(&ep, &work, &local, cookie, list.next_u32())
             }
             DAT_IB_UD_SEND_OP => {
-                let (ep, local) =
-                    (Ref::<Ep>::get(object)?, segments(list.next_u32().cast_signed(), list.next_ptr(), 3)?);
-                post(&ep, &Work::SendTo(datagram_peer(list.next_ptr(), 5)?), local, list.next_u64(), list.next_u32())
+                let ep = Ref::<Ep>::get(object)?;
+                let local = segments(&ep, list.next_u32().cast_signed(), list.next_ptr(), 3)?;
+                post(&ep, &Work::SendTo(datagram_peer(list.next_ptr(), 5)?), &local, list.next_u64(), list.next_u32())
             }
             DAT_IB_UD_CM_FREE_OP => {
                 let freed = Ref::<Ep>::get(object)?.details.lock().links.remove(&list.next_u64());
@@ -50,7 +57,7 @@ pub unsafe fn handle_extendedop_func(object: DAT_HANDLE, operation: c_int, mut l
             DAT_IB_QUERY_COUNTERS_OP => {
                 let (which, out) = (list.next_u32(), Output::<u64>::new(list.next_ptr(), 4)?);
                 let Reading { values, .. } = counters::read(object, which, list.next_u32() != 0)?;
-                ptr::copy_nonoverlapping(values.as_ptr(), out.as_ptr(), values.len());
+                ptr::copy_nonoverlapping(values.as_ptr().cast::<u8>(), out.as_ptr().cast(), size_of_val(&*values));
                 Ok(())
             }
             DAT_IB_PRINT_COUNTERS_OP => counters::read(object, list.next_u32(), list.next_u32() != 0).map(print),

@@ -5,8 +5,8 @@ use std::ptr;
 use dat_abi::*;
 use dat_core::{Error, RemoteMemory, Zone};
 
-use super::retire_if_freed;
 use super::transfers::post_flags;
+use super::{is_gone, retire_if_freed};
 use crate::arguments::{self, Output, input, offer};
 use crate::failure::{Blame, Failure, Result};
 use crate::handle::{Ref, from_context};
@@ -125,8 +125,8 @@ pub unsafe fn lmr_free_func(lmr: DAT_HANDLE) -> Result {
     let (keys, key) = (&lmr.instance().remote_keys, lmr.region.remote().key);
     let entry = keys.lock().remove(&key);
     let freed = lmr.region.free();
-    if let (Err(Error::InUse(_)), Some(entry)) = (&freed, entry) {
-        keys.lock().insert(key, entry);
+    if let Some(entry) = entry.filter(|_| !is_gone(&freed)) {
+        keys.lock().entry(key).or_insert(entry);
     }
     retire_if_freed(&lmr, freed)
 }
@@ -230,6 +230,8 @@ pub unsafe fn rmr_free_func(rmr: DAT_HANDLE) -> Result {
     // SAFETY: the contract.
     let rmr = unsafe { Ref::<Rmr>::get(rmr) }?;
     let freed = rmr.window.free();
-    record_bind(&rmr, LatestBind::default(), None);
+    if is_gone(&freed) {
+        record_bind(&rmr, LatestBind::default(), None);
+    }
     retire_if_freed(&rmr, freed)
 }

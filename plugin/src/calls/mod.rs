@@ -30,9 +30,14 @@ pub use transfers::*;
 use crate::failure::Result;
 use crate::handle::{Kind, Ref};
 
-/// Retires the handle of an object that the core was asked to free, unless the core refused.
+/// Whether the object has ended. After any other answer it may live on, and the consumer needs its handle to try again.
+fn is_gone(freed: &Result<(), Error>) -> bool {
+    matches!(freed, Ok(()) | Err(Error::Freed(_)))
+}
+
+/// Retires the handle of an object that the core was asked to free, if it has ended.
 fn retire_if_freed<T: Kind>(object: &Ref<T>, freed: Result<(), Error>) -> Result {
-    if !matches!(freed, Err(Error::InUse(_) | Error::WrongState { .. })) {
+    if is_gone(&freed) {
         object.retire();
     }
     Ok(freed?)

@@ -216,7 +216,7 @@ pub unsafe fn cr_accept_func(cr: DAT_HANDLE, ep: DAT_HANDLE, size: DAT_COUNT, da
             return Err(Failure::new(DAT_INVALID_HANDLE, DAT_INVALID_HANDLE_EP, cause));
         }
     };
-    match cr.request.accept(endpoint, data) {
+    match cr.request.accept(endpoint, &data) {
         Err(error @ Error::TooLarge { .. }) => Err(Failure::argument(3, error)),
         accepted => accepted.blame(2),
     }?;
@@ -236,7 +236,7 @@ fn retire_unaccepted(cr: &Ref<Cr>) {
 pub unsafe fn cr_reject_func(cr: DAT_HANDLE, size: DAT_COUNT, data: *mut c_void) -> Result {
     // SAFETY: the contract.
     let (cr, data) = unsafe { (Ref::<Cr>::get(cr)?, private_data(size, data, 2)?) };
-    cr.request.reject(data).blame(2)?;
+    cr.request.reject(&data).blame(2)?;
     cr.instance().tally.add(DCNT_IA_SP_CR_REJECTED);
     retire_unaccepted(&cr);
     Ok(())

@@ -35,7 +35,10 @@ pub unsafe fn srq_post_recv_func(
     cookie: DAT_CONTEXT,
 ) -> Result {
     // SAFETY: by the contract the segments are valid, and the standard has the consumer leave them alone.
-    unsafe { Ref::<SharedRecvQueue>::get(srq)?.post_recv_raw(segments(count, local, 2)?, cookie) }.map_err(refused)
+    unsafe {
+        let srq = Ref::<SharedRecvQueue>::get(srq)?;
+        srq.post_recv_raw(&segments(&srq, count, local, 2)?, cookie).map_err(refused)
+    }
 }
 
 pub unsafe fn srq_query_func(srq: DAT_HANDLE, _mask: DAT_SRQ_PARAM_MASK, param: *mut DAT_SRQ_PARAM) -> Result {

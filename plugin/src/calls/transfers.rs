@@ -1,12 +1,14 @@
-//! Posting work. These pin one handle, allocate nothing and take no lock of their own.
+//! Posting work. These pin one handle, take no lock of their own, and allocate only to copy a misaligned list.
+
+use std::borrow::Cow;
 
 use dat_abi::*;
 use dat_core::raw::Segment;
 use dat_core::{Error, PostFlags, RemoteMemory, Work};
 
-use crate::arguments::{array, null};
+use crate::arguments::{array, null, to_count};
 use crate::failure::{Failure, Result};
-use crate::handle::Ref;
+use crate::handle::{Kind, Ref};
 use crate::objects::Ep;
 
 const _: () = {
@@ -26,20 +28,27 @@ pub(super) fn post_flags(flags: DAT_COMPLETION_FLAGS) -> PostFlags {
 
 /// The segment list whose length is the argument at `position`.
 #[inline(always)]
-pub(super) unsafe fn segments<'a>(
+pub(super) unsafe fn segments<'a, T: Kind>(
+    queue: &Ref<T>,
     count: DAT_COUNT,
     local: *const DAT_LMR_TRIPLET,
     position: u32,
-) -> Result<&'a [Segment]> {
+) -> Result<Cow<'a, [Segment]>> {
+    if !local.is_aligned() {
+        // The core refuses too long a list unread, and the copy must not read it either.
+        let limit = queue.instance().adapter.attributes().limits.max_segments;
+        if count > to_count(limit) {
+            return Err(Error::TooLarge { what: "the segment count", size: count as u64, limit: limit.into() }.into());
+        }
+    }
     // SAFETY: the contract, and the two types have one layout.
     unsafe { array(count, local.cast(), position) }
 }
 
-/// The triplet may lie in a packed message.
 #[inline(always)]
 pub unsafe fn remote_memory(remote: *const DAT_RMR_TRIPLET) -> Option<RemoteMemory> {
     // SAFETY: the contract.
-    let triplet = (!remote.is_null()).then(|| unsafe { remote.read_unaligned() })?;
+    let triplet = unsafe { read_optional(remote) }?;
     Some(RemoteMemory {
         address: triplet.virtual_address,
         len: triplet.segment_length.into(),
@@ -84,7 +93,10 @@ pub unsafe fn ep_post_send_func(
     flags: DAT_COMPLETION_FLAGS,
 ) -> Result {
     // SAFETY: the contract.
-    unsafe { post(&*Ref::get(ep)?, &Work::Send, segments(count, local, 2)?, cookie, flags) }
+    unsafe {
+        let ep = Ref::<Ep>::get(ep)?;
+        post(&ep, &Work::Send, &segments(&ep, count, local, 2)?, cookie, flags)
+    }
 }
 
 pub unsafe fn ep_post_send_with_invalidate_func(
@@ -98,7 +110,10 @@ pub unsafe fn ep_post_send_with_invalidate_func(
 ) -> Result {
     let work = if invalidate == DAT_FALSE { Work::Send } else { Work::SendWithInvalidate(remote_key) };
     // SAFETY: the contract.
-    unsafe { post(&*Ref::get(ep)?, &work, segments(count, local, 2)?, cookie, flags) }
+    unsafe {
+        let ep = Ref::<Ep>::get(ep)?;
+        post(&ep, &work, &segments(&ep, count, local, 2)?, cookie, flags)
+    }
 }
 
 #[inline(always)]
@@ -110,7 +125,10 @@ pub unsafe fn ep_post_recv_func(
     _flags: DAT_COMPLETION_FLAGS,
 ) -> Result {
     // SAFETY: as in `post`.
-    unsafe { Ref::<Ep>::get(ep)?.endpoint.post_recv_raw(segments(count, local, 2)?, cookie) }.map_err(refused)
+    unsafe {
+        let ep = Ref::<Ep>::get(ep)?;
+        ep.endpoint.post_recv_raw(&segments(&ep, count, local, 2)?, cookie).map_err(refused)
+    }
 }
 
 #[inline(always)]
@@ -124,7 +142,8 @@ pub unsafe fn ep_post_rdma_write_func(
 ) -> Result {
     // SAFETY: the contract.
     unsafe {
-        post(&*Ref::get(ep)?, &Work::Write(remote_argument(remote, 5)?), segments(count, local, 2)?, cookie, flags)
+        let ep = Ref::<Ep>::get(ep)?;
+        post(&ep, &Work::Write(remote_argument(remote, 5)?), &segments(&ep, count, local, 2)?, cookie, flags)
     }
 }
 
@@ -139,7 +158,8 @@ pub unsafe fn ep_post_rdma_read_func(
 ) -> Result {
     // SAFETY: the contract.
     unsafe {
-        post(&*Ref::get(ep)?, &Work::Read(remote_argument(remote, 5)?), segments(count, local, 2)?, cookie, flags)
+        let ep = Ref::<Ep>::get(ep)?;
+        post(&ep, &Work::Read(remote_argument(remote, 5)?), &segments(&ep, count, local, 2)?, cookie, flags)
     }
 }
 
@@ -153,7 +173,9 @@ pub unsafe fn ep_post_rdma_read_to_rmr_func(
 ) -> Result {
     // SAFETY: the contract.
     let (ep, sink, source) = unsafe { (Ref::<Ep>::get(ep)?, remote_argument(local, 2)?, remote_argument(remote, 4)?) };
-    let local_key = ep.instance().remote_keys.lock().get(&sink.key).and_then(|range| {
+    // The window is asked with the list unlocked, since a free may keep it waiting for a peer.
+    let range = ep.instance().remote_keys.lock().get(&sink.key).cloned();
+    let local_key = range.and_then(|range| {
         let inside = range.bytes.start <= sink.address && sink.address.saturating_add(sink.len) <= range.bytes.end;
         (inside && range.window.as_ref().is_none_or(|window| window.bound().is_some())).then_some(range.local_key)
     });
