@@ -3,48 +3,31 @@
 use std::fmt;
 use std::future::poll_fn;
 use std::sync::Arc;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 
-use dat_core::{
-    Buffer, Buffers, Close, Completion, ConnChange, Endpoint, EndpointConfig, Op, Pool, PostFlags, RemoteMemory, Work,
-    Zone,
-};
+use dat_core::{Buffer, Buffers, Completion, Endpoint, Op, PostFlags, RemoteMemory, Work, Zone};
 
-use crate::pump::{OFFERED_BUFFER, OWN_BUFFER, Pump, State};
+use crate::marks::Mark;
+use crate::pump::Handle;
+use crate::state::State;
 use crate::{Error, Failure, Operation, Options};
 
-/// One end of a connection. Clones share it. It disconnects abruptly when the last clone and the last [`Operation`]
-/// have been dropped; [`close`](Self::close) lets requests finish first.
+/// One end of a connection. Clones share it.
+///
+/// When the last clone and the last [`Operation`] have been dropped, its requests finish in the background and then it
+/// disconnects. [`close`](Self::close) waits for that, and says whether they all did.
 #[derive(Clone)]
 pub struct Connection {
-    pump: Arc<Pump>,
-    zone: Zone,
-    /// Serves receives, and copies to be sent. Absent if the consumer offers every receive.
-    pool: Option<Pool>,
-    pub(crate) message_len: usize,
-    receives_ahead: u32,
+    pub(crate) pump: Arc<Handle>,
 }
 
 impl Connection {
     pub(crate) fn new(zone: &Zone, options: &Options, request_data: Option<&[u8]>) -> Result<Self, Error> {
-        let (adapter, mut shape) = (zone.adapter(), options.shape);
-        let receives_ahead = options.receives_ahead.max(1);
-        (shape.datagram, shape.max_receives) = (false, shape.max_receives.max(receives_ahead));
-        // Room for every slot, and for the two connection events.
-        let queue = adapter.create_queue(shape.max_requests.saturating_add(shape.max_receives).saturating_add(2))?;
-        let mut config = EndpointConfig::new(zone, &queue);
-        config.shape = shape;
-        let endpoint = adapter.create_endpoint(&config)?;
-        let message_len = options.message_len;
-        let connection = Self {
-            pump: Pump::new(endpoint, queue, shape.max_requests, request_data.unwrap_or_default().to_vec()),
-            zone: zone.clone(),
-            pool: (message_len > 0).then(|| zone.pool(2 * receives_ahead as usize, message_len)).transpose()?,
-            message_len,
-            receives_ahead,
-        };
-        connection.replenish()?;
-        Ok(connection)
+        let pump = Arc::new(Handle::new(zone, options, request_data.unwrap_or_default().to_vec())?);
+        pump.replenish()?;
+        // From now on events run the pump, even if the consumer makes no call.
+        pump.run();
+        Ok(Self { pump })
     }
 
     pub(crate) fn endpoint(&self) -> &Endpoint {
@@ -53,7 +36,7 @@ impl Connection {
 
     /// The zone that its buffers must come from.
     pub fn zone(&self) -> &Zone {
-        &self.zone
+        &self.pump.zone
     }
 
     /// The private data of the peer's request or accept. A transport may pad it with zeros.
@@ -63,10 +46,7 @@ impl Connection {
 
     /// A buffer of `len` bytes with any contents: a spare one of the connection's if that fits, else a new one.
     pub fn buffer(&self, len: usize) -> Result<Buffer, Error> {
-        let spare = self.pool.as_ref().filter(|_| len <= self.message_len).and_then(Pool::take);
-        let mut buffer = spare.map_or_else(|| self.zone.buffer(len), Ok)?;
-        buffer.set_len(len)?;
-        Ok(buffer)
+        self.pump.buffer(len)
     }
 
     /// Waits until it is established.
@@ -74,22 +54,24 @@ impl Connection {
         let look = |state: &mut State| {
             if state.established { Some(Ok(())) } else { state.ending.as_ref().map(|ending| Err(ending.error())) }
         };
-        poll_fn(|context| self.pump.watch(context, look)).await
+        poll_fn(|context| self.pump.watch_messages(context, look)).await
     }
 
     /// Waits for the next message, or for `None` once either side has disconnected. A write with immediate data
     /// gives an empty one; [`recv_completion`](Self::recv_completion) has its value.
+    ///
+    /// A peer that aborts or dies also gives `None`, since transports report all three alike.
     pub async fn recv(&self) -> Result<Option<Buffer>, Error> {
-        poll_fn(|context| self.poll_recv(context)).await
+        poll_fn(|context| self.poll_recv(context, State::end_of_messages)).await
     }
 
     /// Like [`recv`](Self::recv), with all that is known of the message.
     pub async fn recv_completion(&self) -> Result<Option<Completion>, Error> {
-        poll_fn(|context| self.poll_completion(context)).await
+        poll_fn(|context| self.poll_completion(context, State::end_of_messages)).await
     }
 
-    pub(crate) fn poll_recv(&self, context: &Context<'_>) -> Poll<Result<Option<Buffer>, Error>> {
-        self.poll_completion(context).map(|message| {
+    pub(crate) fn poll_recv(&self, context: &Context<'_>, end: End) -> Poll<Result<Option<Buffer>, Error>> {
+        self.poll_completion(context, end).map(|message| {
             let Some(mut done) = message? else { return Ok(None) };
             let mut buffer = only(&mut done);
             if done.op == Op::ReceiveImmediate {
@@ -99,7 +81,7 @@ impl Connection {
         })
     }
 
-    fn poll_completion(&self, context: &Context<'_>) -> Poll<Result<Option<Completion>, Error>> {
+    fn poll_completion(&self, context: &Context<'_>, end: End) -> Poll<Result<Option<Completion>, Error>> {
         let mut dry = false;
         let mut look = |state: &mut State| {
             dry = state.receives_posted == 0;
@@ -107,48 +89,21 @@ impl Connection {
                 .messages
                 .pop_front()
                 .map(|message| Ok(Some(message)))
-                .or_else(|| outcome(state).map(|end| end.map(|()| None)))
+                .or_else(|| end(state).map(|end| end.map(|()| None)))
         };
-        self.replenish()?;
-        let polled = self.pump.watch(context, &mut look);
+        self.pump.replenish()?;
+        let polled = self.pump.watch_messages(context, &mut look);
         // Another task may have taken the last message since the top-up, and no other would come to wake this one.
         if polled.is_pending() && dry {
-            self.replenish()?;
+            self.pump.replenish()?;
         }
         polled
-    }
-
-    /// Tops up the connection's own receives, counting unread messages too so that a slow reader pushes back.
-    fn replenish(&self) -> Result<(), Error> {
-        let Some(pool) = &self.pool else { return Ok(()) };
-        loop {
-            let mut state = self.pump.state.lock();
-            let outstanding = state.receives_posted as usize + state.messages.len();
-            if state.ending.is_some() || outstanding >= self.receives_ahead as usize {
-                return Ok(());
-            }
-            // A consumer that keeps every buffer still gets its next message, in a new one.
-            let buffer = match pool.take() {
-                Some(buffer) => buffer,
-                None if outstanding == 0 => self.zone.buffer(self.message_len)?,
-                None => return Ok(()),
-            };
-            state.receives_posted += 1;
-            drop(state);
-            self.post_counted(buffer, OWN_BUFFER)?;
-        }
     }
 
     /// Posts a receive of the consumer's, behind those that are posted already. If it is never filled, it comes back
     /// through [`take_unclaimed`](Self::take_unclaimed).
     pub fn offer(&self, buffer: Buffer) -> Result<(), Failure> {
-        self.pump.state.lock().receives_posted += 1;
-        self.post_counted(buffer, OFFERED_BUFFER)
-    }
-
-    fn post_counted(&self, buffer: Buffer, cookie: u64) -> Result<(), Failure> {
-        let posted = self.endpoint().post_recv(buffer, cookie);
-        posted.inspect_err(|_| self.pump.state.lock().receives_posted -= 1).map_err(Failure::from)
+        self.pump.offer(buffer)
     }
 
     /// Sends a buffer, and gives it back.
@@ -206,38 +161,37 @@ impl Connection {
         self.pump.state.lock().unclaimed.pop_front()
     }
 
-    /// Waits for every request to finish, and then disconnects.
+    /// Waits for every request to finish, and then disconnects. It fails as [`closed`](Self::closed) does.
     pub async fn close(&self) -> Result<(), Error> {
         poll_fn(|context| self.poll_close(context)).await
     }
 
     pub(crate) fn poll_close(&self, context: &Context<'_>) -> Poll<Result<(), Error>> {
-        let idle = |state: &mut State| {
-            (state.ending.is_some() || (state.waiting.is_empty() && state.in_flight == 0)).then_some(())
-        };
-        std::task::ready!(self.pump.watch(context, idle));
+        let finished = || self.pump.watch_requests(context, |state| state.may_disconnect().then_some(()));
+        // A peer may exit as soon as it has a stream's end, so the acknowledgements of the bytes must be here first.
+        ready!(finished());
+        self.pump.state.lock().mark(Mark::Open, Mark::End);
+        ready!(finished());
         self.abort();
-        self.pump.watch(context, outcome)
+        self.pump.watch_requests(context, |state| state.end_of_requests())
     }
 
     /// Disconnects now. Unfinished operations fail.
     pub fn abort(&self) {
-        // It fails only once the adapter is closed, which has ended the connection anyway.
-        let _ = self.endpoint().disconnect(Close::Abrupt);
+        self.pump.run();
+        self.pump.disconnect();
+        self.pump.run();
     }
 
-    /// Waits until it has ended: well if either side disconnected, and otherwise with the cause.
+    /// Waits until it has ended: well if either side disconnected and no detached or dropped [`Operation`] failed, and
+    /// otherwise with the cause.
     pub async fn closed(&self) -> Result<(), Error> {
-        poll_fn(|context| self.pump.watch(context, outcome)).await
+        poll_fn(|context| self.pump.watch_requests(context, |state| state.end_of_requests())).await
     }
 }
 
-fn outcome(state: &mut State) -> Option<Result<(), Error>> {
-    state
-        .ending
-        .as_ref()
-        .map(|ending| if ending.change == ConnChange::Disconnected { Ok(()) } else { Err(ending.error()) })
-}
+/// Says what follows the last message, once that is known.
+type End = fn(&State) -> Option<Result<(), Error>>;
 
 fn only(done: &mut Completion) -> Buffer {
     done.buffers.pop().expect("work that succeeds returns the one buffer that it was posted with")

@@ -10,15 +10,21 @@
 //! | [`Connection::recv`], [`Acceptor::accept`], [`Events::next`] | Nothing is taken; the next call gets it |
 //! | [`Operation`] | The work goes on, and its outcome and buffers wait in [`Connection::take_unclaimed`] |
 //! | [`Node::connect`] | The attempt is abandoned |
+//!
+//! If an operation that was dropped or detached fails, so does [`Connection::close`]. A [`Connection`] that is dropped
+//! finishes its requests in the background.
 
 #[cfg(feature = "tokio")]
 mod byte_stream;
 mod connection;
 mod error;
 mod events;
+mod marks;
 mod node;
 mod operation;
 mod pump;
+mod receives;
+mod state;
 
 #[cfg(feature = "tokio")]
 pub use byte_stream::ByteStream;

@@ -3,80 +3,82 @@
 //! The pump is the queue's only reader and also its waker, so no future depends on another being polled. Calls into
 //! the library can run that waker, so they are made with the state unlocked, by one thread at a time.
 
-use std::collections::VecDeque;
+use std::ops::Deref;
 use std::sync::{Arc, Weak};
 use std::task::{Context, Poll, Wake, Waker};
 
-use dat_core::{Buffers, Completion, ConnChange, DtoStatus, Endpoint, Event, EventQueue, Op, PostFlags, Work};
+use dat_core::{Close, Endpoint, EndpointConfig, EndpointShape, EpState, EventQueue, Pool, Work, Zone};
 use parking_lot::Mutex;
-use slab::Slab;
 
-use crate::{Error, Failure};
-
-/// The cookies of receives: into a buffer of the connection's own, or into one that the consumer offered.
-pub(crate) const OWN_BUFFER: u64 = 0;
-pub(crate) const OFFERED_BUFFER: u64 = 1;
-
-pub(crate) type Outcome = Result<Completion, Failure>;
-
-pub(crate) enum Slot {
-    Awaited(Option<Waker>),
-    Done(Outcome),
-    Unclaimed,
-    Detached,
-}
-
-pub(crate) struct Waiting {
-    pub slot: usize,
-    pub work: Work,
-    pub buffers: Buffers,
-    pub flags: PostFlags,
-}
-
-pub(crate) struct Ending {
-    pub change: ConnChange,
-    cause: String,
-    private_data: Vec<u8>,
-}
-
-impl Ending {
-    fn broken(cause: String) -> Self {
-        Self { change: ConnChange::Broken, cause, private_data: Vec::new() }
-    }
-
-    pub fn error(&self) -> Error {
-        Error::Ended { change: self.change, cause: self.cause.clone(), private_data: self.private_data.clone() }
-    }
-}
-
-#[derive(Default)]
-pub(crate) struct State {
-    /// Requests, by cookie.
-    pub slots: Slab<Slot>,
-    pub waiting: VecDeque<Waiting>,
-    pub in_flight: u32,
-    pub unclaimed: VecDeque<Outcome>,
-    pub messages: VecDeque<Completion>,
-    pub receives_posted: u32,
-    pub established: bool,
-    pub peer_data: Vec<u8>,
-    pub ending: Option<Ending>,
-    /// Flushed requests, kept until the event that says why.
-    flushed: Vec<(usize, Buffers)>,
-    saw_flush: bool,
-    /// Tasks that await a message, a change in the connection or the end of its last request.
-    watchers: Vec<Waker>,
-    to_wake: Vec<Waker>,
-    pumping: bool,
-    again: bool,
-}
+use crate::marks::Mark;
+use crate::state::{Ending, NOWHERE, State, Waiting};
+use crate::{Error, Options};
 
 pub(crate) struct Pump {
     pub endpoint: Endpoint,
     queue: EventQueue,
-    max_requests: u32,
+    pub zone: Zone,
+    /// Serves receives, and copies to be sent. Absent if the consumer offers every receive.
+    pub pool: Option<Pool>,
+    pub shape: EndpointShape,
+    pub message_len: usize,
+    pub receives_ahead: u32,
+    process: u32,
     waker: Waker,
     pub state: Mutex<State>,
+}
+
+/// The consumer's hold on a pump, which its connections and operations share.
+pub(crate) struct Handle(Arc<Pump>);
+
+impl Handle {
+    pub fn new(zone: &Zone, options: &Options, peer_data: Vec<u8>) -> Result<Self, Error> {
+        let (adapter, mut shape) = (zone.adapter(), options.shape);
+        let (message_len, receives_ahead) = (options.message_len, options.receives_ahead.max(1));
+        (shape.datagram, shape.max_receives) = (false, shape.max_receives.max(receives_ahead));
+        // Room for every slot, and for the two connection events.
+        let queue = adapter.create_queue(shape.max_requests.saturating_add(shape.max_receives).saturating_add(2))?;
+        let mut config = EndpointConfig::new(zone, &queue);
+        config.shape = shape;
+        let endpoint = adapter.create_endpoint(&config)?;
+        // As many for sends as for receives, one for the message that is being read, and one for a stream's end.
+        let pool = (message_len > 0).then(|| zone.pool(2 * receives_ahead as usize + 2, message_len)).transpose()?;
+        let mut state = State::default();
+        state.peer_data = peer_data;
+        Ok(Self(Arc::new_cyclic(|this| Pump {
+            endpoint,
+            queue,
+            zone: zone.clone(),
+            pool,
+            shape,
+            message_len,
+            receives_ahead,
+            process: std::process::id(),
+            waker: Arc::new(Rouser(this.clone())).into(),
+            state: Mutex::new(state),
+        })))
+    }
+}
+
+impl Deref for Handle {
+    type Target = Pump;
+
+    fn deref(&self) -> &Pump {
+        &self.0
+    }
+}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        if self.is_inherited() {
+            return;
+        }
+        let mut state = self.state.lock();
+        state.mark(Mark::Open, Mark::End);
+        state.lingering = Some(self.0.clone());
+        drop(state);
+        self.run();
+    }
 }
 
 struct Rouser(Weak<Pump>);
@@ -88,24 +90,33 @@ impl Wake for Rouser {
 }
 
 impl Pump {
-    pub fn new(endpoint: Endpoint, queue: EventQueue, max_requests: u32, peer_data: Vec<u8>) -> Arc<Self> {
-        let state = Mutex::new(State { peer_data, ..State::default() });
-        Arc::new_cyclic(|this| Self {
-            endpoint,
-            queue,
-            max_requests,
-            waker: Arc::new(Rouser(this.clone())).into(),
-            state,
-        })
+    /// Whether this is a forked child, whose drops must send nothing on its parent's connection.
+    pub fn is_inherited(&self) -> bool {
+        self.process != std::process::id()
     }
 
     /// Returns what `look` finds, or has the task woken at the next message or change in the connection.
-    pub fn watch<T>(&self, context: &Context<'_>, mut look: impl FnMut(&mut State) -> Option<T>) -> Poll<T> {
+    pub fn watch_messages<T>(&self, context: &Context<'_>, look: impl FnOnce(&mut State) -> Option<T>) -> Poll<T> {
+        self.watch(context, look, |state| &mut state.readers)
+    }
+
+    /// Returns what `look` finds, or has the task woken when a request or the connection ends.
+    pub fn watch_requests<T>(&self, context: &Context<'_>, look: impl FnOnce(&mut State) -> Option<T>) -> Poll<T> {
+        self.watch(context, look, |state| &mut state.writers)
+    }
+
+    fn watch<T>(
+        &self,
+        context: &Context<'_>,
+        look: impl FnOnce(&mut State) -> Option<T>,
+        watchers: fn(&mut State) -> &mut Vec<Waker>,
+    ) -> Poll<T> {
         self.run();
         let mut state = self.state.lock();
         let found = look(&mut state);
-        if found.is_none() && !state.watchers.iter().any(|watcher| watcher.will_wake(context.waker())) {
-            state.watchers.push(context.waker().clone());
+        let watchers = watchers(&mut state);
+        if found.is_none() && !watchers.iter().any(|watcher| watcher.will_wake(context.waker())) {
+            watchers.push(context.waker().clone());
         }
         found.map_or(Poll::Pending, Poll::Ready)
     }
@@ -122,26 +133,39 @@ impl Pump {
             state = self.state.lock();
         }
         state.pumping = false;
+        if state.may_disconnect() {
+            // The caller has a reference too. Dropping the last frees the endpoint, which disconnects it.
+            state.lingering = None;
+        }
+    }
+
+    pub fn disconnect(&self) {
+        let mut state = self.state.lock();
+        state.left_first |= state.ending.is_none();
+        drop(state);
+        // It fails only once the adapter is closed, which has ended the connection anyway.
+        let _ = self.endpoint.disconnect(Close::Abrupt);
+        let mut state = self.state.lock();
+        (state.is_over, state.again) = (true, true);
     }
 
     fn pass(&self) {
         self.read_events();
         if self.state.lock().awaits_ending() {
             // A disconnect posts its event before its state can be read, and a fault of the device posts none.
-            let disconnected = self.endpoint.state() == dat_core::EpState::Disconnected;
+            let disconnected = self.endpoint.state() == EpState::Disconnected;
             self.read_events();
             if disconnected {
                 self.state.lock().end(Ending::broken("the device failed the endpoint".into()));
             }
         }
-        while let Some(Waiting { slot, work, buffers, flags }) = self.next_to_post() {
-            if let Err(refused) = self.endpoint.post(work, buffers, slot as u64, flags) {
-                let mut state = self.state.lock();
-                state.in_flight -= 1;
-                state.settle(slot, Err(refused.into()));
-            }
-        }
-        let to_wake = std::mem::take(&mut self.state.lock().to_wake);
+        self.post_waiting();
+        let mut state = self.state.lock();
+        let (to_drop, to_wake) = (std::mem::take(&mut state.to_drop), std::mem::take(&mut state.to_wake));
+        drop(state);
+        drop(to_drop);
+        self.tend_receives();
+        self.signal_loss();
         to_wake.into_iter().for_each(Waker::wake);
     }
 
@@ -155,108 +179,29 @@ impl Pump {
         }
     }
 
-    fn next_to_post(&self) -> Option<Waiting> {
+    fn post_waiting(&self) {
+        let next = || self.state.lock().next_to_post(self.shape.max_requests);
+        while let Some(Waiting { ticket, work, buffers, flags }) = next() {
+            if let Err(refused) = self.endpoint.post(work, buffers, ticket.slot as u64, flags) {
+                self.state.lock().refused(refused.into());
+            }
+        }
+    }
+
+    /// Ends the connection after a loss, once the requests ahead of the lost one have finished.
+    ///
+    /// The peer would take a disconnect for a clean end. A write that it must refuse breaks its side instead, whatever
+    /// its release, and gives it no message that the consumer did not send.
+    fn signal_loss(&self) {
         let mut state = self.state.lock();
-        while let Some(why) = state.ending.as_ref().map(Ending::error) {
-            let Waiting { slot, buffers, .. } = state.waiting.pop_front()?;
-            state.settle(slot, Err(Failure { why, buffers }));
+        if state.loss.is_none() || state.ending.is_some() || !state.has_at_most(0) {
+            return;
         }
-        // With no request slot at all, the post is made so that the library refuses it.
-        if !state.established || state.in_flight >= self.max_requests.max(1) {
-            return None;
-        }
-        let next = state.waiting.pop_front()?;
-        state.in_flight += 1;
-        Some(next)
-    }
-}
-
-impl State {
-    fn awaits_ending(&self) -> bool {
-        self.saw_flush && self.ending.is_none()
-    }
-
-    fn take_in(&mut self, event: Event) {
-        match event {
-            Event::Completion(done) if matches!(done.op, Op::Receive | Op::ReceiveImmediate) => self.received(done),
-            Event::Completion(done) => {
-                self.in_flight = self.in_flight.saturating_sub(1);
-                let slot = done.cookie as usize;
-                match done.result {
-                    Ok(()) => self.settle(slot, Ok(done)),
-                    Err(DtoStatus::Flushed) => {
-                        self.saw_flush = true;
-                        self.flushed.push((slot, done.buffers));
-                        self.settle_flushed();
-                    }
-                    Err(status) => {
-                        self.settle(slot, Err(Failure { why: Error::Transfer(status), buffers: done.buffers }))
-                    }
-                }
-            }
-            Event::Connection(event) if event.change == ConnChange::Established => {
-                self.established = true;
-                if !event.private_data.is_empty() {
-                    self.peer_data = event.private_data;
-                }
-                self.to_wake.append(&mut self.watchers);
-            }
-            Event::Connection(event) => {
-                self.end(Ending { change: event.change, cause: event.cause.into(), private_data: event.private_data });
-            }
-            _ => {}
-        }
-    }
-
-    fn received(&mut self, done: Completion) {
-        self.receives_posted = self.receives_posted.saturating_sub(1);
-        let Err(status) = done.result else {
-            self.messages.push_back(done);
-            return self.to_wake.append(&mut self.watchers);
-        };
-        self.saw_flush = true;
-        if done.cookie == OFFERED_BUFFER {
-            self.unclaimed.push_back(Err(Failure { why: Error::Transfer(status), buffers: done.buffers }));
-        }
-    }
-
-    fn end(&mut self, ending: Ending) {
-        self.ending.get_or_insert(ending);
-        self.settle_flushed();
-        self.to_wake.append(&mut self.watchers);
-    }
-
-    /// The adapter was closed, and took the queue's events with it.
-    fn lose_queue(&mut self, ending: Ending) {
-        self.end(ending);
-        let waiting: Vec<usize> = self.waiting.iter().map(|waiting| waiting.slot).collect();
-        let posted = self.slots.iter().filter(|(key, slot)| !matches!(slot, Slot::Done(_)) && !waiting.contains(key));
-        self.flushed = posted.map(|(key, _)| (key, Buffers::none())).collect();
-        self.settle_flushed();
-    }
-
-    fn settle_flushed(&mut self) {
-        while let Some(why) = self.ending.as_ref().map(Ending::error).filter(|_| !self.flushed.is_empty()) {
-            let (slot, buffers) = self.flushed.remove(0);
-            self.settle(slot, Err(Failure { why, buffers }));
-        }
-    }
-
-    fn settle(&mut self, key: usize, outcome: Outcome) {
-        if self.in_flight == 0 {
-            self.to_wake.append(&mut self.watchers);
-        }
-        match self.slots.get_mut(key) {
-            Some(Slot::Awaited(waker)) => {
-                self.to_wake.extend(waker.take());
-                self.slots[key] = Slot::Done(outcome);
-            }
-            Some(Slot::Detached) => drop(self.slots.remove(key)),
-            Some(Slot::Unclaimed) => {
-                self.slots.remove(key);
-                self.unclaimed.push_back(outcome);
-            }
-            Some(Slot::Done(_)) | None => self.unclaimed.push_back(outcome),
-        }
+        let was_tried = std::mem::replace(&mut state.loss_is_signalled, true);
+        drop(state);
+        let Some(Ok(byte)) = (!was_tried).then(|| self.buffer(1)) else { return self.disconnect() };
+        let mut state = self.state.lock();
+        state.enqueue_at_front(Work::Write(NOWHERE), byte.into());
+        state.again = true;
     }
 }

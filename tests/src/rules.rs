@@ -136,5 +136,8 @@ rules! {
     FAIL_11 "once a free, an unbind or a disconnect has succeeded, no peer reads or changes a byte, even one that was stopped"
     FAIL_12 "a stopped peer holds up no other connection, and its own for no longer than the dead-peer time"
 
+    TASK_1 "an empty write with immediate data needs no key, so a byte stream can mark its ends with one"
+    TASK_2 "a refused request that nobody awaits breaks the connection, and no later message arrives"
+
     IDLE_1 "100 idle connections cost a waiting process under 20 ms of processor time in 10 s"
 }

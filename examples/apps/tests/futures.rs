@@ -1,39 +1,24 @@
 //! What `udapl::task` promises, above all when futures are dropped.
 
+mod support;
+
 use std::future::poll_fn;
 use std::pin::{Pin, pin};
-use std::task::{Context, Waker};
 
 use futures_core::Stream;
+use support::{is_pending, node, pair_on};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use udapl::task::{ByteStream, Connection, Error, Events, Node, Options, block_on};
+use udapl::task::{ByteStream, Connection, Error, Events, Options, block_on};
 use udapl::{Access, Close, ConnChange, DtoStatus, Event};
 
-fn node(options: Options) -> Node {
-    Node::with_options(udapl::open("shm").unwrap().create_zone().unwrap(), options)
-}
-
-fn pair_with(options: Options) -> (Connection, Connection) {
-    let (near, far) = (node(options.clone()), node(options));
-    let acceptor = far.listen(None).unwrap();
-    std::thread::scope(|scope| {
-        let server = scope.spawn(|| block_on(acceptor.accept()).unwrap());
-        (block_on(near.connect(far.address(), acceptor.qualifier())).unwrap(), server.join().unwrap())
-    })
-}
-
 fn pair() -> (Connection, Connection) {
-    pair_with(Options::default())
+    pair_on("shm", Options::default())
 }
 
 fn pair_without_receives() -> (Connection, Connection) {
     let mut options = Options::default();
     options.message_len = 0;
-    pair_with(options)
-}
-
-fn is_pending(future: impl Future) -> bool {
-    pin!(future).poll(&mut Context::from_waker(Waker::noop())).is_pending()
+    pair_on("shm", options)
 }
 
 #[test]
@@ -72,7 +57,7 @@ fn a_dropped_operation_finishes_and_keeps_its_buffer() {
 
 #[test]
 fn a_dropped_accept_loses_no_request_and_private_data_crosses() {
-    let (near, far) = (node(Options::default()), node(Options::default()));
+    let (near, far) = (node("shm", Options::default()), node("shm", Options::default()));
     let acceptor = far.listen(None).unwrap();
     assert!(is_pending(acceptor.accept()));
     let mut connecting = pin!(near.connect_with(far.address(), acceptor.qualifier(), b"knock"));
@@ -83,7 +68,7 @@ fn a_dropped_accept_loses_no_request_and_private_data_crosses() {
 
 #[test]
 fn a_rejection_carries_its_data() {
-    let near = node(Options::default());
+    let near = node("shm", Options::default());
     let acceptor = near.listen(None).unwrap();
     let mut connecting = pin!(near.connect(near.address(), acceptor.qualifier()));
     assert!(is_pending(&mut connecting));

@@ -27,6 +27,7 @@ mod sizes;
 mod stopped_peers;
 mod small_buffers;
 mod strangers;
+mod tasks;
 mod teardown;
 mod windows;
 
@@ -65,6 +66,7 @@ pub(crate) fn all() -> impl Iterator<Item = &'static Case> {
         shared_receives::CASES,
         datagrams::CASES,
         counters::CASES,
+        tasks::CASES,
         teardown::CASES,
         nonsense::CASES,
         strangers::CASES,

@@ -1,0 +1,311 @@
+//! However a connection of `udapl::task` ends, what was sent arrives or somebody gets an error.
+
+mod support;
+
+use std::fmt::{Debug, Display};
+use std::io;
+use std::process::Command;
+
+use support::{is_pending, node, pair_on};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use udapl::task::{ByteStream, Connection, Error, Operation, Options, block_on};
+use udapl::{Buffers, Close, Completion, ConnChange, PostFlags, Work};
+
+/// More than the peer's receives and the endpoint's slots together, so that some requests wait their turn.
+const BACKLOG: u8 = 40;
+/// More than the peer's receives hold, and less than those and the writer's window.
+const UNREAD_LEN: usize = 200_000;
+
+fn on_each_adapter(test: impl Fn(Connection, Connection)) {
+    for adapter in ["mock", "shm", "tcp"] {
+        println!("on {adapter}");
+        let (near, far) = pair_on(adapter, Options::default());
+        test(near, far);
+    }
+}
+
+#[track_caller]
+fn assert_fails(result: Result<impl Debug, impl Display>, cause: &str) {
+    let error = result.map_err(|error| error.to_string()).unwrap_err();
+    assert!(error.contains(cause), "`{error}` does not say `{cause}`");
+}
+
+fn send_numbers(connection: &Connection, count: u8) {
+    (0..count).for_each(|number| connection.send_bytes(&[number]).detach());
+}
+
+/// Checks that the numbers below `count` come next, and gives what follows them.
+#[track_caller]
+fn after_numbers(connection: &Connection, count: u8) -> Result<Option<Vec<u8>>, Error> {
+    let next = || block_on(connection.recv()).map(|message| message.map(|message| message.to_vec()));
+    (0..count).for_each(|number| assert_eq!(next().unwrap(), Some(vec![number])));
+    next()
+}
+
+/// A send with more segments than the endpoint takes.
+fn refused_send(connection: &Connection) -> Operation<Completion> {
+    let buffers: Vec<_> = (0..5).map(|_| connection.zone().buffer(1).unwrap()).collect();
+    connection.post(Work::Send, buffers, PostFlags::empty())
+}
+
+/// Loses a request, at once and behind a backlog, and checks what each side sees.
+fn check_loss(lose: impl Fn(&Connection), cause: &str) {
+    for ahead in [0, 1, BACKLOG] {
+        on_each_adapter(|near, far| {
+            send_numbers(&near, ahead);
+            lose(&near);
+            let later = near.send_bytes(b"later");
+            assert_fails(after_numbers(&far, ahead), "the peer could not post a request");
+            assert_fails(block_on(later), cause);
+            assert_fails(block_on(near.close()), cause);
+            assert_fails(block_on(near.recv()), cause);
+        });
+    }
+}
+
+#[test]
+fn a_detached_request_that_is_refused_breaks_the_connection() {
+    check_loss(|near| refused_send(near).detach(), "limit of 4");
+}
+
+#[test]
+fn a_dropped_request_that_is_refused_breaks_the_connection() {
+    check_loss(|near| drop(refused_send(near)), "limit of 4");
+    on_each_adapter(|near, _far| {
+        drop(refused_send(&near));
+        assert_eq!(near.take_unclaimed().unwrap().unwrap_err().buffers.len(), 5);
+    });
+}
+
+#[test]
+#[cfg(target_pointer_width = "64")]
+fn a_detached_request_that_gets_no_buffer_breaks_the_connection() {
+    // No page of it is ever touched.
+    let longer_than_any_buffer = vec![0; 1 << 32];
+    check_loss(|near| near.send_bytes(&longer_than_any_buffer).detach(), "the buffer's length");
+}
+
+#[test]
+fn the_peer_hears_of_a_loss_on_a_dropped_connection() {
+    on_each_adapter(|near, far| {
+        send_numbers(&near, BACKLOG);
+        refused_send(&near).detach();
+        drop(near);
+        assert_fails(after_numbers(&far, BACKLOG), "the peer could not post a request");
+    });
+}
+
+#[test]
+fn a_refusal_that_is_awaited_leaves_the_connection_alone() {
+    on_each_adapter(|near, far| {
+        let refused = refused_send(&near);
+        block_on(near.send_bytes(&[0])).unwrap();
+        assert_fails(block_on(refused), "limit of 4");
+        block_on(near.close()).unwrap();
+        assert_eq!(after_numbers(&far, 1).unwrap(), None);
+    });
+}
+
+#[test]
+fn a_dropped_connection_delivers_its_detached_sends() {
+    on_each_adapter(|near, far| {
+        send_numbers(&near, BACKLOG);
+        drop(near);
+        assert_eq!(after_numbers(&far, BACKLOG).unwrap(), None);
+    });
+}
+
+#[test]
+fn a_dropped_connection_does_not_wait_for_a_peer_that_only_sends() {
+    on_each_adapter(|near, far| {
+        send_numbers(&near, BACKLOG);
+        drop(near);
+        send_numbers(&far, BACKLOG);
+        assert!(matches!(block_on(far.close()), Err(Error::Ended { change: ConnChange::Broken, .. })));
+    });
+}
+
+#[test]
+fn close_fails_if_the_connection_ends_with_detached_sends_unfinished() {
+    for peer_leaves in [true, false] {
+        on_each_adapter(|near, far| {
+            send_numbers(&near, BACKLOG);
+            if peer_leaves { &far } else { &near }.abort();
+            assert_fails(block_on(near.close()), "a request that nobody awaited failed");
+            assert_fails(block_on(near.closed()), "disconnected");
+        });
+    }
+}
+
+#[test]
+fn close_fails_if_a_send_was_detached_after_the_end() {
+    on_each_adapter(|near, far| {
+        drop(far);
+        block_on(near.closed()).unwrap();
+        send_numbers(&near, 1);
+        assert_fails(block_on(near.close()), "the peer disconnected");
+    });
+}
+
+#[test]
+fn every_request_of_a_deep_backlog_ends_with_its_connection() {
+    let ends: [fn(&Connection); 2] = [Connection::abort, |near| near.zone().adapter().close(Close::Abrupt).unwrap()];
+    let mut options = Options::default();
+    options.message_len = 0;
+    for end in ends {
+        let (near, _far) = pair_on("mock", options.clone());
+        let sends: Vec<_> = (0..50_000).map(|_| near.post(Work::Send, Buffers::none(), PostFlags::empty())).collect();
+        end(&near);
+        assert!(sends.into_iter().all(|send| matches!(block_on(send).unwrap_err().why, Error::Ended { .. })));
+    }
+}
+
+#[test]
+fn offers_past_the_depth_are_refused() {
+    on_each_adapter(|near, _far| {
+        let offers = (0..20).map(|_| near.offer(near.zone().buffer(1).unwrap()));
+        assert_eq!(offers.filter(Result::is_ok).count(), 8);
+    });
+}
+
+fn pattern(len: usize) -> Vec<u8> {
+    (0..len).map(|index| (index % 251) as u8).collect()
+}
+
+fn stream_with(connection: Connection, len: usize) -> ByteStream {
+    let mut stream = ByteStream::new(connection);
+    block_on(stream.write_all(&pattern(len))).unwrap();
+    stream
+}
+
+/// Reads to the end, checks the bytes that came, and counts them.
+#[track_caller]
+fn read_all(stream: &mut ByteStream) -> io::Result<usize> {
+    let mut bytes = Vec::new();
+    let end = block_on(stream.read_to_end(&mut bytes));
+    assert!(bytes == pattern(bytes.len()));
+    end
+}
+
+#[test]
+fn a_dropped_stream_delivers_what_was_written_and_then_disconnects() {
+    for len in [0, 1, UNREAD_LEN] {
+        on_each_adapter(|near, far| {
+            drop(stream_with(near, len));
+            assert_eq!(read_all(&mut ByteStream::new(far.clone())).unwrap(), len);
+            block_on(far.closed()).unwrap();
+        });
+    }
+}
+
+#[test]
+fn a_stream_that_fills_the_receives_shuts_down_before_it_is_read() {
+    on_each_adapter(|near, far| {
+        let len = 8 * Options::default().message_len;
+        let mut writer = stream_with(near, len);
+        block_on(writer.shutdown()).unwrap();
+        assert_eq!(block_on(writer.write(b"late")).unwrap_err().kind(), io::ErrorKind::BrokenPipe);
+        assert_eq!(read_all(&mut ByteStream::new(far)).unwrap(), len);
+    });
+}
+
+#[test]
+fn dropping_one_of_two_streams_on_a_connection_ends_nothing() {
+    on_each_adapter(|near, far| {
+        drop(ByteStream::new(near.clone()));
+        let (mut writer, mut reader) = (stream_with(near, 3), ByteStream::new(far));
+        block_on(reader.read_exact(&mut [0; 3])).unwrap();
+        block_on(writer.flush()).unwrap();
+        assert!(is_pending(reader.read_u8()));
+    });
+}
+
+#[test]
+fn an_aborted_stream_is_an_error_at_its_reader() {
+    for len in [1, UNREAD_LEN] {
+        on_each_adapter(|near, far| {
+            let _writer = stream_with(near.clone(), len);
+            near.abort();
+            let mut reader = ByteStream::new(far);
+            // The second read shows that the error does not give way to a clean end.
+            (0..2).for_each(|_| assert_fails(read_all(&mut reader), "before the end of its stream"));
+        });
+    }
+}
+
+#[test]
+fn a_stream_keeps_failing_once_bytes_are_lost() {
+    on_each_adapter(|near, far| {
+        let mut writer = stream_with(near, UNREAD_LEN);
+        far.abort();
+        assert_fails(block_on(writer.flush()), "the peer disconnected");
+        assert_fails(block_on(writer.flush()), "the peer disconnected");
+        assert_fails(block_on(writer.write(b"more")), "the peer disconnected");
+        assert_fails(block_on(writer.shutdown()), "the peer disconnected");
+    });
+}
+
+#[test]
+fn an_answer_that_a_shutdown_cut_off_is_an_error() {
+    on_each_adapter(|near, far| {
+        let (mut client, _server) = (stream_with(near, 1), ByteStream::new(far));
+        block_on(client.shutdown()).unwrap();
+        assert_fails(read_all(&mut client), "this side disconnected");
+    });
+}
+
+/// A stream of release 1 is plain messages and then a disconnect.
+#[test]
+fn a_stream_and_plain_messages_understand_each_other() {
+    on_each_adapter(|near, far| {
+        let mut reader = ByteStream::new(far);
+        send_numbers(&near, 5);
+        block_on(near.close()).unwrap();
+        assert_eq!(read_all(&mut reader).unwrap(), 5);
+    });
+    on_each_adapter(|near, far| {
+        drop(stream_with(near, 1));
+        assert_eq!(after_numbers(&far, 1).unwrap(), None);
+    });
+}
+
+/// Set in the process that writes: `ADAPTER QUALIFIER LENGTH ENDING`.
+const WRITER: &str = "UDAPL_TEST_WRITER";
+
+fn be_the_writer(orders: &str) -> ! {
+    let [adapter, qualifier, len, ending] = orders.split(' ').collect::<Vec<_>>()[..] else { panic!("{orders}") };
+    let node = node(adapter, Options::default());
+    let connection = block_on(node.connect(node.address(), qualifier.parse().unwrap())).unwrap();
+    let mut stream = stream_with(connection, len.parse().unwrap());
+    match ending {
+        "shutdown" => block_on(stream.shutdown()).unwrap(),
+        "drop" => drop(stream),
+        _ => assert!(Command::new("sh").args(["-c", "kill -KILL $PPID"]).status().is_err()),
+    }
+    std::process::exit(0)
+}
+
+#[test]
+fn a_writer_that_dies_or_exits_early_is_an_error_at_its_reader() {
+    if let Ok(orders) = std::env::var(WRITER) {
+        be_the_writer(&orders);
+    }
+    let ends = [(100, "kill"), (UNREAD_LEN, "kill"), (UNREAD_LEN, "drop"), (100, "shutdown")];
+    for (adapter, (len, ending)) in ["shm", "tcp"].into_iter().flat_map(|adapter| ends.map(|end| (adapter, end))) {
+        let acceptor = node(adapter, Options::default()).listen(None).unwrap();
+        let mut writer = Command::new(std::env::current_exe().unwrap())
+            .args(["--exact", "a_writer_that_dies_or_exits_early_is_an_error_at_its_reader"])
+            .env(WRITER, format!("{adapter} {} {len} {ending}", acceptor.qualifier()))
+            .stdout(std::process::Stdio::null())
+            .spawn()
+            .unwrap();
+        let mut reader = ByteStream::new(block_on(acceptor.accept()).unwrap());
+        assert_eq!(writer.wait().unwrap().code(), (ending != "kill").then_some(0));
+        match (ending, read_all(&mut reader)) {
+            // A link may outlive its writer with the whole of a dropped stream in it, the end included.
+            ("shutdown" | "drop", Ok(read)) if read == len => {}
+            ("kill" | "drop", Err(_)) => {}
+            (_, end) => panic!("on {adapter}, {len} bytes and a {ending} read as {end:?}"),
+        }
+    }
+}
