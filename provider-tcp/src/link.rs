@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use mio::Interest;
 use soft::sockets::Ticket;
-use soft::{Down, Farewell, Frame, Kind, Link, Spans};
+use soft::{Down, Farewell, Frame, Kind, Link, Liveness, Spans};
 
 use crate::batching::{Batching, Turn};
 use crate::inbound::Inbound;
@@ -14,9 +14,6 @@ use crate::stream::Stream;
 use crate::watching::{Watch, Watching};
 use crate::wire::Record;
 
-/// Each tick that finds the peer silent pings it. Silence is noticed up to two ticks late, which leaves one to spare.
-pub const TICKS_PER_DEAD_PEER_TIME: u32 = 8;
-const FATAL_SILENT_TICKS: u32 = 5;
 /// How long a message with no receive stays in the socket. The socket's end and the peer's pings are behind it.
 const HOLD_TIME: Duration = Duration::from_millis(20);
 /// The payload after which a turn writes no more, so that a fast peer cannot keep it from reading.
@@ -38,7 +35,7 @@ pub struct TcpLink {
     /// When the message that has no receive must be given up, and when the thread will next come to see.
     hold_until: Option<Instant>,
     hold_alarm: Option<Instant>,
-    silent_ticks: u32,
+    liveness: Liveness,
     dead_peer_time: Duration,
     /// The peer has closed or failed, so it needs no farewell.
     is_down: bool,
@@ -59,7 +56,7 @@ impl TcpLink {
             refused: false,
             hold_until: None,
             hold_alarm: None,
-            silent_ticks: 0,
+            liveness: Liveness::new(dead_peer_time),
             dead_peer_time,
             is_down: false,
         }
@@ -209,7 +206,7 @@ impl Link for TcpLink {
     fn can_hold(&mut self) -> bool {
         self.turn.looked = true;
         let now = Instant::now();
-        let until = *self.hold_until.get_or_insert(now + HOLD_TIME.min(self.dead_peer_time / TICKS_PER_DEAD_PEER_TIME));
+        let until = *self.hold_until.get_or_insert(now + HOLD_TIME.min(self.liveness.tick_period()));
         let holds = now < until && !self.stream.has_failed();
         if holds && self.hold_alarm.is_none_or(|alarm| alarm <= now) {
             self.hold_alarm = Some(until);
@@ -233,21 +230,14 @@ impl Link for TcpLink {
         (self.turn.serviced, self.refused) = (true, false);
     }
 
-    /// Ticks are counted, not timed, so a process that was itself suspended does not blame its peers.
     fn tick(&mut self, _now: Instant) -> bool {
-        if std::mem::take(&mut self.stream.heard) {
-            (self.silent_ticks, self.stream.verdict) = (0, None);
-            return false;
+        let outcome = self.liveness.tick(std::mem::take(&mut self.stream.heard));
+        if outcome == Ok(true) {
+            self.heartbeat(&Record::Ping);
+            self.flush(false);
         }
-        self.silent_ticks = self.silent_ticks.saturating_add(1);
-        if self.silent_ticks >= FATAL_SILENT_TICKS {
-            let cause = format!("the peer has stopped answering; the dead-peer time is {:?}", self.dead_peer_time);
-            self.stream.verdict = Some(Down::Silent(cause.into()));
-            return true;
-        }
-        self.heartbeat(&Record::Ping);
-        self.flush(false);
-        false
+        self.stream.verdict = outcome.err();
+        self.stream.verdict.is_some()
     }
 
     fn close(&mut self, farewell: Farewell) -> bool {

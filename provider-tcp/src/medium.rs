@@ -10,12 +10,13 @@ use mio::event::Source;
 use mio::net::{TcpListener, TcpStream};
 use mio::{Interest, Registry, Token};
 use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
+use soft::Liveness;
 use soft::sockets::{Answer, Greeting, Medium, Ticket};
 
 use crate::handshake::{Handshake, ending};
 use crate::inbound::Inbound;
 use crate::interface::{Interface, port};
-use crate::link::{TICKS_PER_DEAD_PEER_TIME, TcpLink};
+use crate::link::TcpLink;
 use crate::outbound::Outbound;
 use crate::stream::Stream;
 
@@ -129,7 +130,7 @@ impl Medium for Tcp {
     }
 
     fn tick_period(&self) -> Duration {
-        (self.dead_peer_time() / TICKS_PER_DEAD_PEER_TIME).max(Duration::from_millis(1))
+        Liveness::new(self.dead_peer_time()).tick_period()
     }
 
     fn inspect(&self) -> Result<Option<Duration>, String> {
