@@ -189,3 +189,40 @@ impl PendingAccess for Pending {
         Ok(())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::access::Accessor;
+    use crate::peer::Peers;
+
+    /// The owner's side of a link to a peer whose threads cannot be seen, and that peer's view of the segment.
+    fn link() -> (Arc<Grantor>, Segment) {
+        let ((ours, file), arena) = (Segment::create().unwrap(), Arena::new().unwrap());
+        let peer = Peers::new(false).meet(arena.file().try_clone_to_owned().unwrap(), 0, None).unwrap();
+        (Owner::new(arena).add_link(ours, peer), Segment::join(&file).unwrap())
+    }
+
+    #[test]
+    fn a_copy_call_that_may_be_under_way_fails_each_fence_until_it_ends() {
+        let ((grantor, theirs), mut accessor) = (link(), Accessor::default());
+        accessor.begin_call(&theirs, 7, 4096, 100);
+        assert!(grantor.revoke(8).is_none());
+        let pending = grantor.revoke(7).unwrap();
+        assert_eq!(pending.range(), 4096..4196);
+        (0..2).for_each(|_| assert!(pending.fence().unwrap_err().to_string().contains("try again")));
+        assert!(!accessor.end(&theirs));
+        pending.fence().unwrap();
+    }
+
+    #[test]
+    fn a_copy_through_a_mapping_is_fenced_without_its_peer() {
+        let ((grantor, theirs), mut accessor) = (link(), Accessor::default());
+        let memory = grantor.owner.arena.allocate(100).unwrap().unwrap();
+        let address = memory.base().addr().get() as u64;
+        accessor.begin(&theirs, 7, address, 100);
+        grantor.revoke_all().unwrap().fence().unwrap();
+        assert_eq!(grantor.arena().locator().locate(address, 100), None);
+        assert!(grantor.revoke_all().is_none() && !accessor.end(&theirs));
+    }
+}

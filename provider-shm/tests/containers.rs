@@ -1,4 +1,4 @@
-//! Processes in user namespaces that share one network namespace. Each is this program, started again with a role.
+//! Processes in user and PID namespaces that share one network namespace. Each is this program, started again with a role.
 
 #[cfg(target_os = "linux")]
 fn main() -> std::process::ExitCode {
@@ -11,17 +11,19 @@ fn main() {}
 #[cfg(target_os = "linux")]
 mod linux {
     use std::io::{self, BufRead, BufReader};
-    use std::process::{Child, Command, ExitCode, Stdio};
+    use std::process::{Child, ChildStdout, Command, ExitCode, Stdio};
     use std::time::Duration;
     use std::{env, fs};
 
     use dat_core::{Adapter, AdapterOptions, EndpointConfig, Event};
     use libtest_mimic::{Arguments, Trial};
-    use rustix::process::{DumpableBehavior, Uid, set_dumpable_behavior};
+    use rustix::process::{DumpableBehavior, Signal, Uid, set_dumpable_behavior, set_parent_process_death_signal};
     use rustix::thread::{UnshareFlags, set_thread_uid, unshare_unsafe};
 
     const QUALIFIER: u64 = 7000;
     const OVERFLOW: &str = "overflow";
+    /// Stands for a container that has its own PID namespace, and the host's users.
+    const OWN_PIDS: &str = "own-pids";
 
     /// A user, and the uid that it has in a container, or `host`.
     type Who = (u32, &'static str);
@@ -31,8 +33,14 @@ mod linux {
         Ok(unsafe { unshare_unsafe(flags) }?)
     }
 
-    fn assume(user: u32, inside: &str) -> io::Result<()> {
+    fn assume(role: &str, user: u32, inside: &str) -> io::Result<()> {
+        if inside == OWN_PIDS {
+            // Only a child enters the namespace.
+            unshare(UnshareFlags::NEWPID)?;
+            std::process::exit(command(role, (user, "host")).status()?.code().unwrap_or(1));
+        }
         set_thread_uid(Uid::from_raw(user))?;
+        set_parent_process_death_signal(Some(Signal::KILL))?;
         if inside == "host" {
             return Ok(());
         }
@@ -50,19 +58,43 @@ mod linux {
         let endpoint = adapter.create_endpoint(&EndpointConfig::new(&zone, &queue))?;
         let _listener = (role == "listen").then(|| adapter.listen(QUALIFIER, &queue)).transpose()?;
         match role {
-            "connect" => endpoint.connect(adapter.address(), QUALIFIER, &[], None)?,
+            "connect" | "connect-and-fork" => endpoint.connect(adapter.address(), QUALIFIER, &[], None)?,
             _ => println!("ready"),
         }
         loop {
             match queue.wait(Some(Duration::from_secs(30)))? {
                 Event::Request(request) => request.accept(&endpoint, &[])?,
-                Event::Connection(event) => println!("{:?} {}", event.change, event.cause),
+                Event::Connection(event) => {
+                    if role == "connect-and-fork" {
+                        fork_idle_child();
+                    }
+                    println!("{:?} {}", event.change, event.cause);
+                }
                 _ => {}
             }
         }
     }
 
-    struct Process(Child);
+    /// The child keeps this process's sockets open until its standard input ends.
+    fn fork_idle_child() {
+        // SAFETY: the child makes only system calls, and reads into its own byte.
+        unsafe {
+            if libc::fork() == 0 {
+                libc::read(libc::STDIN_FILENO, [0u8].as_mut_ptr().cast(), 1);
+                libc::_exit(0);
+            }
+        }
+    }
+
+    struct Process(Child, BufReader<ChildStdout>);
+
+    impl Process {
+        fn line(&mut self) -> String {
+            let mut line = String::new();
+            self.1.read_line(&mut line).unwrap();
+            line
+        }
+    }
 
     impl Drop for Process {
         fn drop(&mut self) {
@@ -70,12 +102,18 @@ mod linux {
         }
     }
 
-    /// Returns the process with its first line.
-    fn start(role: &str, (user, inside): Who) -> (Process, String) {
+    fn command(role: &str, (user, inside): Who) -> Command {
         let mut command = Command::new(env::current_exe().unwrap());
-        command.args(["--role", role, &user.to_string(), inside]).stdout(Stdio::piped());
-        let (mut process, mut line) = (Process(command.spawn().unwrap()), String::new());
-        BufReader::new(process.0.stdout.as_mut().unwrap()).read_line(&mut line).unwrap();
+        command.args(["--role", role, &user.to_string(), inside]);
+        command
+    }
+
+    /// Returns the process with its first line.
+    fn start(role: &str, who: Who) -> (Process, String) {
+        let mut child = command(role, who).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+        let output = BufReader::new(child.stdout.take().unwrap());
+        let mut process = Process(child, output);
+        let line = process.line();
         (process, line)
     }
 
@@ -113,11 +151,20 @@ mod linux {
         expect("connect", (nobody, "host"), "Established");
     }
 
+    /// Silence would end the connection too, but as `Broken`, after the dead-peer time.
+    fn a_killed_peer_is_seen_from_another_pid_namespace_although_its_child_keeps_the_socket() {
+        let mut listener = expect("listen", (1000, OWN_PIDS), "ready");
+        let mut peer = expect("connect-and-fork", (1000, "host"), "Established");
+        assert!(listener.line().starts_with("Established"));
+        peer.0.kill().unwrap();
+        assert!(listener.line().starts_with("Disconnected"));
+    }
+
     pub fn main() -> ExitCode {
         if let [_, flag, role, user, inside] = &Vec::from_iter(env::args())[..]
             && flag == "--role"
         {
-            match assume(user.parse().unwrap(), inside) {
+            match assume(role, user.parse().unwrap(), inside) {
                 Err(error) => println!("cannot become another user in a user namespace: {error}"),
                 Ok(()) if role == "probe" => {}
                 Ok(()) => play(role).unwrap_or_else(|error| println!("{error}")),
@@ -131,10 +178,11 @@ mod linux {
         if !obstacle.is_empty() {
             eprintln!("skipping the container tests: {}", obstacle.trim());
         }
-        let cases: [(_, fn()); 3] = [
+        let cases: [(_, fn()); 4] = [
             ("one_user_is_found", one_users_host_process_and_containers_find_each_other),
             ("users_do_not_collide", each_user_has_the_name_that_it_has_on_the_host),
             ("unmapped_users_are_refused", an_unmapped_user_is_not_taken_for_the_overflow_user),
+            ("a_death_is_seen", a_killed_peer_is_seen_from_another_pid_namespace_although_its_child_keeps_the_socket),
         ];
         let trials = cases.map(|(name, case)| {
             let run = move || unshare(UnshareFlags::NEWNET).map(|()| case()).map_err(Into::into);

@@ -120,7 +120,7 @@ fn corruption_reaches_no_other_memory_and_no_other_connection() {
             for _ in 0..round * 8 {
                 let ring = segment.1 - random.usize(1..=4) * AREA;
                 let offset = if random.u8(..8) == 0 {
-                    random.usize(1280..segment.1 - 4 * AREA)
+                    random.usize(1536..segment.1 - 4 * AREA)
                 } else {
                     // The first slots lie 101 apart, in a group of 256.
                     ring + random.usize(..16) * 101 % 256 * 128 + random.usize(..64)

@@ -5,6 +5,8 @@
 
 mod buddy;
 mod extents;
+#[cfg(test)]
+mod tests;
 
 use std::collections::BTreeMap;
 use std::ops::Range;

@@ -5,3 +5,4 @@ mod endings;
 mod nonsense;
 mod progress;
 mod rig;
+mod stalling;

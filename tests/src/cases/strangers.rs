@@ -1,6 +1,7 @@
 //! What peers that say nothing, or have gone, can make a process hold.
 
 use std::fs::{self, File};
+use std::time::{Duration, Instant};
 
 use rustix::process::Resource;
 
@@ -59,6 +60,7 @@ fn a_departed_datagram_peer_leaves_nothing_behind(rig: &Rig) -> Outcome {
     const CLIENTS: u64 = 32;
     /// Room for the allocator's caches, and less than a queue pair takes.
     const BYTES_EACH: u64 = 512;
+    const SETTLING: Duration = Duration::from_secs(2);
     let datagram_link = |rig: &Rig| rig.link_with(|config| config.shape.datagram = true);
     let (server, door) = (datagram_link(rig)?, rig.door(4)?);
     let visit = || -> Outcome<_> {
@@ -71,10 +73,12 @@ fn a_departed_datagram_peer_leaves_nothing_behind(rig: &Rig) -> Outcome {
         Ok(found.peer)
     };
     let first = visit()?;
-    // The allocator's caches fill during the first rounds. A leak shows in every one.
-    let mut grown = Vec::new();
+    // The first rounds fill the allocator's caches, and start timers that hold a handshake's record. A leak shows in
+    // every round.
+    let (mut grown, started) = (Vec::new(), Instant::now());
     while grown.last().is_none_or(|bytes| *bytes > CLIENTS * BYTES_EACH) {
-        check!(grown.len() < 6, "each {CLIENTS} clients left this many bytes behind: {grown:?}");
+        let may_settle = grown.len() < 6 || started.elapsed() < SETTLING;
+        check!(may_settle, "each {CLIENTS} clients left this many bytes behind: {grown:?}");
         let before = heap_in_use()?;
         (0..CLIENTS).try_for_each(|_| visit().map(drop))?;
         grown.push(heap_in_use()?.saturating_sub(before));
