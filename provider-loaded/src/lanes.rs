@@ -78,7 +78,7 @@ impl Lanes {
         let end = self.lanes.len().saturating_sub(spared);
         for lane in self.lanes.extract_if(..end, |lane| lane.users == 0) {
             // SAFETY: it was live while listed.
-            log_failure(unsafe { call!(ia.table, evd_free_func(lane.evd.0)) });
+            unsafe { ia.free_evd(lane.evd) };
         }
     }
 

@@ -1,5 +1,6 @@
 //! One open adapter of a library: the lock on its calls, and the life of its objects.
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::ffi::c_void;
 use std::sync::Arc;
@@ -15,7 +16,7 @@ use crate::endpoint::Link;
 use crate::lanes::Lanes;
 use crate::library::Lease;
 use crate::queue::QueueState;
-use crate::table::{Handle, Status, Table, call, log_failure};
+use crate::table::{Failure, Handle, Status, Table, call, log_failure};
 
 /// The thread of each open adapter. An agent finds it here, because one may still be running after the close.
 static THREADS: RwLock<BTreeMap<Handle, ProgressThread>> = RwLock::new(BTreeMap::new());
@@ -61,6 +62,9 @@ pub struct OpenIa {
     pub async_evd: Handle,
     /// Every EVD is attached to this one.
     pub cno: Handle,
+    /// Why an EVD that nothing of ours uses could not be freed. The original leaks a queue pair when an accept fails.
+    /// The EVDs of that queue pair stay for ever, and its `dat_ia_close` would abort the process on finding them.
+    stuck_evd: Cell<Option<Failure>>,
     lease: Option<Lease>,
 }
 
@@ -71,7 +75,7 @@ impl OpenIa {
         // SAFETY: the lease keeps the table valid, and the library only reads the name.
         unsafe { call!(table, ia_open_func(name, async_capacity, &mut async_evd.0, &mut handle.0)) }?;
         THREADS.write().insert(handle, thread);
-        Ok(Self { table, handle, async_evd, cno: Handle::default(), lease: Some(lease) })
+        Ok(Self { table, handle, async_evd, cno: Handle::default(), stuck_evd: Cell::new(None), lease: Some(lease) })
     }
 
     fn agent(&self) -> DAT_OS_WAIT_PROXY_AGENT {
@@ -96,11 +100,23 @@ impl OpenIa {
         }
     }
 
+    /// # Safety
+    ///
+    /// `evd` is live, and is not used again.
+    pub unsafe fn free_evd(&self, evd: Handle) {
+        // SAFETY: the caller's promise.
+        if let Err(failure) = unsafe { call!(self.table, evd_free_func(evd.0)) } {
+            log::warn!("{failure}; the library's adapter will be left open");
+            self.stuck_evd.set(Some(failure));
+        }
+    }
+
     /// Ends the adapter and all its objects, and gives up the library. On failure, all stay as they are.
     fn close(&mut self) -> Status<Option<Lease>> {
         if self.lease.is_some() {
             // The library may give the handle to another adapter as soon as this one closes.
             THREADS.write().remove(&self.handle);
+            self.stuck_evd.get().map_or(Ok(()), Err)?;
             // SAFETY: the handles are live while the lease is here.
             unsafe {
                 // The original frees CNOs before the async EVD, and so would leak one that is attached to it.
@@ -135,7 +151,11 @@ impl Session {
 
     pub fn close(&self) {
         let mut guard = self.state.lock();
-        match guard.as_mut().map(|state| state.ia.close()) {
+        let close = |state: &mut State| {
+            state.queues.values_mut().for_each(|queue| queue.lanes.prune(&state.ia, 0));
+            state.ia.close()
+        };
+        match guard.as_mut().map(close) {
             Some(Ok(lease)) => {
                 let state = guard.take();
                 drop(guard);
