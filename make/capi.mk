@@ -38,6 +38,8 @@ test-capi-lab: c-tests ## Test libdat2 on cma, alone and against the original
 test-mpi: lib ## Run Intel MPI, which this fetches, over libdat2
 	@scripts/install-packages netpipe-mpich2 python3-pip
 	[[ -f '$(MPI_HOME)/lib/libstrtok.so' ]] || MPI_HOME='$(MPI_HOME)' lab/intel-mpi --install
+	mkdir -p $(C_TESTS)
+	$(CC) $(C_TEST_FLAGS) -o $(C_TESTS)/all-ranks capi/tests/all-ranks.c -L'$(MPI_HOME)/lib' -l:libmpi.so.12
 	lab/rdma-lab '$(WITH_LIB) MPI_HOME="$(MPI_HOME)" capi/tests/mpi'
 
 c-tests: lib
