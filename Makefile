@@ -17,6 +17,7 @@ PROFILE ?= release
 TARGET_DIR := $(or $(CARGO_TARGET_DIR),target)
 OUT := $(TARGET_DIR)/$(if $(filter dev,$(PROFILE)),debug,$(PROFILE))
 UDAPL := $(OUT)/udapl
+HOST_TUPLE = $(shell rustc --print host-tuple)
 
 # Cargo picks the features of each dependency from the crates selected, and compiles it again for
 # each new choice. So all calls in one profile select the same crates.

@@ -3,7 +3,6 @@
 CI_TARGETS += test-asan
 
 ASAN_DIR := $(TARGET_DIR)/asan
-ASAN_HOST = $(shell rustc --print host-tuple)
 
 .PHONY: asan-kit test-asan
 
@@ -11,8 +10,8 @@ ASAN_HOST = $(shell rustc --print host-tuple)
 # every access that the source makes.
 asan-kit:
 	RUSTC_BOOTSTRAP=1 RUSTFLAGS='-Zsanitizer=address -Cforce-frame-pointers=yes' CARGO_PROFILE_DEV_OPT_LEVEL=0 \
-	  CARGO_INCREMENTAL=0 $(CARGO) build -p udapl-conformance --target $(ASAN_HOST) --target-dir $(ASAN_DIR)
+	  CARGO_INCREMENTAL=0 $(CARGO) build -p udapl-conformance --target $(HOST_TUPLE) --target-dir $(ASAN_DIR)
 
-test-asan: KIT = $(ASAN_DIR)/$(ASAN_HOST)/debug/udapl-conformance
+test-asan: KIT = $(ASAN_DIR)/$(HOST_TUPLE)/debug/udapl-conformance
 test-asan: asan-kit ## Run the conformance kit on shm and tcp under AddressSanitizer
 	$(call on_shm_and_tcp)
