@@ -43,6 +43,8 @@ pub struct AccessMark {
 pub struct Accessor {
     sequence: u32,
     pub is_cancelled: bool,
+    /// Whether the copy that was cancelled may have taken effect all the same.
+    pub is_in_doubt: bool,
 }
 
 impl Accessor {
@@ -70,6 +72,12 @@ impl Accessor {
         }
         self.mark(mark, key, address, len, ACTIVE | BY_COPY_CALL);
         &mark.vectors
+    }
+
+    /// Whether the copy under way has not been cancelled so far.
+    #[inline(always)]
+    pub fn may_go_on(segment: &Segment) -> bool {
+        segment.ours().access.0.state.load(SeqCst) & CANCELLED == 0
     }
 
     /// Clears the mark, and returns whether the copy counts.
@@ -118,9 +126,9 @@ impl Access {
     pub fn cancel(&self, segment: &Segment) {
         let mark = &segment.theirs().access.0;
         let _ = mark.state.compare_exchange(self.id, self.id | CANCELLED, SeqCst, SeqCst);
-        // No copy follows a cancelled one, so these cannot be another's.
+        // No copy follows a cancelled one, so these cannot be another's. The last byte must not land without the rest.
         if self.is_cancelled(segment) {
-            mark.vectors.iter().for_each(|vector| vector.len.store(0, SeqCst));
+            mark.vectors.iter().rev().for_each(|vector| vector.len.store(0, SeqCst));
         }
     }
 }

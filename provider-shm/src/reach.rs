@@ -43,10 +43,20 @@ impl Reach {
         Self { views: Views::new(peer.clone()), peer, accessor: Accessor::default(), paths, last: None }
     }
 
-    /// Whether the peer has cancelled a copy. No other follows.
+    /// Whether the peer has cancelled a write or an atomic too late for this side to know if it took effect. Any other
+    /// cancelled copy is repeated through the ring, since the peer may have cancelled it only to fence another.
     #[inline(always)]
     pub fn is_fenced(&self) -> bool {
-        self.accessor.is_cancelled
+        self.accessor.is_in_doubt
+    }
+
+    /// No copy follows a cancelled one.
+    #[inline(always)]
+    fn has_path(&mut self, segment: &Segment, path: u32) -> bool {
+        if self.accessor.is_cancelled && self.paths != 0 {
+            self.give_up(segment, MAPPING | COPY_CALLS, format_args!("the peer cancelled a copy"));
+        }
+        self.paths & path != 0
     }
 
     #[cold]
@@ -58,7 +68,7 @@ impl Reach {
 
     #[inline(always)]
     fn map(&mut self, segment: &Segment, offset: u64, len: usize) -> Option<*mut u8> {
-        if offset == NOT_IN_ARENA || self.paths & MAPPING == 0 {
+        if offset == NOT_IN_ARENA || !self.has_path(segment, MAPPING) {
             return None;
         }
         let start = self.views.map(offset, len as u64);
@@ -76,13 +86,14 @@ impl Reach {
         is_allowed: impl FnOnce() -> bool,
         copy: impl FnOnce(&Peer, &[Vector; 2]) -> io::Result<()>,
     ) -> bool {
-        if self.paths & COPY_CALLS == 0 {
+        if !self.has_path(segment, COPY_CALLS) {
             return false;
         }
         let remote = self.accessor.begin_call(segment, key, address, len);
         let copied = is_allowed().then(|| copy(&self.peer, remote));
         match (self.accessor.end(segment), copied) {
-            (true, Some(Ok(()))) => return true,
+            // The peer's fence waits for a call that has begun, so one that copied all did so in time.
+            (_, Some(Ok(()))) => return true,
             (true, Some(Err(error))) => self.give_up(segment, COPY_CALLS, format_args!("a copy call failed: {error}")),
             _ => {}
         }
@@ -120,7 +131,8 @@ impl Reach {
 
     /// The grant under which [`place`](Self::place) would carry out a request.
     pub fn find_grant(&self, segment: &Segment, request: &Frame) -> Option<Offer> {
-        let offer = Offer::find(segment, request.key).filter(|offer| offer.allows(request) && !self.is_fenced())?;
+        let offer = Offer::find(segment, request.key);
+        let offer = offer.filter(|offer| offer.allows(request) && !self.accessor.is_cancelled)?;
         let is_usable = match offer.offset_of(request.address) {
             NOT_IN_ARENA => self.paths & COPY_CALLS != 0 && !is_atomic(request),
             offset => {
@@ -187,37 +199,57 @@ unsafe fn place_mapped(
     remote: *mut u8,
 ) -> bool {
     accessor.begin(segment, request.key, request.address, local.len());
-    let stands = offer.stands(segment);
-    if stands {
-        // SAFETY: the caller's promise.
-        unsafe { apply(request, local, remote) };
+    // SAFETY: the caller's promise.
+    let applied = offer.stands(segment) && unsafe { apply(request, local, remote, || Accessor::may_go_on(segment)) };
+    if accessor.end(segment) {
+        return applied;
     }
-    accessor.end(segment) && stands
+    accessor.is_in_doubt |= applied && request.kind != Kind::Read;
+    false
 }
 
+/// Asks `may_go_on` before the one step that cannot be repeated, and returns whether it did all.
+///
 /// # Safety
 ///
 /// `remote` is valid for the length of `local`, which is not empty; for an atomic that is 8 aligned bytes.
 #[inline(always)]
-unsafe fn apply(request: &Frame, local: Spans<'_>, remote: *mut u8) {
+unsafe fn apply(request: &Frame, local: Spans<'_>, remote: *mut u8, may_go_on: impl FnOnce() -> bool) -> bool {
     let len = local.len();
     // SAFETY: every access lies within `len` bytes of `remote`, `local` is written only for reads and atomics, and each
     // atomic is aligned.
     unsafe {
         match request.kind {
-            Kind::Read => local.copy_from(remote),
-            Kind::FetchAdd | Kind::CompareSwap => {
-                local.copy_from(request.apply(AtomicU64::from_ptr(remote.cast())).to_ne_bytes().as_ptr());
+            Kind::Read => {
+                local.copy_from(remote);
+                Some(())
             }
+            Kind::FetchAdd | Kind::CompareSwap => may_go_on().then(|| {
+                local.copy_from(request.apply(AtomicU64::from_ptr(remote.cast())).to_ne_bytes().as_ptr());
+            }),
             // Consumers spin on the end of a write, so it lands last, and as a whole word where it can.
             _ if len >= 8 && remote.add(len).cast::<u64>().is_aligned() => {
                 local.first(len - 8).copy_to(remote);
-                AtomicU64::from_ptr(remote.add(len - 8).cast()).store(u64::from_ne_bytes(local.last()), Release);
+                let end = AtomicU64::from_ptr(remote.add(len - 8).cast());
+                may_go_on().then(|| end.store(u64::from_ne_bytes(local.last()), Release))
             }
             _ => {
                 local.first(len - 1).copy_to(remote);
-                AtomicU8::from_ptr(remote.add(len - 1)).store(u8::from_ne_bytes(local.last()), Release);
+                let end = AtomicU8::from_ptr(remote.add(len - 1));
+                may_go_on().then(|| end.store(u8::from_ne_bytes(local.last()), Release))
             }
         }
+        .is_some()
+    }
+}
+
+#[test]
+fn a_cancelled_write_leaves_its_end_alone_and_a_cancelled_atomic_its_word() {
+    for (kind, len, changed) in [(Kind::Write, 16, 8), (Kind::Write, 5, 4), (Kind::FetchAdd, 8, 0)] {
+        let (request, mut remote) = (Frame { operand: 1, ..Frame::new(kind, len as u32) }, [0u64; 2]);
+        // SAFETY: `remote` is aligned, and at least as long as the local bytes.
+        let cancelled = |local: Spans<'_>| unsafe { apply(&request, local, remote.as_mut_ptr().cast(), || false) };
+        assert!(!Spans::with_bytes(&mut vec![1; len], cancelled));
+        assert_eq!(remote.map(u64::to_ne_bytes).concat(), [vec![1; changed], vec![0; 16 - changed]].concat());
     }
 }

@@ -178,8 +178,8 @@ pub trait Link: Send + 'static {
         false
     }
 
-    /// Whether the peer has fenced off a [`place`](Self::place) that was under way. Any part of that request may have
-    /// taken effect, so it must fail, and not be sent.
+    /// Whether the peer has fenced off a [`place`](Self::place) that may have taken effect all the same. That request
+    /// must fail, and not be sent.
     fn is_fenced(&self) -> bool {
         false
     }

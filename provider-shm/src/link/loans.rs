@@ -75,9 +75,6 @@ impl ShmLink {
                 done += self.skip_loans(part.len());
             } else {
                 self.check_open()?;
-                if self.reach.is_fenced() {
-                    return Err(Down::Broken("the peer took a message back while it was being fetched".into()));
-                }
                 self.out_of_reach = true;
             }
         }

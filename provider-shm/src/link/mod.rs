@@ -193,7 +193,7 @@ impl Link for ShmLink {
 
     #[inline]
     fn begin(&mut self, frame: &Frame, payload: Spans<'_>, lasting: bool) -> Option<usize> {
-        // A request that was fenced off must not be repeated through the ring.
+        // A request that may have taken effect must not be repeated through the ring.
         if self.reach.is_fenced() && frame.kind.right().is_some() {
             return None;
         }

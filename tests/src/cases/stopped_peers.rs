@@ -1,5 +1,6 @@
 //! Peers that are stopped, as by a debugger or a scheduler, and resumed. The active side stops the passive one.
 
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use super::prelude::*;
@@ -12,6 +13,7 @@ pub(super) const CASES: &[Case] = &[
     pair!(a_stopped_peer_reaches_no_freed_region, FAIL_11, ABI_18).needs(APART),
     pair!(a_stopped_peer_reaches_nothing_after_a_disconnect, FAIL_11, EP_27).needs(APART),
     pair!(a_stopped_peer_reaches_nothing_after_an_unbind, FAIL_11, MEM_3).needs(APART.union(Abilities::WINDOWS)),
+    pair!(cutting_off_one_stopped_reader_spares_another, FAIL_11, FAIL_12).needs(APART),
     pair!(a_stopped_receiver_reads_nothing_from_a_flushed_send, FAIL_11, EP_27).needs(APART),
     pair!(stopped_senders_hold_no_shared_receive, FAIL_12, SRQ_1).needs(APART.union(Abilities::SHARED_RECEIVES)),
     pair!(a_suspended_peer_is_waited_for_or_given_up_in_time, FAIL_12, FAIL_2).needs(APART),
@@ -98,6 +100,40 @@ fn a_stopped_peer_reaches_nothing_after_a_disconnect(rig: &Rig) -> Outcome {
     drop(stopped);
     rig.meet()?;
     target.holds(&pattern(4, LEN))
+}
+
+fn cutting_off_one_stopped_reader_spares_another(rig: &Rig) -> Outcome {
+    let (other, links) = (rig.other_process()?, [rig.connect()?, rig.connect()?]);
+    if rig.is_active() {
+        let _target = rig.offer(Kind::Library, &pattern(1, LEN))?;
+        rig.meet()?;
+        let stopped = other.stop()?;
+        links[0].disconnect(Close::Abrupt)?;
+        drop(stopped);
+        rig.meet()?;
+        return rig.meet();
+    }
+    let (memory, is_over) = (rig.hear_memory()?, AtomicBool::new(false));
+    let read = |link: &Link, buffers: Buffers| -> Outcome<_> {
+        link.post_read(buffers, memory, 0)?;
+        Ok(link.sent(0)?.buffers)
+    };
+    let read_on = |link: &Link, mut buffers: Buffers| -> Outcome {
+        while !is_over.load(Relaxed) {
+            buffers = read(link, buffers)?;
+        }
+        same_bytes(&read(link, buffers)?[0], &pattern(1, LEN))
+    };
+    let buffers = [read(&links[0], rig.buffer(LEN)?.into())?, read(&links[1], rig.buffer(LEN)?.into())?];
+    std::thread::scope(|scope| {
+        let [for_cut_off, for_spared] = buffers;
+        scope.spawn(|| read_on(&links[0], for_cut_off));
+        let spared = scope.spawn(|| read_on(&links[1], for_spared));
+        let met = rig.meet().and_then(|()| rig.meet());
+        is_over.store(true, Relaxed);
+        met.and(spared.join().unwrap_or_else(|_| Err(Stop::failed("the reader panicked"))))
+    })?;
+    rig.meet()
 }
 
 fn a_stopped_peer_reaches_nothing_after_an_unbind(rig: &Rig) -> Outcome {
