@@ -93,6 +93,16 @@ impl Engine {
         std::mem::replace(&mut self.at_last_tick, now) == now && now.is_some() && shared.queue.is_wanted()
     }
 
+    /// Refuses a request that waits in the link for a shared receive, and returns whether there was one. If its sender
+    /// has stopped half-way, it would take the next receive only to stall, and so would each such request in turn.
+    pub fn refuse_held(&mut self) -> bool {
+        let is_held = self.shared.is_some() && self.is_holding();
+        if is_held {
+            self.refuse();
+        }
+        is_held
+    }
+
     /// Refuses a stalled request, so that its receive can be [released](Self::release_shared).
     pub fn refuse_stalled(&mut self) {
         if matches!(self.inbound, Inbound::Filling(frame, _) if frame.kind.takes_receive()) {

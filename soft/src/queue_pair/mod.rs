@@ -122,7 +122,7 @@ impl<L: Link> QueuePair<L> {
     /// Passes the time to its link, and runs it if the link asks.
     pub fn tick(&self, now: Instant) {
         let mut state = self.state.lock();
-        let due = state.link.as_mut().is_some_and(|link| link.tick(now));
+        let due = state.link.as_mut().is_some_and(|link| link.tick(now)) | state.engine.refuse_held();
         let stalled = state.engine.stalls_shared_queue().then(|| {
             state.engine.refuse_stalled();
             state.engine.release_shared()
