@@ -60,12 +60,13 @@ impl Pump {
             return;
         }
         // Nobody will read again. A peer that sends before it reads would wait for this side for ever, and this side
-        // for it. So its next bytes find an empty receive and break the connection, as they would reset a TCP socket.
+        // for it. So its messages are received and discarded. With no buffer for them, they break the connection.
         let _unread = std::mem::take(&mut state.messages);
         let is_needed = state.receives_posted == 0 && !state.may_disconnect() && !state.is_over;
         state.receives_posted += u32::from(is_needed);
         drop(state);
-        if is_needed && self.post_counted(Buffers::none(), OWN_BUFFER).is_err() {
+        let buffers = || self.buffer(self.message_len).map_or_else(|_| Buffers::none(), Buffers::from);
+        if is_needed && self.post_counted(buffers(), OWN_BUFFER).is_err() {
             self.disconnect();
         }
     }

@@ -116,12 +116,12 @@ fn a_dropped_connection_delivers_its_detached_sends() {
 }
 
 #[test]
-fn a_dropped_connection_does_not_wait_for_a_peer_that_only_sends() {
+fn a_dropped_connection_delivers_to_a_peer_that_sends_before_it_reads() {
     on_each_adapter(|near, far| {
         send_numbers(&near, BACKLOG);
         drop(near);
-        send_numbers(&far, BACKLOG);
-        assert!(matches!(block_on(far.close()), Err(Error::Ended { change: ConnChange::Broken, .. })));
+        (0..BACKLOG).for_each(|_| block_on(far.send_bytes(b"unread")).unwrap());
+        assert_eq!(after_numbers(&far, BACKLOG).unwrap(), None);
     });
 }
 
