@@ -6,12 +6,13 @@
 
 use std::collections::HashMap;
 use std::hash::{BuildHasher, DefaultHasher, Hasher, RandomState};
+use std::io;
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 
 use dat_core::provider::{self, FaultSink, Segment};
-use dat_core::{Access, Result};
+use dat_core::{Access, Error, Result};
 use parking_lot::Mutex;
 
 use crate::fencing::Unfenced;
@@ -103,6 +104,7 @@ impl Keys {
 impl provider::Zone for Zone {
     unsafe fn register(&self, address: *mut u8, len: usize, access: Access) -> Result<Arc<dyn provider::Region>> {
         let mut regions = self.0.regions.lock();
+        regions.try_reserve(1).map_err(|_| Error::os("registering memory", io::ErrorKind::OutOfMemory))?;
         // Two busy keys with one place in a queue pair's cache would keep each other off the short cuts.
         let collides = |key| regions.len() < CACHED / 2 && regions.keys().any(|other| place(*other) == place(key));
         let key = self.0.draw(|key| regions.contains_key(&key) || collides(key));

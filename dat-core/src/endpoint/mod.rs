@@ -77,7 +77,7 @@ impl fmt::Display for EpState {
 pub enum Close {
     /// At once, whatever is in progress.
     Abrupt,
-    /// Only with nothing in progress.
+    /// An endpoint lets its posted requests finish first. An adapter closes only if its objects have been freed.
     Graceful,
 }
 

@@ -25,11 +25,8 @@ fn a_forked_childs_writes_do_not_reach_its_parent(rig: &Rig) -> Outcome {
         unsafe { libc::_exit(0) };
     }
     // SAFETY: the status may be null. It is not checked, since a card's driver may keep registered pages from a child.
-    check!(
-        child > 0 && unsafe { libc::waitpid(child, std::ptr::null_mut(), 0) } == child,
-        "{}",
-        io::Error::last_os_error()
-    );
+    let has_ended = child > 0 && unsafe { libc::waitpid(child, std::ptr::null_mut(), 0) } == child;
+    check!(has_ended, "{}", io::Error::last_os_error());
     check_eq!(exposed.load(0)?, 0);
     for (buffer, seed) in buffers.into_iter().zip(1..) {
         let expected = pattern(seed, buffer.len());
