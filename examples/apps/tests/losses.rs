@@ -9,7 +9,7 @@ use std::process::Command;
 use support::{is_pending, node, pair_on};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use udapl::task::{ByteStream, Connection, Error, Operation, Options, block_on};
-use udapl::{Buffers, Close, Completion, ConnChange, PostFlags, Work};
+use udapl::{Buffers, Close, Completion, PostFlags, Work};
 
 /// More than the peer's receives and the endpoint's slots together, so that some requests wait their turn.
 const BACKLOG: u8 = 40;

@@ -256,7 +256,8 @@ fn a_suspended_peer_is_waited_for_or_given_up_in_time(rig: &Rig) -> Outcome {
     rig.tell(end.is_some());
     match end.transpose()? {
         Some(Event::Connection(ConnEvent { change: Broken, .. })) => Ok(()),
-        None if !["shm", "tcp"].contains(&&*rig.adapter.attributes().provider) => rig.exchange(&link),
+        // This goes by the name, since a provider that is loaded as a library is not told the dead-peer time.
+        None if !matches!(rig.adapter.name().split(':').next(), Some("shm" | "tcp")) => rig.exchange(&link),
         other => Err(Stop::failed(format!("expected the connection to break, but got {other:?}"))),
     }
 }
