@@ -102,10 +102,11 @@ fn print_adapter(out: &mut impl Write, name: &str, attributes: &Attributes) -> i
   abilities     {}
   sizes         message {message}, datagram {mtu}, region {region}, {max_segments} segments
   queues        {max_endpoints} endpoints, depth {max_depth}, shared depth {max_shared_depth}, {max_events} events
-  reads         {max_reads_in} in, {max_reads_out} out
+  reads         {max_reads_in} in, {max_reads_out} out, {} segments
   private data  request {max_request_data} B, accept {max_accept_data} B, reject {max_reject_data} B
 ",
         abilities(attributes).join(", ").replace('_', " "),
+        limits.max_read_segments,
     )
 }
 
@@ -143,6 +144,7 @@ fn adapter_to_json((name, outcome): &Outcome) -> Value {
             "max_depth": limits.max_depth,
             "max_shared_depth": limits.max_shared_depth,
             "max_segments": limits.max_segments,
+            "max_read_segments": limits.max_read_segments,
             "max_message": limits.max_message,
             "mtu": limits.mtu,
             "max_region": limits.max_region,

@@ -118,6 +118,7 @@ impl Adapter {
         let mut attributes = provider.attributes();
         attributes.limits.max_depth = attributes.limits.max_depth.min(MAX_DEPTH);
         attributes.limits.max_shared_depth = attributes.limits.max_shared_depth.min(MAX_DEPTH);
+        attributes.limits.max_read_segments = attributes.limits.max_read_segments.min(attributes.limits.max_segments);
         core.attributes.get_or_init(|| attributes);
         *core.provider.write() = Some(provider.into());
         Ok(adapter)

@@ -18,6 +18,11 @@ bitflags::bitflags! {
         const WINDOWS = 1 << 4;
         /// Peers in other processes.
         const CROSS_PROCESS = 1 << 5;
+        /// The last byte of a peer's write lands last, so a program can spin on it.
+        const ORDERED_WRITES = 1 << 6;
+        /// A send waits without limit for the peer to post a receive. Otherwise one that finds none may break the
+        /// connection.
+        const WAITING_SENDS = 1 << 7;
     }
 }
 
@@ -75,6 +80,8 @@ pub struct Limits {
     pub max_shared_depth: u32,
     /// Buffers in one operation.
     pub max_segments: u32,
+    /// Buffers in one read. It is at most `max_segments`, and is 1 on many cards.
+    pub max_read_segments: u32,
     /// Bytes in one send, write or read.
     pub max_message: u32,
     /// Bytes in one datagram.
@@ -101,6 +108,7 @@ impl Default for Limits {
             max_depth: 1 << 16,
             max_shared_depth: 1 << 20,
             max_segments: 32,
+            max_read_segments: u32::MAX,
             max_message: 1 << 30,
             mtu: 4096,
             max_region: 1 << 40,

@@ -9,13 +9,15 @@ pub const DATAGRAM_HEADER_LEN: usize = 40;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Work {
-    /// Fills the peer's next receive, waiting without limit until there is one.
+    /// Fills the peer's next receive. With [`WAITING_SENDS`](crate::Abilities::WAITING_SENDS), it waits without limit
+    /// until there is one.
     Send,
     /// A send that also revokes the peer's window with this key.
     SendWithInvalidate(u32),
     /// Sends one datagram of at most [`mtu`](crate::Limits::mtu) bytes. It is dropped if the peer has no receive.
     SendTo(DatagramPeer),
-    /// Copies the buffers to the peer's memory. The last byte lands last.
+    /// Copies the buffers to the peer's memory. With [`ORDERED_WRITES`](crate::Abilities::ORDERED_WRITES), the last
+    /// byte lands last.
     Write(RemoteMemory),
     /// A write that then uses up one of the peer's receives to deliver this value.
     WriteWithImmediate(RemoteMemory, u32),

@@ -28,7 +28,7 @@ unsafe impl Sync for NamedAttributes {}
 impl NamedAttributes {
     pub fn new(attributes: &Attributes) -> Self {
         let has = |ability| if attributes.abilities.contains(ability) { "TRUE" } else { "FALSE" };
-        let pairs: [(&CStr, &str); 12] = [
+        let pairs: [(&CStr, &str); 14] = [
             (c"DAT_IB_PROVIDER_NAME", &attributes.provider),
             (c"DAT_IB_DEVICE_NAME", &attributes.device),
             (c"DAT_IB_PORT_STATUS", "ACTIVE"),
@@ -41,6 +41,8 @@ impl NamedAttributes {
             (c"DAT_IB_UD", has(Abilities::DATAGRAMS)),
             (c"DAT_COUNTERS", "TRUE"),
             (c"UDAPL_CROSS_PROCESS", has(Abilities::CROSS_PROCESS)),
+            (c"UDAPL_ORDERED_WRITES", has(Abilities::ORDERED_WRITES)),
+            (c"UDAPL_WAITING_SENDS", has(Abilities::WAITING_SENDS)),
         ];
         let values: Vec<_> = pairs.iter().map(|(_, value)| CString::new(*value).unwrap_or_default()).collect();
         let list = pairs
@@ -78,7 +80,7 @@ pub fn of_adapter(instance: &Instance) -> DAT_IA_ATTR {
         max_srqs: with(Abilities::SHARED_RECEIVES, PLENTY),
         max_ep_per_srq: with(Abilities::SHARED_RECEIVES, to_count(limits.max_endpoints)),
         max_recv_per_srq: with(Abilities::SHARED_RECEIVES, to_count(limits.max_shared_depth)),
-        max_iov_segments_per_rdma_read: to_count(limits.max_segments),
+        max_iov_segments_per_rdma_read: to_count(limits.max_read_segments),
         max_iov_segments_per_rdma_write: to_count(limits.max_segments),
         max_rdma_read_in: all_endpoints(limits.max_reads_in),
         max_rdma_read_out: all_endpoints(limits.max_reads_out),

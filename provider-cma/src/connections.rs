@@ -31,7 +31,8 @@ pub(crate) enum Role {
 }
 
 pub(crate) struct Record {
-    pub id: Id,
+    /// A connect that blocks shares it, and holds no lock.
+    pub id: Arc<Id>,
     pub role: Role,
 }
 
@@ -63,7 +64,7 @@ impl Connections {
     }
 
     /// Adds an id, with the role that `start` gives it. Its events wait until then.
-    pub fn start<E>(&self, id: Id, adapter: usize, start: impl FnOnce(&Id) -> Result<Role, E>) -> Result<(), E> {
+    pub fn start<E>(&self, id: Arc<Id>, adapter: usize, start: impl FnOnce(&Id) -> Result<Role, E>) -> Result<(), E> {
         let place = Place::default();
         let mut record = place.lock();
         self.records.lock().insert(id.key, (adapter, place.clone()));
@@ -136,7 +137,7 @@ impl Connections {
                     let request = CmaRequest { key: id.key, reads, connections: self.clone() };
                     let mut incoming = Incoming::new(Box::new(request), peer.into(), &event.private_data);
                     incoming.port = peer.port().into();
-                    let (key, request) = (id.key, Record { id, role: Role::Request });
+                    let (key, request) = (id.key, Record { id: id.into(), role: Role::Request });
                     self.records.lock().insert(key, (adapter, Arc::new(Mutex::new(Some(request)))));
                     sink.request(incoming);
                 }

@@ -68,6 +68,7 @@ pub(crate) struct Attempt {
     pub destination: SocketAddr,
     pub private_data: Vec<u8>,
     pub settings: Settings,
+    pub is_iwarp: bool,
 }
 
 enum Stage {
@@ -85,6 +86,17 @@ pub(crate) struct Connection {
 
 fn broken(step: &str, cause: impl std::fmt::Display) -> End {
     End::Broken(format!("cannot {step}: {cause}"))
+}
+
+/// What InfiniBand reports in an event, an iWARP driver may return from the call.
+fn request_failed(cause: io::Error) -> End {
+    match cause.raw_os_error() {
+        Some(libc::ECONNREFUSED) => End::NoListener,
+        Some(libc::ETIMEDOUT | libc::EHOSTUNREACH | libc::ENETUNREACH) => {
+            End::Unreachable(format!("the request was not answered: {cause}"))
+        }
+        _ => broken("send the request", cause),
+    }
 }
 
 fn describe(status: i32) -> String {
@@ -132,11 +144,11 @@ impl Connection {
     }
 
     /// Acts on an event. Returns whether the connection, or the attempt, goes on.
-    pub fn handle(&mut self, id: &Id, event: &Event) -> bool {
+    pub fn handle(&mut self, id: &Arc<Id>, event: &Event) -> bool {
         self.advance(id, event).map_err(|end| self.sink.ended(end)).is_ok()
     }
 
-    fn advance(&mut self, id: &Id, event: &Event) -> Result<(), End> {
+    fn advance(&mut self, id: &Arc<Id>, event: &Event) -> Result<(), End> {
         let status = event.status;
         match (event.kind, &mut self.stage) {
             (RDMA_CM_EVENT_ADDR_RESOLVED, Stage::Resolving(attempt)) => attempt.resolve_route(id),
@@ -149,10 +161,17 @@ impl Connection {
                 false => Err(attempt.unreachable(describe(status))),
             },
             (RDMA_CM_EVENT_ROUTE_RESOLVED, Stage::Resolving(attempt)) => {
-                id.connect(&self.queue_pair, &attempt.private_data)
-                    .map_err(|cause| broken("send the request", cause))?;
+                let (id, queue_pair, sink) = (id.clone(), self.queue_pair.clone(), self.sink.clone());
+                let (data, is_iwarp) = (std::mem::take(&mut attempt.private_data), attempt.is_iwarp);
                 self.stage = Stage::Requested;
-                Ok(())
+                let send = move || id.connect(&queue_pair, &data).map_err(request_failed);
+                if !is_iwarp {
+                    return send();
+                }
+                // siw makes its TCP connection inside the call, which takes minutes if the host is silent.
+                let builder = std::thread::Builder::new().name("udapl-connect".into());
+                let spawned = builder.spawn(move || send().unwrap_or_else(|end| sink.ended(end)));
+                spawned.map(drop).map_err(|cause| broken("send the request", Error::os("starting a thread", cause)))
             }
             (RDMA_CM_EVENT_CONNECT_RESPONSE, Stage::Requested) => {
                 let own = self.queue_pair.reads();
@@ -166,11 +185,16 @@ impl Connection {
             }
             // On iWARP the kernel connects the requester's queue pair by itself.
             (RDMA_CM_EVENT_ESTABLISHED, Stage::Requested) => {
+                self.queue_pair.established(true);
                 self.establish(&event.private_data);
                 Ok(())
             }
-            (RDMA_CM_EVENT_ESTABLISHED, Stage::Accepted) => {
-                self.establish(&[]);
+            (RDMA_CM_EVENT_ESTABLISHED, stage @ (Stage::Accepted | Stage::Connected)) => {
+                let is_news = matches!(stage, Stage::Accepted);
+                self.queue_pair.established(false);
+                if is_news {
+                    self.establish(&[]);
+                }
                 Ok(())
             }
             (RDMA_CM_EVENT_DISCONNECTED, stage) => {

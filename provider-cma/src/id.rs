@@ -24,6 +24,9 @@ pub(crate) struct Id {
 
 // SAFETY: librdmacm ties an id to no thread.
 unsafe impl Send for Id {}
+// SAFETY: a record's lock orders all calls on it but `rdma_connect`, which on a non-blocking channel only reads the id
+// and makes a system call.
+unsafe impl Sync for Id {}
 
 /// Calls the library's function on the id.
 macro_rules! call {

@@ -46,7 +46,7 @@ pub fn open(parameters: &str, host: Host) -> Result<Box<dyn Ia>, OpenError> {
     attributes.limits.max_reject_data = wire::MAX_REJECT_DATA as u32;
     let path = DataPath::new(device, host)?;
     lease.serve(&path, anchor)?;
-    Ok(path.clone().into_ia(attributes, CmaManager::new(lease, interface, path.device().max_reads())))
+    Ok(path.clone().into_ia(attributes, CmaManager::new(lease, interface, path.device())))
 }
 
 /// The interfaces that are up and have an RDMA device.

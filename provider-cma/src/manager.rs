@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use dat_core::provider::{ConnSink, End, Listener, ListenerSink, Request};
 use dat_core::{Address, Error, Result};
 use parking_lot::Mutex;
-use verbs::{Connector, Manager, QueuePair, ReadDepths};
+use verbs::{Connector, Device, Manager, QueuePair, ReadDepths};
 
 use crate::connections::{Connections, Role};
 use crate::handshake::{Attempt, Connection, Settings};
@@ -22,13 +22,14 @@ struct Shared {
     adapter: usize,
     interface: Interface,
     settings: Settings,
+    is_iwarp: bool,
 }
 
 impl Shared {
-    fn new_id(&self) -> Result<Id> {
+    fn new_id(&self) -> Result<Arc<Id>> {
         let id = Id::new(&self.connections.channel()?)?;
         self.settings.apply(&id)?;
-        Ok(id)
+        Ok(id.into())
     }
 }
 
@@ -39,9 +40,10 @@ pub(crate) struct CmaManager {
 }
 
 impl CmaManager {
-    pub fn new(lease: Lease, interface: Interface, max_reads: ReadDepths) -> Self {
+    pub fn new(lease: Lease, interface: Interface, device: &Device) -> Self {
+        let (max_reads, is_iwarp) = (device.max_reads(), device.is_iwarp());
         let (connections, settings) = (lease.connections().clone(), Settings::from_environment());
-        let shared = Arc::new(Shared { connections, adapter: lease.adapter(), interface, settings });
+        let shared = Arc::new(Shared { connections, adapter: lease.adapter(), interface, settings, is_iwarp });
         Self { lease: Mutex::new(Some(lease)), shared, max_reads }
     }
 }
@@ -133,7 +135,7 @@ struct CmaConnector {
 }
 
 impl CmaConnector {
-    fn start(&self, id: Id, sink: &ConnSink, start: impl FnOnce(&Id) -> Result<Connection, End>) {
+    fn start(&self, id: Arc<Id>, sink: &ConnSink, start: impl FnOnce(&Id) -> Result<Connection, End>) {
         self.key.store(id.key, Ordering::Relaxed);
         if let Err(end) = self.shared.connections.start(id, self.shared.adapter, |id| start(id).map(Role::Connection)) {
             sink.ended(end);
@@ -144,8 +146,8 @@ impl CmaConnector {
 impl Connector for CmaConnector {
     fn connect(&self, address: Address, qualifier: u64, private_data: &[u8], sink: ConnSink) -> Result<()> {
         let (source, destination) = self.shared.interface.ends(address, port(qualifier)?)?;
-        let attempt =
-            Attempt { source, destination, private_data: private_data.into(), settings: self.shared.settings };
+        let Shared { settings, is_iwarp, .. } = *self.shared;
+        let attempt = Attempt { source, destination, private_data: private_data.into(), settings, is_iwarp };
         self.start(self.shared.new_id()?, &sink, |id| {
             Connection::request(id, attempt, self.queue_pair.clone(), sink.clone())
         });

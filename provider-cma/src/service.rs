@@ -124,7 +124,9 @@ impl Lease {
     /// Has the thread serve the adapter. `anchor` is bound to its device.
     pub fn serve(&mut self, path: &Arc<DataPath>, anchor: Id) -> Result<()> {
         (self.adapter, self.path) = (anchor.key, Some(path.clone()));
-        self.service.connections.start(anchor, self.adapter, |_| Ok::<_, Error>(Role::Anchor(Arc::downgrade(path))))?;
+        self.service
+            .connections
+            .start(anchor.into(), self.adapter, |_| Ok::<_, Error>(Role::Anchor(Arc::downgrade(path))))?;
         let mut adapters = self.service.adapters.lock();
         *adapters = adapters.iter().cloned().chain([Arc::downgrade(path)]).collect();
         drop(adapters);

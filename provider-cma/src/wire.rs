@@ -26,10 +26,11 @@ pub(crate) fn rejection(private_data: &[u8]) -> Vec<u8> {
 
 /// What a rejection means to the requester.
 pub(crate) fn read_rejection(reason: i32, data: &[u8]) -> End {
-    // iWARP gives an `errno` for every rejection.
+    // iWARP gives an `errno`. For a consumer's rejection, cxgb4 and irdma give the first, and siw and erdma the second.
     const IWARP_REFUSED: i32 = -libc::ECONNREFUSED;
+    const IWARP_RESET: i32 = -libc::ECONNRESET;
     match (reason, data.strip_prefix(&REJECT_HEADER)) {
-        (CONSUMER_DEFINED | IWARP_REFUSED, Some(private_data)) => End::Rejected(private_data.to_vec()),
+        (CONSUMER_DEFINED | IWARP_REFUSED | IWARP_RESET, Some(private_data)) => End::Rejected(private_data.to_vec()),
         // A stale connection is an earlier one with the same queue pair number. The core's retry uses a new one.
         (INVALID_SERVICE_ID | STALE_CONNECTION | IWARP_REFUSED, _) => End::NoListener,
         _ => End::Refused,
@@ -51,6 +52,8 @@ mod tests {
         assert_eq!(read_rejection(28, &rejection(b"no")), End::Rejected(b"no".to_vec()));
         assert_eq!(read_rejection(28, &[0; 148]), End::Refused);
         assert_eq!(read_rejection(28, &[2, 0]), End::Refused);
+        assert_eq!(read_rejection(-libc::ECONNRESET, &rejection(b"no")), End::Rejected(b"no".to_vec()));
+        assert_eq!(read_rejection(-libc::ECONNRESET, &[]), End::Refused);
         assert_eq!(read_rejection(8, &[]), End::NoListener);
         assert_eq!(read_rejection(4, &rejection(b"no")), End::Refused);
     }

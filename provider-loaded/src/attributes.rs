@@ -48,6 +48,8 @@ pub fn query(ia: &OpenIa) -> Result<Attributes, String> {
     abilities.set(Abilities::SHARED_RECEIVES, provider.srq_supported == DAT_TRUE);
     abilities.set(Abilities::WINDOWS, adapter.max_rmrs > 0 && try_window(ia).is_ok());
     abilities.set(Abilities::CROSS_PROCESS, !says("UDAPL_CROSS_PROCESS", "FALSE"));
+    abilities.set(Abilities::ORDERED_WRITES, says("UDAPL_ORDERED_WRITES", "TRUE"));
+    abilities.set(Abilities::WAITING_SENDS, says("UDAPL_WAITING_SENDS", "TRUE"));
     Ok(attributes)
 }
 
@@ -56,11 +58,7 @@ fn limits(adapter: &DAT_IA_ATTR, provider: &DAT_PROVIDER_ATTR) -> Limits {
     // Libraries leave a limit that they do not know at 0.
     let least =
         |limits: &[u32], otherwise| limits.iter().copied().filter(|limit| *limit > 0).min().unwrap_or(otherwise);
-    let segments = [
-        adapter.max_iov_segments_per_dto,
-        adapter.max_iov_segments_per_rdma_read,
-        adapter.max_iov_segments_per_rdma_write,
-    ];
+    let segments = [adapter.max_iov_segments_per_dto, adapter.max_iov_segments_per_rdma_write];
     let mut limits = Limits::default();
     limits.max_endpoints = least(&[count(adapter.max_eps)], limits.max_endpoints);
     limits.max_events = least(&[count(adapter.max_evd_qlen)], limits.max_events);
@@ -68,6 +66,7 @@ fn limits(adapter: &DAT_IA_ATTR, provider: &DAT_PROVIDER_ATTR) -> Limits {
     limits.max_depth = least(&[count(adapter.max_dto_per_ep), limits.max_events / 2], limits.max_depth);
     limits.max_shared_depth = count(adapter.max_recv_per_srq);
     limits.max_segments = least(&segments.map(count), limits.max_segments);
+    limits.max_read_segments = least(&[count(adapter.max_iov_segments_per_rdma_read)], limits.max_segments);
     limits.max_message = least(&[adapter.max_message_size, adapter.max_rdma_size], limits.max_message);
     // The field has 32 bits, so its largest value stands for anything larger too.
     if !matches!(adapter.max_lmr_block_size, 0 | u32::MAX) {

@@ -4,14 +4,16 @@ use std::sync::Arc;
 
 use dat_core::provider::{Cno, ConnSink, Ep, EpConfig, Evd, Ia, Listener, ListenerSink, Request, Zone};
 use dat_core::{Abilities, Address, Attributes, Result};
-use ibverbs_sys::{IBV_ATOMIC_NONE, IBV_DEVICE_MEM_WINDOW_TYPE_2A, IBV_DEVICE_MEM_WINDOW_TYPE_2B};
+use ibverbs_sys::IBV_ATOMIC_NONE;
 
 use crate::data_path::DataPath;
 use crate::device::Device;
 use crate::endpoint::Endpoint;
 use crate::evd::CompletionQueue;
-use crate::queue_pair::{QueuePair, SPARE_REQUESTS};
+use crate::queue_pair::QueuePair;
 use crate::zone::ProtectionZone;
+
+const UNLIMITED_RNR_RETRY: u8 = 7;
 
 /// A provider's connection manager, for one adapter.
 pub trait Manager: Send + Sync + 'static {
@@ -44,33 +46,32 @@ pub trait Connector: Send + Sync {
 }
 
 impl Device {
-    pub(crate) fn has_windows(&self) -> bool {
-        let type_2 = IBV_DEVICE_MEM_WINDOW_TYPE_2A | IBV_DEVICE_MEM_WINDOW_TYPE_2B;
-        self.limits.device_cap_flags & type_2 != 0 && self.limits.max_mw > 0
-    }
-
     /// What the device can do. The provider adds [`Abilities::DATAGRAMS`] and its limits on private data.
     pub fn attributes(&self, provider: &str, address: Address) -> Attributes {
-        let device = &self.limits;
+        let (device, capabilities) = (&self.limits, self.capabilities());
         let count = |limit: i32| limit.max(0) as u32;
         let mut attributes = Attributes::new(provider, address);
         attributes.device = self.name().into();
-        attributes.vendor = if self.is_soft_roce() { "Soft-RoCE".into() } else { format!("{:#08x}", device.vendor_id) };
+        attributes.vendor = self.quirks.vendor.map_or_else(|| format!("{:#08x}", device.vendor_id), String::from);
         attributes.hardware_version = device.hw_ver;
 
-        attributes.abilities = Abilities::IMMEDIATE | Abilities::CROSS_PROCESS;
-        attributes.abilities.set(Abilities::ATOMICS, device.atomic_cap != IBV_ATOMIC_NONE);
-        attributes.abilities.set(Abilities::SHARED_RECEIVES, device.max_srq > 0);
-        attributes.abilities.set(Abilities::WINDOWS, self.has_windows());
+        let abilities = &mut attributes.abilities;
+        *abilities = Abilities::CROSS_PROCESS;
+        abilities.set(Abilities::ATOMICS, device.atomic_cap != IBV_ATOMIC_NONE);
+        abilities.set(Abilities::SHARED_RECEIVES, capabilities.has_shared_receives);
+        abilities.set(Abilities::WINDOWS, capabilities.has_windows);
+        abilities.set(Abilities::ORDERED_WRITES, capabilities.orders_writes || self.quirks.hides_ordered_writes);
+        // On iWARP immediate data is an extension, and no verb says whether this device, or its peer, has it.
+        abilities.set(Abilities::IMMEDIATE, !self.is_iwarp());
+        abilities.set(Abilities::WAITING_SENDS, !self.is_iwarp() && self.tunables().rnr_retry == UNLIMITED_RNR_RETRY);
 
         let limits = &mut attributes.limits;
         limits.max_endpoints = count(device.max_qp);
         limits.max_events = count(device.max_cqe);
-        // A queue whose completions would not fit the largest completion queue could overrun it.
-        let depth = count(device.max_qp_wr.min(device.max_cqe)).saturating_sub(SPARE_REQUESTS);
-        limits.max_depth = depth.min(self.tunables().max_depth);
+        limits.max_depth = capabilities.max_depth;
         limits.max_shared_depth = count(device.max_srq_wr.min(device.max_cqe));
-        limits.max_segments = count(device.max_sge);
+        limits.max_segments = capabilities.max_segments;
+        limits.max_read_segments = count(device.max_sge_rd).max(1);
         limits.max_message = self.port().max_message;
         limits.mtu = self.port().mtu.bytes();
         limits.max_region = device.max_mr_size;

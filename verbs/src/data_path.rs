@@ -1,7 +1,7 @@
 //! What the objects of one adapter share, and the work that its provider's thread does for them.
 
 use std::collections::HashMap;
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
@@ -16,7 +16,7 @@ use crate::liveness::{self, Timing};
 use crate::queue_pair::QueuePair;
 use crate::raw::Channel;
 
-/// Soft-RoCE raises no event when its device is deleted: it waits for its users to leave. So they must look.
+/// How often to look for a device that [hides its removal](crate::quirks::Quirks::hides_removal).
 const PRESENCE_INTERVAL: Duration = Duration::from_secs(1);
 
 /// The objects that events can name. Events race with destruction, so they carry keys to this table, not pointers.
@@ -41,8 +41,6 @@ pub struct DataPath {
     pub(crate) channel: Arc<Channel>,
     pub(crate) objects: Mutex<Objects>,
     pub(crate) timing: Timing,
-    /// `DAPL_MAX_INLINE`, lowered to what the device has been found to take.
-    pub(crate) max_inline: AtomicU32,
     first_token: AtomicUsize,
     deadlines: Mutex<Deadlines>,
     failed: AtomicBool,
@@ -51,13 +49,12 @@ pub struct DataPath {
 impl DataPath {
     /// Prepares the data path of the adapter that `host` stands for.
     pub fn new(device: Arc<Device>, host: Host) -> Result<Arc<Self>> {
-        let presence = device.is_soft_roce().then(|| Instant::now() + PRESENCE_INTERVAL);
-        let ack_delay = (!device.is_soft_roce()).then_some(device.limits.local_ca_ack_delay);
+        let presence = device.quirks.hides_removal.then(|| Instant::now() + PRESENCE_INTERVAL);
+        let ack_delay = (!device.quirks.has_software_timers).then_some(device.limits.local_ca_ack_delay);
         Ok(Arc::new(Self {
             channel: Channel::new(&device)?,
             objects: Mutex::default(),
             timing: Timing::new(host.dead_peer_time(), device.tunables(), ack_delay),
-            max_inline: device.tunables().max_inline.into(),
             first_token: AtomicUsize::new(0),
             deadlines: Mutex::new(Deadlines { probe: None, presence }),
             failed: AtomicBool::new(false),
@@ -112,6 +109,10 @@ impl DataPath {
         if !self.failed.swap(true, Ordering::Relaxed) {
             self.host.failed(format!("{}: {cause}", self.device.name()));
         }
+    }
+
+    pub(crate) fn has_failed(&self) -> bool {
+        self.failed.load(Ordering::Relaxed)
     }
 
     /// A number that no other object in the process has had.

@@ -6,18 +6,17 @@ use std::os::fd::{BorrowedFd, RawFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::ptr::NonNull;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use dat_core::{Error, OpenError, Result};
 use ibverbs_sys::*;
 
+use crate::capabilities::Capabilities;
 use crate::error::{check, check_descriptors, created, denied_node};
 use crate::library::{Library, library};
 use crate::port::{GidEntry, GidKind, Mtu, Port};
+use crate::quirks::Quirks;
 use crate::tunables::Tunables;
-
-/// The vendor that Soft-RoCE reports.
-const SOFT_ROCE_VENDOR: u32 = 0xff_ffff;
 
 /// Each port of each RDMA device on this host, as the device's name and the port's number.
 ///
@@ -159,6 +158,11 @@ pub struct Device {
     pub(crate) context: Context,
     pub(crate) limits: ibv_device_attr,
     pub(crate) partition_index: u16,
+    pub(crate) quirks: Quirks,
+    /// Trying things takes a device, so this is set last.
+    capabilities: OnceLock<Capabilities>,
+    is_iwarp: bool,
+    event_descriptor: RawFd,
     name: String,
     system_path: PathBuf,
     port: Port,
@@ -183,7 +187,7 @@ impl Device {
         // SAFETY: the list keeps the device valid.
         let (node, system_path) = unsafe { (text(&(*device).dev_name), text(&(*device).dev_path).into()) };
         // SAFETY: as above.
-        let raw = created("ibv_open_device", 0, unsafe { (library.ibv_open_device)(device) })
+        let raw = created("ibv_open_device", 0, || unsafe { (library.ibv_open_device)(device) })
             .map_err(|error| denied_node(node).unwrap_or(error.into()))?;
         let context = Context { library, raw, opener: std::process::id() };
 
@@ -209,7 +213,13 @@ impl Device {
             mtu: tunables.mtu.map_or(active_mtu, |mtu| mtu.min(active_mtu)),
             max_message: state.max_msg_sz,
         };
-        let device = Self {
+        // SAFETY: the list keeps the device valid, and the context is open.
+        let (transport, event_descriptor) = unsafe { ((*device).transport_type, raw.as_ref().async_fd) };
+        let device = Arc::new(Self {
+            quirks: Quirks::of(&limits),
+            capabilities: OnceLock::new(),
+            is_iwarp: transport == ibv_transport_type::IBV_TRANSPORT_IWARP,
+            event_descriptor,
             partition_index: partition_index(&context, port_number, tunables.partition_key),
             context,
             limits,
@@ -219,9 +229,23 @@ impl Device {
             // An address vector names its source in one byte.
             gid_slots: state.gid_tbl_len.clamp(0, 256) as u32,
             tunables,
-        };
-        set_nonblocking(device.event_descriptor())?;
-        Ok(Arc::new(device))
+        });
+        set_nonblocking(event_descriptor)?;
+        let mut capabilities = Capabilities::announced(&limits, device.tunables.max_depth, device.tunables.max_inline);
+        if let Err(error) = capabilities.confirm(&device) {
+            log::info!("{name}: taking the device's own word for its limits: {error}");
+        }
+        device.capabilities.get_or_init(|| capabilities);
+        Ok(device)
+    }
+
+    pub(crate) fn capabilities(&self) -> &Capabilities {
+        self.capabilities.get().expect("set before the device leaves `open`")
+    }
+
+    /// Whether it carries RDMA over TCP. Only rdma_cm can then connect its queue pairs.
+    pub fn is_iwarp(&self) -> bool {
+        self.is_iwarp
     }
 
     /// The device's name.
@@ -262,17 +286,12 @@ impl Device {
         (gid != [0; 16]).then_some(GidEntry { index, gid, kind, interface_index: entry.ndev_ifindex })
     }
 
-    pub(crate) fn is_soft_roce(&self) -> bool {
-        self.limits.vendor_id == SOFT_ROCE_VENDOR
-    }
-
     pub(crate) fn is_present(&self) -> bool {
         self.system_path.try_exists().unwrap_or(true)
     }
 
     pub(crate) fn event_descriptor(&self) -> RawFd {
-        // SAFETY: the context is open.
-        unsafe { (*self.context.as_ptr()).async_fd }
+        self.event_descriptor
     }
 }
 

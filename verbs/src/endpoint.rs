@@ -3,6 +3,7 @@
 use std::ffi::c_int;
 use std::mem::MaybeUninit;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use dat_core::provider::{Bind, ConnSink, Ep, Request, Segment, ShortCuts, Window, WorkId, downcast};
 use dat_core::{Address, Error, PostFlags, RemoteMemory, Result, Work};
@@ -12,13 +13,12 @@ use ibverbs_sys::{ibv_send_flags, ibv_send_wr};
 use crate::adapter::Connector;
 use crate::error::check;
 use crate::queue_pair::QueuePair;
-use crate::raw::{Poster, QUEUE_KEY};
+use crate::raw::{NOTHING, Poster, QUEUE_KEY, without_empty};
 use crate::window::MemoryWindow;
 
 pub(crate) struct Endpoint {
     /// Valid because `queue_pair` is held.
     poster: Poster,
-    max_inline: u32,
     queue_pair: Arc<QueuePair>,
     connector: Arc<dyn Connector>,
 }
@@ -60,7 +60,7 @@ fn aim_atomic(request: &mut ibv_send_wr, target: &RemoteMemory, compare_or_add: 
 
 impl Endpoint {
     pub fn new(queue_pair: Arc<QueuePair>, connector: Arc<dyn Connector>) -> Self {
-        Self { poster: queue_pair.qp.copy_poster(), max_inline: queue_pair.max_inline, queue_pair, connector }
+        Self { poster: queue_pair.qp.copy_poster(), queue_pair, connector }
     }
 
     /// A datagram endpoint's sinks each stand for one look-up, so its failures go to the async queue instead.
@@ -73,7 +73,7 @@ impl Endpoint {
     /// Whether `len` is from 1 to the inline limit. Zero wraps around, so one comparison checks both ends.
     #[inline(always)]
     fn goes_inline(&self, len: u32) -> bool {
-        len.wrapping_sub(1) < self.max_inline
+        len.wrapping_sub(1) < self.queue_pair.max_inline.load(Ordering::Relaxed)
     }
 
     /// # Safety
@@ -82,7 +82,8 @@ impl Endpoint {
         // SAFETY: zero is valid for every field. `Default` gives the same, but through a call and a copy.
         let mut request: ibv_send_wr = unsafe { std::mem::zeroed() };
         request.wr_id = id.0;
-        request.sg_list = segments.as_ptr().cast_mut().cast();
+        let segments = &*without_empty(segments);
+        request.sg_list = if segments.is_empty() { &NOTHING } else { segments }.as_ptr().cast_mut().cast();
         request.num_sge = segments.len() as c_int;
         request.send_flags = send_flags(flags);
         let sends_data;
@@ -136,6 +137,9 @@ impl Endpoint {
     /// As for [`Ep::post`].
     #[inline(always)]
     unsafe fn submit_plain(&self, id: WorkId, opcode: Type, segment: &Segment, target: Option<(u64, u32)>) -> bool {
+        if segment.len == 0 {
+            return false;
+        }
         let inline = opcode != IBV_WR_RDMA_READ && self.goes_inline(segment.len);
         let flags = ibv_send_flags::IBV_SEND_SIGNALED.0 | if inline { ibv_send_flags::IBV_SEND_INLINE.0 } else { 0 };
         let mut room = MaybeUninit::<ibv_send_wr>::uninit();
@@ -164,8 +168,8 @@ impl Endpoint {
 
 impl ShortCuts for Endpoint {
     unsafe fn receive(&self, id: WorkId, segment: &Segment) -> bool {
-        // SAFETY: the queue pair is held, and the caller vouches for the segment.
-        unsafe { self.poster.receive(id.0, std::slice::from_ref(segment)) == 0 }
+        // SAFETY: the queue pair is held, and the caller vouches for the segment, which is not empty.
+        segment.len > 0 && unsafe { self.poster.receive_as_given(id.0, std::slice::from_ref(segment)) == 0 }
     }
 
     unsafe fn send(&self, id: WorkId, segment: &Segment) -> bool {
@@ -223,6 +227,7 @@ impl Ep for Endpoint {
     fn disconnect(&self) {
         self.queue_pair.stop();
         self.connector.disconnect();
+        self.queue_pair.await_last_shared_receive();
     }
 
     fn close(&self) -> Result<()> {

@@ -12,7 +12,7 @@ use rustix::thread::{CapabilitySet, capabilities};
 
 const NODES: &str = "/dev/infiniband";
 
-/// The result of a verb that returns an `errno`, or -1 with one set.
+/// The result of a verb that returns an `errno`, its negative as some drivers do, or -1 with one set.
 pub(crate) fn check(code: c_int) -> io::Result<()> {
     match code {
         0 => Ok(()),
@@ -21,9 +21,12 @@ pub(crate) fn check(code: c_int) -> io::Result<()> {
     }
 }
 
-/// The result of a verb that has just returned a new object, which locks about `locked` bytes of memory.
-pub(crate) fn created<T>(call: &'static str, locked: usize, object: *mut T) -> Result<NonNull<T>> {
-    NonNull::new(object).ok_or_else(|| allocation_failed(call, locked, io::Error::last_os_error()))
+/// Runs a verb that returns a new object, which locks about `locked` bytes of memory.
+pub(crate) fn created<T>(call: &'static str, locked: usize, create: impl FnOnce() -> *mut T) -> Result<NonNull<T>> {
+    // Some drivers refuse an argument without setting `errno`.
+    // SAFETY: the pointer leads to this thread's own `errno`.
+    unsafe { *libc::__errno_location() = libc::EINVAL };
+    NonNull::new(create()).ok_or_else(|| allocation_failed(call, locked, io::Error::last_os_error()))
 }
 
 pub(crate) fn allocation_failed(call: &'static str, locked: usize, cause: io::Error) -> Error {

@@ -12,12 +12,11 @@ use ibverbs_sys::{ibv_wc, ibv_wc_flags};
 use parking_lot::Mutex;
 
 use crate::data_path::DataPath;
+use crate::quirks::KERNEL_WC_WITH_INV;
 use crate::raw::Cq;
 use crate::work_id;
 
 const BATCH: usize = 16;
-/// Soft-RoCE passes on the kernel's flag for an invalidation, which is not the one in the library's header.
-const SOFT_ROCE_WITH_INV: ibv_wc_flags = ibv_wc_flags(1 << 2);
 
 /// What a queue pair needs of the completion queue that it reports to.
 pub(crate) struct Attachment {
@@ -52,6 +51,28 @@ impl Attachment {
         }
     }
 
+    /// Passes on what a poll found. A full batch of our own work does not show that the queue is empty, so it polls on.
+    #[inline(never)]
+    fn hand_over(&self, entries: &[ibv_wc], out: &mut Completions) {
+        let (mut room, mut entries) = (MaybeUninit::uninit(), entries);
+        loop {
+            let mut hidden = 0;
+            for entry in entries {
+                if is_plain(entry) {
+                    out.push(Completion::received(WorkId(entry.wr_id()), entry.len() as u32));
+                } else if let Some(completion) = self.unusual(entry) {
+                    out.push(completion);
+                } else {
+                    hidden += 1;
+                }
+            }
+            if hidden < BATCH {
+                return;
+            }
+            entries = self.cq.poll::<BATCH>(&mut room);
+        }
+    }
+
     /// Handles all but a plain success of the core's own work.
     #[inline(never)]
     fn unusual(&self, entry: &ibv_wc) -> Option<Completion> {
@@ -75,11 +96,14 @@ impl Attachment {
             let flagged = |flag: ibv_wc_flags| ((entry.wc_flags & flag).0 != 0).then_some(entry.imm_data);
             let mut completion = Completion::received(id, entry.len() as u32);
             completion.immediate = flagged(ibv_wc_flags::IBV_WC_WITH_IMM);
-            completion.invalidated = flagged(if self.path.device.is_soft_roce() {
-                SOFT_ROCE_WITH_INV | ibv_wc_flags::IBV_WC_WITH_INV
+            completion.invalidated = flagged(if self.path.device.quirks.passes_kernel_flags {
+                KERNEL_WC_WITH_INV | ibv_wc_flags::IBV_WC_WITH_INV
             } else {
                 ibv_wc_flags::IBV_WC_WITH_INV
             });
+            if let Some(key) = completion.invalidated {
+                self.path.queue_pair(entry.qp_num).inspect(|queue_pair| queue_pair.windows.invalidated_by_peer(key));
+            }
             return Some(completion);
         };
         if status != IBV_WC_WR_FLUSH_ERR {
@@ -107,6 +131,8 @@ fn dto_status(status: Type) -> DtoStatus {
 pub(crate) struct CompletionQueue {
     cq: Arc<Cq>,
     attachment: Arc<Attachment>,
+    /// Many devices cannot resize a queue. New queue pairs then get a larger one, and the old keep theirs.
+    outgrown: Vec<Arc<Attachment>>,
     entries: u32,
     key: usize,
 }
@@ -116,36 +142,25 @@ impl CompletionQueue {
         let (entries, key) = (entries_for(path, capacity), DataPath::new_key());
         let attachment = Attachment::new(path, entries, key, Some(cno.clone()))?;
         path.objects.lock().completion_queues.insert(key, cno);
-        Ok(Self { cq: attachment.cq.clone(), attachment, entries, key })
+        Ok(Self { cq: attachment.cq.clone(), attachment, outgrown: Vec::new(), entries, key })
     }
 
-    /// Passes on what a poll found. A full batch of our own work does not show that the queue is empty, so it polls on.
-    #[inline(never)]
-    fn hand_over(&self, entries: &[ibv_wc], out: &mut Completions) {
-        let (mut room, mut entries) = (MaybeUninit::uninit(), entries);
-        loop {
-            let mut hidden = 0;
-            for entry in entries {
-                if is_plain(entry) {
-                    out.push(Completion::received(WorkId(entry.wr_id()), entry.len() as u32));
-                } else if let Some(completion) = self.attachment.unusual(entry) {
-                    out.push(completion);
-                } else {
-                    hidden += 1;
-                }
-            }
-            if hidden < BATCH {
-                return;
-            }
-            entries = self.cq.poll::<BATCH>(&mut room);
-        }
+    /// Passes on what the outgrown queues have, and destroys those that will get no more.
+    #[cold]
+    fn poll_outgrown(&mut self, out: &mut Completions) {
+        self.outgrown.retain_mut(|attachment| {
+            let (is_unused, mut room) = (Arc::get_mut(attachment).is_some(), MaybeUninit::uninit());
+            let entries = attachment.cq.poll::<BATCH>(&mut room);
+            attachment.hand_over(entries, out);
+            !(is_unused && entries.is_empty())
+        });
     }
 }
 
 /// Whether it is a success of the core's own work, with no extra data.
 #[inline(always)]
 fn is_plain(entry: &ibv_wc) -> bool {
-    const EXTRAS: u32 = ibv_wc_flags::IBV_WC_WITH_IMM.0 | ibv_wc_flags::IBV_WC_WITH_INV.0 | SOFT_ROCE_WITH_INV.0;
+    const EXTRAS: u32 = ibv_wc_flags::IBV_WC_WITH_IMM.0 | ibv_wc_flags::IBV_WC_WITH_INV.0 | KERNEL_WC_WITH_INV.0;
     entry.is_valid() && entry.wc_flags.0 & EXTRAS == 0 && entry.wr_id() < work_id::SHARED
 }
 
@@ -160,31 +175,43 @@ impl Evd for CompletionQueue {
     }
 
     fn poll(&mut self, out: &mut Completions) {
-        self.hand_over(self.cq.poll::<BATCH>(&mut MaybeUninit::uninit()), out);
+        if !self.outgrown.is_empty() {
+            self.poll_outgrown(out);
+        }
+        self.attachment.hand_over(self.cq.poll::<BATCH>(&mut MaybeUninit::uninit()), out);
     }
 
     fn poll_first(&mut self, out: &mut Completions) -> First {
+        if !self.outgrown.is_empty() {
+            self.poll(out);
+            return First::NONE;
+        }
         let mut room = MaybeUninit::uninit();
         let entries = self.cq.poll::<BATCH>(&mut room);
         if entries.len() == 1 && is_plain(&entries[0]) {
             return First::success(WorkId(entries[0].wr_id()), entries[0].len() as u32);
         }
         if !entries.is_empty() {
-            self.hand_over(entries, out);
+            self.attachment.hand_over(entries, out);
         }
         First::NONE
     }
 
     fn arm(&mut self) {
         self.cq.arm();
+        self.outgrown.iter().for_each(|attachment| attachment.cq.arm());
     }
 
     fn resize(&mut self, capacity: u32) -> Result<()> {
         let entries = entries_for(&self.attachment.path, capacity);
-        if entries > self.entries {
-            self.cq.resize(entries)?;
-            self.entries = entries;
+        if entries > self.entries && self.cq.resize(entries).is_err() {
+            let larger = Attachment::new(&self.attachment.path, entries, self.key, self.attachment.cno.clone())?;
+            // The core may take the whole for armed.
+            larger.cq.arm();
+            self.cq = larger.cq.clone();
+            self.outgrown.push(std::mem::replace(&mut self.attachment, larger));
         }
+        self.entries = self.entries.max(entries);
         Ok(())
     }
 }

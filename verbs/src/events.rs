@@ -1,13 +1,21 @@
 //! Carries a device's asynchronous events to the objects that they concern.
 
+use std::os::fd::BorrowedFd;
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, Weak};
 
 use dat_core::provider::{Cno, FaultSink};
 use ibverbs_sys::*;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use crate::data_path::DataPath;
 use crate::error::check;
 use crate::queue_pair::QueuePair;
+
+/// The provider's thread may take the event that a caller is waiting for, so the caller looks again this often.
+const LOOK_AGAIN: Timespec = Timespec { tv_sec: 0, tv_nsec: 1_000_000 };
+/// A card takes microseconds to raise the event. This only keeps one that never does from hanging its consumer.
+const MOST_LOOKS: u32 = 1000;
 
 enum Subject {
     QueuePair(Weak<QueuePair>),
@@ -32,6 +40,20 @@ impl DataPath {
                 self.deliver(subject, event.event_type);
             }
         }
+    }
+
+    /// Routes events on this thread, which may be the provider's own, until `is_over` holds or the device cannot raise
+    /// any. Returns false if it gave up first.
+    pub(crate) fn route_async_events_until(&self, is_over: impl Fn() -> bool) -> bool {
+        // SAFETY: the device keeps its descriptor open.
+        let descriptor = unsafe { BorrowedFd::borrow_raw(self.device.event_descriptor()) };
+        self.device.context.is_inherited()
+            || (0..MOST_LOOKS).any(|_| {
+                // A failure only cuts the pause short.
+                let _ = poll(&mut [PollFd::new(&descriptor, PollFlags::IN)], Some(&LOOK_AGAIN));
+                self.route_async_events();
+                is_over() || self.has_failed()
+            })
     }
 
     /// # Safety
@@ -72,7 +94,10 @@ impl DataPath {
                 let Some(queue_pair) = queue_pair.upgrade() else { return };
                 match event {
                     IBV_EVENT_COMM_EST => queue_pair.data_came_early(),
-                    IBV_EVENT_QP_LAST_WQE_REACHED => queue_pair.broke("the queue pair entered the error state"),
+                    IBV_EVENT_QP_LAST_WQE_REACHED => {
+                        queue_pair.holds_shared_receive.store(false, Ordering::Release);
+                        queue_pair.broke("the queue pair entered the error state");
+                    }
                     IBV_EVENT_QP_REQ_ERR => queue_pair.faulted("the peer sent an invalid request"),
                     IBV_EVENT_QP_ACCESS_ERR => queue_pair.faulted("the peer used a wrong key, range or right"),
                     _ => queue_pair.faulted("the device failed the queue pair"),

@@ -11,6 +11,7 @@
 //! libibverbs is loaded when the first device is opened, and is never linked.
 
 mod adapter;
+mod capabilities;
 mod data_path;
 mod device;
 mod endpoint;
@@ -22,6 +23,7 @@ mod liveness;
 mod mailbox;
 mod port;
 mod queue_pair;
+mod quirks;
 mod raw;
 mod srq;
 mod tunables;

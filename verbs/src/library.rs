@@ -16,6 +16,8 @@ macro_rules! functions {
     ($(fn $name:ident($($argument:ty),*) $(-> $result:ty)?;)*) => {
         pub(crate) struct Library {
             $(pub $name: unsafe extern "C" fn($($argument),*) $(-> $result)?,)*
+            /// Since rdma-core 36.
+            pub ibv_query_qp_data_in_order: Option<unsafe extern "C" fn(*mut ibv_qp, ibv_wr_opcode::Type, u32) -> c_int>,
             _handle: libloading::Library,
         }
 
@@ -23,7 +25,11 @@ macro_rules! functions {
             // SAFETY: libibverbs's initialisers have no preconditions, and each type below is the one in its header.
             unsafe {
                 let handle = libloading::Library::new(SONAME)?;
-                Ok(Library { $($name: *handle.get(concat!(stringify!($name), "\0").as_bytes())?,)* _handle: handle })
+                Ok(Library {
+                    $($name: *handle.get(concat!(stringify!($name), "\0").as_bytes())?,)*
+                    ibv_query_qp_data_in_order: handle.get(b"ibv_query_qp_data_in_order\0").ok().map(|found| *found),
+                    _handle: handle,
+                })
             }
         }
     };
@@ -58,6 +64,7 @@ functions! {
     fn ibv_destroy_srq(*mut ibv_srq) -> c_int;
     fn ibv_create_qp(*mut ibv_pd, *mut ibv_qp_init_attr) -> *mut ibv_qp;
     fn ibv_modify_qp(*mut ibv_qp, *mut ibv_qp_attr, c_int) -> c_int;
+    fn ibv_query_qp(*mut ibv_qp, *mut ibv_qp_attr, c_int, *mut ibv_qp_init_attr) -> c_int;
     fn ibv_destroy_qp(*mut ibv_qp) -> c_int;
     fn ibv_create_ah(*mut ibv_pd, *mut ibv_ah_attr) -> *mut ibv_ah;
     fn ibv_init_ah_from_wc(*mut ibv_context, u8, *mut ibv_wc, *mut ibv_grh, *mut ibv_ah_attr) -> c_int;

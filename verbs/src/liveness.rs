@@ -26,9 +26,10 @@ pub(crate) struct Timing {
 }
 
 impl Timing {
-    /// `ack_delay` is how long a card may take to acknowledge, in the timer's units; Soft-RoCE has none.
+    /// `ack_delay` is how long a card may take to acknowledge, in the timer's units. A device with
+    /// [software timers](crate::quirks::Quirks::has_software_timers) has none.
     pub fn new(dead_peer_time: Duration, tunables: &Tunables, ack_delay: Option<u8>) -> Self {
-        // Soft-RoCE takes 7 retries to mean no limit. Hardware may wait twice as long as it is told.
+        // Hardware may wait twice as long as it is told.
         let (ack_retry, slack) =
             if ack_delay.is_none() { (tunables.ack_retry.min(6), 1) } else { (tunables.ack_retry, 2) };
         let fits = |timer: u8| {

@@ -1,8 +1,7 @@
 //! An endpoint's queue pair, as its connection manager sees it.
 
 use std::any::Any;
-use std::io;
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::sync::{Arc, OnceLock, Weak};
 
 use dat_core::provider::{ConnSink, End, EpConfig, FaultSink, downcast};
@@ -17,6 +16,7 @@ use crate::adapter::Connector;
 use crate::data_path::DataPath;
 use crate::device::Device;
 use crate::endpoint::posted;
+use crate::error::check;
 use crate::evd::Attachment;
 use crate::port::{Mtu, Route};
 use crate::raw::{Qp, QpParents};
@@ -61,6 +61,8 @@ pub struct Peer {
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Phase {
     Unconnected,
+    /// On iWARP the side that accepts must not be the first to send, so it lets one probe's turn pass.
+    Accepted,
     Connected,
     Probing,
     Stopped,
@@ -70,7 +72,9 @@ enum Phase {
 pub struct QueuePair {
     pub(crate) qp: Qp,
     pub(crate) shape: EndpointShape,
-    pub(crate) max_inline: u32,
+    pub(crate) max_inline: AtomicU32,
+    /// Whether it may have taken a shared receive whose completion is still to come.
+    pub(crate) holds_shared_receive: AtomicBool,
     pub(crate) peers: Arc<Peers>,
     pub(crate) requests: Arc<Attachment>,
     receives: Arc<Attachment>,
@@ -87,33 +91,31 @@ fn attachment(evd: Arc<dyn Any + Send + Sync>) -> Result<Arc<Attachment>> {
     evd.downcast().map_err(|_| Error::Provider("the event queue comes from another provider".into()))
 }
 
-/// Devices do not say how much they can inline, so this halves the size until one works.
-fn create_with_inline(path: &DataPath, parents: &QpParents, shape: &EndpointShape) -> Result<(Qp, u32)> {
-    let shared = parents.shared.is_some();
-    let wanted = path.max_inline.load(Ordering::Relaxed);
-    let mut sizes = ibv_qp_cap {
+fn sizes_for(shape: &EndpointShape, shared: bool, max_inline_data: u32) -> ibv_qp_cap {
+    ibv_qp_cap {
         max_send_wr: shape.max_requests + SPARE_REQUESTS.min(shape.max_requests + 1),
         max_send_sge: shape.max_request_segments.max(1),
         max_recv_wr: if shared { 0 } else { shape.max_receives.max(1) },
         max_recv_sge: if shared { 0 } else { shape.max_recv_segments.max(1) },
-        max_inline_data: wanted,
-    };
-    let qp = loop {
-        match Qp::new(parents, shape.datagram, sizes) {
-            Err(Error::Os { source, .. })
-                if source.kind() == io::ErrorKind::InvalidInput && sizes.max_inline_data > 0 =>
-            {
-                sizes.max_inline_data /= 2;
-            }
-            other => break other?,
-        }
-    };
-    let inline = sizes.max_inline_data;
-    if inline < wanted {
-        log::warn!("{} cannot inline {wanted} bytes (DAPL_MAX_INLINE); using {inline}", path.device.name());
-        path.max_inline.fetch_min(inline, Ordering::Relaxed);
+        max_inline_data,
     }
-    Ok((qp, inline))
+}
+
+/// The attributes that a reliable queue pair needs in order to enter RTR, or else RTS.
+pub(crate) fn step_mask(state: ibv_qp_state::Type) -> ibv_qp_attr_mask {
+    use ibv_qp_attr_mask as mask;
+    let receiving = mask::IBV_QP_AV
+        | mask::IBV_QP_PATH_MTU
+        | mask::IBV_QP_DEST_QPN
+        | mask::IBV_QP_RQ_PSN
+        | mask::IBV_QP_MAX_DEST_RD_ATOMIC
+        | mask::IBV_QP_MIN_RNR_TIMER;
+    let sending = mask::IBV_QP_SQ_PSN
+        | mask::IBV_QP_TIMEOUT
+        | mask::IBV_QP_RETRY_CNT
+        | mask::IBV_QP_RNR_RETRY
+        | mask::IBV_QP_MAX_QP_RD_ATOMIC;
+    mask::IBV_QP_STATE | if state == IBV_QPS_RTR { receiving } else { sending }
 }
 
 impl QueuePair {
@@ -128,14 +130,17 @@ impl QueuePair {
             recv_cq: receives.cq.clone(),
             shared: shared.map(|shared| shared.queue.clone()),
         };
-        let (qp, max_inline) = create_with_inline(path, &parents, &config.shape)?;
+        let sizes = sizes_for(&config.shape, shared.is_some(), path.device.capabilities().max_inline);
+        let qp = Qp::with_most_inline(&parents, config.shape.datagram, sizes)?;
         if shared.is_some() {
             receives.shared_ids.lock().insert(qp.number, config.shared_id);
         }
         let queue_pair = Arc::new(Self {
+            max_inline: qp.max_inline.into(),
+            // A datagram queue pair receives from the start.
+            holds_shared_receive: (shared.is_some() && config.shape.datagram).into(),
             qp,
             shape: config.shape,
-            max_inline,
             peers: zone.peers.clone(),
             requests,
             receives,
@@ -186,7 +191,6 @@ impl QueuePair {
     ///
     /// On RoCE it blocks until the peer's MAC address is known. It fails once the endpoint has disconnected.
     pub fn connect(&self, peer: &Peer) -> Result<()> {
-        use ibv_qp_attr_mask as mask;
         let device = &self.path.device;
         let attributes = ibv_qp_attr {
             ah_attr: peer.route.address_vector(device.port(), device.tunables()),
@@ -196,20 +200,7 @@ impl QueuePair {
             sq_psn: 1,
             ..Default::default()
         };
-        let receiving = mask::IBV_QP_AV
-            | mask::IBV_QP_PATH_MTU
-            | mask::IBV_QP_DEST_QPN
-            | mask::IBV_QP_RQ_PSN
-            | mask::IBV_QP_MAX_DEST_RD_ATOMIC
-            | mask::IBV_QP_MIN_RNR_TIMER;
-        let sending = mask::IBV_QP_SQ_PSN
-            | mask::IBV_QP_TIMEOUT
-            | mask::IBV_QP_RETRY_CNT
-            | mask::IBV_QP_RNR_RETRY
-            | mask::IBV_QP_MAX_QP_RD_ATOMIC;
-        self.transition(peer.reads, &[IBV_QPS_RTR, IBV_QPS_RTS], |state| {
-            Ok((attributes, mask::IBV_QP_STATE | if state == IBV_QPS_RTR { receiving } else { sending }))
-        })
+        self.transition(peer.reads, &[IBV_QPS_RTR, IBV_QPS_RTS], |state| Ok((attributes, step_mask(state))))
     }
 
     /// As [`connect`](Self::connect), for a manager that has the attributes of each state and the mask of those to set.
@@ -247,10 +238,31 @@ impl QueuePair {
                 retry_cnt: timing.ack_retry,
                 ..given
             };
+            // hns inlines no more than one packet's worth.
+            if let Some(mtu) = Mtu::from_code(given.path_mtu as u8) {
+                self.max_inline.fetch_min(mtu.bytes(), Ordering::Relaxed);
+            }
+            // The event for the last shared receive belongs to InfiniBand's verbs, and siw never raises it.
+            self.holds_shared_receive.store(self.shares_receives() && !device.is_iwarp(), Ordering::Relaxed);
             self.qp.modify(attributes, mask).map_err(|cause| Error::os("connecting the queue pair", cause))?;
         }
-        *phase = Phase::Connected;
+        if !device.is_iwarp() {
+            *phase = Phase::Connected;
+        }
         Ok(())
+    }
+
+    /// Starts probing on iWARP, where the kernel connects the queue pair. The requester probes at once, since its peer
+    /// must not be the first to send. On other devices it does nothing.
+    pub fn established(&self, is_requester: bool) {
+        let mut phase = self.phase.lock();
+        if *phase == Phase::Unconnected {
+            *phase = if is_requester { Phase::Connected } else { Phase::Accepted };
+            drop(phase);
+            if is_requester {
+                self.probe_unless_waiting();
+            }
+        }
     }
 
     /// Enters the error state, which stops transfers and flushes posted work. The endpoint does this by itself when it
@@ -262,6 +274,15 @@ impl QueuePair {
         {
             log::warn!("cannot stop queue pair {}: {cause}", self.number());
         }
+    }
+
+    /// Follows [`stop`](Self::stop). A reset before Last WQE Reached would lose the shared receives that it has taken.
+    pub(crate) fn await_last_shared_receive(&self) {
+        let is_over = || !self.holds_shared_receive.load(Ordering::Acquire);
+        if !is_over() && !self.path.device.quirks.hides_last_wqe && !self.path.route_async_events_until(is_over) {
+            log::warn!("queue pair {} raised no Last WQE Reached, and may keep a shared receive", self.number());
+        }
+        self.holds_shared_receive.store(false, Ordering::Relaxed);
     }
 
     /// In the error state a device may still be finishing a transfer. After a reset it is not.
@@ -282,12 +303,13 @@ impl QueuePair {
         }
     }
 
-    /// Soft-RoCE can queue a request and then fail to tell the kernel, as it does once the process has changed its user.
-    /// A refused request must never run, so any failure but the two that precede queueing ends the connection.
+    /// A refused request must never run. So on a device that may have queued it, any failure but the two that precede
+    /// queueing ends the connection.
     #[cold]
     pub(crate) fn send_refused(&self, code: i32) -> Result<()> {
         let refusal = posted(code, || self.shape.max_requests);
         if let Err(error) = &refusal
+            && self.path.device.quirks.queues_refused_posts
             && !matches!(code, libc::ENOMEM | libc::EINVAL)
         {
             self.broke(&error.to_string());
@@ -299,6 +321,10 @@ impl QueuePair {
     /// Sends a probe if the connection has none in flight. Returns whether it has one from before.
     pub(crate) fn probe_unless_waiting(&self) -> bool {
         let mut phase = self.phase.lock();
+        if *phase == Phase::Accepted {
+            *phase = Phase::Connected;
+            return false;
+        }
         if *phase != Phase::Connected {
             return *phase == Phase::Probing;
         }
@@ -309,13 +335,13 @@ impl QueuePair {
             ..Default::default()
         };
         // SAFETY: the queue pair is alive, and the request names no memory.
-        match unsafe { self.qp.poster.send(&mut probe) } {
-            0 => *phase = Phase::Probing,
+        match check(unsafe { self.qp.poster.send(&mut probe) }) {
+            Ok(()) => *phase = Phase::Probing,
             // The work that fills the queue tests the peer as well, if its results are read.
-            libc::ENOMEM => return true,
-            code => {
+            Err(cause) if cause.raw_os_error() == Some(libc::ENOMEM) => return true,
+            Err(cause) => {
                 drop(phase);
-                self.broke(&format!("cannot probe the peer: {}", io::Error::from_raw_os_error(code.abs())));
+                self.broke(&format!("cannot probe the peer: {cause}"));
             }
         }
         false

@@ -1,6 +1,6 @@
 //! Memory windows.
 
-use std::collections::VecDeque;
+use std::collections::{HashSet, VecDeque};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 
@@ -22,9 +22,31 @@ pub(crate) struct Carried {
     /// Invalidations, which finish in order.
     posted: Mutex<u64>,
     finished: AtomicU64,
+    valid_keys: Arc<Mutex<HashSet<u32>>>,
+}
+
+/// A window's key, which its queue pair lists as valid until this is dropped or the peer invalidates it.
+struct Binding {
+    key: u32,
+    valid_keys: Arc<Mutex<HashSet<u32>>>,
+}
+
+impl Drop for Binding {
+    fn drop(&mut self) {
+        self.valid_keys.lock().remove(&self.key);
+    }
 }
 
 impl Carried {
+    pub fn invalidated_by_peer(&self, key: u32) {
+        self.valid_keys.lock().remove(&key);
+    }
+
+    fn bound(&self, key: u32) -> Binding {
+        self.valid_keys.lock().insert(key);
+        Binding { key, valid_keys: self.valid_keys.clone() }
+    }
+
     pub fn invalidation_finished(&self) {
         self.finished.fetch_add(1, Ordering::Relaxed);
     }
@@ -58,8 +80,8 @@ struct State {
     mw: Mw,
     /// Whether it is listed with its one queue pair.
     carried: bool,
-    bound: bool,
-    /// Soft-RoCE checks an access against the window's region, not the window. There it gets a region of its own size.
+    binding: Option<Binding>,
+    /// Whether the device [ignores a window's bounds](crate::quirks::Quirks::ignores_window_bounds).
     needs_fence: bool,
     fence: Option<Mr>,
     /// Earlier fences, each with the number of the invalidation that frees it.
@@ -69,34 +91,36 @@ struct State {
 impl State {
     fn vacate(&mut self) -> Result<()> {
         self.mw.vacate()?;
-        (self.bound, self.fence, self.retired) = (false, None, VecDeque::new());
+        (self.binding, self.fence, self.retired) = (None, None, VecDeque::new());
         Ok(())
     }
 
-    fn invalidate(&mut self, queue_pair: &QueuePair, key: u32) -> Result<()> {
+    fn invalidate(&mut self, queue_pair: &QueuePair) -> Result<()> {
         let finished = queue_pair.windows.finished.load(Ordering::Relaxed);
         self.retired.drain(..self.retired.partition_point(|(number, _)| *number <= finished));
-        if self.bound {
+        let Some(Binding { key, valid_keys }) = &self.binding else { return Ok(()) };
+        let mut posted = queue_pair.windows.posted.lock();
+        // mlx5 checks that a window belongs to the queue pair, and one that the peer has invalidated belongs to none.
+        if valid_keys.lock().contains(key) {
             let send_flags = ibv_send_flags::IBV_SEND_SIGNALED.0;
             let mut request =
                 ibv_send_wr { wr_id: work_id::UNBIND, opcode: IBV_WR_LOCAL_INV, send_flags, ..Default::default() };
-            request.__bindgen_anon_1.invalidate_rkey = key;
-            let mut posted = queue_pair.windows.posted.lock();
+            request.__bindgen_anon_1.invalidate_rkey = *key;
             // SAFETY: the request names no memory.
             unsafe { queue_pair.send(&mut request) }?;
             *posted += 1;
-            self.retired.extend(self.fence.take().map(|fence| (*posted, fence)));
-            self.bound = false;
         }
+        self.retired.extend(self.fence.take().map(|fence| (*posted, fence)));
+        self.binding = None;
         Ok(())
     }
 }
 
 impl MemoryWindow {
     pub fn new(pd: &Arc<Pd>) -> Result<Self> {
-        let (mut mw, needs_fence) = (Mw::vacant(pd), pd.device.is_soft_roce());
+        let (mut mw, needs_fence) = (Mw::vacant(pd), pd.device.quirks.ignores_window_bounds);
         mw.allocated()?;
-        let state = State { mw, carried: false, bound: false, needs_fence, fence: None, retired: VecDeque::new() };
+        let state = State { mw, carried: false, binding: None, needs_fence, fence: None, retired: VecDeque::new() };
         Ok(Self(Arc::new(Mutex::new(state))))
     }
 
@@ -112,16 +136,19 @@ impl MemoryWindow {
         let mut request = ibv_send_wr { wr_id: id.0, send_flags, opcode: IBV_WR_RDMA_WRITE, ..Default::default() };
 
         let Some(bind) = bind else {
-            state.invalidate(queue_pair, old_key)?;
+            state.invalidate(queue_pair)?;
             // An empty write gives the completion its place in the order, whether or not the window was bound.
             // SAFETY: the request names no memory.
             return unsafe { queue_pair.send(&mut request) }.map(|()| 0);
         };
-        let region = downcast::<Registration>(bind.region)?.0.lock();
+        let region = downcast::<Registration>(bind.region)?.local.lock();
+        if !region.takes_windows() {
+            return Err(Error::Invalid { name: "region", why: "a device binds no window to read-only pages".into() });
+        }
         // SAFETY: the range is in the region, which the core keeps until the binding ends or its connection does.
         let fence = state.needs_fence.then(|| unsafe { region.part(bind.address, bind.len) }).transpose()?;
         let mr = fence.as_ref().unwrap_or(&region).as_ptr().ok_or(Error::Freed(ObjectKind::Region))?;
-        state.invalidate(queue_pair, old_key)?;
+        state.invalidate(queue_pair)?;
         // The low byte of a key is the consumer's to choose, and changing it retires the old key.
         let key = old_key & !0xff | old_key.wrapping_add(1) & 0xff;
         request.opcode = IBV_WR_BIND_MW;
@@ -138,7 +165,7 @@ impl MemoryWindow {
             queue_pair.send(&mut request)?;
             (*mw).rkey = key;
         }
-        (state.bound, state.fence) = (true, fence);
+        (state.binding, state.fence) = (Some(queue_pair.windows.bound(key)), fence);
         Ok(key)
     }
 }

@@ -39,19 +39,44 @@ pub(crate) fn remote_rights(access: Access) -> ibv_access_flags {
     .fold(ibv_access_flags(0), |all, (_, flag)| all | flag)
 }
 
+impl ProtectionZone {
+    /// # Safety
+    /// As for [`Mr::new`].
+    unsafe fn register_with(&self, address: *mut u8, len: usize, rights: ibv_access_flags) -> Result<Mr> {
+        // SAFETY: the caller's promise.
+        let register = |rights| unsafe { Mr::new(&self.pd, address, len, rights) };
+        if !self.path.device.capabilities().has_windows {
+            return register(rights);
+        }
+        match register(rights | ibv_access_flags::IBV_ACCESS_MW_BIND) {
+            // That right pins the pages for writing, which read-only memory does not allow.
+            Err(Error::Invalid { .. }) if (rights & ibv_access_flags::IBV_ACCESS_LOCAL_WRITE).0 == 0 => {
+                register(rights)
+            }
+            other => other,
+        }
+    }
+}
+
 impl Zone for ProtectionZone {
     unsafe fn register(&self, address: *mut u8, len: usize, access: Access) -> Result<Arc<dyn Region>> {
         let mut rights = remote_rights(access);
         // Verbs grants no remote write without the local one.
-        if access.intersects(Access::LOCAL_WRITE | Access::REMOTE_WRITE | Access::REMOTE_ATOMIC) {
+        let is_writable = access.intersects(Access::LOCAL_WRITE | Access::REMOTE_WRITE | Access::REMOTE_ATOMIC);
+        if is_writable {
             rights |= ibv_access_flags::IBV_ACCESS_LOCAL_WRITE;
         }
-        if self.path.device.has_windows() {
-            rights |= ibv_access_flags::IBV_ACCESS_MW_BIND;
-        }
         // SAFETY: the caller keeps the memory valid until `revoke` succeeds.
-        let mr = unsafe { Mr::new(&self.pd, address, len, rights) }?;
-        Ok(Arc::new(Registration(Mutex::new(mr))))
+        let register = |rights| unsafe { self.register_with(address, len, rights) };
+        if !self.path.device.is_iwarp() || !is_writable || access.contains(Access::REMOTE_WRITE) {
+            let local = register(rights)?;
+            return Ok(Arc::new(Registration { remote_key: local.remote_key, local: local.into(), remote: None }));
+        }
+        // On iWARP a read's response is a write by the peer. That right must not come with the key that consumers share.
+        let sink = register(ibv_access_flags::IBV_ACCESS_LOCAL_WRITE | ibv_access_flags::IBV_ACCESS_REMOTE_WRITE)?;
+        let remote = (remote_rights(access).0 != 0).then(|| register(rights)).transpose()?;
+        let remote_key = remote.as_ref().map_or(0, |remote| remote.remote_key);
+        Ok(Arc::new(Registration { local: sink.into(), remote: remote.map(Mutex::new), remote_key }))
     }
 
     fn create_window(&self) -> Result<Arc<dyn Window>> {
@@ -63,19 +88,27 @@ impl Zone for ProtectionZone {
     }
 }
 
-pub(crate) struct Registration(pub Mutex<Mr>);
+pub(crate) struct Registration {
+    /// What work requests and windows use.
+    pub local: Mutex<Mr>,
+    /// What peers use, if they must have fewer rights than that gives.
+    remote: Option<Mutex<Mr>>,
+    remote_key: u32,
+}
 
 impl Region for Registration {
     fn local_key(&self) -> u32 {
-        self.0.lock().local_key
+        self.local.lock().local_key
     }
 
     fn remote_key(&self) -> u32 {
-        self.0.lock().remote_key
+        self.remote_key
     }
 
     fn revoke(&self) -> Result<()> {
-        self.0.lock().revoke().map_err(|cause| Error::os("ibv_dereg_mr", cause))
+        // The first is the one that a window can keep.
+        let revoked = [&self.local].into_iter().chain(&self.remote).try_for_each(|mr| mr.lock().revoke());
+        revoked.map_err(|cause| Error::os("ibv_dereg_mr", cause))
     }
 }
 

@@ -266,7 +266,9 @@ fn check_request(work: &Work, segments: &[Segment], queue: &WorkQueue, attribute
         Work::Read(_) | Work::FetchAdd(..) | Work::CompareSwap { .. } if !queue.may_read => {
             return Err(Error::TooLarge { what: "the number of reads in flight", size: 1, limit: 0 });
         }
-        Work::Read(_) => {}
+        Work::Read(_) => {
+            at_most("the segment count of a read", segments.len() as u64, attributes.limits.max_read_segments)?
+        }
         Work::FetchAdd(at, _) | Work::CompareSwap { at, .. } => {
             attributes.require(Abilities::ATOMICS, "atomics")?;
             if segments.len() != 1 || len != 8 {

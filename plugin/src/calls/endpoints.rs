@@ -30,7 +30,7 @@ pub fn default_attributes(instance: &Instance, datagram: bool) -> DAT_EP_ATTR {
         max_request_dtos: to_count(shape.max_requests.min(limits.max_depth)),
         max_recv_iov: segments,
         max_request_iov: segments,
-        max_rdma_read_iov: segments,
+        max_rdma_read_iov: segments.min(to_count(limits.max_read_segments)),
         max_rdma_write_iov: segments,
         max_rdma_read_in: to_count(shape.max_reads_in.min(limits.max_reads_in)),
         max_rdma_read_out: to_count(shape.max_reads_out.min(limits.max_reads_out)),

@@ -26,8 +26,8 @@ impl Channel {
     pub fn new(device: &Arc<Device>) -> Result<Arc<Self>> {
         let context = &device.context;
         // SAFETY: the context is open.
-        let raw = unsafe { (context.library.ibv_create_comp_channel)(context.as_ptr()) };
-        let channel = Self { raw: Handle(created("ibv_create_comp_channel", 0, raw)?), device: device.clone() };
+        let create = || unsafe { (context.library.ibv_create_comp_channel)(context.as_ptr()) };
+        let channel = Self { raw: Handle(created("ibv_create_comp_channel", 0, create)?), device: device.clone() };
         set_nonblocking(channel.descriptor())?;
         Ok(Arc::new(channel))
     }
@@ -74,10 +74,10 @@ impl Cq {
         let request_notification = provided(context.operations().req_notify_cq, "completion events")?;
         let key = ptr::without_provenance_mut(key);
         // SAFETY: the context and the channel are alive, and the library never dereferences the key.
-        let raw = unsafe {
+        let create = || unsafe {
             (context.library.ibv_create_cq)(context.as_ptr(), capacity as c_int, key, channel.raw.as_ptr(), 0)
         };
-        let raw = Handle(created("ibv_create_cq", capacity as usize * ENTRY_BYTES, raw)?);
+        let raw = Handle(created("ibv_create_cq", capacity as usize * ENTRY_BYTES, create)?);
         Ok(Self { raw, poll, request_notification, channel: channel.clone() })
     }
 

@@ -20,7 +20,7 @@ impl Pd {
     pub fn new(device: &Arc<Device>) -> Result<Arc<Self>> {
         let context = &device.context;
         // SAFETY: the context is open.
-        let raw = created("ibv_alloc_pd", 0, unsafe { (context.library.ibv_alloc_pd)(context.as_ptr()) })?;
+        let raw = created("ibv_alloc_pd", 0, || unsafe { (context.library.ibv_alloc_pd)(context.as_ptr()) })?;
         Ok(Arc::new(Self { raw: Handle(raw), device: device.clone() }))
     }
 }
@@ -46,7 +46,7 @@ impl Mr {
     pub unsafe fn new(pd: &Arc<Pd>, address: *mut u8, len: usize, access: ibv_access_flags) -> Result<Self> {
         let register = pd.device.context.library.ibv_reg_mr;
         // SAFETY: the domain is alive, and the caller vouches for the memory.
-        let raw = match created("ibv_reg_mr", len, unsafe {
+        let raw = match created("ibv_reg_mr", len, || unsafe {
             register(pd.raw.as_ptr(), address.cast(), len, access.0 as i32)
         }) {
             Err(Error::Os { source, .. }) if source.raw_os_error() == Some(libc::EFAULT) => {
@@ -70,6 +70,10 @@ impl Mr {
         unsafe {
             Self::new(&self.pd, std::ptr::without_provenance_mut(address as usize), len as usize, self.access & local)
         }
+    }
+
+    pub fn takes_windows(&self) -> bool {
+        (self.access & ibv_access_flags::IBV_ACCESS_MW_BIND).0 != 0
     }
 
     pub fn as_ptr(&self) -> Option<*mut ibv_mr> {
@@ -112,7 +116,7 @@ impl Mw {
         }
         let allocate = provided(self.pd.device.context.operations().alloc_mw, "windows")?;
         // SAFETY: the domain is alive.
-        let raw = created("ibv_alloc_mw", 0, unsafe { allocate(self.pd.raw.as_ptr(), IBV_MW_TYPE_2) })?;
+        let raw = created("ibv_alloc_mw", 0, || unsafe { allocate(self.pd.raw.as_ptr(), IBV_MW_TYPE_2) })?;
         Ok(self.raw.insert(Handle(raw)).as_ptr())
     }
 
@@ -149,8 +153,8 @@ impl Ah {
         let device = &pd.device;
         let mut vector = route.address_vector(device.port(), device.tunables());
         // SAFETY: the domain is alive.
-        let raw = unsafe { (device.context.library.ibv_create_ah)(pd.raw.as_ptr(), &mut vector) };
-        Ok(Self { raw: Handle(created("ibv_create_ah", 0, raw)?), pd: pd.clone() })
+        let create = || unsafe { (device.context.library.ibv_create_ah)(pd.raw.as_ptr(), &mut vector) };
+        Ok(Self { raw: Handle(created("ibv_create_ah", 0, create)?), pd: pd.clone() })
     }
 }
 

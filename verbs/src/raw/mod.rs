@@ -3,10 +3,12 @@
 mod completion;
 mod memory;
 mod queue_pair;
+mod segments;
 
 pub(crate) use completion::{Channel, Cq};
 pub(crate) use memory::{Ah, Mr, Mw, Pd};
 pub(crate) use queue_pair::{Poster, QUEUE_KEY, Qp, QpParents, SharedQueue};
+pub(crate) use segments::{NOTHING, without_empty};
 
 /// A pointer to an object of libibverbs.
 pub(crate) struct Handle<T>(std::ptr::NonNull<T>);

@@ -6,10 +6,11 @@ use std::mem::MaybeUninit;
 use std::ptr;
 use std::sync::Arc;
 
-use dat_core::Result;
 use dat_core::provider::Segment;
+use dat_core::{Error, Result};
 use ibverbs_sys::*;
 
+use super::segments::{post_receive, receive_request};
 use super::{Cq, Handle, Pd, provided};
 use crate::error::{check, created};
 
@@ -19,27 +20,9 @@ pub(crate) const QUEUE_KEY: u32 = 0x7865_4321;
 /// What one work request takes in a device's queue, roughly, for reporting the locked-memory limit.
 const REQUEST_BYTES: usize = 128;
 
-const _: () = {
-    use std::mem::offset_of;
-    assert!(size_of::<Segment>() == size_of::<ibv_sge>());
-    assert!(offset_of!(Segment, address) == offset_of!(ibv_sge, addr));
-    assert!(offset_of!(Segment, len) == offset_of!(ibv_sge, length));
-    assert!(offset_of!(Segment, key) == offset_of!(ibv_sge, lkey));
-};
-
-#[inline]
-fn receive_request(id: u64, segments: &[Segment]) -> ibv_recv_wr {
-    ibv_recv_wr {
-        wr_id: id,
-        next: ptr::null_mut(),
-        sg_list: segments.as_ptr().cast_mut().cast(),
-        num_sge: segments.len() as c_int,
-    }
-}
-
 /// The driver's two post functions, copied next to the queue pair's address to save loads on every post.
 ///
-/// It is valid for as long as its [`Qp`]. Posts return 0 or an `errno`.
+/// It is valid for as long as its [`Qp`]. Posts return 0 or a code for [`check`].
 pub(crate) struct Poster {
     queue_pair: Handle<ibv_qp>,
     send: unsafe extern "C" fn(*mut ibv_qp, *mut ibv_send_wr, *mut *mut ibv_send_wr) -> c_int,
@@ -60,6 +43,14 @@ impl Poster {
     /// As for [`Poster::send`].
     #[inline]
     pub unsafe fn receive(&self, id: u64, segments: &[Segment]) -> c_int {
+        // SAFETY: the caller's promise.
+        post_receive(segments, |segments| unsafe { self.receive_as_given(id, segments) })
+    }
+
+    /// # Safety
+    /// As for [`Poster::send`], and the device takes these segments as they are.
+    #[inline]
+    pub unsafe fn receive_as_given(&self, id: u64, segments: &[Segment]) -> c_int {
         let mut refused = MaybeUninit::uninit();
         // SAFETY: the caller's promise.
         unsafe { (self.receive)(self.queue_pair.as_ptr(), &mut receive_request(id, segments), refused.as_mut_ptr()) }
@@ -76,6 +67,8 @@ pub(crate) struct QpParents {
 pub(crate) struct Qp {
     pub poster: Poster,
     pub number: u32,
+    /// What was asked for, unless the driver gave less.
+    pub max_inline: u32,
     pub parents: QpParents,
 }
 
@@ -96,12 +89,14 @@ impl Qp {
         };
         let locked = (sizes.max_send_wr + sizes.max_recv_wr) as usize * REQUEST_BYTES;
         // SAFETY: all the parents are alive.
-        let raw =
-            created("ibv_create_qp", locked, unsafe { (context.library.ibv_create_qp)(pd.raw.as_ptr(), &mut wanted) })?;
+        let raw = created("ibv_create_qp", locked, || unsafe {
+            (context.library.ibv_create_qp)(pd.raw.as_ptr(), &mut wanted)
+        })?;
         let queue_pair = Self {
             poster: Poster { queue_pair: Handle(raw), send, receive },
             // SAFETY: the queue pair has just been made.
             number: unsafe { raw.as_ref() }.qp_num,
+            max_inline: wanted.cap.max_inline_data.min(sizes.max_inline_data),
             parents: QpParents {
                 pd: pd.clone(),
                 send_cq: send_cq.clone(),
@@ -109,8 +104,37 @@ impl Qp {
                 shared: shared.clone(),
             },
         };
-        queue_pair.initialise(datagram).map_err(|cause| dat_core::Error::os("initialising a queue pair", cause))?;
+        queue_pair.initialise(datagram).map_err(|cause| Error::os("initialising a queue pair", cause))?;
         Ok(queue_pair)
+    }
+
+    /// Devices do not say how much they can inline, nor agree on the error for too much, and it competes with depth. So
+    /// this halves the size until one works.
+    pub fn with_most_inline(parents: &QpParents, datagram: bool, mut sizes: ibv_qp_cap) -> Result<Self> {
+        loop {
+            match Self::new(parents, datagram, sizes) {
+                Err(_) if sizes.max_inline_data > 0 => sizes.max_inline_data /= 2,
+                other => return other,
+            }
+        }
+    }
+
+    /// Whether the device promises that the last byte of a peer's write lands last.
+    pub fn places_writes_in_order(&self) -> bool {
+        let query = self.parents.pd.device.context.library.ibv_query_qp_data_in_order;
+        // SAFETY: the queue pair is alive.
+        query.is_some_and(|query| unsafe {
+            query(self.poster.queue_pair.as_ptr(), ibv_wr_opcode::IBV_WR_RDMA_WRITE, 0) == 1
+        })
+    }
+
+    pub fn state(&self) -> io::Result<ibv_qp_state::Type> {
+        let query = self.parents.pd.device.context.library.ibv_query_qp;
+        let (mut attributes, mut fixed) = (ibv_qp_attr::default(), ibv_qp_init_attr::default());
+        let mask = ibv_qp_attr_mask::IBV_QP_STATE.0 as c_int;
+        // SAFETY: the queue pair is alive, and both outputs are writable.
+        check(unsafe { query(self.poster.queue_pair.as_ptr(), &mut attributes, mask, &mut fixed) })?;
+        Ok(attributes.qp_state)
     }
 
     /// Leaves the reset state.
@@ -146,7 +170,7 @@ impl Qp {
         check(unsafe { modify(self.poster.queue_pair.as_ptr(), &mut attributes, mask.0 as c_int) })
     }
 
-    fn enter(&self, state: ibv_qp_state::Type) -> io::Result<()> {
+    pub fn enter(&self, state: ibv_qp_state::Type) -> io::Result<()> {
         self.modify(ibv_qp_attr { qp_state: state, ..Default::default() }, ibv_qp_attr_mask::IBV_QP_STATE)
     }
 
@@ -191,11 +215,15 @@ impl SharedQueue {
             attr: ibv_srq_attr { max_wr: depth, max_sge: max_segments, srq_limit: 0 },
         };
         // SAFETY: the domain is alive, and the library never dereferences the key.
-        let raw = unsafe { (context.library.ibv_create_srq)(pd.raw.as_ptr(), &mut wanted) };
-        Ok(Self { raw: Handle(created("ibv_create_srq", depth as usize * REQUEST_BYTES, raw)?), post, pd: pd.clone() })
+        let create = || unsafe { (context.library.ibv_create_srq)(pd.raw.as_ptr(), &mut wanted) };
+        Ok(Self {
+            raw: Handle(created("ibv_create_srq", depth as usize * REQUEST_BYTES, create)?),
+            post,
+            pd: pd.clone(),
+        })
     }
 
-    /// Returns 0 or an `errno`.
+    /// Returns 0 or a code for [`check`].
     ///
     /// # Safety
     /// The device may write to the segments until the receive completes.
@@ -203,7 +231,9 @@ impl SharedQueue {
     pub unsafe fn post(&self, id: u64, segments: &[Segment]) -> c_int {
         let mut refused = MaybeUninit::uninit();
         // SAFETY: the queue is alive, and the caller vouches for the segments.
-        unsafe { (self.post)(self.raw.as_ptr(), &mut receive_request(id, segments), refused.as_mut_ptr()) }
+        post_receive(segments, |segments| unsafe {
+            (self.post)(self.raw.as_ptr(), &mut receive_request(id, segments), refused.as_mut_ptr())
+        })
     }
 
     pub fn modify(&self, mut attributes: ibv_srq_attr, mask: ibv_srq_attr_mask) -> io::Result<()> {
