@@ -20,7 +20,7 @@ pub(crate) struct Case {
 
 impl Case {
     pub const fn needs(self, needs: Abilities) -> Self {
-        Self { needs, ..self }
+        Self { needs: self.needs.union(needs), ..self }
     }
 
     pub const fn on_request(self) -> Self {

@@ -105,6 +105,9 @@ rules! {
     MEM_3 "a window grants its range and rights until it is revoked"
     MEM_4 "a forked child's writes change none of its parent's bytes"
     MEM_5 "transfers go on when a sandbox refuses the kernel's copy calls"
+    MEM_6 "memory that cannot be written registers with read rights"
+
+    LIMIT_1 "what an adapter advertises can be used to the last unit, and no further"
 
     EXT_1 "a write with immediate data uses up a receive without touching it"
     EXT_2 "an atomic changes 8 aligned bytes in one step, and returns their old value"

@@ -116,20 +116,25 @@ pub struct Mailbox {
     channel: Arc<Channel>,
 }
 
+fn create_qp(parents: &QpParents, depth: usize) -> Result<Qp> {
+    let depth = depth as u32;
+    let sizes =
+        ibv_qp_cap { max_send_wr: depth, max_recv_wr: depth, max_send_sge: 1, max_recv_sge: 2, max_inline_data: 0 };
+    Qp::new(parents, true, sizes)
+}
+
 impl Mailbox {
     /// Makes a mailbox with room for `depth` messages each way (less if the device allows less), of up to `max_len`
     /// bytes. Longer ones, up to the port's MTU, are dropped on arrival.
     pub fn new(device: &Arc<Device>, depth: u32, max_len: usize) -> Result<Self> {
-        let depth = depth.min(device.limits.max_qp_wr.min(device.limits.max_cqe) as u32).max(1);
+        let depth = depth.min(device.capabilities().max_depth).max(1);
         let (pd, channel) = (Pd::new(device)?, Channel::new(device)?);
         let queue = || Cq::new(&channel, depth, 0).map(Arc::new);
         let parents = QpParents { pd, send_cq: queue()?, recv_cq: queue()?, shared: None };
-        let sizes =
-            ibv_qp_cap { max_send_wr: depth, max_recv_wr: depth, max_send_sge: 1, max_recv_sge: 2, max_inline_data: 0 };
         let depth = depth as usize;
         let size = DATAGRAM_HEADER_LEN + max_len.min(device.port().mtu.bytes() as usize);
         let mailbox = Self {
-            qp: Qp::new(&parents, true, sizes)?,
+            qp: create_qp(&parents, depth)?,
             slots: Slots::new(&parents.pd, 2 * depth + SPILL_BYTES.div_ceil(size), size)?,
             depth,
             free_sends: (depth..2 * depth).collect(),
@@ -142,7 +147,7 @@ impl Mailbox {
         Ok(mailbox)
     }
 
-    /// The number that peers send to.
+    /// The number that peers send to. It changes if the queue pair fails on a device that cannot restart one.
     pub fn number(&self) -> u32 {
         self.qp.number
     }
@@ -270,24 +275,28 @@ impl Mailbox {
         !self.free_sends.is_empty()
     }
 
-    /// One failure stops the whole queue pair; on Soft-RoCE, a send that finds no route is one. Starting again under
-    /// the same number loses only what was queued.
+    /// One failure stops the whole queue pair; on Soft-RoCE, a send that finds no route is one. Starting again loses
+    /// only what was queued.
     fn restart(&mut self, status: ibv_wc_status::Type) {
         log::debug!("restarting the connection manager's queue pair after status {status}");
-        let restarted = self.qp.halt(ibv_qp_state::IBV_QPS_RESET).and_then(|()| {
-            for queue in [&self.qp.parents.send_cq, &self.qp.parents.recv_cq] {
-                while !queue.poll::<BATCH>(&mut MaybeUninit::uninit()).is_empty() {}
-            }
-            self.in_flight.fill(None);
-            self.senders.clear();
-            self.free_sends = (self.depth..2 * self.depth).collect();
-            self.qp.initialise(true)
-        });
-        if let Err(error) =
-            restarted.map_err(|cause| Error::os("resetting", cause)).and_then(|()| self.start_receiving())
-        {
+        if let Err(error) = self.renew_qp().and_then(|()| self.start_receiving()) {
             log::warn!("the connection manager's queue pair has failed: {error}");
         }
+    }
+
+    fn renew_qp(&mut self) -> Result<()> {
+        // irdma takes a reset for the error state, and cannot leave that.
+        if self.qp.halt(ibv_qp_state::IBV_QPS_RESET).and_then(|()| self.qp.initialise(true)).is_err() {
+            self.qp = create_qp(&self.qp.parents, self.depth)?;
+            log::warn!("the connection manager's queue pair has failed, and is now number {}", self.qp.number);
+        }
+        for queue in [&self.qp.parents.send_cq, &self.qp.parents.recv_cq] {
+            while !queue.poll::<BATCH>(&mut MaybeUninit::uninit()).is_empty() {}
+        }
+        self.in_flight.fill(None);
+        self.senders.clear();
+        self.free_sends = (self.depth..2 * self.depth).collect();
+        Ok(())
     }
 
     fn start_receiving(&self) -> Result<()> {

@@ -94,7 +94,16 @@ pub(super) struct Parts {
 
 impl Parts {
     pub fn new(config: &EndpointConfig, adapter: &Arc<AdapterCore>) -> Result<Self> {
-        let (shape, limits) = (config.shape, adapter.limits());
+        let (mut shape, limits, usual) = (config.shape, adapter.limits(), EndpointShape::default());
+        // Some cards take one segment only, and the default shape must work there too.
+        for (segments, default) in [
+            (&mut shape.max_request_segments, usual.max_request_segments),
+            (&mut shape.max_recv_segments, usual.max_recv_segments),
+        ] {
+            if *segments == default {
+                *segments = default.min(limits.max_segments);
+            }
+        }
         if shape.datagram {
             adapter.attributes().require(Abilities::DATAGRAMS, "datagram endpoints")?;
         }

@@ -9,6 +9,7 @@ mod dead_peers;
 mod disconnecting;
 mod exhaustion;
 mod idling;
+mod limits;
 mod listening;
 mod nonsense;
 mod notifiers;
@@ -54,6 +55,7 @@ pub(crate) fn all() -> impl Iterator<Item = &'static Case> {
         disconnecting::CASES,
         posting::CASES,
         sizes::CASES,
+        limits::CASES,
         small_buffers::CASES,
         pipelines::CASES,
         polling::CASES,

@@ -4,13 +4,13 @@ use super::prelude::*;
 
 pub(super) const CASES: &[Case] = &[
     pair!(a_target_that_makes_no_call_is_written_and_read, ABI_9),
-    pair!(the_last_byte_of_a_write_lands_last, ABI_9),
+    pair!(the_last_byte_of_a_write_lands_last, ABI_9).needs(Abilities::ORDERED_WRITES),
     pair!(a_send_arrives_after_the_writes_before_it, DTO_3, ABI_9),
     pair!(a_fenced_request_carries_what_a_read_fetched, DTO_4),
     pair!(reads_past_the_limit_wait_their_turn, DTO_3, EP_28),
     pair!(the_length_of_remote_memory_is_ignored, DTO_6),
     pair!(immediate_data_uses_up_a_receive_without_touching_it, EXT_1).needs(Abilities::IMMEDIATE),
-    pair!(immediate_data_waits_for_a_receive, EXT_1, DTO_5).needs(Abilities::IMMEDIATE),
+    pair!(immediate_data_waits_for_a_receive, EXT_1, DTO_5).needs(Abilities::WAITING_SENDS).needs(Abilities::IMMEDIATE),
 ];
 
 fn a_target_that_makes_no_call_is_written_and_read(rig: &Rig) -> Outcome {

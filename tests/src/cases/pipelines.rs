@@ -5,12 +5,12 @@ use std::collections::VecDeque;
 use super::prelude::*;
 
 pub(super) const CASES: &[Case] = &[
-    pair!(deep_pipelines_run_both_ways_with_late_receives, DTO_3, DTO_5),
+    pair!(deep_pipelines_run_both_ways_with_late_receives, DTO_3, DTO_5).needs(Abilities::WAITING_SENDS),
     pair!(mixed_requests_take_effect_and_complete_in_order, DTO_3, DTO_4),
-    pair!(posted_work_goes_on_while_its_side_makes_no_call, ABI_9, DTO_5),
-    pair!(a_burst_from_the_heap_arrives_while_its_sender_makes_no_call, ABI_9, DTO_5),
+    pair!(posted_work_goes_on_while_its_side_makes_no_call, ABI_9, DTO_5).needs(Abilities::WAITING_SENDS),
+    pair!(a_burst_from_the_heap_arrives_while_its_sender_makes_no_call, ABI_9, DTO_5).needs(Abilities::WAITING_SENDS),
     pair!(threads_share_an_endpoint, DTO_3, EVD_11),
-    pair!(a_stalled_connection_holds_up_no_other, DTO_5),
+    pair!(a_stalled_connection_holds_up_no_other, DTO_5).needs(Abilities::WAITING_SENDS),
     pair!(connections_share_a_queue, DTO_3, EVD_11),
 ];
 

@@ -9,7 +9,7 @@ pub(super) const CASES: &[Case] = &[
     pair!(too_many_segments_or_bytes_are_refused, FAIL_7, EP_28),
     pair!(suppressed_work_gives_no_event_and_frees_its_slots, DTO_4, DTO_2),
     pair!(a_solicited_send_is_an_ordinary_one, DTO_4),
-    pair!(a_send_waits_for_its_receive, DTO_5),
+    pair!(a_send_waits_for_its_receive, DTO_5).needs(Abilities::WAITING_SENDS),
     pair!(a_receive_that_is_too_small_breaks_the_connection, DTO_7, EP_15),
 ];
 

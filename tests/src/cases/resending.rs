@@ -2,7 +2,8 @@
 
 use super::prelude::*;
 
-pub(super) const CASES: &[Case] = &[pair!(a_resent_message_completes_with_no_call_from_its_receiver, ABI_9, DTO_5)];
+pub(super) const CASES: &[Case] =
+    &[pair!(a_resent_message_completes_with_no_call_from_its_receiver, ABI_9, DTO_5).needs(Abilities::WAITING_SENDS)];
 
 /// Both sides send before either has a receive. The passive side then polls for its message, and makes no further call.
 fn a_resent_message_completes_with_no_call_from_its_receiver(rig: &Rig) -> Outcome {

@@ -9,7 +9,9 @@ const SHARED: Abilities = Abilities::SHARED_RECEIVES;
 
 pub(super) const CASES: &[Case] = &[
     solo!(a_shared_queue_is_held_by_endpoints_and_not_by_receives, OBJ_5, SRQ_1).needs(SHARED),
-    pair!(endpoints_draw_on_one_queue_and_each_keeps_its_order, SRQ_1, DTO_3, DTO_5).needs(SHARED),
+    pair!(endpoints_draw_on_one_queue_and_each_keeps_its_order, SRQ_1, DTO_3, DTO_5)
+        .needs(Abilities::WAITING_SENDS)
+        .needs(SHARED),
     pair!(a_disconnect_leaves_shared_receives_to_the_others, SRQ_1, ABI_16, ABI_17).needs(SHARED),
     pair!(a_disconnect_in_mid_message_loses_no_shared_receive, SRQ_1, FAIL_4).needs(SHARED),
     pair!(a_full_shared_queue_refuses_until_it_is_resized, SRQ_2, FAIL_5).needs(SHARED),

@@ -21,8 +21,9 @@ fn all_sizes() -> Vec<usize> {
     [0, 1, 2].into_iter().chain(around_powers).chain([(1 << 18) - 1, 1 << 20, (5 << 20) + 3]).collect()
 }
 
-/// Cuts `len` into up to `count` unequal parts, none of them empty.
-fn cut(len: usize, count: usize) -> Vec<usize> {
+/// Cuts `len` into unequal parts, none of them empty: from 1 to 4 by turns, but at most `most`.
+fn cut(len: usize, turn: usize, most: u32) -> Vec<usize> {
+    let count = (1 + turn % 4).min(most as usize);
     let end = |part: usize| len * part * part / (count * count);
     (0..count).map(|part| end(part + 1) - end(part)).filter(|len| *len > 0).collect()
 }
@@ -78,20 +79,20 @@ impl Posted {
 
 /// Each side uses its own `kind` of memory.
 fn send_each(rig: &Rig, kind: Kind, sizes: &[usize]) -> Outcome {
-    let link = rig.connect()?;
+    let (link, most) = (rig.connect()?, rig.limits().max_segments);
     for (round, &len) in sizes.iter().enumerate() {
         log::debug!("sending {len} bytes");
         let message = pattern(round as u64, len);
-        // Every other message finds its receive posted, and the rest are ahead of theirs.
-        let goes_second = rig.is_active() == (round % 2 == 0);
+        // Every other message finds its receive posted, and the rest are ahead of theirs if they may be.
+        let goes_second = rig.is_active() == (round % 2 == 0 || !rig.can(Abilities::WAITING_SENDS));
         if goes_second {
             rig.meet()?;
         }
         let (posted, queue) = if rig.is_active() {
-            (post(rig, &link, kind, Some(Work::Send), &cut(len, 1 + round % 4), &message)?, &link.requests)
+            (post(rig, &link, kind, Some(Work::Send), &cut(len, round, most), &message)?, &link.requests)
         } else {
             let room = len + round % 3 * 50;
-            (post(rig, &link, kind, None, &cut(room, 1 + round / 2 % 4), &vec![0; room])?, &link.receives)
+            (post(rig, &link, kind, None, &cut(room, round / 2, most), &vec![0; room])?, &link.receives)
         };
         if !goes_second {
             rig.meet()?;
@@ -103,17 +104,18 @@ fn send_each(rig: &Rig, kind: Kind, sizes: &[usize]) -> Outcome {
 
 /// Writes each size, and reads it back. The sizes must not shrink.
 fn write_and_read_each(rig: &Rig, kind: Kind, sizes: &[usize]) -> Outcome {
-    let link = rig.connect()?;
+    let (link, Limits { max_segments: most, max_read_segments: most_read, .. }) = (rig.connect()?, rig.limits());
     let messages = sizes.iter().enumerate().map(|(round, len)| (round, pattern(round as u64, *len)));
     if rig.is_active() {
         let remote = rig.hear_memory()?.at(GAP as u64);
         for (round, message) in messages {
             let len = message.len();
             log::debug!("writing and reading {len} bytes");
-            let write = post(rig, &link, kind, Some(Work::Write(remote)), &cut(len, 1 + round % 4), &message)?;
+            let write = post(rig, &link, kind, Some(Work::Write(remote)), &cut(len, round, most), &message)?;
             write.moved(link.sent(0)?, &message)?;
             rig.meet()?;
-            let read = post(rig, &link, kind, Some(Work::Read(remote)), &cut(len, 1 + round / 2 % 4), &vec![0; len])?;
+            let read =
+                post(rig, &link, kind, Some(Work::Read(remote)), &cut(len, round / 2, most_read), &vec![0; len])?;
             read.moved(link.sent(0)?, &message)?;
             rig.meet()?;
         }
@@ -175,7 +177,8 @@ fn the_longest_lists_and_empty_segments_work(rig: &Rig) -> Outcome {
     let most = rig.limits().max_segments;
     let link =
         rig.connect_with(|config| (config.shape.max_request_segments, config.shape.max_recv_segments) = (most, most))?;
-    let lists = [vec![1; most as usize], vec![5000; most as usize], vec![0, 3000, 0, 5], vec![0]];
+    let lists = [vec![1; most as usize], vec![5000; most as usize], vec![0, 3000, 0, 5], vec![0], vec![]];
+    let lists = Vec::from_iter(lists.into_iter().filter(|lens| lens.len() <= most as usize));
     let rounds = Kind::BOTH.into_iter().flat_map(|kind| lists.iter().map(move |lens| (kind, lens)));
     let remote = if rig.is_active() {
         rig.hear_memory()?
@@ -186,15 +189,20 @@ fn the_longest_lists_and_empty_segments_work(rig: &Rig) -> Outcome {
         log::debug!("{kind:?} memory in segments of {lens:?}");
         let message = pattern(seed, lens.iter().sum());
         let zeros = vec![0; message.len()];
-        if rig.is_active() {
-            for (work, contents) in
-                [(Work::Send, &message), (Work::Write(remote), &message), (Work::Read(remote), &zeros)]
-            {
-                post(rig, &link, kind, Some(work), lens, contents)?.moved(link.sent(0)?, &message)?;
-            }
-        } else {
-            post(rig, &link, kind, None, lens, &zeros)?.moved(link.received(0)?, &message)?;
+        if !rig.is_active() {
+            let receive = post(rig, &link, kind, None, lens, &zeros)?;
+            rig.await_receives()?;
+            receive.moved(link.received(0)?, &message)?;
+            continue;
         }
+        rig.await_receives()?;
+        for work in [Work::Send, Work::Write(remote)] {
+            post(rig, &link, kind, Some(work), lens, &message)?.moved(link.sent(0)?, &message)?;
+        }
+        // A read may have a lower limit. Its last segment then takes the place of those past it.
+        let (kept, joined) = lens.split_at(lens.len().min(rig.limits().max_read_segments as usize - 1));
+        let lens = [kept, Vec::from_iter(joined.iter().copied().reduce(|one, next| one + next)).as_slice()].concat();
+        post(rig, &link, kind, Some(Work::Read(remote)), &lens, &zeros)?.moved(link.sent(0)?, &message)?;
     }
     Ok(())
 }

@@ -161,6 +161,7 @@ impl Rig {
     #[track_caller]
     pub fn exchange(&self, link: &Link) -> Outcome {
         self.post_receives(link, 77..78)?;
+        self.await_receives()?;
         self.send_all(link, 77..78)?;
         link.received_all(77..78)
     }

@@ -85,9 +85,17 @@ impl Rig {
         self.adapter.attributes().abilities.contains(ability)
     }
 
+    /// Both sides call it once the receives are posted, and before the sends. It orders them if the provider needs that.
+    #[track_caller]
+    pub fn await_receives(&self) -> Outcome {
+        if self.can(Abilities::WAITING_SENDS) { Ok(()) } else { self.meet() }
+    }
+
     /// Whether the device is Linux's software one, which has faults that no provider can mend.
     pub fn is_soft_roce(&self) -> bool {
-        self.adapter.attributes().vendor == "Soft-RoCE"
+        // A card profile changes the vendor.
+        let description = format!("/sys/class/infiniband/{}/node_desc", self.adapter.attributes().device);
+        std::fs::read_to_string(description).is_ok_and(|description| description.trim() == "rxe")
     }
 
     /// Checks that the next completion failed for this local cause.

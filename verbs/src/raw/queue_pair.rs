@@ -128,15 +128,6 @@ impl Qp {
         })
     }
 
-    pub fn state(&self) -> io::Result<ibv_qp_state::Type> {
-        let query = self.parents.pd.device.context.library.ibv_query_qp;
-        let (mut attributes, mut fixed) = (ibv_qp_attr::default(), ibv_qp_init_attr::default());
-        let mask = ibv_qp_attr_mask::IBV_QP_STATE.0 as c_int;
-        // SAFETY: the queue pair is alive, and both outputs are writable.
-        check(unsafe { query(self.poster.queue_pair.as_ptr(), &mut attributes, mask, &mut fixed) })?;
-        Ok(attributes.qp_state)
-    }
-
     /// Leaves the reset state.
     pub fn initialise(&self, datagram: bool) -> io::Result<()> {
         use {ibv_access_flags as access, ibv_qp_attr_mask as mask, ibv_qp_state::*};
@@ -170,7 +161,7 @@ impl Qp {
         check(unsafe { modify(self.poster.queue_pair.as_ptr(), &mut attributes, mask.0 as c_int) })
     }
 
-    pub fn enter(&self, state: ibv_qp_state::Type) -> io::Result<()> {
+    fn enter(&self, state: ibv_qp_state::Type) -> io::Result<()> {
         self.modify(ibv_qp_attr { qp_state: state, ..Default::default() }, ibv_qp_attr_mask::IBV_QP_STATE)
     }
 

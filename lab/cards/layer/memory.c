@@ -1,0 +1,101 @@
+/* The rights of regions, and the states of windows. */
+#include "card.h"
+
+#include <search.h>
+
+struct region {
+    uint32_t key;
+    int access;
+};
+
+static void *regions;
+
+static int by_key(const void *one, const void *other) {
+    uint32_t a = ((const struct region *)one)->key, b = ((const struct region *)other)->key;
+    return (a > b) - (a < b);
+}
+
+struct ibv_mr *card_ibv_reg_mr(struct ibv_pd *pd, void *start, size_t len, int access) {
+    struct ibv_mr *mr = real_ibv_reg_mr(pd, start, len, access);
+    if (!mr) return NULL;
+    struct region *region = malloc(sizeof *region);
+    *region = (struct region){mr->lkey, access};
+    pthread_mutex_lock(&lock);
+    tsearch(region, &regions, by_key);
+    pthread_mutex_unlock(&lock);
+    return mr;
+}
+
+int card_ibv_dereg_mr(struct ibv_mr *mr) {
+    struct region wanted = {.key = mr->lkey};
+    /* The lock keeps a new region from taking the key meanwhile. */
+    pthread_mutex_lock(&lock);
+    int code = real_ibv_dereg_mr(mr);
+    if (!code) {
+        struct region *region = *(struct region **)tfind(&wanted, &regions, by_key);
+        tdelete(&wanted, &regions, by_key);
+        free(region);
+    }
+    pthread_mutex_unlock(&lock);
+    return code;
+}
+
+/* 0 for a key of no region. */
+int access_of(uint32_t local_key) {
+    struct region wanted = {.key = local_key};
+    pthread_mutex_lock(&lock);
+    struct region **found = tfind(&wanted, &regions, by_key);
+    int access = found ? (*found)->access : 0;
+    pthread_mutex_unlock(&lock);
+    return access;
+}
+
+/* Soft-RoCE checks an access against the window's region, so each binding gets a region of its own size. */
+static struct binding {
+    struct binding *next;
+    struct ibv_mw *window;
+    struct ibv_mr *part;
+    uint32_t key;
+    bool is_valid;
+} *bindings;
+
+int prepare_bind(struct ibv_send_wr *bind) {
+    struct ibv_mw_bind_info *range = &bind->bind_mw.bind_info;
+    int access = access_of(range->mr->lkey) & (IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_MW_BIND);
+    struct ibv_mr *part = real_ibv_reg_mr(range->mr->pd, (void *)range->addr, range->length, access);
+    if (!part) return errno;
+    range->mr = part;
+    struct binding *binding = malloc(sizeof *binding);
+    pthread_mutex_lock(&lock);
+    *binding = (struct binding){bindings, bind->bind_mw.mw, part, bind->bind_mw.rkey, true};
+    bindings = binding;
+    pthread_mutex_unlock(&lock);
+    return 0;
+}
+
+/* Returns whether the key was valid. */
+bool invalidate(uint32_t key) {
+    pthread_mutex_lock(&lock);
+    struct binding *binding = bindings;
+    while (binding && binding->key != key) binding = binding->next;
+    bool was_valid = binding && binding->is_valid;
+    if (binding) binding->is_valid = false;
+    pthread_mutex_unlock(&lock);
+    return was_valid;
+}
+
+int card_dealloc_mw(struct ibv_mw *window) {
+    pthread_mutex_lock(&lock);
+    int code = real_ops.dealloc_mw(window);
+    for (struct binding **link = &bindings, *binding; !code && (binding = *link);) {
+        if (binding->window != window) {
+            link = &binding->next;
+            continue;
+        }
+        *link = binding->next;
+        real_ibv_dereg_mr(binding->part);
+        free(binding);
+    }
+    pthread_mutex_unlock(&lock);
+    return code;
+}
