@@ -218,7 +218,7 @@ impl Device {
         let device = Arc::new(Self {
             quirks: Quirks::of(&limits),
             capabilities: OnceLock::new(),
-            is_iwarp: transport == ibv_transport_type::IBV_TRANSPORT_IWARP,
+            is_iwarp: transport == IBV_TRANSPORT_IWARP,
             event_descriptor,
             partition_index: partition_index(&context, port_number, tunables.partition_key),
             context,
