@@ -31,7 +31,7 @@ static struct ibv_cq *cq;
 static struct ibv_srq *srq;
 static struct ibv_mr *mr;
 static char memory[256];
-static struct ibv_sge segments[3];
+static struct ibv_sge segments[2];
 
 static struct ibv_qp *create(enum ibv_qp_type type, uint32_t depth, uint32_t max_inline) {
     uint32_t count = device.max_sge < 2 ? 1 : 2;
@@ -112,7 +112,7 @@ static bool empty_segment(void) { return segments[0].length = 0, receive(1); }
 static bool empty_receive(void) { return receive(0) == -EINVAL; }
 static bool scattered_read(void) { return post(IBV_WR_RDMA_READ, 2, 0) == EINVAL; }
 static bool first_segment(void) { return post(IBV_WR_RDMA_READ, 2, 0); }
-static bool negative_code(void) { return post(IBV_WR_SEND, 3, 0) < 0; }
+static bool negative_code(void) { return post(IBV_WR_RDMA_WRITE_WITH_IMM, 1, 0) < 0; }
 static bool immediate_data(void) { return post(IBV_WR_RDMA_WRITE_WITH_IMM, 1, 0); }
 static bool read_target(void) { return post(IBV_WR_RDMA_READ, 1, 0); }
 static bool no_datagrams(void) { return !create(IBV_QPT_UD, 4, 0); }
@@ -197,7 +197,7 @@ int main(int argc, char **argv) {
         MUST(!VERB(ibv_query_device)(context, &device) && (pd = VERB(ibv_alloc_pd)(context)));
         MUST((cq = VERB(ibv_create_cq)(context, 16, NULL, NULL, 0)));
         MUST((mr = VERB(ibv_reg_mr)(pd, memory, sizeof memory, IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_MW_BIND)));
-        for (int part = 0; part < 3; part++) segments[part] = (struct ibv_sge){(uintptr_t)memory + 64 * part, 64, mr->lkey};
+        for (int part = 0; part < 2; part++) segments[part] = (struct ibv_sge){(uintptr_t)memory + 64 * part, 64, mr->lkey};
         return !rules[i].is_noticed();
     }
     return argc == 1 ? 0 : 2;

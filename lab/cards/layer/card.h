@@ -73,9 +73,9 @@ enum { CLOSED_PORT = 7007, SILENT_PORT = 7009 };
 /* The functions that are replaced, and those that their replacements need. */
 #define REPLACED(X) \
     X(ibv_open_device) X(ibv_close_device) X(ibv_query_device) X(ibv_query_port) X(_ibv_query_gid_ex) X(ibv_resize_cq) \
-    X(ibv_reg_mr) X(ibv_dereg_mr) X(ibv_create_srq) X(ibv_create_ah) X(ibv_create_qp) X(ibv_modify_qp) \
-    X(ibv_destroy_qp) X(ibv_query_qp_data_in_order) X(ibv_get_async_event) X(ibv_ack_async_event) X(rdma_connect) \
-    X(rdma_get_cm_event)
+    X(ibv_create_cq) X(ibv_reg_mr) X(ibv_dereg_mr) X(ibv_create_srq) X(ibv_create_ah) X(ibv_create_qp) \
+    X(ibv_modify_qp) X(ibv_destroy_qp) X(ibv_query_qp_data_in_order) X(ibv_get_async_event) X(ibv_ack_async_event) \
+    X(rdma_connect) X(rdma_get_cm_event)
 #define NEEDED(X) X(rdma_init_qp_attr) X(rdma_establish)
 
 #undef ibv_query_port
@@ -122,3 +122,15 @@ void start_events(struct ibv_context *context);
 void stop_events(struct ibv_context *context);
 void raise_last_wqe(struct ibv_qp *qp);
 void forget_events(struct ibv_qp *qp);
+void swap_descriptors(struct ibv_context *context);
+
+/* For the verbs that pass the context's event descriptor to the kernel. */
+#define ON_DEVICE(context, call)            \
+    ({                                      \
+        pthread_mutex_lock(&lock);          \
+        swap_descriptors(context);          \
+        __typeof__(call) result = (call);   \
+        swap_descriptors(context);          \
+        pthread_mutex_unlock(&lock);        \
+        result;                             \
+    })

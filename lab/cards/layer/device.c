@@ -55,6 +55,11 @@ int card__ibv_query_gid_ex(struct ibv_context *context, uint32_t port, uint32_t 
     return code;
 }
 
+struct ibv_cq *card_ibv_create_cq(struct ibv_context *context, int entries, void *key, struct ibv_comp_channel *channel,
+                                  int vector) {
+    return ON_DEVICE(context, real_ibv_create_cq(context, entries, key, channel, vector));
+}
+
 int card_ibv_resize_cq(struct ibv_cq *cq, int entries) {
     return card->cannot_resize_cq ? EOPNOTSUPP : real_ibv_resize_cq(cq, entries);
 }
@@ -65,7 +70,7 @@ static void *refuse(int code) {
 }
 
 struct ibv_srq *card_ibv_create_srq(struct ibv_pd *pd, struct ibv_srq_init_attr *wanted) {
-    return card->lacks_srq ? refuse(EOPNOTSUPP) : real_ibv_create_srq(pd, wanted);
+    return card->lacks_srq ? refuse(EOPNOTSUPP) : ON_DEVICE(pd->context, real_ibv_create_srq(pd, wanted));
 }
 
 struct ibv_ah *card_ibv_create_ah(struct ibv_pd *pd, struct ibv_ah_attr *address) {
@@ -93,7 +98,7 @@ struct ibv_qp *card_ibv_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *wa
         sizes->max_recv_sge > segments || (card->counts_blocks && !fits_blocks(wanted))) {
         return refuse(EINVAL);
     }
-    struct ibv_qp *qp = real_ibv_create_qp(pd, wanted);
+    struct ibv_qp *qp = ON_DEVICE(pd->context, real_ibv_create_qp(pd, wanted));
     if (!qp) return NULL;
     struct queue_pair *ours = qp->qp_context = calloc(1, sizeof *ours);
     sizes->max_inline_data = max_inline;

@@ -25,7 +25,7 @@ static pthread_cond_t acknowledged = PTHREAD_COND_INITIALIZER;
 
 static struct source **find(const struct ibv_context *context) {
     struct source **link = &sources;
-    while ((*link)->context != context) link = &(*link)->next;
+    while (*link && (*link)->context != context) link = &(*link)->next;
     return link;
 }
 
@@ -49,12 +49,21 @@ void start_events(struct ibv_context *context) {
 void stop_events(struct ibv_context *context) {
     pthread_mutex_lock(&lock);
     struct source **link = find(context), *source = *link;
-    *link = source->next;
+    if (source) *link = source->next;
     pthread_mutex_unlock(&lock);
+    /* librdmacm's own contexts are closed this way too. */
+    if (!source) return;
     close(context->async_fd);
     close(source->timer);
     context->async_fd = source->device;
     free(source);
+}
+
+void swap_descriptors(struct ibv_context *context) {
+    struct source *source = *find(context);
+    int other = context->async_fd;
+    context->async_fd = source->device;
+    source->device = other;
 }
 
 void raise_last_wqe(struct ibv_qp *qp) {
@@ -87,7 +96,7 @@ void forget_events(struct ibv_qp *qp) {
 }
 
 int card_ibv_get_async_event(struct ibv_context *context, struct ibv_async_event *event) {
-    int code = 0, both = 0;
+    int code = 0;
     uint64_t expiries;
     pthread_mutex_lock(&lock);
     struct source *source = *find(context);
@@ -99,10 +108,9 @@ int card_ibv_get_async_event(struct ibv_context *context, struct ibv_async_event
         ours->events_out++;
         remove_pending(&source->pending);
     } else {
-        both = context->async_fd;
-        context->async_fd = source->device;
+        swap_descriptors(context);
         code = real_ibv_get_async_event(context, event);
-        context->async_fd = both;
+        swap_descriptors(context);
     }
     pthread_mutex_unlock(&lock);
     return code;
