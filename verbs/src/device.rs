@@ -7,6 +7,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::ptr::NonNull;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use dat_core::{Error, OpenError, Result};
 use ibverbs_sys::*;
@@ -18,6 +19,9 @@ use crate::tunables::Tunables;
 
 /// The vendor that Soft-RoCE reports.
 const SOFT_ROCE_VENDOR: u32 = 0xff_ffff;
+
+/// `IBV_QPF_GRH_REQUIRED`, a macro that the bindings lack.
+const GRH_REQUIRED: u8 = 1;
 
 /// Each port of each RDMA device on this host, as the device's name and the port's number.
 ///
@@ -163,6 +167,7 @@ pub struct Device {
     system_path: PathBuf,
     port: Port,
     gid_slots: u32,
+    address_changes: AtomicU64,
     tunables: Tunables,
 }
 
@@ -194,10 +199,7 @@ impl Device {
         if !(1..=limits.phys_port_cnt).contains(&port_number) {
             return Err(no_such_device(format!("{name} with a port {port_number}")));
         }
-        let mut state = ibv_port_attr::default();
-        // SAFETY: as above.
-        check(unsafe { (library.ibv_query_port)(raw.as_ptr(), port_number, &mut state) })
-            .map_err(|cause| Error::os("ibv_query_port", cause))?;
+        let state = query_port(&context, port_number)?;
         if state.state < ibv_port_state::IBV_PORT_ACTIVE {
             return Err(OpenError::PortDown { device: name.into(), port: port_number });
         }
@@ -206,6 +208,7 @@ impl Device {
             number: port_number,
             ethernet: u32::from(state.link_layer) == IBV_LINK_LAYER_ETHERNET,
             lid: state.lid,
+            grh_required: state.flags & GRH_REQUIRED != 0,
             mtu: tunables.mtu.map_or(active_mtu, |mtu| mtu.min(active_mtu)),
             max_message: state.max_msg_sz,
         };
@@ -218,6 +221,7 @@ impl Device {
             port,
             // An address vector names its source in one byte.
             gid_slots: state.gid_tbl_len.clamp(0, 256) as u32,
+            address_changes: AtomicU64::new(0),
             tunables,
         };
         set_nonblocking(device.event_descriptor())?;
@@ -237,6 +241,20 @@ impl Device {
     /// The settings that the device was opened with.
     pub fn tunables(&self) -> &Tunables {
         &self.tunables
+    }
+
+    /// The port's LID at this moment. A subnet manager may assign another at any time.
+    pub fn lid(&self) -> Result<u16> {
+        Ok(query_port(&self.context, self.port.number)?.lid)
+    }
+
+    /// How many changes of its LID or its GID table the port has reported. A copy of either is good while this stays.
+    pub fn address_changes(&self) -> u64 {
+        self.address_changes.load(Ordering::Relaxed)
+    }
+
+    pub(crate) fn note_address_change(&self) {
+        self.address_changes.fetch_add(1, Ordering::Relaxed);
     }
 
     /// The port's GIDs at this moment. On RoCE they follow the interface's IP addresses.
@@ -274,6 +292,14 @@ impl Device {
         // SAFETY: the context is open.
         unsafe { (*self.context.as_ptr()).async_fd }
     }
+}
+
+fn query_port(context: &Context, port: u8) -> Result<ibv_port_attr> {
+    let mut state = ibv_port_attr::default();
+    // SAFETY: the context is open, and `state` is writable.
+    check(unsafe { (context.library.ibv_query_port)(context.as_ptr(), port, &mut state) })
+        .map_err(|cause| Error::os("ibv_query_port", cause))?;
+    Ok(state)
 }
 
 fn partition_index(context: &Context, port: u8, key: u16) -> u16 {

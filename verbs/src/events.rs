@@ -28,6 +28,9 @@ impl DataPath {
             // SAFETY: the event has just been read.
             unsafe { (context.library.ibv_ack_async_event)(&mut event) };
             log::debug!("{}: asynchronous event {}", self.device.name(), event.event_type);
+            if matches!(event.event_type, IBV_EVENT_GID_CHANGE | IBV_EVENT_LID_CHANGE) {
+                self.device.note_address_change();
+            }
             if let Some(subject) = subject {
                 self.deliver(subject, event.event_type);
             }

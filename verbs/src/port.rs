@@ -51,12 +51,21 @@ pub struct Port {
     pub number: u8,
     /// Whether the link is Ethernet (RoCE or iWARP) and not InfiniBand.
     pub ethernet: bool,
-    /// Its local identifier; 0 on Ethernet.
+    /// Its local identifier; 0 on Ethernet. [`Device::lid`](crate::Device::lid) has the current one.
     pub lid: u16,
+    /// Whether every packet needs a global route header, as on a virtual function of an InfiniBand card.
+    pub grh_required: bool,
     /// The active MTU, or `DAPL_IB_MTU` if that is less.
     pub mtu: Mtu,
     /// The largest message or RDMA transfer.
     pub max_message: u32,
+}
+
+impl Port {
+    /// Whether its packets have a global route header. Linux refuses an Ethernet address without one.
+    pub fn sends_grh(&self, tunables: &Tunables) -> bool {
+        self.ethernet || self.grh_required || tunables.global_routing
+    }
 }
 
 /// How packets from a GID are framed.
@@ -88,7 +97,7 @@ pub struct GidEntry {
 /// The way to a peer's port.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Route {
-    /// The peer's GID. It is used on Ethernet, and with `DAPL_GLOBAL_ROUTING`.
+    /// The peer's GID. It is used wherever packets have a global route header.
     pub gid: Gid,
     /// The peer's LID. It is used on InfiniBand.
     pub lid: u16,
@@ -100,8 +109,7 @@ impl Route {
     pub(crate) fn address_vector(&self, port: &Port, tunables: &Tunables) -> ibv_ah_attr {
         let mut vector =
             ibv_ah_attr { dlid: self.lid, sl: tunables.service_level, port_num: port.number, ..Default::default() };
-        // Linux refuses an Ethernet address without a global route header.
-        if port.ethernet || tunables.global_routing {
+        if port.sends_grh(tunables) {
             vector.is_global = 1;
             vector.grh = ibv_global_route {
                 dgid: ibv_gid { raw: self.gid },
@@ -119,21 +127,21 @@ impl Route {
 mod tests {
     use super::*;
 
-    fn vector(ethernet: bool, global_routing: bool) -> ibv_ah_attr {
-        let port = Port { number: 2, ethernet, lid: 1, mtu: Mtu::Bytes1024, max_message: 1 << 31 };
+    fn vector(ethernet: bool, grh_required: bool, global_routing: bool) -> ibv_ah_attr {
+        let port = Port { number: 2, ethernet, lid: 1, grh_required, mtu: Mtu::Bytes1024, max_message: 1 << 31 };
         let tunables = Tunables { global_routing, service_level: 3, hop_limit: 9, ..Tunables::from_environment(0) };
         Route { gid: [7; 16], lid: 40, source_index: 1 }.address_vector(&port, &tunables)
     }
 
     #[test]
     fn infiniband_goes_by_lid_alone() {
-        let vector = vector(false, false);
+        let vector = vector(false, false, false);
         assert_eq!((vector.is_global, vector.dlid, vector.sl, vector.port_num), (0, 40, 3, 2));
     }
 
     #[test]
-    fn ethernet_and_global_routing_add_a_header() {
-        for vector in [vector(true, false), vector(false, true)] {
+    fn ethernet_a_ports_demand_and_global_routing_add_a_header() {
+        for vector in [vector(true, false, false), vector(false, true, false), vector(false, false, true)] {
             assert_eq!((vector.is_global, vector.grh.sgid_index, vector.grh.hop_limit), (1, 1, 9));
             // SAFETY: every view of a GID is plain bytes.
             assert_eq!(unsafe { vector.grh.dgid.raw }, [7; 16]);
