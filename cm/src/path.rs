@@ -4,6 +4,10 @@ use std::net::Ipv6Addr;
 
 use crate::wire::{Address, Offer};
 
+/// RoCE has no LIDs, and devices ignore that field. So in the socket protocol, this value there says that the sender's
+/// best GID is RoCE v1.
+const ROCE_V1_MARK: u16 = 1;
+
 /// A path MTU: 256, 512, 1024, 2048 or 4096 bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Mtu(u8);
@@ -83,6 +87,8 @@ pub enum PathError {
     BadGid(Ipv6Addr),
     #[error("the peer's LID {0:#x} is not the address of one InfiniBand port")]
     BadLid(u16),
+    #[error("the peer uses RoCE v1, and this port offers {0} only as RoCE v2")]
+    NoRoceV1(Ipv6Addr),
 }
 
 /// A local port, and the choices that follow from it.
@@ -114,6 +120,14 @@ impl Port {
         }
         let mtu = wanted_mtu.map_or(active_mtu, |wanted| wanted.min(active_mtu));
         Ok(Port { link, gids, mtu, mtu_is_set: wanted_mtu.is_some() })
+    }
+
+    /// The same port, with the GIDs of least `rank` first. On InfiniBand the order stays, as peers know GID 0 alone.
+    pub fn preferring<K: Ord>(mut self, rank: impl Fn(&GidEntry) -> K) -> Port {
+        if self.link == Link::Ethernet {
+            self.gids.sort_by_key(|entry| (!entry.on_interface, rank(entry)));
+        }
+        self
     }
 
     /// How the port addresses its packets.
@@ -197,6 +211,22 @@ impl Port {
         let theirs = request.address.gid;
         let zeroth = self.zeroth().filter(|entry| class(entry.gid) == class(theirs));
         Ok((zeroth.map_or_else(|| self.towards(theirs), Ok)?, None))
+    }
+
+    /// Marks a socket request or reply in which `local`, the preferred GID, is RoCE v1.
+    pub fn state_version(&self, local: GidEntry, mut offer: Offer) -> Offer {
+        if self.link == Link::Ethernet && !local.roce_v2 && offer.preferred_gid.is_some() {
+            offer.address.lid = ROCE_V1_MARK;
+        }
+        offer
+    }
+
+    /// `local`, or its RoCE v1 twin if the peer's socket request or reply is marked. The two versions do not mix.
+    pub fn match_version(&self, local: GidEntry, theirs: &Offer) -> Result<GidEntry, PathError> {
+        if self.link != Link::Ethernet || theirs.address.lid != ROCE_V1_MARK || !local.roce_v2 {
+            return Ok(local);
+        }
+        self.find(|entry| entry.gid == local.gid && !entry.roce_v2).ok_or(PathError::NoRoceV1(local.gid))
     }
 
     /// Checks that packets from `local` can be addressed to `peer`.

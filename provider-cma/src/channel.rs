@@ -104,9 +104,10 @@ impl Channel {
     pub fn locate(self: &Arc<Self>, interface: &Interface) -> Result<(Id, Place), OpenError> {
         let id = Id::new(self)?;
         self.last_context.store(ptr::null_mut(), Ordering::Relaxed);
-        let context = match id.bind(interface.address) {
+        let context = match id.bind(interface.address()) {
             Err(cause) if cause.kind() == io::ErrorKind::AddrNotAvailable => {
-                let why = format!("{} is not ready, or {} has no RDMA device", interface.address.ip(), interface.name);
+                let (ip, name) = (interface.address().ip(), interface.name());
+                let why = format!("{ip} is not ready, or {name} has no RDMA device");
                 return Err(Error::InvalidAddress(why).into());
             }
             Err(cause) if !matches!(cause.raw_os_error(), Some(libc::ENODEV | libc::ENOENT)) => {
@@ -116,7 +117,7 @@ impl Channel {
         };
         let Some((context, port)) = context else {
             check_descriptors()?;
-            return Err(no_device(&interface.name, "uverbs"));
+            return Err(no_device(interface.name(), "uverbs"));
         };
         self.last_context.store(context.as_ptr(), Ordering::Relaxed);
         // SAFETY: the id keeps the context open.

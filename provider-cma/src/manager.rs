@@ -1,18 +1,18 @@
 //! What the core calls to listen, connect, accept and reject.
 
 use std::any::Any;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Weak};
 
 use dat_core::provider::{ConnSink, End, Listener, ListenerSink, Request};
 use dat_core::{Address, Error, Result};
 use parking_lot::Mutex;
-use verbs::{Connector, Manager, QueuePair, ReadDepths};
+use verbs::{Connector, Device, Manager, QueuePair, ReadDepths};
 
 use crate::connections::{Connections, Role};
 use crate::handshake::{Attempt, Connection, Settings};
 use crate::id::Id;
-use crate::interface::Interface;
+use crate::interface::{self, Interface};
 use crate::service::Lease;
 use crate::wire;
 
@@ -21,6 +21,7 @@ struct Shared {
     connections: Arc<Connections>,
     adapter: usize,
     interface: Interface,
+    device: Weak<Device>,
     settings: Settings,
 }
 
@@ -39,9 +40,10 @@ pub(crate) struct CmaManager {
 }
 
 impl CmaManager {
-    pub fn new(lease: Lease, interface: Interface, max_reads: ReadDepths) -> Self {
+    pub fn new(lease: Lease, interface: Interface, device: &Arc<Device>) -> Self {
+        let (max_reads, device) = (device.max_reads(), Arc::downgrade(device));
         let (connections, settings) = (lease.connections().clone(), Settings::from_environment());
-        let shared = Arc::new(Shared { connections, adapter: lease.adapter(), interface, settings });
+        let shared = Arc::new(Shared { connections, adapter: lease.adapter(), interface, device, settings });
         Self { lease: Mutex::new(Some(lease)), shared, max_reads }
     }
 }
@@ -60,11 +62,10 @@ impl Manager for CmaManager {
 
     fn listen(&self, qualifier: u64, sink: ListenerSink) -> Result<Box<dyn Listener>> {
         let Shared { connections, adapter, interface, .. } = &*self.shared;
-        let mut address = interface.address;
-        address.set_port(port(qualifier)?);
+        let address = interface.listening_at(port(qualifier)?);
         let id = self.shared.new_id()?;
         let key = id.key;
-        let role = || Role::Listener { sink: sink.clone(), max_reads: self.max_reads, scope: interface.index };
+        let role = || Role::Listener { sink: sink.clone(), max_reads: self.max_reads, scope: interface.index() };
         connections.start(id, *adapter, |id| id.bind(address).and_then(|()| id.listen()).map(|()| role())).map_err(
             |cause| match cause.raw_os_error() {
                 Some(libc::EADDRINUSE | libc::EBUSY | libc::EADDRNOTAVAIL) => Error::QualifierInUse(qualifier),
@@ -143,7 +144,8 @@ impl CmaConnector {
 
 impl Connector for CmaConnector {
     fn connect(&self, address: Address, qualifier: u64, private_data: &[u8], sink: ConnSink) -> Result<()> {
-        let (source, destination) = self.shared.interface.ends(address, port(qualifier)?)?;
+        let (source, destination) =
+            interface::ends(&self.shared.interface, &self.shared.device, address, port(qualifier)?)?;
         let attempt =
             Attempt { source, destination, private_data: private_data.into(), settings: self.shared.settings };
         self.start(self.shared.new_id()?, &sink, |id| {

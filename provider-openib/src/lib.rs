@@ -18,8 +18,8 @@ const DEFAULT_INLINE: u32 = 200;
 /// Opens an adapter. `parameters` is `DEVICE [PORT] [gid=INDEX]`, with blanks or colons between the words.
 pub fn open(parameters: &str, host: Host) -> Result<Box<dyn Ia>, OpenError> {
     device::open("openib", &Parameters::parse(parameters, &[])?, DEFAULT_INLINE, host, |site, _| {
-        let address = address::choose(&site.port)?;
-        Ok(manager::SocketManager::new(site, address))
+        let interface = address::choose(&site.paths)?;
+        Ok(manager::SocketManager::new(site, interface))
     })
 }
 

@@ -20,6 +20,9 @@ use crate::manager::SocketManager;
 pub struct Asked {
     pub token: Token,
     pub offer: Offer,
+    /// The two ends of its socket.
+    pub local: Option<SocketAddr>,
+    pub peer: SocketAddr,
 }
 
 struct Link {
@@ -237,18 +240,22 @@ impl Links {
 
         let manager = self.manager.clone();
         let turn_down = move |data| manager.upgrade().map_or((), |manager| manager.turn_down(token, data));
-        let mut incoming =
-            Incoming::new(Pending::boxed(Asked { token, offer }, turn_down), link.peer.into(), &offer.data);
+        let asked = Asked { token, offer, local: link.stream.local_address().ok(), peer: link.peer };
+        let mut incoming = Incoming::new(Pending::boxed(asked, turn_down), link.peer.into(), &offer.data);
         incoming.port = link.peer.port().into();
         incoming.datagram = offer.service == Service::Datagram;
         door.sink.request(incoming);
     }
 
     fn on_reply(&mut self, link: &mut Link, reply: &Offer) {
-        let (token, port) = (link.stream.token(), &self.site.port);
-        let (first, preferred) = port.to_offer();
-        let local = reply.preferred_gid.and(preferred).unwrap_or(first);
-        match self.attempts.get_mut(token).map(|attempt| attempt.join(port, local, reply)) {
+        let token = link.stream.token();
+        let join = |attempt: &mut Attempt| {
+            let port = attempt.take_port()?;
+            let (first, preferred) = port.to_offer();
+            let local = port.match_version(reply.preferred_gid.and(preferred).unwrap_or(first), reply);
+            attempt.join(&port, local.map_err(|error| error.to_string())?, reply)
+        };
+        match self.attempts.get_mut(token).map(join) {
             Some(Ok(())) => {
                 link.handshake.confirm();
                 // The consumer may act the moment it hears, and the confirmation must be ahead of that.

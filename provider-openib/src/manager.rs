@@ -7,26 +7,27 @@ use cm::provider::{Attempt, Desk, Dialler, Pending, Protocol, Site, dial_failure
 use cm::socket::Handshake;
 use cm::wire::{self, Block, Message, Offer, Op, PrivateData};
 use dat_core::provider::{End, Listener, ListenerSink, Request};
-use dat_core::{Address, Error, Result};
+use dat_core::{Address, Result};
 use mio::{Events, Token};
+use net::Interface;
 
 use crate::links::{Asked, Links};
 
 pub struct SocketManager {
     site: Arc<Site>,
-    address: Address,
+    interface: Interface,
     dialler: Dialler,
     links: Desk<Links>,
     this: Weak<SocketManager>,
 }
 
 impl SocketManager {
-    pub fn new(site: Site, address: Address) -> Arc<SocketManager> {
+    pub fn new(site: Site, interface: Interface) -> Arc<SocketManager> {
         let site = Arc::new(site);
         Arc::new_cyclic(|this: &Weak<_>| {
             let links = Links::new(site.clone(), this.clone());
             let (dialler, links) = (links.doors.dialler.clone(), Desk::new(links, site.thread.clone()));
-            SocketManager { site, address, dialler, links, this: this.clone() }
+            SocketManager { site, interface, dialler, links, this: this.clone() }
         })
     }
 
@@ -38,49 +39,62 @@ impl SocketManager {
     }
 
     /// Readies the queue pair, which can block, so no lock is held.
-    fn reply(&self, attempt: &mut Attempt, request: &Offer, data: PrivateData) -> Result<Message, String> {
-        let port = &self.site.port;
+    fn reply(&self, attempt: &mut Attempt, asked: &Asked, data: PrivateData) -> Result<Message, String> {
+        let request = &asked.offer;
+        let theirs = request.preferred_gid.unwrap_or(request.address.gid);
+        // The data takes the handshake's way, unless the requester's GID is on another network than its socket.
+        let own = asked.local.filter(|_| asked.peer.ip().to_canonical() == theirs.to_canonical());
+        let port = &self.site.paths.between(own, theirs.to_canonical())?;
         let (local, taken) = port.to_answer(request).map_err(|error| error.to_string())?;
+        let local = port.match_version(local, request).map_err(|error| error.to_string())?;
         let address = wire::Address { gid: taken.unwrap_or(request.address.gid), ..request.address };
         attempt.join(port, local, &Offer { address, ..*request })?;
         let offer =
             Offer { preferred_gid: taken.map(|_| local.gid), ..attempt.offer(port, local, Some(request), data) };
-        let socket = self.address.socket(0).ok_or("the adapter has no IP address")?;
-        Ok(Message::new(Op::Reply, &offer, Block::socket(socket)))
+        Ok(Message::new(Op::Reply, &port.state_version(local, offer), Block::socket(self.interface.address())))
     }
 }
 
 impl Protocol for SocketManager {
     fn address(&self) -> Address {
-        self.address
+        self.interface.address().into()
     }
 
     fn listen(&self, qualifier: u64, sink: ListenerSink) -> Result<Box<dyn Listener>> {
-        let door = self.links.change(|links| links.listen(self.address, qualifier, sink))?;
+        let address = self.interface.listening_at(0).into();
+        let door = self.links.change(|links| links.listen(address, qualifier, sink))?;
         let this = self.this.clone();
         Ok(listener(move || this.upgrade().map_or((), |this| this.links.change(|links| links.unlisten(door)))))
     }
 
-    fn connect(&self, attempt: Attempt, address: Address, qualifier: u64, data: PrivateData) -> Result<()> {
-        let Some(target) = address.socket(tcp_port(qualifier)?) else {
-            return Err(Error::InvalidAddress(format!("openib connects to an IP address, and {address} is not one")));
+    fn connect(&self, mut attempt: Attempt, address: Address, qualifier: u64, data: PrivateData) -> Result<()> {
+        let target = self.interface.tcp_destination(address, tcp_port(qualifier)?)?;
+        let dialled = match self.dialler.dial(target) {
+            Ok((stream, local)) => self
+                .site
+                .paths
+                .between(Some(local), target.ip())
+                .map(|port| (stream, local, port))
+                .map_err(End::Unreachable),
+            Err(error) => Err(dial_failure(target, error)?),
         };
-        let (first, preferred) = self.site.port.to_offer();
-        let offer = attempt.offer(&self.site.port, first, None, data);
-        let offer = Offer { preferred_gid: preferred.map(|entry| entry.gid), ..offer };
-        match self.dialler.dial(target) {
-            Ok((stream, local)) => {
-                let request = Message::new(Op::Request, &offer, Block::socket(local));
+        match dialled {
+            Ok((stream, local, port)) => {
+                let (first, preferred) = port.to_offer();
+                let offer = attempt.offer(&port, first, None, data);
+                let offer = Offer { preferred_gid: preferred.map(|entry| entry.gid), ..offer };
+                let request = Message::new(Op::Request, &port.state_version(port.best(), offer), Block::socket(local));
+                attempt.keep_port(port);
                 self.links.leave(move |links| links.initiate(stream, target, &request, attempt));
             }
-            Err(error) => attempt.end(dial_failure(target, error)?),
+            Err(end) => attempt.end(end),
         }
         Ok(())
     }
 
     fn accept(&self, mut attempt: Attempt, request: Box<dyn Request>, data: PrivateData) {
         let answered = Pending::<Asked>::from_request(request)
-            .and_then(|pending| Ok((self.reply(&mut attempt, &pending.details.offer, data)?, pending)));
+            .and_then(|pending| Ok((self.reply(&mut attempt, &pending.details, data)?, pending)));
         match answered {
             Ok((reply, mut pending)) => {
                 pending.accepted();

@@ -11,23 +11,29 @@ mod handshake;
 #[doc(hidden)]
 pub mod hostile;
 mod inbound;
-mod interface;
 mod linger;
 mod link;
 mod medium;
 mod outbound;
 #[cfg(test)]
 mod properties;
+mod qualifier;
 mod stream;
 mod watching;
 mod wire;
 
 use dat_core::OpenError;
 use dat_core::provider::{Entry, Host, Ia, inventory};
+use net::Interface;
 
-inventory::submit!(Entry::new("tcp", open, interface::discover));
+inventory::submit!(Entry::new("tcp", open, discover));
 
-/// Opens an adapter on an interface or a local address, or with no parameter on 127.0.0.1.
+/// The parameters of plain `tcp`, and of an adapter on each interface that is up.
+fn discover() -> Vec<String> {
+    [String::new()].into_iter().chain(net::interfaces().iter().map(|interface| interface.name().into())).collect()
+}
+
+/// Opens an adapter on an interface, a local or wildcard address or a name of this host, or with no parameter on 127.0.0.1.
 pub fn open(parameters: &str, host: Host) -> Result<Box<dyn Ia>, OpenError> {
     let name = match parameters.split_whitespace().collect::<Vec<_>>()[..] {
         [] => None,
@@ -38,6 +44,6 @@ pub fn open(parameters: &str, host: Host) -> Result<Box<dyn Ia>, OpenError> {
             return Err(OpenError::BadParameters { given: parameters.into(), expected });
         }
     };
-    let interface = name.map_or_else(|| Ok(interface::Interface::loopback()), interface::Interface::find)?;
+    let interface = name.map_or_else(|| Ok(Interface::loopback()), Interface::find)?;
     Ok(soft::sockets::open(medium::Tcp { interface, dead_peer_time: host.dead_peer_time() }, host)?)
 }

@@ -1,7 +1,7 @@
 //! Making sockets, and turning them into links.
 
 use std::io::{self, ErrorKind};
-use std::net::{Shutdown, SocketAddr};
+use std::net::{Ipv4Addr, Shutdown, SocketAddr};
 use std::time::Duration;
 
 use dat_core::provider::End;
@@ -9,15 +9,16 @@ use dat_core::{Abilities, Address, Attributes, Error, Result};
 use mio::event::Source;
 use mio::net::{TcpListener, TcpStream};
 use mio::{Interest, Registry, Token};
+use net::Interface;
 use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
 use soft::Liveness;
 use soft::sockets::{Answer, Greeting, Medium, Ticket};
 
 use crate::handshake::{Handshake, ending};
 use crate::inbound::Inbound;
-use crate::interface::{Interface, port};
 use crate::link::TcpLink;
 use crate::outbound::Outbound;
+use crate::qualifier::port;
 use crate::stream::Stream;
 
 const INSPECTION_PAUSE: Duration = Duration::from_millis(500);
@@ -34,8 +35,17 @@ impl Tcp {
         self.dead_peer_time.min(LONGEST_DEAD_PEER_TIME)
     }
 
-    fn is_loopback(&self) -> bool {
-        self.interface.local.ip().is_loopback()
+    /// The address that a connection must be bound to, unless the kernel's own choice is right.
+    fn source(&self, destination: SocketAddr) -> Option<SocketAddr> {
+        let interface = &self.interface;
+        if destination.ip().is_loopback() {
+            // Such a listener sees 127.0.0.1 unless the socket is bound.
+            let own = interface.address();
+            let is_other = interface.is_loopback() && own.is_ipv4() && own.ip() != Ipv4Addr::LOCALHOST;
+            return (is_other && destination.is_ipv4()).then_some(own);
+        }
+        let usable = || net::unsorted_addresses().unwrap_or_default();
+        if interface.is_wildcard() { None } else { interface.source(destination, usable) }
     }
 
     /// Makes the socket for a connection.
@@ -46,7 +56,7 @@ impl Tcp {
             let pause = (self.dead_peer_time / 5).clamp(Duration::from_secs(1), Duration::from_secs(32_767));
             socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(pause).with_interval(pause).with_retries(3))?;
         }
-        if let Some(source) = self.interface.source(destination) {
+        if let Some(source) = self.source(destination) {
             put_off_choosing_a_port(&socket);
             socket.bind(&source.into())?;
         }
@@ -123,8 +133,8 @@ impl Medium for Tcp {
     const INTEREST: Interest = Interest::READABLE;
 
     fn attributes(&self) -> Attributes {
-        let mut attributes = Attributes::new("tcp", self.interface.local.into());
-        attributes.device.clone_from(&self.interface.name);
+        let mut attributes = Attributes::new("tcp", self.interface.address().into());
+        attributes.device = self.interface.name().into();
         attributes.abilities = soft::ABILITIES | Abilities::CROSS_PROCESS;
         attributes
     }
@@ -134,13 +144,19 @@ impl Medium for Tcp {
     }
 
     fn inspect(&self) -> Result<Option<Duration>, String> {
-        if self.is_loopback() { Ok(None) } else { self.interface.fault().map_or(Ok(Some(INSPECTION_PAUSE)), Err) }
+        if self.interface.is_loopback() || self.interface.is_wildcard() {
+            return Ok(None);
+        }
+        self.interface.fault().map_or(Ok(Some(INSPECTION_PAUSE)), Err)
     }
 
     fn listen(&self, qualifier: u64) -> Result<Listener> {
-        let mut address = self.interface.local;
-        address.set_port(port(qualifier));
+        let address = self.interface.listening_at(port(qualifier));
         let listening = new_socket(address).and_then(|socket| {
+            // Systems differ in whether `::` takes IPv4 connections by default.
+            if address.is_ipv6() && address.ip().is_unspecified() {
+                socket.set_only_v6(false)?;
+            }
             socket.bind(&address.into())?;
             socket.listen(i32::MAX)?;
             Ok(Listener(TcpListener::from_std(socket.into())))
@@ -152,13 +168,19 @@ impl Medium for Tcp {
     }
 
     fn accept(&self, listener: &Listener) -> io::Result<(Handshake, Address, u64)> {
-        let (socket, peer) = listener.0.accept()?;
+        let (socket, mut peer) = listener.0.accept()?;
+        peer.set_ip(peer.ip().to_canonical());
         Ok((Handshake::new(socket), peer.into(), peer.port().into()))
     }
 
+    fn serves(&self, listening: u64, requested: u64) -> bool {
+        // A request that was sent to another port has been forwarded here, as by a tunnel.
+        requested == listening || port(requested) != port(listening)
+    }
+
     fn dial(&self, address: Address, qualifier: u64) -> Result<Result<Handshake, End>> {
-        let destination = self.interface.destination(address, qualifier)?;
-        if self.is_loopback() && !destination.ip().is_loopback() {
+        let destination = self.interface.tcp_destination(address, port(qualifier))?;
+        if self.interface.is_loopback() && !destination.ip().is_loopback() {
             let cause = format!("this adapter is on loopback, and {address} is not; open `tcp:<interface or address>`");
             return Ok(Err(End::Unreachable(cause)));
         }

@@ -9,6 +9,7 @@ use dat_core::provider::{Entry, Host, Ia, inventory};
 use dat_core::{Error, OpenError, Result};
 use mio::Interest;
 use mio::unix::SourceFd;
+use net::Interface;
 
 use crate::manager::DatagramManager;
 use crate::post::Mailbox;
@@ -22,11 +23,17 @@ const FABRIC: &str = "fabric";
 pub fn open(parameters: &str, host: Host) -> Result<Box<dyn Ia>, OpenError> {
     let parameters = Parameters::parse(parameters, &[FABRIC])?;
     device::open("ucm", &parameters, DEFAULT_INLINE, host, |site, device| {
+        let interface = site.paths.own_address().map(Interface::from);
+        // Whoever picks a link-local GID by its index gets a fabric address, which needs no scope.
+        let fabric = parameters.flags.contains(&FABRIC)
+            || parameters.gid.is_some() && site.port.best().gid.is_unicast_link_local();
+        let by_ip = interface.is_some() && !fabric;
+        let interface = interface.map_or_else(|| Ok(Interface::loopback()), Interface::when_ready)?;
         let settings = Settings::from_environment(site.dead_peer_time);
         let mailbox = verbs::Mailbox::new(device, settings.ring, wire::MAX_LEN)?;
         let watched = site.thread.registry().register(&mut SourceFd(&mailbox.as_raw_fd()), MAILBOX, Interest::READABLE);
         watched.map_err(|error| Error::os("watching the connection manager's queue pair", error))?;
-        Ok(DatagramManager::new(site, Box::new(mailbox), settings.protocol, parameters.flags.contains(&FABRIC)))
+        Ok(DatagramManager::new(site, Box::new(mailbox), settings.protocol, interface, by_ip))
     })
 }
 

@@ -24,9 +24,17 @@ const FIRST_REDIAL: Duration = Duration::from_millis(50);
 /// A peer's last datagrams may be just behind the end of its line.
 const LAST_WORDS: Duration = Duration::from_millis(50);
 
+/// What a look-up finds.
+#[derive(Clone, Copy)]
+pub struct Listening {
+    pub adapter: Address,
+    /// The listener's own port, if its greeting names it.
+    pub port: Option<u16>,
+}
+
 pub enum News {
     /// The outcome of [`Lifelines::look_up`].
-    LookedUp(SocketAddr, Result<Address, End>),
+    LookedUp(SocketAddr, Result<Listening, End>),
     /// An adapter has closed, or its process has ended.
     Lost(Address),
 }
@@ -65,12 +73,14 @@ struct Peer {
 pub struct Lifelines {
     site: Arc<Site>,
     number: u32,
-    pub doors: Doors,
+    doors: Doors,
+    /// The port of each door's listener.
+    ports: HashMap<Token, u16>,
     lines: HashMap<Token, Line>,
     /// The look-ups under way.
     calls: HashMap<SocketAddr, Token>,
     peers: HashMap<Address, Peer>,
-    listeners: HashMap<SocketAddr, Address>,
+    listeners: HashMap<SocketAddr, Listening>,
     timers: Timers<Due>,
     news: VecDeque<News>,
 }
@@ -82,6 +92,7 @@ impl Lifelines {
             doors: Doors::new(site.thread.clone(), site.dead_peer_time),
             site,
             number,
+            ports: HashMap::new(),
             lines: HashMap::new(),
             calls: HashMap::new(),
             peers: HashMap::new(),
@@ -91,14 +102,24 @@ impl Lifelines {
         }
     }
 
+    /// Takes calls for the listener on `qualifier`.
+    pub fn open_door(&mut self, address: dat_core::Address, qualifier: u64) -> dat_core::Result<Token> {
+        self.doors.open(address, qualifier).inspect(|door| _ = self.ports.insert(*door, qualifier as u16))
+    }
+
+    pub fn close_door(&mut self, door: Token) {
+        self.doors.close(door);
+        self.ports.remove(&door);
+    }
+
     /// The adapter that listened at `target` when it was looked up, if that adapter still lives.
-    pub fn known(&self, target: SocketAddr) -> Option<Address> {
+    pub fn known(&self, target: SocketAddr) -> Option<Listening> {
         self.listeners.get(&target).copied()
     }
 
     /// Notes that the adapter no longer listens there.
     pub fn forget(&mut self, target: SocketAddr) {
-        if let Some(peer) = self.listeners.remove(&target).and_then(|adapter| self.peers.get_mut(&adapter)) {
+        if let Some(peer) = self.listeners.remove(&target).and_then(|found| self.peers.get_mut(&found.adapter)) {
             peer.listeners.retain(|listener| *listener != target);
         }
     }
@@ -146,21 +167,24 @@ impl Lifelines {
         let nonsense = |why: String| io::Error::new(io::ErrorKind::InvalidData, format!("not a ucm adapter: {why}"));
         let open = line.stream.read(|bytes| line.heard.extend_from_slice(bytes));
         if !matches!(line.stage, Stage::Holding(_))
-            && let Some(adapter) = wire::read_greeting(&line.heard).map_err(|error| nonsense(error.to_string()))?
+            && let Some((adapter, port)) =
+                wire::read_listeners_greeting(&line.heard).map_err(|error| nonsense(error.to_string()))?
         {
             line.heard = line.heard.split_off(wire::HEADER_LEN);
-            let local = self.site.port.towards(adapter.gid).map_err(io::Error::other)?;
+            // The greeting names the GID that requests will come from, so that the peer ties them to this line.
+            let own = self.site.paths.between(None, adapter.gid.to_canonical()).map_err(io::Error::other)?;
+            let local = own.address(own.towards(adapter.gid).map_err(io::Error::other)?, self.number);
             let peer = self.peers.entry(adapter).or_default();
             if let Stage::Calling { target, timer, .. } = line.stage {
                 self.timers.cancel(timer);
                 self.calls.remove(&target);
                 peer.listeners.push(target);
-                self.listeners.insert(target, adapter);
-                self.news.push_back(News::LookedUp(target, Ok(adapter)));
+                self.listeners.insert(target, Listening { adapter, port });
+                self.news.push_back(News::LookedUp(target, Ok(Listening { adapter, port })));
                 if peer.lines > 0 {
                     return Ok(false);
                 }
-                line.unsent = wire::greeting(self.site.port.address(local, self.number));
+                line.unsent = wire::greeting(local);
             }
             peer.lines += 1;
             line.stage = Stage::Holding(adapter);
@@ -217,9 +241,11 @@ impl Lifelines {
     pub fn handle_timeout(&mut self, now: Instant) {
         self.make_room(now);
         for _ in 0..Admission::PER_PASS {
-            let Some((_, stream, _)) = self.doors.accept(now) else { break };
+            let Some((door, stream, _)) = self.doors.accept(now) else { break };
             let (token, port) = (stream.token(), &self.site.port);
-            let unsent = wire::greeting(port.address(port.best(), self.number));
+            // Every door is on the address of the GID that was best at the open.
+            let listener = self.ports.get(&door).copied().unwrap_or(0);
+            let unsent = wire::listeners_greeting(port.address(port.best(), self.number), listener);
             self.lines.insert(token, Line { stream, stage: Stage::Called, heard: Vec::new(), unsent });
             self.handle_event(token, now);
             self.make_room(now);

@@ -4,12 +4,12 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use cm::datagram::{Config, Id};
-use cm::path::Link;
 use cm::provider::{Attempt, Desk, Pending, Protocol, Site, listener, tcp_port};
 use cm::wire::{self, Offer, PrivateData};
 use dat_core::provider::{End, Listener, ListenerSink, Request};
 use dat_core::{Address, Error, FabricAddress, Result};
 use mio::{Events, Token};
+use net::Interface;
 
 use crate::post::Mailbox;
 use crate::switchboard::{Asked, Switchboard, Wish};
@@ -21,7 +21,9 @@ const LINGER_STEP: Duration = Duration::from_micros(500);
 pub struct DatagramManager {
     site: Arc<Site>,
     local: wire::Address,
-    /// Whether adapters go by their IP addresses, which on RoCE v2 their GIDs are.
+    /// The interface of that GID, or loopback if it has none.
+    interface: Interface,
+    /// Whether adapters go by their IP addresses, which on RoCE their GIDs are.
     by_ip: bool,
     switchboard: Desk<Switchboard>,
     this: Weak<DatagramManager>,
@@ -35,12 +37,18 @@ fn port_of(qualifier: u64) -> Result<u16> {
 }
 
 impl DatagramManager {
-    pub fn new(site: Site, mailbox: Box<dyn Mailbox>, config: Config, fabric: bool) -> Arc<DatagramManager> {
+    pub fn new(
+        site: Site,
+        mailbox: Box<dyn Mailbox>,
+        config: Config,
+        interface: Interface,
+        by_ip: bool,
+    ) -> Arc<DatagramManager> {
         let (best, site) = (site.port.best(), Arc::new(site));
-        let routable = site.port.link() == Link::Ethernet && best.roce_v2 && !best.gid.is_unicast_link_local();
         Arc::new_cyclic(|this: &Weak<_>| DatagramManager {
             local: site.port.address(best, mailbox.number()),
-            by_ip: routable && !fabric,
+            interface,
+            by_ip,
             switchboard: Desk::new(Switchboard::new(site.clone(), mailbox, config, this.clone()), site.thread.clone()),
             site,
             this: this.clone(),
@@ -51,6 +59,9 @@ impl DatagramManager {
     pub fn name(&self, adapter: wire::Address) -> Address {
         if self.by_ip && !adapter.gid.is_unicast_link_local() {
             return adapter.gid.to_canonical().into();
+        }
+        if self.by_ip && self.local.gid.is_unicast_link_local() {
+            return Address::Ip { ip: adapter.gid.into(), scope: self.interface.index() };
         }
         Address::Fabric(FabricAddress { gid: adapter.gid.octets(), lid: adapter.lid, queue_pair: adapter.qpn })
     }
@@ -67,14 +78,15 @@ impl DatagramManager {
             switchboard.protocol.unlisten(port);
             switchboard.listeners.remove(&port);
             if let Some(door) = door {
-                switchboard.lifelines.doors.close(door);
+                switchboard.lifelines.close_door(door);
             }
         });
     }
 
     /// Readies the queue pair, which can block, so no lock is held.
     fn reply(&self, attempt: &mut Attempt, asked: &Asked, data: PrivateData) -> Result<Offer, String> {
-        let port = &self.site.port;
+        let own = (asked.to.gid.to_canonical(), 0).into();
+        let port = &self.site.paths.between(Some(own), asked.offer.address.gid.to_canonical())?;
         let local = port.known_as(asked.to.gid).map_err(|error| error.to_string())?;
         attempt.join(port, local, &asked.offer)?;
         Ok(attempt.offer(port, local, Some(&asked.offer), data))
@@ -92,7 +104,7 @@ impl Protocol for DatagramManager {
             if switchboard.listeners.contains_key(&port) {
                 return Err(Error::QualifierInUse(qualifier));
             }
-            let door = self.by_ip.then(|| switchboard.lifelines.doors.open(self.address(), qualifier)).transpose()?;
+            let door = self.by_ip.then(|| switchboard.lifelines.open_door(self.address(), qualifier)).transpose()?;
             switchboard.protocol.listen(port);
             switchboard.listeners.insert(port, sink);
             Ok(door)
@@ -103,15 +115,14 @@ impl Protocol for DatagramManager {
 
     fn connect(&self, attempt: Attempt, address: Address, qualifier: u64, data: PrivateData) -> Result<()> {
         let wish = Wish { port: port_of(qualifier)?, data };
-        let unusable = || Error::InvalidAddress(format!("{address} names no ucm adapter"));
         if let Address::Fabric(FabricAddress { gid, lid, queue_pair }) = address {
             let to = wire::Address { lid, gid: gid.into(), qpn: queue_pair };
             if !wire::is_qpn(to.qpn) {
-                return Err(unusable());
+                return Err(Error::InvalidAddress(format!("{address} names no ucm adapter")));
             }
             return self.switchboard.change(|it| it.request(attempt, to, wish, None)).map_err(|(_, error)| error);
         }
-        let target = address.socket(tcp_port(qualifier)?).ok_or_else(unusable)?;
+        let target = self.interface.tcp_destination(address, tcp_port(qualifier)?)?;
         self.switchboard.change(|switchboard| switchboard.connect_by_ip(attempt, target, wish))
     }
 

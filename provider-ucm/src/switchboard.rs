@@ -14,7 +14,7 @@ use dat_core::provider::{End, Incoming, ListenerSink};
 use dat_core::{Error, Result};
 use mio::Events;
 
-use crate::lifelines::{Lifelines, News};
+use crate::lifelines::{Lifelines, Listening, News};
 use crate::manager::DatagramManager;
 use crate::post::{Mailbox, Post};
 
@@ -35,6 +35,13 @@ pub struct Asked {
 pub struct Wish {
     pub port: u16,
     pub data: PrivateData,
+}
+
+impl Wish {
+    /// A tunnel may have led to a listener on another port than the one that was dialled.
+    fn at(self, found: Listening) -> Wish {
+        Wish { port: found.port.unwrap_or(self.port), ..self }
+    }
 }
 
 pub struct Switchboard {
@@ -80,8 +87,8 @@ impl Switchboard {
 
     /// Connects to whichever adapter listens at `target`.
     pub fn connect_by_ip(&mut self, attempt: Attempt, target: SocketAddr, wish: Wish) -> Result<()> {
-        if let Some(adapter) = self.lifelines.known(target) {
-            return self.request(attempt, adapter, wish, Some(target)).map_err(|(_, error)| error);
+        if let Some(found) = self.lifelines.known(target) {
+            return self.request(attempt, found.adapter, wish.at(found), Some(target)).map_err(|(_, error)| error);
         }
         let waiting = match self.look_ups.entry(target) {
             Entry::Occupied(entry) => entry.into_mut(),
@@ -98,21 +105,25 @@ impl Switchboard {
 
     pub fn request(
         &mut self,
-        attempt: Attempt,
+        mut attempt: Attempt,
         to: Address,
         wish: Wish,
         target: Option<SocketAddr>,
     ) -> Result<(), (Attempt, Error)> {
-        let port = &self.site.port;
-        let local = match port.towards(to.gid).and_then(|local| port.check_path(local, to).map(|()| local)) {
-            Ok(local) => local,
-            Err(error) => {
-                attempt.end(End::Unreachable(error.to_string()));
+        let path = self.site.paths.between(None, to.gid.to_canonical()).and_then(|port| {
+            let local = port.towards(to.gid).and_then(|local| port.check_path(local, to).map(|()| local));
+            Ok((local.map_err(|error| error.to_string())?, port))
+        });
+        let (local, port) = match path {
+            Ok(path) => path,
+            Err(cause) => {
+                attempt.end(End::Unreachable(cause));
                 return Ok(());
             }
         };
-        match self.protocol.connect(to, wish.port, &attempt.offer(port, local, None, wish.data)) {
+        match self.protocol.connect(to, wish.port, &attempt.offer(&port, local, None, wish.data)) {
             Ok(id) => {
+                attempt.keep_port(port);
                 self.attempts.insert(id, attempt);
                 self.targets.extend(target.map(|target| (id, target)));
                 Ok(())
@@ -150,7 +161,9 @@ impl Switchboard {
         }
         // An answer that is already here must be read before its timer fires.
         if has_mail || self.poll_timeout(now).is_some_and(|due| due <= now) {
-            self.post.receive(&self.site.port, &mut self.protocol);
+            let port = self.site.paths.current();
+            self.protocol.set_lid(port.address(port.best(), 0).lid);
+            self.post.receive(&port, &mut self.protocol);
             self.report();
         }
         self.lifelines.handle_timeout(now);
@@ -167,7 +180,7 @@ impl Switchboard {
             }
         }
         self.report();
-        while let Err((id, cause)) = self.post.send(&self.site.port, &mut self.protocol) {
+        while let Err((id, cause)) = self.post.send(&self.site.paths.current(), &mut self.protocol) {
             self.close(id);
             self.attempts.end(id, End::Unreachable(cause));
         }
@@ -184,12 +197,12 @@ impl Switchboard {
         self.protocol.load().unfinished == 0 && !self.post.is_blocked()
     }
 
-    fn on_look_up(&mut self, target: SocketAddr, outcome: &Result<Address, End>) {
+    fn on_look_up(&mut self, target: SocketAddr, outcome: &Result<Listening, End>) {
         for (ticket, wish) in self.look_ups.remove(&target).unwrap_or_default() {
             let Some(attempt) = self.on_hold.remove((target, ticket)) else { continue };
             match outcome {
-                Ok(adapter) => {
-                    if let Err((attempt, error)) = self.request(attempt, *adapter, wish, Some(target)) {
+                Ok(found) => {
+                    if let Err((attempt, error)) = self.request(attempt, found.adapter, wish.at(*found), Some(target)) {
                         attempt.end(End::Broken(error.to_string()));
                     }
                 }
@@ -228,10 +241,12 @@ impl Switchboard {
     }
 
     fn on_reply(&mut self, id: Id, reply: &Offer) {
-        let port = &self.site.port;
         let Some(attempt) = self.attempts.get_mut(id) else { return self.close(id) };
-        let local = port.towards(reply.address.gid).map_err(|error| error.to_string());
-        match local.and_then(|local| attempt.join(port, local, reply)) {
+        let joined = attempt.take_port().and_then(|port| {
+            let local = port.towards(reply.address.gid).map_err(|error| error.to_string())?;
+            attempt.join(&port, local, reply)
+        });
+        match joined {
             Ok(()) => {
                 self.protocol.confirm(id, Instant::now());
                 self.attempts.establish(id, &reply.data);

@@ -1,7 +1,6 @@
 //! Where the responder is, and starting one when the user has not.
 
 use std::io::{self, BufRead, BufReader};
-use std::net::ToSocketAddrs;
 use std::process::{Child, Command, Stdio};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
@@ -33,18 +32,12 @@ impl Target {
             }
             None => (text, default_qualifier),
         };
-        let address = host.parse().or_else(|error| match look_up(host) {
+        let address = host.parse().or_else(|error| match net::look_up(host) {
             Some(address) => Ok(address),
             None => Err(anyhow!("{error}, nor a known host's name; give what `udapl perf --listen` printed")),
         })?;
         Ok(Self { address, qualifier })
     }
-}
-
-/// Prefers IPv4, as adapters do when they are named by an interface.
-fn look_up(host: &str) -> Option<Address> {
-    let is_name = !host.is_empty() && host.chars().all(|c| c.is_alphanumeric() || "-._".contains(c));
-    is_name.then(|| (host, 0).to_socket_addrs().ok())??.min_by_key(|address| address.is_ipv6()).map(Address::from)
 }
 
 impl fmt::Display for Target {

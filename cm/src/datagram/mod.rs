@@ -122,6 +122,11 @@ impl Manager {
         }
     }
 
+    /// Follows the port's LID, which a subnet manager can change.
+    pub fn set_lid(&mut self, lid: u16) {
+        self.local.lid = lid;
+    }
+
     /// Starts to take requests on `port`. Returns `false` if it is taken.
     pub fn listen(&mut self, port: u16) -> bool {
         self.listeners.insert(port)

@@ -44,12 +44,23 @@ pub struct Attempt {
     queue_pair: Arc<dyn QueuePair>,
     sink: ConnSink,
     datagram_peer: Option<DatagramPeer>,
+    offered: Option<Port>,
 }
 
 impl Attempt {
     /// An attempt that has sent nothing yet.
     pub fn new(queue_pair: Arc<dyn QueuePair>, sink: ConnSink) -> Attempt {
-        Attempt { queue_pair, sink, datagram_peer: None }
+        Attempt { queue_pair, sink, datagram_peer: None, offered: None }
+    }
+
+    /// Keeps the port that a request was made from. Its reply is for those GIDs, whatever the routes are by then.
+    pub fn keep_port(&mut self, port: Port) {
+        self.offered = Some(port);
+    }
+
+    /// The port that the request was made from. Only one reply needs it.
+    pub fn take_port(&mut self) -> Result<Port, String> {
+        self.offered.take().ok_or_else(|| "the reply follows no request".into())
     }
 
     /// Describes the endpoint for a request, or for the reply to `request`.

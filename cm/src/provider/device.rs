@@ -1,6 +1,6 @@
 //! Runs a [`Protocol`] on a verbs device.
 
-use std::net::{IpAddr, Ipv6Addr};
+use std::net::Ipv6Addr;
 use std::sync::Arc;
 
 use dat_core::provider::{ConnSink, End, Host, Ia, Listener, ListenerSink, Poller, ProgressThread, Request};
@@ -8,13 +8,20 @@ use dat_core::{Abilities, Address, DatagramPeer, Error, OpenError, Result};
 use mio::Token;
 use verbs::{DataPath, Device, GidKind, ReadDepths, Route, Tunables};
 
-use super::{Attempt, Parameters, Path, Protocol, QueuePair, Site, start_thread};
+use super::paths::{PortReader, Reading};
+use super::{Attempt, Parameters, Path, Paths, Protocol, QueuePair, Site, start_thread};
 use crate::path::{GidEntry, Link, Mtu, Port};
 use crate::wire::{self, MAX_PRIVATE_DATA, PrivateData, Service};
 
-/// Every port of this host, as adapter parameters.
+/// Every port of this host, as adapter parameters. RoCE ports are in the order of their interfaces, so the default
+/// route's is the first of them. InfiniBand ports, which have no interface of their own, come before them.
 pub fn discover() -> Vec<String> {
-    verbs::device_ports().unwrap_or_default().iter().map(|(device, port)| format!("{device}:{port}")).collect()
+    let (mut ports, interfaces) = (verbs::device_ports().unwrap_or_default(), net::interfaces());
+    ports.sort_by_cached_key(|(device, port)| {
+        let name = std::fs::read_to_string(format!("/sys/class/infiniband/{device}/ports/{port}/gid_attrs/ndevs/0"));
+        name.ok().map(|name| interfaces.iter().position(|it| it.name() == name.trim()).unwrap_or(usize::MAX))
+    });
+    ports.iter().map(|(device, port)| format!("{device}:{port}")).collect()
 }
 
 /// Opens an adapter on the protocol that `start` makes. `default_inline` stands for an unset `DAPL_MAX_INLINE`.
@@ -35,11 +42,17 @@ pub fn open<P: Protocol>(
     if device.port().ethernet && device.gid(0).is_some_and(|entry| entry.kind == GidKind::InfiniBand) {
         return Err(unusable("an iWARP device connects only through rdma_cm; use the cma provider".into()));
     }
-    let port = describe(&device, parameters.gid).map_err(unusable)?;
+    let paths = Paths::new(DevicePort { device: device.clone(), only_gid: parameters.gid }).map_err(unusable)?;
+    let port = Port::clone(&paths.current());
+    if !port.best().on_interface && parameters.gid.is_none() {
+        let why = format!("the interface of {name} has no IP address; give it one with `ip address add`");
+        return Err(Error::InvalidAddress(why).into());
+    }
 
     let poller = Poller::new()?;
     let thread = poller.thread();
-    let protocol = start(Site { port, thread: thread.clone(), dead_peer_time: host.dead_peer_time() }, &device)?;
+    let site = Site { port, paths, thread: thread.clone(), dead_peer_time: host.dead_peer_time() };
+    let protocol = start(site, &device)?;
     let mut attributes = device.attributes(provider, protocol.address());
     attributes.abilities |= Abilities::DATAGRAMS;
     let limits = &mut attributes.limits;
@@ -52,23 +65,48 @@ pub fn open<P: Protocol>(
     Ok(data_path.into_ia(attributes, Manager { protocol, thread }))
 }
 
-fn describe(device: &Device, only_gid: Option<u8>) -> Result<Port, String> {
-    let interfaces = if_addrs::get_if_addrs().map_err(|error| Error::os("listing interfaces", error).to_string())?;
-    let entry = |entry: verbs::GidEntry| {
-        let (gid, roce_v2) = (Ipv6Addr::from(entry.gid), entry.kind == GidKind::RoceV2);
-        // Every other GID is made from an address of the interface, and RoCE v1 needs none.
-        let on_interface = !(roce_v2 && gid.is_unicast_link_local())
-            || interfaces.iter().any(|it| it.index == Some(entry.interface_index) && it.ip() == IpAddr::V6(gid));
-        GidEntry { index: entry.index, gid, roce_v2, on_interface }
-    };
-    let (port, tunables) = (device.port(), device.tunables());
-    let link = match port.ethernet {
-        true => Link::Ethernet,
-        false => Link::InfiniBand { lid: port.lid, global: tunables.global_routing },
-    };
-    let mtu = Mtu::from_code(port.mtu.code()).ok_or("the port's MTU is unknown")?;
-    let gids = device.gids().into_iter().map(entry).collect();
-    Port::new(link, gids, only_gid, mtu, tunables.mtu.map(|_| mtu)).map_err(|error| error.to_string())
+struct DevicePort {
+    device: Arc<Device>,
+    only_gid: Option<u8>,
+}
+
+impl PortReader for DevicePort {
+    fn changes(&self) -> u64 {
+        self.device.address_changes()
+    }
+
+    fn holds(&self, entry: GidEntry) -> bool {
+        let now = self.device.gid(entry.index);
+        now.is_some_and(|now| now.gid == entry.gid.octets() && (now.kind == GidKind::RoceV2) == entry.roce_v2)
+    }
+
+    fn read(&self) -> Result<Reading, String> {
+        let (port, tunables) = (self.device.port(), self.device.tunables());
+        let (link, addresses) = match port.ethernet {
+            true => (Link::Ethernet, net::addresses().map_err(|error| error.to_string())?),
+            false => {
+                let lid = self.device.lid().map_err(|error| error.to_string())?;
+                (Link::InfiniBand { lid, global: port.sends_grh(tunables) }, Vec::new())
+            }
+        };
+        let (mut gids, mut held) = (Vec::new(), Vec::new());
+        for entry in self.device.gids().into_iter().filter(|it| self.only_gid.is_none_or(|only| only == it.index)) {
+            let (gid, roce_v2) = (Ipv6Addr::from(entry.gid), entry.kind == GidKind::RoceV2);
+            // An interface and its VLANs have the same link-local address.
+            let address = addresses.iter().position(|it| {
+                it.ip() == gid.to_canonical() && (!it.needs_scope() || it.index() == entry.interface_index)
+            });
+            // Every other GID is made from an address of the interface, and RoCE v1 needs none.
+            let on_interface = !(roce_v2 && gid.is_unicast_link_local()) || address.is_some();
+            gids.push(GidEntry { index: entry.index, gid, roce_v2, on_interface });
+            held.extend(address.map(|place| (place, entry.index)));
+        }
+        held.sort_unstable();
+        let held = held.into_iter().map(|(place, index)| (index, addresses[place].clone())).collect();
+        let mtu = Mtu::from_code(port.mtu.code()).ok_or("the port's MTU is unknown")?;
+        let port = Port::new(link, gids, self.only_gid, mtu, tunables.mtu.map(|_| mtu));
+        Ok(Reading { port: port.map_err(|error| error.to_string())?, held })
+    }
 }
 
 /// The address vector from a local GID to a peer.

@@ -8,6 +8,7 @@ mod desk;
 pub mod device;
 mod handles;
 mod parameters;
+mod paths;
 mod sockets;
 
 use std::sync::Arc;
@@ -21,6 +22,7 @@ pub use attempts::{Attempt, Attempts, Path, QueuePair};
 pub use desk::{Business, Desk};
 pub use handles::{Pending, listener};
 pub use parameters::Parameters;
+pub use paths::Paths;
 pub use sockets::{Dialler, Doors, Stream, dial_failure, stop_of, tcp_port};
 
 use crate::path::Port;
@@ -33,8 +35,10 @@ pub const MAILBOX: Token = Token(2);
 
 /// What a protocol knows of its adapter.
 pub struct Site {
-    /// The device's port.
+    /// The device's port, as it was at the open.
     pub port: Port,
+    /// The port as it is now, for each new connection.
+    pub paths: Paths,
     /// The adapter's thread.
     pub thread: ProgressThread,
     /// The time within which a silent peer must be given up.

@@ -67,6 +67,11 @@ impl Stream {
         self.socket.peer_addr().is_ok()
     }
 
+    /// Our end's address.
+    pub fn local_address(&self) -> io::Result<SocketAddr> {
+        self.socket.local_addr()
+    }
+
     /// Passes on what has arrived. The end of the stream is an error.
     pub fn read(&mut self, mut take: impl FnMut(&[u8])) -> io::Result<()> {
         let (mut buffer, mut total) = ([0; READ_LIMIT], 0);

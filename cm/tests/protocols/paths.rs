@@ -127,3 +127,23 @@ fn the_path_mtu_never_exceeds_the_active_one() {
     assert_eq!(path(3, None, None), 3);
     assert_eq!(path(5, Some(5), None), 5);
 }
+
+#[test]
+fn a_port_with_only_roce_v1_brings_its_peer_down_to_it() {
+    let only = |roce_v2| ethernet(card().into_iter().filter(|entry| entry.roce_v2 == roce_v2).collect(), None);
+    let (old, both, new) = (only(false), ethernet(card(), None), only(true));
+    // The index that each side ends up with.
+    let handshake = |requester: &Port, listener: &Port| {
+        let asked = requester.state_version(requester.best(), request("fe80::2", Some("::ffff:192.0.2.2")));
+        let answering = listener.match_version(listener.to_answer(&asked)?.0, &asked)?;
+        let reply = listener.state_version(answering, request("::ffff:192.0.2.1", Some("::ffff:192.0.2.1")));
+        Ok((requester.match_version(requester.best(), &reply)?.index, answering.index))
+    };
+    assert_eq!(handshake(&both, &both), Ok((5, 5)));
+    for (requester, listener) in [(&old, &old), (&old, &both), (&both, &old)] {
+        assert_eq!(handshake(requester, listener), Ok((4, 4)));
+    }
+    for (requester, listener) in [(&old, &new), (&new, &old)] {
+        assert_eq!(handshake(requester, listener), Err(PathError::NoRoceV1(gid("::ffff:192.0.2.1"))));
+    }
+}

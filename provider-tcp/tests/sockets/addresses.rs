@@ -55,7 +55,7 @@ fn a_connections_own_port_can_be_listened_on() {
 
 #[test]
 fn bad_names_and_addresses_are_refused() {
-    for name in ["nosuch0", "0.0.0.0", "::", "203.0.113.77"] {
+    for name in ["nosuch0", "203.0.113.77"] {
         assert!(matches!(open(name, PATIENCE), Err(OpenError::NoSuchInterface { .. })), "{name}");
     }
     assert!(matches!(open("lo fast", PATIENCE), Err(OpenError::BadParameters { .. })));

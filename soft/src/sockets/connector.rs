@@ -83,7 +83,9 @@ impl<M: Medium> Hub<M> {
         let Some(mut ungreeted) = table.take_ungreeted(token) else { return };
         let (address, port) = ungreeted.peer;
         match heard {
-            Ok(request) if request.verb == Verb::Request && request.qualifier == ungreeted.qualifier => {
+            Ok(request)
+                if request.verb == Verb::Request && self.medium.serves(ungreeted.qualifier, request.qualifier) =>
+            {
                 let (datagram, data) = (request.datagram, request.private_data.clone());
                 let socket = Arc::new(Undecided(Mutex::new(Ok(ungreeted.socket))));
                 // The event that brought the request may also have been the one for the socket's end.

@@ -59,6 +59,11 @@ pub trait Medium: Send + Sync + 'static {
     /// Takes the next connection, with the requester's address and port. `WouldBlock` says that there is none.
     fn accept(&self, listener: &Self::Listener) -> io::Result<(Self::Socket, Address, u64)>;
 
+    /// Whether a request for the qualifier `requested`, which has reached the listener on `listening`, is meant for it.
+    fn serves(&self, listening: u64, requested: u64) -> bool {
+        requested == listening
+    }
+
     /// Starts connecting. The outer error fails the consumer's call, and the inner one becomes its connection event.
     fn dial(&self, address: Address, qualifier: u64) -> Result<Result<Self::Socket, End>>;
 
