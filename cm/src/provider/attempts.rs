@@ -44,7 +44,7 @@ pub struct Attempt {
     queue_pair: Arc<dyn QueuePair>,
     sink: ConnSink,
     datagram_peer: Option<DatagramPeer>,
-    offered: Option<Port>,
+    offered: Option<Box<Port>>,
 }
 
 impl Attempt {
@@ -55,12 +55,12 @@ impl Attempt {
 
     /// Keeps the port that a request was made from. Its reply is for those GIDs, whatever the routes are by then.
     pub fn keep_port(&mut self, port: Port) {
-        self.offered = Some(port);
+        self.offered = Some(Box::new(port));
     }
 
     /// The port that the request was made from. Only one reply needs it.
     pub fn take_port(&mut self) -> Result<Port, String> {
-        self.offered.take().ok_or_else(|| "the reply follows no request".into())
+        self.offered.take().map(|port| *port).ok_or_else(|| "the reply follows no request".into())
     }
 
     /// Describes the endpoint for a request, or for the reply to `request`.
