@@ -6,6 +6,7 @@ use std::os::fd::{BorrowedFd, RawFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::ptr::NonNull;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use dat_core::{Error, OpenError, Result};
@@ -17,6 +18,9 @@ use crate::library::{Library, library};
 use crate::port::{GidEntry, GidKind, Mtu, Port};
 use crate::quirks::Quirks;
 use crate::tunables::Tunables;
+
+/// `IBV_QPF_GRH_REQUIRED`, a macro that the bindings lack.
+const GRH_REQUIRED: u8 = 1;
 
 /// Each port of each RDMA device on this host, as the device's name and the port's number.
 ///
@@ -167,6 +171,7 @@ pub struct Device {
     system_path: PathBuf,
     port: Port,
     gid_slots: u32,
+    address_changes: AtomicU64,
     tunables: Tunables,
 }
 
@@ -198,10 +203,7 @@ impl Device {
         if !(1..=limits.phys_port_cnt).contains(&port_number) {
             return Err(no_such_device(format!("{name} with a port {port_number}")));
         }
-        let mut state = ibv_port_attr::default();
-        // SAFETY: as above.
-        check(unsafe { (library.ibv_query_port)(raw.as_ptr(), port_number, &mut state) })
-            .map_err(|cause| Error::os("ibv_query_port", cause))?;
+        let state = query_port(&context, port_number)?;
         if state.state < ibv_port_state::IBV_PORT_ACTIVE {
             return Err(OpenError::PortDown { device: name.into(), port: port_number });
         }
@@ -210,6 +212,7 @@ impl Device {
             number: port_number,
             ethernet: u32::from(state.link_layer) == IBV_LINK_LAYER_ETHERNET,
             lid: state.lid,
+            grh_required: state.flags & GRH_REQUIRED != 0,
             mtu: tunables.mtu.map_or(active_mtu, |mtu| mtu.min(active_mtu)),
             max_message: state.max_msg_sz,
         };
@@ -228,6 +231,7 @@ impl Device {
             port,
             // An address vector names its source in one byte.
             gid_slots: state.gid_tbl_len.clamp(0, 256) as u32,
+            address_changes: AtomicU64::new(0),
             tunables,
         });
         set_nonblocking(event_descriptor)?;
@@ -263,6 +267,20 @@ impl Device {
         &self.tunables
     }
 
+    /// The port's LID at this moment. A subnet manager may assign another at any time.
+    pub fn lid(&self) -> Result<u16> {
+        Ok(query_port(&self.context, self.port.number)?.lid)
+    }
+
+    /// How many changes of its LID or its GID table the port has reported. A copy of either is good while this stays.
+    pub fn address_changes(&self) -> u64 {
+        self.address_changes.load(Ordering::Relaxed)
+    }
+
+    pub(crate) fn note_address_change(&self) {
+        self.address_changes.fetch_add(1, Ordering::Relaxed);
+    }
+
     /// The port's GIDs at this moment. On RoCE they follow the interface's IP addresses.
     pub fn gids(&self) -> Vec<GidEntry> {
         (0..self.gid_slots).filter_map(|index| self.gid(index as u8)).collect()
@@ -293,6 +311,14 @@ impl Device {
     pub(crate) fn event_descriptor(&self) -> RawFd {
         self.event_descriptor
     }
+}
+
+fn query_port(context: &Context, port: u8) -> Result<ibv_port_attr> {
+    let mut state = ibv_port_attr::default();
+    // SAFETY: the context is open, and `state` is writable.
+    check(unsafe { (context.library.ibv_query_port)(context.as_ptr(), port, &mut state) })
+        .map_err(|cause| Error::os("ibv_query_port", cause))?;
+    Ok(state)
 }
 
 fn partition_index(context: &Context, port: u8, key: u16) -> u16 {
