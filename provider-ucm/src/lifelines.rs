@@ -72,7 +72,7 @@ struct Peer {
 
 pub struct Lifelines {
     site: Arc<Site>,
-    number: u32,
+    pub number: u32,
     doors: Doors,
     /// The port of each door's listener.
     ports: HashMap<Token, u16>,

@@ -12,7 +12,7 @@ const PATH_FAILURES: u8 = 2;
 
 /// The queue pair that carries the messages. Its descriptor makes the thread serve it.
 pub trait Mailbox: Send {
-    /// The number that peers send to.
+    /// The number that peers send to. A failure may change it.
     fn number(&self) -> u32;
 
     /// Returns `false` if there is no room yet.
@@ -32,6 +32,10 @@ pub struct Post {
 impl Post {
     pub fn new(mailbox: Box<dyn Mailbox>) -> Post {
         Post { mailbox, held: None, more_to_receive: false }
+    }
+
+    pub fn number(&self) -> u32 {
+        self.mailbox.number()
     }
 
     pub fn is_blocked(&self) -> bool {

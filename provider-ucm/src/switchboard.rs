@@ -146,7 +146,8 @@ impl Switchboard {
     }
 
     fn close(&mut self, id: Id) {
-        self.targets.remove(&id);
+        // A request that is given up unanswered may have gone to a queue pair that has been replaced.
+        self.targets.remove(&id).into_iter().for_each(|target| self.lifelines.forget(target));
         self.protocol.close(id, Instant::now());
     }
 
@@ -173,6 +174,8 @@ impl Switchboard {
 
     /// Acts on all news, and sends what there is to send.
     pub fn flush(&mut self) {
+        self.lifelines.number = self.post.number();
+        self.protocol.set_qpn(self.post.number());
         while let Some(news) = self.lifelines.poll_news() {
             match news {
                 News::LookedUp(target, outcome) => self.on_look_up(target, &outcome),
@@ -220,7 +223,7 @@ impl Switchboard {
                 Event::Established => self.attempts.establish(id, &[]),
                 Event::Ended(ending) => {
                     // Another adapter may listen there by now, and the core's next try will find it.
-                    if let (Ending::NoListener, Some(target)) = (ending, target) {
+                    if let (Ending::NoListener | Ending::Unreachable, Some(target)) = (ending, target) {
                         self.lifelines.forget(target);
                     }
                     self.attempts.end(id, ending.to_end(None));

@@ -127,6 +127,11 @@ impl Manager {
         self.local.lid = lid;
     }
 
+    /// Follows the queue pair that carries the messages, which is replaced if it fails for good.
+    pub fn set_qpn(&mut self, qpn: u32) {
+        self.local.qpn = qpn;
+    }
+
     /// Starts to take requests on `port`. Returns `false` if it is taken.
     pub fn listen(&mut self, port: u16) -> bool {
         self.listeners.insert(port)

@@ -38,8 +38,7 @@ pub fn open<P: Protocol>(
     };
     let device = Device::open(&name, parameters.port, Tunables::from_environment(default_inline))?;
     let unusable = |why: String| OpenError::Unsupported { name: format!("{provider}:{name}:{}", parameters.port), why };
-    // Only iWARP has an Ethernet port whose GID is not RoCE.
-    if device.port().ethernet && device.gid(0).is_some_and(|entry| entry.kind == GidKind::InfiniBand) {
+    if device.is_iwarp() {
         return Err(unusable("an iWARP device connects only through rdma_cm; use the cma provider".into()));
     }
     let paths = Paths::new(DevicePort { device: device.clone(), only_gid: parameters.gid }).map_err(unusable)?;
