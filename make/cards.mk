@@ -21,7 +21,9 @@ card-report: build ## Run the kit on this host's RDMA adapters, and write udapl-
 	scripts/card-report $(UDAPL) udapl-card-report.txt $(ADAPTERS)
 
 $(C_TESTS)/libcard.so: $(wildcard lab/cards/layer/*)
+	mkdir -p $(@D)
 	$(CC) $(C_TEST_FLAGS) -O2 -Wno-missing-field-initializers -shared -fPIC -fvisibility=hidden -o $@ $(filter %.c,$^)
 
 $(C_TESTS)/card-rules: lab/cards/rules.c
+	mkdir -p $(@D)
 	$(CC) $(C_TEST_FLAGS) -o $@ $<

@@ -86,6 +86,9 @@ impl Endpoint {
         request.sg_list = if segments.is_empty() { &NOTHING } else { segments }.as_ptr().cast_mut().cast();
         request.num_sge = segments.len() as c_int;
         request.send_flags = send_flags(flags);
+        if flags.contains(PostFlags::FENCE) {
+            self.queue_pair.quirks().warn_of_fence();
+        }
         let sends_data;
         (request.opcode, sends_data) = match work {
             Work::Send => (IBV_WR_SEND, true),

@@ -19,6 +19,7 @@ use crate::endpoint::posted;
 use crate::error::check;
 use crate::evd::Attachment;
 use crate::port::{Mtu, Route};
+use crate::quirks::Quirks;
 use crate::raw::{Qp, QpParents};
 use crate::srq::SharedReceives;
 use crate::window::Carried;
@@ -160,6 +161,10 @@ impl QueuePair {
         self.qp.number
     }
 
+    pub(crate) fn quirks(&self) -> &Quirks {
+        &self.path.device.quirks
+    }
+
     /// Whether it carries datagrams. If so it is ready to send from the start.
     pub fn is_datagram(&self) -> bool {
         self.shape.datagram
@@ -279,7 +284,7 @@ impl QueuePair {
     /// Follows [`stop`](Self::stop). A reset before Last WQE Reached would lose the shared receives that it has taken.
     pub(crate) fn await_last_shared_receive(&self) {
         let is_over = || !self.holds_shared_receive.load(Ordering::Acquire);
-        if !is_over() && !self.path.device.quirks.hides_last_wqe && !self.path.route_async_events_until(is_over) {
+        if !is_over() && !self.quirks().hides_last_wqe && !self.path.route_async_events_until(is_over) {
             log::warn!("queue pair {} raised no Last WQE Reached, and may keep a shared receive", self.number());
         }
         self.holds_shared_receive.store(false, Ordering::Relaxed);
@@ -309,7 +314,7 @@ impl QueuePair {
     pub(crate) fn send_refused(&self, code: i32) -> Result<()> {
         let refusal = posted(code, || self.shape.max_requests);
         if let Err(error) = &refusal
-            && self.path.device.quirks.queues_refused_posts
+            && self.quirks().queues_refused_posts
             && !matches!(code, libc::ENOMEM | libc::EINVAL)
         {
             self.broke(&error.to_string());

@@ -1,5 +1,7 @@
 //! Where Soft-RoCE departs from the verbs manual pages. Nothing else in this crate goes by a device's identity.
 
+use std::sync::Once;
+
 use ibverbs_sys::{ibv_device_attr, ibv_wc_flags};
 
 const SOFT_ROCE_VENDOR: u32 = 0xff_ffff;
@@ -26,6 +28,9 @@ pub(crate) struct Quirks {
     pub queues_refused_posts: bool,
     /// The processor places its packets in order, though its library does not say so.
     pub hides_ordered_writes: bool,
+    /// When it resends a fenced request, it waits for the reads that were posted after it too, and so for ever. No verb
+    /// can restart it, so the consumer is only warned.
+    pub fences_later_reads: bool,
 }
 
 impl Quirks {
@@ -42,6 +47,21 @@ impl Quirks {
             ignores_window_bounds: true,
             queues_refused_posts: true,
             hides_ordered_writes: true,
+            fences_later_reads: true,
+        }
+    }
+
+    /// Called for each fenced request.
+    #[cold]
+    pub fn warn_of_fence(&self) {
+        static WARNING: Once = Once::new();
+        if self.fences_later_reads {
+            WARNING.call_once(|| {
+                log::warn!(
+                    "Soft-RoCE stalls a connection for good if it must resend a fenced request that is a read, or has \
+                     one behind it; wait for the earlier reads' completions instead of using a fence"
+                );
+            });
         }
     }
 }

@@ -3,10 +3,12 @@
 use std::collections::VecDeque;
 
 use super::prelude::*;
+use crate::outcome::Stop;
 
 pub(super) const CASES: &[Case] = &[
     pair!(deep_pipelines_run_both_ways_with_late_receives, DTO_3, DTO_5).needs(Abilities::WAITING_SENDS),
     pair!(mixed_requests_take_effect_and_complete_in_order, DTO_3, DTO_4),
+    pair!(a_fence_does_not_wait_for_later_reads, DTO_4, DTO_5).needs(Abilities::WAITING_SENDS),
     pair!(posted_work_goes_on_while_its_side_makes_no_call, ABI_9, DTO_5).needs(Abilities::WAITING_SENDS),
     pair!(a_burst_from_the_heap_arrives_while_its_sender_makes_no_call, ABI_9, DTO_5).needs(Abilities::WAITING_SENDS),
     pair!(threads_share_an_endpoint, DTO_3, EVD_11),
@@ -76,9 +78,10 @@ fn mixed_requests_take_effect_and_complete_in_order(rig: &Rig) -> Outcome {
     // Both sides work on the other's memory at once, and the two kinds of memory face each other.
     let link =
         rig.connect_with(|config| (config.shape.max_requests, config.shape.max_receives) = (DEPTH as u32, 400))?;
+    // They come before the offer, so no send waits for one. The next case is about those that do.
+    (0..400).try_for_each(|cookie| link.post_recv(Buffers::none(), cookie))?;
     let target = rig.offer(if rig.is_active() { Kind::Library } else { Kind::Heap }, &[0; SIZE])?;
     let (remote, pool) = (rig.hear_memory()?, rig.zone.pool(DEPTH, SIZE)?);
-    (0..400).try_for_each(|cookie| link.post_recv(Buffers::none(), cookie))?;
 
     let (mut model, mut random) = (vec![0; SIZE], fastrand::Rng::with_seed(1));
     let mut in_flight: VecDeque<(u64, Vec<u8>)> = VecDeque::new();
@@ -116,6 +119,26 @@ fn mixed_requests_take_effect_and_complete_in_order(rig: &Rig) -> Outcome {
     rig.meet()?;
     // Both sides drew the same operations.
     target.holds(&model)
+}
+
+fn a_fence_does_not_wait_for_later_reads(rig: &Rig) -> Outcome {
+    if rig.is_soft_roce() {
+        return Err(Stop::skipped("the Soft-RoCE driver never resends a fenced request that has a read behind it"));
+    }
+    let (link, other) = (rig.connect()?, rig.connect()?);
+    let (_, remote) = (rig.offer(Kind::Heap, &pattern(1, 64))?, rig.hear_memory()?);
+    if rig.is_active() {
+        link.post(Work::Send, rig.message(0, 64)?, 0, PostFlags::FENCE)?;
+        link.post_read(rig.buffer(64)?, remote, 1)?;
+    }
+    // The round trip gives the send time to find no receive.
+    rig.exchange(&other)?;
+    if rig.is_active() {
+        link.sent(0)?;
+        return same_bytes(&link.sent(1)?.buffers[0], &pattern(1, 64));
+    }
+    link.post_recv(rig.buffer(64)?, 0)?;
+    same_bytes(&link.received(0)?.buffers[0], &pattern(0, 64))
 }
 
 fn posted_work_goes_on_while_its_side_makes_no_call(rig: &Rig) -> Outcome {
