@@ -11,10 +11,10 @@ const APART: Abilities = Abilities::CROSS_PROCESS;
 
 pub(super) const CASES: &[Case] = &[
     pair!(an_idle_peer_is_killed, FAIL_1).needs(APART),
-    pair!(a_peer_is_killed_in_mid_transfer, FAIL_1).needs(APART),
+    pair!(a_peer_is_killed_in_mid_transfer, FAIL_1).needs(Abilities::WAITING_SENDS).needs(APART),
     pair!(a_listener_is_killed_before_it_answers, FAIL_1).needs(APART),
-    pair!(an_idle_peer_falls_silent, FAIL_2).needs(APART),
-    pair!(a_peer_falls_silent_in_mid_transfer, FAIL_2).needs(APART),
+    pair!(an_idle_peer_falls_silent, FAIL_2).needs(Abilities::WAITING_SENDS).needs(APART),
+    pair!(a_peer_falls_silent_in_mid_transfer, FAIL_2).needs(Abilities::WAITING_SENDS).needs(APART),
     pair!(a_connect_to_a_silent_host_ends_by_its_timeout, FAIL_3, EP_21, EP_22).needs(APART),
     pair!(a_host_with_no_route_is_unreachable, EP_21, FAIL_3).needs(APART),
 ];

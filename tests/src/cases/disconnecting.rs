@@ -9,8 +9,8 @@ pub(super) const CASES: &[Case] = &[
     pair!(completed_sends_arrive_before_the_flush, ABI_17, FAIL_4),
     pair!(both_sides_can_disconnect_at_once, ABI_17, EP_12, FAIL_4),
     pair!(a_graceful_disconnect_drains_its_sends, FAIL_4, EP_12),
-    pair!(a_graceful_disconnect_ends_without_the_peer, ABI_17, FAIL_4),
-    pair!(an_abrupt_disconnect_cuts_a_graceful_one_short, EP_13),
+    pair!(a_graceful_disconnect_ends_without_the_peer, ABI_17, FAIL_4).needs(Abilities::WAITING_SENDS),
+    pair!(an_abrupt_disconnect_cuts_a_graceful_one_short, EP_13).needs(Abilities::WAITING_SENDS),
     pair!(a_disconnect_in_mid_transfer_leaves_the_buffers_alone, EP_27, EVD_15, FAIL_4),
     pair!(posts_after_a_disconnect_are_flushed, DTO_1),
     pair!(a_reset_endpoint_starts_afresh, EP_17, ABI_17),
@@ -39,9 +39,12 @@ fn each_side_gets_its_flush_and_then_one_event(rig: &Rig) -> Outcome {
     Ok(())
 }
 
-/// The active side ends a connection whose sends find no receive.
+/// The active side ends a connection whose sends find no receive, if the provider allows that.
 fn end_with_work_posted(rig: &Rig, end: fn(&Link) -> Result<()>) -> Outcome {
     let link = rig.connect()?;
+    if !rig.is_active() && !rig.can(Abilities::WAITING_SENDS) {
+        rig.post_receives(&link, 0..5)?;
+    }
     rig.meet()?;
     if !rig.is_active() {
         return link.changes(Disconnected).map(drop);
@@ -160,12 +163,18 @@ fn a_disconnect_in_mid_transfer_leaves_the_buffers_alone(rig: &Rig) -> Outcome {
     const LEN: usize = 1 << 19;
     for receiver_ends in [true, false] {
         let link = rig.connect()?;
+        if rig.is_active() {
+            rig.await_receives()?;
+        }
         for cookie in 0..8 {
             if rig.is_active() {
                 link.post_send(rig.message(cookie, LEN)?, cookie)
             } else {
                 link.post_recv(rig.buffer(LEN)?, cookie)
             }?;
+        }
+        if !rig.is_active() {
+            rig.await_receives()?;
         }
         let queue = if rig.is_active() { &link.requests } else { &link.receives };
         rig.meet()?;
@@ -219,13 +228,14 @@ fn a_reset_endpoint_starts_afresh(rig: &Rig) -> Outcome {
         rig.send_all(&link, round..round + 1)?;
         link.received_all(round..round + 1)?;
         // These find no receive, and must not fill one of the next connection's.
-        rig.post_sends(&link, 100..103)?;
+        let strays = if rig.can(Abilities::WAITING_SENDS) { 100..103 } else { 0..0 };
+        rig.post_sends(&link, strays.clone())?;
         rig.meet()?;
         if rig.is_active() == (round % 2 == 0) {
             link.disconnect(Close::Abrupt)?;
         }
         link.changes(Disconnected)?;
-        settled(&link.requests, 100..103)?;
+        settled(&link.requests, strays)?;
     }
     Ok(())
 }

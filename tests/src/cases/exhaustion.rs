@@ -54,6 +54,7 @@ impl Traffic {
         let Self { link, remote, buffers: [receive, send, write, read] } = self;
         rig.meet()?;
         link.post_recv(receive, 0)?;
+        rig.await_receives()?;
         link.post_send(send, 0)?;
         link.post_write(write, remote, 1)?;
         link.post_read(read, remote, 2)?;

@@ -108,6 +108,7 @@ fn every_kind_of_completion_triggers_unasked(rig: &Rig) -> Outcome {
     if rig.is_active() {
         let remote = rig.hear_memory()?;
         for len in [8, LARGE] {
+            rig.await_receives()?;
             for (work, cookie) in [Work::Write(remote), Work::Read(remote), Work::Send].into_iter().zip(0..) {
                 link.post(work, rig.buffer(len)?, cookie, PostFlags::empty())?;
                 triggers(cookie)?;
@@ -118,6 +119,7 @@ fn every_kind_of_completion_triggers_unasked(rig: &Rig) -> Outcome {
     rig.offer(Kind::Heap, &vec![0; LARGE])?;
     (0..2).try_for_each(|cookie| {
         link.post_recv(rig.buffer(LARGE)?, cookie)?;
+        rig.await_receives()?;
         triggers(cookie)
     })
 }

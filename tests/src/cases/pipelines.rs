@@ -212,8 +212,15 @@ fn threads_share_an_endpoint(rig: &Rig) -> Outcome {
             Ok(if rig.is_active() { link.post_send(buffer, cookie) } else { link.post_recv(buffer, cookie) }?)
         })
     };
+    if rig.is_active() {
+        rig.await_receives()?;
+    }
     std::thread::scope(|scope| {
         let threads = [0, 1, 2, 3].map(|thread| scope.spawn(move || post_all(thread)));
+        if !rig.is_active() && !rig.can(Abilities::WAITING_SENDS) {
+            eventually("all the receives", || Ok(u64::from(link.status()?.receives) == 4 * EACH))?;
+            rig.await_receives()?;
+        }
         // Each thread's cookies keep their order, and so do each sending thread's messages.
         let (mut cookies, mut messages) = ([0; 4], [0; 4]);
         for _ in 0..4 * EACH {
@@ -260,6 +267,7 @@ fn connections_share_a_queue(rig: &Rig) -> Outcome {
         rig.post_receives(&link, 8 * index..8 * index + 8)?;
         links.push(link);
     }
+    rig.await_receives()?;
     for turn in 0..8 {
         links
             .iter()

@@ -68,6 +68,7 @@ fn polled_bursts_of_any_depth_and_length_keep_their_order(rig: &Rig) -> Outcome 
     let (mut requests, mut receives) = (Poller::new(&link.requests), Poller::new(&link.receives));
     let (mut random, mut sent, mut received) = (fastrand::Rng::with_seed(3), 0, 0);
     for turn in 0..WARM_UP {
+        rig.await_receives()?;
         let burst = if random.bool() { 1 } else { random.u64(1..=DEPTH) };
         let (first, sends) = (sent, (turn % 2 == 0) == rig.is_active());
         for place in 0..burst as usize {

@@ -57,6 +57,7 @@ fn a_full_queue_returns_the_buffer(rig: &Rig) -> Outcome {
         rig.post_sends(&link, 0..4)?;
         refuses(link.post_send(rig.message(4, 64)?, 4))?;
         link.sent(0)?;
+        rig.await_receives()?;
         rig.post_sends(&link, 4..5)?;
         return (1..5).try_for_each(|cookie| link.sent(cookie).map(drop));
     }
@@ -65,19 +66,24 @@ fn a_full_queue_returns_the_buffer(rig: &Rig) -> Outcome {
     rig.meet()?;
     link.received_all(0..1)?;
     rig.post_receives(&link, 4..5)?;
+    rig.await_receives()?;
     link.received_all(1..5)
 }
 
 fn too_many_segments_or_bytes_are_refused(rig: &Rig) -> Outcome {
     let link = rig.connect()?;
-    let five = || (0..5).map(|_| rig.buffer(8)).collect::<Outcome<Vec<_>>>();
-    for result in [link.post_send(five()?, 0), link.post_recv(five()?, 0)] {
-        check_matches!(result, Err(Refused { why: Error::TooLarge { size: 5, limit: 4, .. }, buffers, .. }) if buffers.len() == 5);
+    let width = rig.limits().max_segments.min(4) as usize;
+    let one_more = || (0..=width).map(|_| rig.buffer(8)).collect::<Outcome<Vec<_>>>();
+    for result in [link.post_send(one_more()?, 0), link.post_recv(one_more()?, 0)] {
+        let Err(Refused { why: Error::TooLarge { size, limit, .. }, buffers, .. }) = result else {
+            fail!("a post of too many segments gave {result:?}")
+        };
+        check_eq!((size as usize, limit as usize, buffers.len()), (width + 1, width, width + 1));
     }
     let most = rig.limits().max_message;
-    let half = raw::Segment { address: 0, len: most / 2 + 1, key: 0 };
+    let segments = vec![raw::Segment { address: 0, len: most / width as u32 + 1, key: 0 }; width];
     // SAFETY: the core refuses the work on its length alone, so nothing reads the segments.
-    let result = unsafe { link.post_raw(&Work::Send, &[half; 2], 0, PostFlags::empty()) };
+    let result = unsafe { link.post_raw(&Work::Send, &segments, 0, PostFlags::empty()) };
     check_matches!(result, Err(Error::TooLarge { limit, .. }) if limit == most.into());
     rig.exchange(&link)
 }
@@ -87,8 +93,10 @@ fn suppressed_work_gives_no_event_and_frees_its_slots(rig: &Rig) -> Outcome {
     let link = rig.connect_with(|config| (config.shape.max_requests, config.shape.max_receives) = (4, 64))?;
     if !rig.is_active() {
         rig.post_receives(&link, 0..COUNT + 1)?;
+        rig.await_receives()?;
         return link.received_all(0..COUNT + 1);
     }
+    rig.await_receives()?;
     let pool = rig.zone.pool(5, 64)?;
     for cookie in 0..=COUNT {
         let flags = if cookie < COUNT { PostFlags::SUPPRESS } else { PostFlags::empty() };
@@ -109,6 +117,7 @@ fn suppressed_work_gives_no_event_and_frees_its_slots(rig: &Rig) -> Outcome {
 fn a_solicited_send_is_an_ordinary_one(rig: &Rig) -> Outcome {
     let link = rig.connect()?;
     rig.post_receives(&link, 0..2)?;
+    rig.await_receives()?;
     link.post(Work::Send, rig.message(0, 64)?, 0, PostFlags::SOLICITED)?;
     link.sent(0)?;
     rig.send_all(&link, 1..2)?;

@@ -206,6 +206,7 @@ fn one_right_is_enough(rig: &Rig) -> Outcome {
     let source = rig.heap(SIZE, Access::empty())?;
     source.write(0, &pattern(1, SIZE));
     link.post_recv(rig.buffer(SIZE)?, 0)?;
+    rig.await_receives()?;
     link.post_heap(Some(Work::Send), &[source.piece(0, SIZE)], 0)?;
     link.sent(0)?;
     same_bytes(&link.received(0)?.buffers[0], &pattern(1, SIZE))

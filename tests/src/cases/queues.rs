@@ -100,6 +100,7 @@ fn polling_alone_finds_completions(rig: &Rig) -> Outcome {
     let link = rig.connect()?;
     check_matches!(link.receives.try_next(), Ok(None));
     rig.post_receives(&link, 0..4)?;
+    rig.await_receives()?;
     rig.post_sends(&link, 0..4)?;
     for queue in [&link.requests, &link.receives] {
         for expected in 0..4 {
@@ -137,6 +138,7 @@ fn a_sleeping_waiter_wakes_for_every_message(rig: &Rig) -> Outcome {
     let _notifier = rig.is_active().then(|| rig.notifier_on(&link.receives)).transpose()?;
     for round in 0..300 {
         link.post_recv(take()?, round)?;
+        rig.await_receives()?;
         if !rig.is_active() {
             link.received(round)?;
         }
@@ -155,12 +157,14 @@ fn a_sleeping_waiter_wakes_for_every_message(rig: &Rig) -> Outcome {
 fn a_resize_keeps_events_and_completions(rig: &Rig) -> Outcome {
     let link = rig.connect()?;
     if rig.is_active() {
+        rig.await_receives()?;
         rig.send_all(&link, 0..4)?;
         rig.meet()?;
         return rig.send_all(&link, 4..8);
     }
     (0..3).try_for_each(|value| link.receives.post(value))?;
     rig.post_receives(&link, 0..8)?;
+    rig.await_receives()?;
     rig.meet()?;
     check_matches!(link.receives.resize(2), Err(Error::InUse(_)));
     link.receives.resize(500)?;
@@ -173,11 +177,13 @@ fn a_resize_keeps_events_and_completions(rig: &Rig) -> Outcome {
 fn a_queue_that_gains_endpoints_keeps_its_completions(rig: &Rig) -> Outcome {
     let link = rig.connect()?;
     if rig.is_active() {
+        rig.await_receives()?;
         rig.send_all(&link, 0..8)?;
         rig.meet()?;
         return rig.send_all(&link, 8..16);
     }
     rig.post_receives(&link, 0..16)?;
+    rig.await_receives()?;
     rig.meet()?;
     for _ in 0..4 {
         rig.link_with(|config| (config.recv_queue, config.shape) = (Some(link.receives.clone()), shape(64)))?;
@@ -207,6 +213,7 @@ fn completions_wait_for_room_in_a_small_queue(rig: &Rig) -> Outcome {
     let queues = (Some(rig.queue(1)?), Some(rig.queue(1)?));
     let link = rig.connect_with(|config| (config.request_queue, config.recv_queue) = queues)?;
     rig.post_receives(&link, 0..16)?;
+    rig.await_receives()?;
     rig.post_sends(&link, 0..16)?;
     rig.meet()?;
     pause();

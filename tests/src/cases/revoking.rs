@@ -5,7 +5,7 @@ use super::prelude::*;
 pub(super) const CASES: &[Case] = &[
     pair!(no_write_lands_once_its_region_is_freed, ABI_18, MEM_1),
     pair!(no_write_lands_once_its_connection_is_ended, ABI_18, EP_27),
-    pair!(a_waiting_send_reads_nothing_from_a_freed_region, ABI_18, OBJ_4),
+    pair!(a_waiting_send_reads_nothing_from_a_freed_region, ABI_18, OBJ_4).needs(Abilities::WAITING_SENDS),
     pair!(regions_that_come_and_go_are_never_confused, MEM_1, ABI_18),
 ];
 

@@ -7,7 +7,7 @@ use crate::outcome::Stop;
 
 pub(super) const CASES: &[Case] = &[
     pair!(a_forked_childs_writes_do_not_reach_its_parent, MEM_4),
-    pair!(transfers_go_on_when_the_kernels_copy_calls_are_refused, MEM_5, DTO_3),
+    pair!(transfers_go_on_when_the_kernels_copy_calls_are_refused, MEM_5, DTO_3).needs(Abilities::WAITING_SENDS),
 ];
 
 const LEN: usize = 100_000;
@@ -31,6 +31,7 @@ fn a_forked_childs_writes_do_not_reach_its_parent(rig: &Rig) -> Outcome {
     for (buffer, seed) in buffers.into_iter().zip(1..) {
         let expected = pattern(seed, buffer.len());
         link.post_recv(rig.buffer(LEN)?, seed)?;
+        rig.await_receives()?;
         link.post_send(buffer, seed)?;
         same_bytes(&link.received(seed)?.buffers[0], &expected)?;
         same_bytes(&link.sent(seed)?.buffers[0], &expected)?;

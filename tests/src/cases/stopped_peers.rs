@@ -14,8 +14,12 @@ pub(super) const CASES: &[Case] = &[
     pair!(a_stopped_peer_reaches_nothing_after_a_disconnect, FAIL_11, EP_27).needs(APART),
     pair!(a_stopped_peer_reaches_nothing_after_an_unbind, FAIL_11, MEM_3).needs(APART.union(Abilities::WINDOWS)),
     pair!(cutting_off_one_stopped_reader_spares_another, FAIL_11, FAIL_12).needs(APART),
-    pair!(a_stopped_receiver_reads_nothing_from_a_flushed_send, FAIL_11, EP_27).needs(APART),
-    pair!(stopped_senders_hold_no_shared_receive, FAIL_12, SRQ_1).needs(APART.union(Abilities::SHARED_RECEIVES)),
+    pair!(a_stopped_receiver_reads_nothing_from_a_flushed_send, FAIL_11, EP_27)
+        .needs(Abilities::WAITING_SENDS)
+        .needs(APART),
+    pair!(stopped_senders_hold_no_shared_receive, FAIL_12, SRQ_1)
+        .needs(Abilities::WAITING_SENDS)
+        .needs(APART.union(Abilities::SHARED_RECEIVES)),
     pair!(a_suspended_peer_is_waited_for_or_given_up_in_time, FAIL_12, FAIL_2).needs(APART),
 ];
 
