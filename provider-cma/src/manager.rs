@@ -111,19 +111,26 @@ pub(crate) struct CmaRequest {
     pub connections: Arc<Connections>,
 }
 
-impl Request for CmaRequest {
-    fn reject(self: Box<Self>, private_data: &[u8]) {
-        if let Some(record) = self.connections.remove(self.key)
-            && let Err(cause) = record.id.reject(&wire::rejection(private_data))
+impl CmaRequest {
+    /// Does nothing once the request has been answered.
+    fn send_rejection(&mut self, data: &[u8]) {
+        if let Some(record) = self.connections.remove(std::mem::take(&mut self.key))
+            && let Err(cause) = record.id.reject(data)
         {
             log::debug!("the requester left before its rejection: {cause}");
         }
     }
 }
 
+impl Request for CmaRequest {
+    fn reject(mut self: Box<Self>, private_data: &[u8]) {
+        self.send_rejection(&wire::rejection(private_data));
+    }
+}
+
 impl Drop for CmaRequest {
     fn drop(&mut self) {
-        self.connections.remove(self.key);
+        self.send_rejection(&wire::UNANSWERED);
     }
 }
 

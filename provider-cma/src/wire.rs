@@ -10,6 +10,9 @@ pub(crate) const MAX_REJECT_DATA: usize = 144;
 /// The versions of DAT and of the provider. Only a consumer's rejection starts with them.
 const REJECT_HEADER: [u8; 4] = [2, 0, 2, 0];
 
+/// The data of a rejection that no consumer made. With none, some iWARP cards would report it as a closed port.
+pub(crate) const UNANSWERED: [u8; 4] = [0, 0, 0, 1];
+
 // InfiniBand's reasons for a rejection.
 const INVALID_SERVICE_ID: i32 = 8;
 const STALE_CONNECTION: i32 = 10;
@@ -31,6 +34,7 @@ pub(crate) fn read_rejection(reason: i32, data: &[u8]) -> End {
     const IWARP_RESET: i32 = -libc::ECONNRESET;
     match (reason, data.strip_prefix(&REJECT_HEADER)) {
         (CONSUMER_DEFINED | IWARP_REFUSED | IWARP_RESET, Some(private_data)) => End::Rejected(private_data.to_vec()),
+        (IWARP_REFUSED, None) if data.starts_with(&UNANSWERED) => End::Refused,
         // A stale connection is an earlier one with the same queue pair number. The core's retry uses a new one.
         (INVALID_SERVICE_ID | STALE_CONNECTION | IWARP_REFUSED, _) => End::NoListener,
         _ => End::Refused,
@@ -54,6 +58,8 @@ mod tests {
         assert_eq!(read_rejection(28, &[2, 0]), End::Refused);
         assert_eq!(read_rejection(-libc::ECONNRESET, &rejection(b"no")), End::Rejected(b"no".to_vec()));
         assert_eq!(read_rejection(-libc::ECONNRESET, &[]), End::Refused);
+        assert_eq!(read_rejection(-libc::ECONNREFUSED, &UNANSWERED), End::Refused);
+        assert_eq!(read_rejection(-libc::ECONNREFUSED, &[]), End::NoListener);
         assert_eq!(read_rejection(8, &[]), End::NoListener);
         assert_eq!(read_rejection(4, &rejection(b"no")), End::Refused);
     }
