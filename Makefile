@@ -1,4 +1,4 @@
-# `make help` lists the targets. Each file in make/ adds targets of its own, and may extend these lists:
+# `make help` lists the targets. Each file in tools/make/ adds targets of its own, and may extend these lists:
 #
 #   TEST_TARGETS     run by `make test`, with PROFILE=dev
 #   CI_TARGETS       run by `make ci` after those, with PROFILE=dev
@@ -30,10 +30,10 @@ PACKAGES := shellcheck
 TEST_TARGETS := test-cargo test-loom
 CI_TARGETS :=
 
-include $(sort $(wildcard make/*.mk))
+include $(sort $(wildcard tools/make/*.mk))
 
 LINT_TARGETS := lint-format lint-shell lint-clippy lint-doc
-RUN_TIMED = MAKE='$(MAKE) PROFILE=dev' scripts/time-targets
+RUN_TIMED = MAKE='$(MAKE) PROFILE=dev' tools/scripts/time-targets
 
 .PHONY: help build demo test lint ci build-packages packages test-cargo test-loom $(LINT_TARGETS)
 
@@ -56,17 +56,17 @@ ci: packages ## Run the checks that `make test` leaves to CI
 	@$(RUN_TIMED) $(CI_TARGETS)
 
 build-packages:
-	@scripts/install-packages $(BUILD_PACKAGES)
+	@tools/scripts/install-packages $(BUILD_PACKAGES)
 
 packages:
-	@scripts/install-packages $(sort $(BUILD_PACKAGES) $(PACKAGES))
+	@tools/scripts/install-packages $(sort $(BUILD_PACKAGES) $(PACKAGES))
 
 lint-format:
 	$(CARGO) fmt --all --check
 
 lint-shell:
-	@scripts/install-packages shellcheck
-	scripts/list-shell-scripts | xargs shellcheck --external-sources
+	@tools/scripts/install-packages shellcheck
+	tools/scripts/list-shell-scripts | xargs shellcheck --external-sources
 
 lint-clippy: build-packages
 	$(CARGO) clippy $(WORKSPACE) --all-targets -- -D warnings

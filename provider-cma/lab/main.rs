@@ -1,4 +1,4 @@
-//! Cases for cma that change the host they run on, so they run only in the lab: see `lab/test-cma`.
+//! Cases for cma that change the host they run on, so they run only in the lab: see `tools/lab/test-cma`.
 //!
 //! `cma-lab peer` runs on the second guest, and `cma-lab [FILTER]` on the first, where `cma-lab dismiss` ends the peer.
 
@@ -30,7 +30,7 @@ fn run(case: fn() -> rig::Outcome) -> rig::Outcome {
 
 fn main() -> rig::Outcome {
     if std::env::var_os("LAB_OUT").is_none_or(|folder| folder != "/run/out") {
-        return Err("this program takes links down and deletes devices; run it with lab/test-cma".into());
+        return Err("this program takes links down and deletes devices; run it with tools/lab/test-cma".into());
     }
     match std::env::args().nth(1).as_deref() {
         Some("peer") => return faults::be_the_peer(),

@@ -6,6 +6,6 @@ TEST_TARGETS += test-cma
 
 .PHONY: test-cma
 test-cma: ## Run the kit, `udapl perf` and real faults on cma, in the lab
-	@scripts/install-packages $(LAB_PACKAGES)
+	@tools/scripts/install-packages $(LAB_PACKAGES)
 	@$(if $(filter dev,$(PROFILE)),:,$(MAKE) PROFILE=dev build)
-	lab/test-cma $(TARGET_DIR)/debug
+	tools/lab/test-cma $(TARGET_DIR)/debug

@@ -12,18 +12,18 @@ CARD_PARTS ?= $(call on_each_provider,$(ROCE_AND_IB_CARDS)) $(IWARP_CARDS:%=%:cm
 
 test-cards: packages kit c-tests ## Run the kit on cma, openib and ucm under every card profile (CARD_PARTS)
 	@$(MAKE) --silent $(C_TESTS)/libcard.so $(C_TESTS)/card-rules
-	lab/test-cards $(OUT) $(LIB_DIR) $(C_TESTS) $(CARD_PARTS)
+	tools/lab/test-cards $(OUT) $(LIB_DIR) $(C_TESTS) $(CARD_PARTS)
 
 test-strict-card:
 	@$(MAKE) test-cards CARD_PARTS='$(call on_each_provider,strict) $(CARD_CHECKS)'
 
 card-report: build ## Run the kit on this host's RDMA adapters, and write udapl-card-report.txt (ADAPTERS)
-	scripts/card-report $(UDAPL) udapl-card-report.txt $(ADAPTERS)
+	tools/scripts/card-report $(UDAPL) udapl-card-report.txt $(ADAPTERS)
 
-$(C_TESTS)/libcard.so: $(wildcard lab/cards/layer/*)
+$(C_TESTS)/libcard.so: $(wildcard tools/lab/cards/layer/*)
 	mkdir -p $(@D)
 	$(CC) $(C_TEST_FLAGS) -O2 -Wno-missing-field-initializers -shared -fPIC -fvisibility=hidden -o $@ $(filter %.c,$^)
 
-$(C_TESTS)/card-rules: lab/cards/rules.c
+$(C_TESTS)/card-rules: tools/lab/cards/rules.c
 	mkdir -p $(@D)
 	$(CC) $(C_TEST_FLAGS) -o $@ $<

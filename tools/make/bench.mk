@@ -13,10 +13,10 @@ TEST_TARGETS += $(TARGET_DIR)/bench-transfer
 .PHONY: bench
 
 bench: packages lib $(TARGET_DIR)/bench-transfer ## Compare with UCX, libfabric, perftest and the original uDAPL
-	@scripts/install-packages $(BENCH_PACKAGES)
+	@tools/scripts/install-packages $(BENCH_PACKAGES)
 	$(OUT)/udapl-bench --udapl $(UDAPL) --library $(LIB_DIR) \
 	  --transfer $(TARGET_DIR)/bench-transfer --json $(TARGET_DIR)/bench.json \
 	  --ucx $(or $(wildcard $(UCX_HOME)/bin/ucx_perftest),ucx_perftest) $(BENCH)
 
-$(TARGET_DIR)/bench-transfer: bench/transfer.c
+$(TARGET_DIR)/bench-transfer: tools/bench/transfer.c
 	$(CC) -O2 -Wall -Wextra -Werror -o $@ $< -ldat2

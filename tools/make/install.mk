@@ -22,7 +22,7 @@ install: $(if $(SUDO_USER),,lib) ## Install the command and the C library (PREFI
 	install -D -m 755 -t '$(DESTDIR)$(BINDIR)' $(UDAPL)
 	install -D -m 644 -t '$(DESTDIR)$(LIBDIR)/udapl' $(OUT)/libdat2.so.2
 	ln -sf libdat2.so.2 '$(DESTDIR)$(LIBDIR)/udapl/libdat2.so'
-	sed 's|@LIBDIR@|$(LIBDIR)|; s|@VERSION@|$(VERSION)|' packaging/udapl.pc.in | \
+	sed 's|@LIBDIR@|$(LIBDIR)|; s|@VERSION@|$(VERSION)|' tools/packaging/udapl.pc.in | \
 	  install -D -m 644 /dev/stdin '$(DESTDIR)$(LIBDIR)/pkgconfig/udapl.pc'
 	install -d '$(DESTDIR)$(DATADIR)/man/man1'
 	umask 022 && $(UDAPL) man-pages '$(DESTDIR)$(DATADIR)/man/man1'
@@ -39,16 +39,16 @@ uninstall: ## Remove what `make install` put there
 deb: lib ## Build a Debian package in target/
 	rm -rf $(DEB_TREE)
 	@$(MAKE) -o lib install DESTDIR=$(DEB_TREE) PREFIX=/usr
-	packaging/build-deb $(DEB_TREE) $(VERSION) $(DEB)
+	tools/packaging/build-deb $(DEB_TREE) $(VERSION) $(DEB)
 
 check-doctor: build
-	LAB_TIMEOUT=240 lab/rdma-lab 'lab/test-doctor $(UDAPL)'
+	LAB_TIMEOUT=240 tools/lab/rdma-lab 'tools/lab/test-doctor $(UDAPL)'
 
 check-deb: deb
-	packaging/check-deb $(DEB)
+	tools/packaging/check-deb $(DEB)
 
 check-git-install:
-	packaging/check-git-install
+	tools/packaging/check-git-install
 
 # Cargo takes a packaged version to be unchanging, and in a folder that it has seen would verify against old copies.
 check-crates: build-packages

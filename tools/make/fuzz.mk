@@ -3,7 +3,7 @@
 CI_TARGETS += fuzz-briefly
 
 FUZZ_DIR := $(TARGET_DIR)/fuzz
-FUZZ_TARGETS ?= $(basename $(notdir $(wildcard fuzz/fuzz_targets/*.rs)))
+FUZZ_TARGETS ?= $(basename $(notdir $(wildcard tools/fuzz/fuzz_targets/*.rs)))
 FUZZ_SECONDS ?= 60
 FUZZ_LIMIT = -max_total_time=$(FUZZ_SECONDS)
 FUZZ_COVERAGE := level=4 inline-8bit-counters pc-table trace-compares
@@ -11,15 +11,15 @@ FUZZ_COVERAGE := level=4 inline-8bit-counters pc-table trace-compares
 .PHONY: fuzz-targets fuzz fuzz-briefly
 
 fuzz-targets:
-	cp Cargo.lock fuzz/
+	cp Cargo.lock tools/fuzz/
 	RUSTFLAGS='-Cpasses=sancov-module $(FUZZ_COVERAGE:%=-Cllvm-args=-sanitizer-coverage-%)' \
-	  $(CARGO) build --manifest-path fuzz/Cargo.toml --target $(HOST_TUPLE) --target-dir $(FUZZ_DIR)
+	  $(CARGO) build --manifest-path tools/fuzz/Cargo.toml --target $(HOST_TUPLE) --target-dir $(FUZZ_DIR)
 
 fuzz: fuzz-targets ## Run each fuzz target for a minute (FUZZ_SECONDS, FUZZ_TARGETS)
 	for name in $(FUZZ_TARGETS); do \
 	  corpus=$$(mktemp -d $(FUZZ_DIR)/corpus.XXXXXX); \
 	  $(FUZZ_DIR)/$(HOST_TUPLE)/debug/$$name $(FUZZ_LIMIT) -verbosity=0 -artifact_prefix=$(FUZZ_DIR)/$$name- \
-	    "$$corpus" $$(find fuzz/seeds -name $$name); \
+	    "$$corpus" $$(find tools/fuzz/seeds -name $$name); \
 	  rm -r "$$corpus"; \
 	done
 

@@ -16,7 +16,7 @@ pub struct Programs {
     /// The folder with our libdat2.so.2
     #[arg(long, default_value = "target/lib")]
     pub library: PathBuf,
-    /// The program built from bench/transfer.c
+    /// The program built from tools/bench/transfer.c
     #[arg(long, default_value = "target/bench-transfer")]
     pub transfer: PathBuf,
     /// UCX's benchmark

@@ -1,4 +1,4 @@
-//! The comparisons on real verbs. `bench/in-lab` runs them on a guest, and leaves each program's output in a file.
+//! The comparisons on real verbs. `tools/bench/in-lab` runs them on a guest, and leaves each program's output in a file.
 
 use std::process::Command;
 
@@ -9,15 +9,15 @@ use crate::comparison::Target::{AtLeast, AtMost};
 use crate::comparison::{Comparison, OURS, OURS_IN_C};
 use crate::programs::{Programs, output, perf_microseconds};
 
-/// As in `bench/in-lab`.
+/// As in `tools/bench/in-lab`.
 const PROFILED_OPERATIONS: f64 = 200.0;
 const STREAM_SIZE: f64 = 65536.0;
 
 pub fn run(programs: &Programs, rounds: u32) -> Result<Vec<Comparison>> {
     let folder = tempfile::tempdir()?;
     let paths = [&programs.udapl, &programs.library, &programs.transfer].map(|path| format!("'{}'", path.display()));
-    let mut lab = Command::new("lab/rdma-lab");
-    lab.arg(format!("bench/in-lab {rounds} {}", paths.join(" ")))
+    let mut lab = Command::new("tools/lab/rdma-lab");
+    lab.arg(format!("tools/bench/in-lab {rounds} {}", paths.join(" ")))
         .env("LAB_OUT", folder.path())
         .env("LAB_TIMEOUT", rounds.saturating_mul(240).to_string());
     output(&mut lab)?;

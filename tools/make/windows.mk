@@ -3,4 +3,4 @@ CI_TARGETS += check-windows
 
 .PHONY: check-windows
 check-windows: ## Type-check the portable crates for Windows
-	scripts/check-windows $(WINDOWS_CRATES:%=-p %)
+	tools/scripts/check-windows $(WINDOWS_CRATES:%=-p %)

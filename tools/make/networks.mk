@@ -5,4 +5,4 @@ PACKAGES += socat
 
 .PHONY: test-networks
 test-networks: packages build ## Test tcp, cma, openib and ucm on subnets, VLANs and tunnels, in the lab
-	lab/test-networks $(UDAPL)
+	tools/lab/test-networks $(UDAPL)

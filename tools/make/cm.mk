@@ -11,7 +11,7 @@ cm-programs: lib
 	$(if $(filter dev,$(PROFILE)),,$(CARGO) build --profile $(PROFILE) $(WORKSPACE) --bins)
 
 test-cm: packages cm-programs ## Test openib and ucm in the lab, with the original's programs and against its scm
-	lab/test-cm $(OUT) $(LIB_DIR)
+	tools/lab/test-cm $(OUT) $(LIB_DIR)
 
 bench-ucm-loss: packages cm-programs ## Time 1,000 ucm connections in the lab with 5% loss
-	LAB_CPUS=2 lab/test-cm $(OUT) $(LIB_DIR) loss-bench
+	LAB_CPUS=2 tools/lab/test-cm $(OUT) $(LIB_DIR) loss-bench

@@ -15,7 +15,7 @@ test-loaded: lib ## Run the kit on the shm plug-in, loaded by path
 	provider-loaded/tests/test-plug-in $(OUT)
 
 test-loaded-lab: c-tests ## Run Rust and C programs on the original's cma library, loaded by path
-	lab/test-loaded $(OUT) $(LIB_DIR) $(C_TESTS)/dlopen
+	tools/lab/test-loaded $(OUT) $(LIB_DIR) $(C_TESTS)/dlopen
 
 # test-template does without Cargo, so this is what reads the template's manifest.
 check-template: ## Type-check the provider template as a package of its own
