@@ -7,7 +7,7 @@ use std::sync::{Arc, Weak};
 use std::time::Instant;
 
 use cm::Ending;
-use cm::provider::{Attempt, Attempts, Business, Doors, Pending, Site, Stream, earliest, stop_of};
+use cm::provider::{Attempt, Attempts, Business, Doors, Pending, Site, Stream, earliest, end_of, stop_of};
 use cm::socket::{Event, Handshake};
 use cm::wire::{Message, Offer, Service};
 use dat_core::provider::{Admission, End, Incoming, ListenerSink, TimerKey, Timers};
@@ -220,7 +220,7 @@ impl Links {
             Event::Ended(Ending::Disconnected) => self.parted.extend(self.attempts.remove(token)),
             Event::Ended(ending) => {
                 let cause = link.error.as_ref().map(|error| format!("{}: {error}", link.peer));
-                self.attempts.end(token, ending.to_end(cause));
+                self.attempts.end(token, end_of(ending, cause));
             }
         }
     }

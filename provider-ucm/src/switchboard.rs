@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use cm::Ending;
 use cm::datagram::{Config, Event, Id, Manager};
-use cm::provider::{Attempt, Attempts, Business, MAILBOX, Pending, Site, earliest};
+use cm::provider::{Attempt, Attempts, Business, MAILBOX, Pending, Site, earliest, end_of};
 use cm::wire::{Address, Offer, PrivateData, Service};
 use dat_core::provider::{End, Incoming, ListenerSink};
 use dat_core::{Error, Result};
@@ -226,7 +226,7 @@ impl Switchboard {
                     if let (Ending::NoListener | Ending::Unreachable, Some(target)) = (ending, target) {
                         self.lifelines.forget(target);
                     }
-                    self.attempts.end(id, ending.to_end(None));
+                    self.attempts.end(id, end_of(ending, None));
                 }
             }
         }

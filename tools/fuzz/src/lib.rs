@@ -1,6 +1,6 @@
 //! The checks that the fuzz targets share with the seeded property tests.
 
-#[path = "../../../transport/cm/tests/protocols/fixtures.rs"]
+#[path = "../../../transport/cm-protocol/tests/protocols/fixtures.rs"]
 mod fixtures;
-#[path = "../../../transport/cm/tests/protocols/hostile.rs"]
+#[path = "../../../transport/cm-protocol/tests/protocols/hostile.rs"]
 pub mod hostile;

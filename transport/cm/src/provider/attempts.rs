@@ -90,17 +90,15 @@ impl Attempt {
     }
 }
 
-impl Ending {
-    /// The same in the core's terms. `cause` is what the transport had to add, if anything.
-    pub fn to_end(self, cause: Option<String>) -> End {
-        match self {
-            Ending::Rejected(data) => End::Rejected(data.to_vec()),
-            Ending::NoListener => End::NoListener,
-            Ending::Refused => End::Refused,
-            Ending::Disconnected => End::Disconnected,
-            Ending::Unreachable => End::Unreachable(cause.unwrap_or_else(|| "the request was never answered".into())),
-            Ending::Broken => End::Broken(cause.unwrap_or_else(|| "the peer did not follow the handshake".into())),
-        }
+/// An ending in the core's terms. `cause` is what the transport had to add, if anything.
+pub fn end_of(ending: Ending, cause: Option<String>) -> End {
+    match ending {
+        Ending::Rejected(data) => End::Rejected(data.to_vec()),
+        Ending::NoListener => End::NoListener,
+        Ending::Refused => End::Refused,
+        Ending::Disconnected => End::Disconnected,
+        Ending::Unreachable => End::Unreachable(cause.unwrap_or_else(|| "the request was never answered".into())),
+        Ending::Broken => End::Broken(cause.unwrap_or_else(|| "the peer did not follow the handshake".into())),
     }
 }
 

@@ -18,7 +18,7 @@ use dat_core::provider::{Listener, ListenerSink, Poller, ProgressThread, Request
 use dat_core::{Address, Result};
 use mio::{Events, Token};
 
-pub use attempts::{Attempt, Attempts, Path, QueuePair};
+pub use attempts::{Attempt, Attempts, Path, QueuePair, end_of};
 pub use desk::{Business, Desk};
 pub use handles::{Pending, listener};
 pub use parameters::Parameters;

@@ -3,9 +3,9 @@
 use std::iter;
 use std::time::{Duration, Instant};
 
-use udapl_cm::Ending;
-use udapl_cm::datagram::{Config, Event, Id, Manager, TableFull};
-use udapl_cm::wire::{Address, Message, Offer, Op, Service};
+use udapl_cm_protocol::Ending;
+use udapl_cm_protocol::datagram::{Config, Event, Id, Manager, TableFull};
+use udapl_cm_protocol::wire::{Address, Message, Offer, Op, Service};
 
 use crate::fixtures::{PORT, adapter, data, offer};
 

@@ -2,11 +2,11 @@
 
 use std::time::Instant;
 
-use udapl_cm::Ending;
-use udapl_cm::datagram::{Config, Event, Id, Manager};
-use udapl_cm::path::Mtu;
-use udapl_cm::socket::Handshake;
-use udapl_cm::wire::{Address, Block, Message, Offer, Op, Service, WireError};
+use udapl_cm_protocol::Ending;
+use udapl_cm_protocol::datagram::{Config, Event, Id, Manager};
+use udapl_cm_protocol::path::Mtu;
+use udapl_cm_protocol::socket::Handshake;
+use udapl_cm_protocol::wire::{Address, Block, Message, Offer, Op, Service, WireError};
 
 use crate::fixtures::{PORT, data};
 

@@ -3,9 +3,9 @@
 use std::iter;
 use std::time::{Duration, Instant};
 
-use udapl_cm::Ending;
-use udapl_cm::socket::{Event, Handshake, Stop};
-use udapl_cm::wire::{Block, Message, Offer, Op, Service};
+use udapl_cm_protocol::Ending;
+use udapl_cm_protocol::socket::{Event, Handshake, Stop};
+use udapl_cm_protocol::wire::{Block, Message, Offer, Op, Service};
 
 use crate::fixtures::{data, offer};
 

@@ -4,9 +4,9 @@ use std::collections::HashMap;
 use std::iter;
 use std::time::{Duration, Instant};
 
-use udapl_cm::datagram::{self, Config, Id, Manager};
-use udapl_cm::socket::{self, Handshake, Stop};
-use udapl_cm::wire::{self, Block, MAX_LEN, Message, Offer, Op, Service};
+use udapl_cm_protocol::datagram::{self, Config, Id, Manager};
+use udapl_cm_protocol::socket::{self, Handshake, Stop};
+use udapl_cm_protocol::wire::{self, Block, MAX_LEN, Message, Offer, Op, Service};
 
 use super::fixtures::{PORT, adapter, data, offer};
 

@@ -2,8 +2,8 @@
 
 use std::net::Ipv6Addr;
 
-use udapl_cm::path::{GidEntry, Link, Mtu, PathError, Port};
-use udapl_cm::wire::{Address, Offer};
+use udapl_cm_protocol::path::{GidEntry, Link, Mtu, PathError, Port};
+use udapl_cm_protocol::wire::{Address, Offer};
 
 use crate::fixtures::offer;
 

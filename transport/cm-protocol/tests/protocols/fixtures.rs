@@ -2,8 +2,8 @@
 
 use std::net::Ipv4Addr;
 
-use udapl_cm::path::Mtu;
-use udapl_cm::wire::{Address, Offer, PrivateData, Service};
+use udapl_cm_protocol::path::Mtu;
+use udapl_cm_protocol::wire::{Address, Offer, PrivateData, Service};
 
 pub const PORT: u16 = 0xb0c0;
 

@@ -3,7 +3,7 @@
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
-use udapl_cm::wire::{Block, Message, Op};
+use udapl_cm_protocol::wire::{Block, Message, Op};
 
 use crate::fixtures::offer;
 use crate::hostile;

@@ -3,9 +3,9 @@
 use std::collections::{BTreeMap, HashMap};
 use std::time::{Duration, Instant};
 
-use udapl_cm::Ending;
-use udapl_cm::datagram::{Config, Event, Id, Manager};
-use udapl_cm::wire::Message;
+use udapl_cm_protocol::Ending;
+use udapl_cm_protocol::datagram::{Config, Event, Id, Manager};
+use udapl_cm_protocol::wire::Message;
 
 use crate::fixtures::{PORT, adapter, offer};
 
