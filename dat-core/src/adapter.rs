@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, RwLock};
 
-use crate::dispatch::Mailbox;
+use crate::dispatch::DeferredCalls;
 use crate::listener::ListenerCore;
 use crate::object::{self, Header, Hold, Object};
 use crate::provider::{self, Host, TimerKey, Timers};
@@ -59,7 +59,7 @@ pub(crate) struct AdapterCore {
     objects: Mutex<Objects>,
     alarms: Mutex<Timers<Alarm>>,
     pub listeners: Mutex<HashMap<u64, Weak<ListenerCore>>>,
-    pub mailbox: Arc<Mailbox>,
+    pub deferred: Arc<DeferredCalls>,
 }
 
 #[derive(Default)]
@@ -103,7 +103,7 @@ impl Adapter {
             objects: Mutex::default(),
             alarms: Mutex::default(),
             listeners: Mutex::default(),
-            mailbox: Arc::new(Mailbox::new()),
+            deferred: Arc::new(DeferredCalls::new()),
         }));
         let core = &adapter.0;
         // The queue comes first, because the provider's thread may report as soon as it runs.
@@ -249,13 +249,13 @@ impl AdapterCore {
         self.process != std::process::id()
     }
 
-    /// Runs what is waiting in the mailbox. The caller holds no lock.
+    /// Runs the deferred calls. The caller holds no lock.
     #[inline]
     pub fn dispatch(&self) {
-        self.mailbox.dispatch();
+        self.deferred.dispatch();
     }
 
-    /// Passes on the result of a call that held locks, after running what the call left in the mailbox.
+    /// Passes on the result of a call that held locks, after running what the call deferred.
     #[inline]
     pub fn settled<T>(&self, result: T) -> T {
         self.dispatch();
@@ -368,7 +368,7 @@ impl AdapterCore {
         self.dispatch();
         let mut alarms = self.alarms.lock();
         while let Some(alarm) = alarms.pop_due(now) {
-            self.mailbox.step(alarm);
+            self.deferred.step(alarm);
         }
         drop(alarms);
         self.dispatch();
@@ -378,7 +378,7 @@ impl AdapterCore {
     /// Has an async error posted once the caller's locks are released.
     pub fn raise(self: &Arc<Self>, kind: AsyncKind, object: Origin, cause: String, lost: Vec<Event>) {
         let core = self.clone();
-        self.mailbox.step(move || core.raise_now(kind, object, cause, lost));
+        self.deferred.step(move || core.raise_now(kind, object, cause, lost));
     }
 
     /// Posts an async error. The caller holds no queue's lock.

@@ -12,47 +12,47 @@ use crate::sync::AtomicBool;
 
 type Job = Box<dyn FnOnce() + Send>;
 
-enum Letter {
+enum Call {
     Step(Job),
     /// The consumer's code. It may call back in and wait, so it must not stand in the way of steps.
     Callback(Job),
 }
 
-pub(crate) struct Mailbox {
-    sender: Sender<Letter>,
-    receiver: Receiver<Letter>,
-    has_mail: AtomicBool,
+pub(crate) struct DeferredCalls {
+    sender: Sender<Call>,
+    receiver: Receiver<Call>,
+    is_pending: AtomicBool,
     running: AtomicBool,
 }
 
-impl Mailbox {
+impl DeferredCalls {
     pub fn new() -> Self {
         let (sender, receiver) = crossbeam_channel::unbounded();
-        Self { sender, receiver, has_mail: AtomicBool::default(), running: AtomicBool::default() }
+        Self { sender, receiver, is_pending: AtomicBool::default(), running: AtomicBool::default() }
     }
 
     pub fn step(&self, job: impl FnOnce() + Send + 'static) {
-        self.send(Letter::Step(Box::new(job)));
+        self.send(Call::Step(Box::new(job)));
     }
 
     pub fn callback(&self, job: impl FnOnce() + Send + 'static) {
-        self.send(Letter::Callback(Box::new(job)));
+        self.send(Call::Callback(Box::new(job)));
     }
 
-    fn send(&self, letter: Letter) {
+    fn send(&self, call: Call) {
         // The receiver lives beside the sender, so this cannot fail.
-        let _ = self.sender.send(letter);
-        self.has_mail.store(true, SeqCst);
+        let _ = self.sender.send(call);
+        self.is_pending.store(true, SeqCst);
     }
 
     /// Whether there is mail that no thread is about to run.
     pub fn is_unattended(&self) -> bool {
-        self.has_mail.load(SeqCst) && !self.running.load(SeqCst)
+        self.is_pending.load(SeqCst) && !self.running.load(SeqCst)
     }
 
     #[inline]
     pub fn dispatch(&self) {
-        if self.has_mail.load(SeqCst) {
+        if self.is_pending.load(SeqCst) {
             self.drain();
         }
     }
@@ -62,12 +62,12 @@ impl Mailbox {
     fn drain(&self) {
         let mut callbacks = Vec::new();
         // A thread that finds another at work leaves its mail to that one, which looks again after it steps down.
-        while self.has_mail.load(SeqCst) && !self.running.swap(true, SeqCst) {
-            self.has_mail.store(false, SeqCst);
-            for letter in self.receiver.try_iter() {
-                match letter {
-                    Letter::Step(job) => job(),
-                    Letter::Callback(job) => callbacks.push(job),
+        while self.is_pending.load(SeqCst) && !self.running.swap(true, SeqCst) {
+            self.is_pending.store(false, SeqCst);
+            for call in self.receiver.try_iter() {
+                match call {
+                    Call::Step(job) => job(),
+                    Call::Callback(job) => callbacks.push(job),
                 }
             }
             self.running.store(false, SeqCst);

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use parking_lot::Mutex;
 
 use crate::object::{Handle, Header, Hold, Object, identity};
-use crate::provider::{self, Courier, Incoming, ListenerSink};
+use crate::provider::{self, Incoming, ListenerSink, Reporter};
 use crate::queue::QueueCore;
 use crate::request::Named;
 use crate::{Adapter, ConnRequest, Endpoint, EpState, Error, Event, EventQueue, ObjectKind, Result, Streams};
@@ -88,7 +88,7 @@ impl Adapter {
         // The lock makes a request that arrives at once wait for the state.
         let mut state = core.state.lock();
         let provider =
-            self.0.provider()?.listen(qualifier, ListenerSink(Courier::new(&self.0, Arc::downgrade(&core))))?;
+            self.0.provider()?.listen(qualifier, ListenerSink(Reporter::new(&self.0, Arc::downgrade(&core))))?;
         *state = Some(State { provider: Some(provider), queue, mode: mode.clone() });
         drop(state);
         self.0.listeners.lock().insert(qualifier, Arc::downgrade(&core));

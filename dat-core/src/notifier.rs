@@ -131,7 +131,7 @@ impl NotifierCore {
         let mut state = self.state.lock();
         if let Some(agent) = state.agent.take() {
             let queue = queue.clone();
-            self.header.adapter.mailbox.callback(move || Handle::revive(&queue).map(EventQueue).map_or((), agent));
+            self.header.adapter.deferred.callback(move || Handle::revive(&queue).map(EventQueue).map_or((), agent));
         }
         if state.triggered.is_none() {
             state.triggered = Some(queue.clone());

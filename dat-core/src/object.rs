@@ -295,7 +295,7 @@ impl<T: Object> Hold<T> {
         if release(&object) {
             header.adapter.abandon(header);
             let object = Arc::downgrade(&object);
-            header.adapter.mailbox.callback(move || object.upgrade().map_or((), |object| end_or_abandon(&*object)));
+            header.adapter.deferred.callback(move || object.upgrade().map_or((), |object| end_or_abandon(&*object)));
         }
     }
 }

@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 use crate::error::{at_most, one_to};
 use crate::memory::ZoneCore;
 use crate::object::{Handle, Header, Hold, Object, identity};
-use crate::provider::{self, Courier, FaultSink, FaultTarget, Segment};
+use crate::provider::{self, FaultSink, FaultTarget, Reporter, Segment};
 use crate::{Abilities, AsyncKind, Buffers, Error, ObjectKind, Refused, Result, Zone};
 
 /// A pool of posted receives for the endpoints that name it in their [configuration](crate::EndpointConfig). Each
@@ -62,7 +62,7 @@ impl Zone {
         let zone = self.0.hold()?;
         let header = Header::new(ObjectKind::SharedRecvQueue, adapter);
         let core = Arc::new(SharedCore { header, max_segments, state: Mutex::default() });
-        let sink = FaultSink(FaultTarget::Shared(Courier::new(adapter, Arc::downgrade(&core))));
+        let sink = FaultSink(FaultTarget::Shared(Reporter::new(adapter, Arc::downgrade(&core))));
         let provider = zone.provider()?.create_srq(depth, max_segments, sink)?;
         *core.state.lock() = State { live: Some((provider, zone)), depth, ..State::default() };
         Handle::adopt(core).map(SharedRecvQueue)

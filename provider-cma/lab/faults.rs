@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use dat_core::*;
 
-use crate::rig::{Outcome, PATIENCE, Pair, Side, in_child, open, open_with, shell};
+use crate::rig::{Outcome, Pair, Side, TIME_LIMIT, in_child, open, open_with, shell};
 
 const PEER: &str = "192.0.2.2";
 const QUALIFIER: u64 = 7000;
@@ -38,7 +38,7 @@ pub fn be_the_peer() -> Outcome {
 
 pub fn dismiss_the_peer() -> Outcome {
     let side = Side::new(&open("eth0")?)?;
-    side.endpoint.connect(PEER.parse()?, QUALIFIER, DISMISSAL, PATIENCE)?;
+    side.endpoint.connect(PEER.parse()?, QUALIFIER, DISMISSAL, TIME_LIMIT)?;
     assert_eq!(side.next_change()?, ConnChange::PeerRejected);
     Ok(())
 }
@@ -76,7 +76,7 @@ pub fn a_silent_peer_breaks_every_kind_of_connection() -> Outcome {
     ];
     let [_idle, sending, _receive_only, neglected] = &sides;
     for side in &sides {
-        side.endpoint.connect(PEER.parse()?, QUALIFIER, &[], PATIENCE)?;
+        side.endpoint.connect(PEER.parse()?, QUALIFIER, &[], TIME_LIMIT)?;
         assert_eq!(side.next_change()?, ConnChange::Established);
     }
     // Its completion fills the queue, which nobody reads. Then several probes are answered.
@@ -104,11 +104,11 @@ fn survives(fault: &str) -> Outcome {
     let Pair { client, server } = Pair::connect(&adapter)?;
     server.endpoint.post_recv(server.zone.buffer(8)?, 0)?;
     let empty = adapter.create_queue(1)?;
-    let waiter = std::thread::spawn(move || empty.wait(PATIENCE));
+    let waiter = std::thread::spawn(move || empty.wait(TIME_LIMIT));
     std::thread::sleep(Duration::from_millis(300));
 
     let mut command = Command::new("timeout").args(["-s", "KILL", "60", "sh", "-c", fault]).spawn()?;
-    let Event::Async(report) = adapter.async_queue()?.wait(PATIENCE)? else { return Err("no async error".into()) };
+    let Event::Async(report) = adapter.async_queue()?.wait(TIME_LIMIT)? else { return Err("no async error".into()) };
     assert_eq!(report.kind, AsyncKind::AdapterCatastrophic);
     let woken = waiter.join().map_err(|_| "the waiter panicked")?;
     assert!(matches!(woken, Err(Error::AdapterFailed(_))), "{woken:?}");

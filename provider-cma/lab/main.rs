@@ -2,9 +2,9 @@
 //!
 //! `cma-lab peer` runs on the second guest, and `cma-lab [FILTER]` on the first, where `cma-lab dismiss` ends the peer.
 
+mod cm_queue_pair;
 mod faults;
 mod guest;
-mod mailbox;
 mod opening;
 mod rig;
 mod transfers;
@@ -52,8 +52,8 @@ fn main() -> rig::Outcome {
         faults::an_address_that_nobody_has_is_unreachable,
         faults::a_slow_receiver_is_not_a_dead_one,
         faults::a_silent_peer_breaks_every_kind_of_connection,
-        mailbox::a_message_too_long_is_dropped_alone,
-        mailbox::a_failed_send_does_not_end_it,
+        cm_queue_pair::a_message_too_long_is_dropped_alone,
+        cm_queue_pair::a_failed_send_does_not_end_it,
         faults::a_link_that_goes_down_wakes_waiters,
         faults::a_deleted_device_wakes_waiters_and_is_released,
     ];

@@ -8,7 +8,7 @@ use dat_core::*;
 pub type Outcome<T = ()> = Result<T, Box<dyn std::error::Error>>;
 
 /// How long anything that should happen at once may take on a loaded, emulated guest.
-pub const PATIENCE: Option<Duration> = Some(Duration::from_secs(30));
+pub const TIME_LIMIT: Option<Duration> = Some(Duration::from_secs(30));
 
 pub fn open(parameters: &str) -> Result<Adapter, OpenError> {
     open_with(parameters, &AdapterOptions::default())
@@ -63,14 +63,14 @@ impl Side {
     }
 
     pub fn next_change(&self) -> Outcome<ConnChange> {
-        match self.queue.wait(PATIENCE)? {
+        match self.queue.wait(TIME_LIMIT)? {
             Event::Connection(event) => Ok(event.change),
             other => Err(format!("expected a connection event, not {other:?}").into()),
         }
     }
 
     pub fn next_completion(&self) -> Outcome<Completion> {
-        match self.queue.wait(PATIENCE)? {
+        match self.queue.wait(TIME_LIMIT)? {
             Event::Completion(done) => Ok(done),
             other => Err(format!("expected a completion, not {other:?}").into()),
         }
@@ -86,8 +86,8 @@ impl Pair {
     pub fn connect(adapter: &Adapter) -> Outcome<Self> {
         let (client, server) = (Side::new(adapter)?, Side::new(adapter)?);
         let listener = adapter.listen(None, &server.queue)?;
-        client.endpoint.connect(adapter.address(), listener.qualifier(), &[], PATIENCE)?;
-        let Event::Request(request) = server.queue.wait(PATIENCE)? else { return Err("no request came".into()) };
+        client.endpoint.connect(adapter.address(), listener.qualifier(), &[], TIME_LIMIT)?;
+        let Event::Request(request) = server.queue.wait(TIME_LIMIT)? else { return Err("no request came".into()) };
         assert_eq!(request.peer().0, adapter.address());
         request.accept(&server.endpoint, &[])?;
         assert_eq!([client.next_change()?, server.next_change()?], [ConnChange::Established; 2]);

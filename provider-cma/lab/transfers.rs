@@ -2,7 +2,7 @@
 
 use dat_core::{Access, DtoStatus, Event, PostFlags};
 
-use crate::rig::{Outcome, PATIENCE, Pair, in_child, open, shell};
+use crate::rig::{Outcome, Pair, TIME_LIMIT, in_child, open, shell};
 
 fn with_variables(variables: &[(&str, &str)], body: impl FnOnce() -> Outcome) -> Outcome {
     in_child(|| {
@@ -62,7 +62,9 @@ pub fn a_window_can_be_bound_again_and_again() -> Outcome {
     for turn in 0..260 {
         let binding = memory.binding(8 * turn, 8, Access::REMOTE_WRITE)?;
         targets.push(server.endpoint.bind(&window, &binding, 0, PostFlags::empty())?);
-        let Event::Bound(bound) = server.queue.wait(PATIENCE)? else { return Err("the bind did not complete".into()) };
+        let Event::Bound(bound) = server.queue.wait(TIME_LIMIT)? else {
+            return Err("the bind did not complete".into());
+        };
         bound.result?;
         if turn % 43 == 0 {
             write(targets[turn], turn as u64 + 1)??;

@@ -16,12 +16,12 @@ use crate::wire;
 
 /// How long one look-up may take, and how often it is tried again.
 #[derive(Clone, Copy)]
-struct Patience {
+struct Retries {
     timeout_ms: c_int,
     retries: u32,
 }
 
-impl Patience {
+impl Retries {
     fn from_environment(timeout: &str, retries: &str) -> Self {
         Self {
             timeout_ms: env_number(timeout, 1..=c_int::MAX as u64).unwrap_or(4000) as c_int,
@@ -40,16 +40,16 @@ impl Patience {
 /// The `DAPL_CM_*` variables.
 #[derive(Clone, Copy)]
 pub(crate) struct Settings {
-    address: Patience,
-    route: Patience,
+    address: Retries,
+    route: Retries,
     type_of_service: u8,
 }
 
 impl Settings {
     pub fn from_environment() -> Self {
         Self {
-            address: Patience::from_environment("DAPL_CM_ARP_TIMEOUT_MS", "DAPL_CM_ARP_RETRY_COUNT"),
-            route: Patience::from_environment("DAPL_CM_ROUTE_TIMEOUT_MS", "DAPL_CM_ROUTE_RETRY_COUNT"),
+            address: Retries::from_environment("DAPL_CM_ARP_TIMEOUT_MS", "DAPL_CM_ARP_RETRY_COUNT"),
+            route: Retries::from_environment("DAPL_CM_ROUTE_TIMEOUT_MS", "DAPL_CM_ROUTE_RETRY_COUNT"),
             type_of_service: env_number("DAPL_CM_TOS", 0..=255).unwrap_or(0) as u8,
         }
     }
@@ -190,9 +190,9 @@ impl Connection {
                 Ok(())
             }
             (RDMA_CM_EVENT_ESTABLISHED, stage @ (Stage::Accepted | Stage::Connected)) => {
-                let is_news = matches!(stage, Stage::Accepted);
+                let is_new = matches!(stage, Stage::Accepted);
                 self.queue_pair.established(false);
-                if is_news {
+                if is_new {
                     self.establish(&[]);
                 }
                 Ok(())

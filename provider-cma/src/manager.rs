@@ -7,7 +7,7 @@ use std::sync::{Arc, Weak};
 use dat_core::provider::{ConnSink, End, Listener, ListenerSink, Request};
 use dat_core::{Address, Error, Result};
 use parking_lot::Mutex;
-use verbs::{Connector, Device, Manager, QueuePair, ReadDepths};
+use verbs::{ConnectionManager, Device, EndpointCm, QueuePair, ReadDepths};
 
 use crate::connections::{Connections, Role};
 use crate::handshake::{Attempt, Connection, Settings};
@@ -56,9 +56,9 @@ fn port(qualifier: u64) -> Result<u16> {
     }
 }
 
-impl Manager for CmaManager {
-    fn connector(&self, queue_pair: Arc<QueuePair>) -> Result<Arc<dyn Connector>> {
-        Ok(Arc::new(CmaConnector { shared: self.shared.clone(), queue_pair, key: AtomicUsize::new(0) }))
+impl ConnectionManager for CmaManager {
+    fn connector(&self, queue_pair: Arc<QueuePair>) -> Result<Arc<dyn EndpointCm>> {
+        Ok(Arc::new(CmaEndpointCm { shared: self.shared.clone(), queue_pair, key: AtomicUsize::new(0) }))
     }
 
     fn listen(&self, qualifier: u64, sink: ListenerSink) -> Result<Box<dyn Listener>> {
@@ -134,14 +134,14 @@ impl Drop for CmaRequest {
     }
 }
 
-struct CmaConnector {
+struct CmaEndpointCm {
     shared: Arc<Shared>,
     queue_pair: Arc<QueuePair>,
     /// The key of its id, or 0. It has none until it connects or accepts.
     key: AtomicUsize,
 }
 
-impl CmaConnector {
+impl CmaEndpointCm {
     fn start(&self, id: Arc<Id>, sink: &ConnSink, start: impl FnOnce(&Id) -> Result<Connection, End>) {
         self.key.store(id.key, Ordering::Relaxed);
         if let Err(end) = self.shared.connections.start(id, self.shared.adapter, |id| start(id).map(Role::Connection)) {
@@ -150,7 +150,7 @@ impl CmaConnector {
     }
 }
 
-impl Connector for CmaConnector {
+impl EndpointCm for CmaEndpointCm {
     fn connect(&self, address: Address, qualifier: u64, private_data: &[u8], sink: ConnSink) -> Result<()> {
         let (source, destination) =
             interface::ends(&self.shared.interface, &self.shared.device, address, port(qualifier)?)?;

@@ -35,7 +35,7 @@ extern "C" fn agent(ia: *mut c_void, _evd: DAT_HANDLE) {
 
 pub struct Session {
     pub attributes: Attributes,
-    /// It also keeps the core's mailbox alive, so that dropping a sink under the lock drops nothing else.
+    /// It also keeps the core's queue of deferred calls alive, so that dropping a sink under the lock drops nothing else.
     pub host: Host,
     /// Empty once the library has closed the adapter, and with it every object.
     state: Mutex<Option<State>>,

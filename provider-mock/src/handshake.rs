@@ -182,9 +182,9 @@ impl Handshake {
             return self.port.soon(move || this.fail(&mut this.state.lock(), side, end));
         };
         let port = [&self.port, answerer][side].clone();
-        let patience = port.host.dead_peer_time();
-        let Some(pause) = state.retries[side].next_pause(patience) else {
-            return self.fail(state, side, End::Unreachable(format!("the peer did not answer for {patience:?}")));
+        let time_limit = port.host.dead_peer_time();
+        let Some(pause) = state.retries[side].next_pause(time_limit) else {
+            return self.fail(state, side, End::Unreachable(format!("the peer did not answer for {time_limit:?}")));
         };
         if side == REQUESTER {
             self.send(state, REQUESTER, Message::Request, Self::hear_request);

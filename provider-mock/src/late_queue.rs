@@ -27,9 +27,9 @@ struct State {
     armed: bool,
 }
 
-struct Doorbell(Arc<Port>, Weak<Shared>);
+struct CompletionNotifier(Arc<Port>, Weak<Shared>);
 
-impl Cno for Doorbell {
+impl Cno for CompletionNotifier {
     fn notify(&self) {
         let queue = self.1.clone();
         self.0.soon(move || queue.upgrade().map_or((), |queue| LateQueue(queue).collect()));
@@ -43,7 +43,7 @@ impl Cno for Doorbell {
 impl LateQueue {
     pub fn new(port: &Arc<Port>, nic: &Nic<MockLink>, consumer: Arc<dyn Cno>) -> Self {
         Self(Arc::new_cyclic(|this| {
-            let mut card = nic.create_evd(Arc::new(Doorbell(port.clone(), this.clone())));
+            let mut card = nic.create_evd(Arc::new(CompletionNotifier(port.clone(), this.clone())));
             card.arm();
             Shared { consumer, state: Mutex::new(State { card, found: Completions::default(), armed: false }) }
         }))

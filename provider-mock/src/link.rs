@@ -4,7 +4,7 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 use std::time::Duration;
 
-use soft::{Down, Farewell, Frame, Glance, Kind, Link, NeedsMore, Put, Spans};
+use soft::{CloseFrame, Down, Frame, Glance, Kind, Link, NeedsMore, Put, Spans};
 
 use crate::wire::{State, Wire};
 
@@ -40,7 +40,7 @@ impl MockLink {
 }
 
 impl Link for MockLink {
-    const PATIENCE: Duration = Duration::from_micros(100);
+    const ACK_TIMEOUT: Duration = Duration::from_micros(100);
 
     fn begin(&mut self, frame: &Frame, payload: Spans<'_>, _lasting: bool) -> Option<usize> {
         let state = &mut *self.wire.lock();
@@ -126,8 +126,8 @@ impl Link for MockLink {
         self.set_armed(false);
     }
 
-    fn close(&mut self, farewell: Farewell) -> bool {
-        self.wire.close(self.side, farewell);
+    fn close(&mut self, close_frame: CloseFrame) -> bool {
+        self.wire.close(self.side, close_frame);
         true
     }
 }

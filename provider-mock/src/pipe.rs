@@ -94,7 +94,7 @@ impl Pipe {
         (self.arrived.bytes - self.read.bytes) as usize
     }
 
-    /// A farewell waits for all that was written before it. Any other end cuts that off.
+    /// A close frame waits for all that was written before it. Any other end cuts that off.
     fn check_up(&self) -> Result<(), Down> {
         match &self.down {
             Some(Down::Closed(_)) if self.arrived != self.written => Ok(()),

@@ -23,7 +23,7 @@ impl Retry {
         (!pause.is_zero()).then_some(pause)
     }
 
-    /// The peer is alive, and asks for patience.
+    /// The peer is alive, and asks for more time.
     pub fn heard(&mut self) {
         self.silence = Duration::ZERO;
     }

@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 
 use parking_lot::{Mutex, MutexGuard};
-use soft::{Down, Farewell, QueuePair};
+use soft::{CloseFrame, Down, QueuePair};
 
 use crate::Message;
 use crate::link::MockLink;
@@ -159,16 +159,16 @@ impl Wire {
     }
 
     /// Ends one side, and tells the other.
-    pub fn close(self: &Arc<Self>, side: usize, farewell: Farewell) {
+    pub fn close(self: &Arc<Self>, side: usize, close_frame: CloseFrame) {
         let mut state = self.lock();
         if !std::mem::replace(&mut state.readers[side].closed, true) {
             self.flush(&mut state, 1 - side, false);
             drop(state);
-            self.tell_end(1 - side, Down::Closed(farewell), Retry::default());
+            self.tell_end(1 - side, Down::Closed(close_frame), Retry::default());
         }
     }
 
-    /// Ends the sides that are on this port, with no farewell and nothing more of what they had written.
+    /// Ends the sides that are on this port, with no close frame and nothing more of what they had written.
     pub fn kill(self: &Arc<Self>, port: &Port) {
         for side in (0..2).filter(|side| self.ports[*side].number == port.number) {
             if !std::mem::replace(&mut self.lock().readers[side].closed, true) {

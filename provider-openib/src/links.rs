@@ -7,7 +7,7 @@ use std::sync::{Arc, Weak};
 use std::time::Instant;
 
 use cm::Ending;
-use cm::provider::{Attempt, Attempts, Business, Doors, Pending, Site, Stream, earliest, end_of, stop_of};
+use cm::provider::{Attempt, Attempts, Listeners, Pending, Settle, Site, Stream, earliest, end_of, stop_of};
 use cm::socket::{Event, Handshake};
 use cm::wire::{Message, Offer, Service};
 use dat_core::provider::{Admission, End, Incoming, ListenerSink, TimerKey, Timers};
@@ -17,7 +17,7 @@ use mio::{Events, Token};
 use crate::manager::SocketManager;
 
 /// A request that the consumer has yet to answer.
-pub struct Asked {
+pub struct PendingRequest {
     pub token: Token,
     pub offer: Offer,
     /// The two ends of its socket.
@@ -29,8 +29,8 @@ struct Link {
     stream: Stream,
     handshake: Handshake,
     peer: SocketAddr,
-    /// On the passive side, the listener that let it in.
-    door: Option<Token>,
+    /// On the passive side, the listener that accepted it.
+    listener: Option<Token>,
     /// Whether it counts among that listener's unanswered requests.
     unanswered: bool,
     timer: Option<TimerKey>,
@@ -59,7 +59,7 @@ impl Link {
     }
 }
 
-struct Door {
+struct ListenerState {
     sink: ListenerSink,
     unanswered: usize,
 }
@@ -67,45 +67,49 @@ struct Door {
 pub struct Links {
     site: Arc<Site>,
     manager: Weak<SocketManager>,
-    pub doors: Doors,
+    pub listeners: Listeners,
     pub attempts: Attempts<Token>,
-    listeners: HashMap<Token, Door>,
+    listener_states: HashMap<Token, ListenerState>,
     links: HashMap<Token, Box<Link>>,
     /// One for each reply that has not been confirmed.
     timers: Timers<Token>,
     /// Connections that the peer has ended, and that are yet to be reported.
-    parted: Vec<Attempt>,
+    ended: Vec<Attempt>,
 }
 
-impl Business for Links {
+impl Settle for Links {
     fn settle(&mut self, now: Instant) -> Option<Instant> {
-        earliest([self.timers.next_deadline(), self.doors.poll_timeout(now), (!self.parted.is_empty()).then_some(now)])
+        earliest([
+            self.timers.next_deadline(),
+            self.listeners.poll_timeout(now),
+            (!self.ended.is_empty()).then_some(now),
+        ])
     }
 }
 
 impl Links {
     pub fn new(site: Arc<Site>, manager: Weak<SocketManager>) -> Links {
         Links {
-            doors: Doors::new(site.thread.clone(), site.dead_peer_time),
+            listeners: Listeners::new(site.thread.clone(), site.dead_peer_time),
             site,
             manager,
             attempts: Attempts::default(),
-            listeners: HashMap::new(),
+            listener_states: HashMap::new(),
             links: HashMap::new(),
             timers: Timers::default(),
-            parted: Vec::new(),
+            ended: Vec::new(),
         }
     }
 
     pub fn listen(&mut self, address: Address, qualifier: u64, sink: ListenerSink) -> Result<Token> {
-        let door = self.doors.open(address, qualifier)?;
-        self.listeners.insert(door, Door { sink, unanswered: 0 });
-        Ok(door)
+        let listener = self.listeners.open(address, qualifier)?;
+        self.listener_states.insert(listener, ListenerState { sink, unanswered: 0 });
+        Ok(listener)
     }
 
-    pub fn unlisten(&mut self, door: Token) {
-        self.doors.close(door);
-        self.listeners.remove(&door);
+    pub fn unlisten(&mut self, listener: Token) {
+        self.listeners.close(listener);
+        self.listener_states.remove(&listener);
     }
 
     pub fn initiate(&mut self, stream: Stream, peer: SocketAddr, request: &Message, attempt: Attempt) {
@@ -133,16 +137,16 @@ impl Links {
     }
 
     pub fn serve(&mut self, events: &Events, now: Instant) {
-        let parted_before = self.parted.len();
+        let parted_before = self.ended.len();
         for event in events {
-            if !self.doors.knock(event.token()) {
+            if !self.listeners.mark_ready(event.token()) {
                 self.read(event.token());
             }
         }
         self.make_room(now);
         for _ in 0..Admission::PER_PASS {
-            let Some((door, stream, peer)) = self.doors.accept(now) else { break };
-            let token = self.insert(stream, Handshake::respond(), peer, Some(door));
+            let Some((listener, stream, peer)) = self.listeners.accept(now) else { break };
+            let token = self.insert(stream, Handshake::respond(), peer, Some(listener));
             self.read(token);
             self.make_room(now);
         }
@@ -154,23 +158,23 @@ impl Links {
 
         // A peer that confirms one connection and then ends another expects us to see it in that order. So while
         // any confirmation is awaited, a disconnect is held until the sockets have been polled once more.
-        let reportable = if self.timers.next_deadline().is_none() { self.parted.len() } else { parted_before };
-        self.parted.drain(..reportable).for_each(|attempt| attempt.end(End::Disconnected));
+        let reportable = if self.timers.next_deadline().is_none() { self.ended.len() } else { parted_before };
+        self.ended.drain(..reportable).for_each(|attempt| attempt.end(End::Disconnected));
     }
 
     fn make_room(&mut self, now: Instant) {
-        while let Some(token) = self.doors.next_overdue(now) {
+        while let Some(token) = self.listeners.next_overdue(now) {
             // Its request may have come, with an event that is still to be served.
             self.read(token);
-            if self.doors.evict(token, now) {
+            if self.listeners.evict(token, now) {
                 self.update(token, Handshake::close);
             }
         }
     }
 
-    fn insert(&mut self, stream: Stream, handshake: Handshake, peer: SocketAddr, door: Option<Token>) -> Token {
+    fn insert(&mut self, stream: Stream, handshake: Handshake, peer: SocketAddr, listener: Option<Token>) -> Token {
         let token = stream.token();
-        let link = Link { stream, handshake, peer, door, unanswered: false, timer: None, error: None };
+        let link = Link { stream, handshake, peer, listener, unanswered: false, timer: None, error: None };
         self.links.insert(token, Box::new(link));
         token
     }
@@ -194,8 +198,8 @@ impl Links {
         }
         if link.unanswered && !link.handshake.is_deciding() {
             link.unanswered = false;
-            if let Some(door) = link.door.and_then(|door| self.listeners.get_mut(&door)) {
-                door.unanswered -= 1;
+            if let Some(listener) = link.listener.and_then(|listener| self.listener_states.get_mut(&listener)) {
+                listener.unanswered -= 1;
             }
         }
         if let Some(timer) = link.timer.take() {
@@ -204,8 +208,8 @@ impl Links {
         link.timer = link.handshake.poll_timeout().map(|deadline| self.timers.insert(deadline, token));
 
         if link.handshake.is_finished() && link.handshake.poll_transmit().is_empty() {
-            self.doors.forget(token);
-            link.stream.hang_up();
+            self.listeners.forget(token);
+            link.stream.close();
         } else {
             self.links.insert(token, link);
         }
@@ -217,7 +221,7 @@ impl Links {
             Event::Requested(offer) => self.on_request(link, offer),
             Event::Replied(offer) => self.on_reply(link, &offer),
             Event::Established => self.attempts.establish(token, &[]),
-            Event::Ended(Ending::Disconnected) => self.parted.extend(self.attempts.remove(token)),
+            Event::Ended(Ending::Disconnected) => self.ended.extend(self.attempts.remove(token)),
             Event::Ended(ending) => {
                 let cause = link.error.as_ref().map(|error| format!("{}: {error}", link.peer));
                 self.attempts.end(token, end_of(ending, cause));
@@ -227,24 +231,24 @@ impl Links {
 
     fn on_request(&mut self, link: &mut Link, offer: Offer) {
         let token = link.stream.token();
-        self.doors.forget(token);
-        let Some(door) = link.door.and_then(|door| self.listeners.get_mut(&door)) else {
+        self.listeners.forget(token);
+        let Some(listener) = link.listener.and_then(|listener| self.listener_states.get_mut(&listener)) else {
             return link.handshake.close();
         };
-        if door.unanswered >= cm::BACKLOG {
-            log::warn!("refusing a request from {}: {} are unanswered", link.peer, door.unanswered);
+        if listener.unanswered >= cm::BACKLOG {
+            log::warn!("refusing a request from {}: {} are unanswered", link.peer, listener.unanswered);
             return link.handshake.close();
         }
-        door.unanswered += 1;
+        listener.unanswered += 1;
         link.unanswered = true;
 
         let manager = self.manager.clone();
-        let turn_down = move |data| manager.upgrade().map_or((), |manager| manager.turn_down(token, data));
-        let asked = Asked { token, offer, local: link.stream.local_address().ok(), peer: link.peer };
-        let mut incoming = Incoming::new(Pending::boxed(asked, turn_down), link.peer.into(), &offer.data);
+        let reject = move |data| manager.upgrade().map_or((), |manager| manager.reject(token, data));
+        let request = PendingRequest { token, offer, local: link.stream.local_address().ok(), peer: link.peer };
+        let mut incoming = Incoming::new(Pending::boxed(request, reject), link.peer.into(), &offer.data);
         incoming.port = link.peer.port().into();
         incoming.datagram = offer.service == Service::Datagram;
-        door.sink.request(incoming);
+        listener.sink.request(incoming);
     }
 
     fn on_reply(&mut self, link: &mut Link, reply: &Offer) {

@@ -3,7 +3,7 @@
 use std::sync::{Arc, Weak};
 use std::time::Instant;
 
-use cm::provider::{Attempt, Desk, Dialler, Pending, Protocol, Site, dial_failure, listener, tcp_port};
+use cm::provider::{Attempt, CombiningLock, Pending, Protocol, Site, SocketFactory, dial_failure, listener, tcp_port};
 use cm::socket::Handshake;
 use cm::wire::{self, Block, Message, Offer, Op, PrivateData};
 use dat_core::provider::{End, Listener, ListenerSink, Request};
@@ -11,13 +11,13 @@ use dat_core::{Address, Result};
 use mio::{Events, Token};
 use net::Interface;
 
-use crate::links::{Asked, Links};
+use crate::links::{Links, PendingRequest};
 
 pub struct SocketManager {
     site: Arc<Site>,
     interface: Interface,
-    dialler: Dialler,
-    links: Desk<Links>,
+    factory: SocketFactory,
+    links: CombiningLock<Links>,
     this: Weak<SocketManager>,
 }
 
@@ -26,12 +26,12 @@ impl SocketManager {
         let site = Arc::new(site);
         Arc::new_cyclic(|this: &Weak<_>| {
             let links = Links::new(site.clone(), this.clone());
-            let (dialler, links) = (links.doors.dialler.clone(), Desk::new(links, site.thread.clone()));
-            SocketManager { site, interface, dialler, links, this: this.clone() }
+            let (factory, links) = (links.listeners.factory.clone(), CombiningLock::new(links, site.thread.clone()));
+            SocketManager { site, interface, factory, links, this: this.clone() }
         })
     }
 
-    pub fn turn_down(&self, token: Token, data: Option<PrivateData>) {
+    pub fn reject(&self, token: Token, data: Option<PrivateData>) {
         self.links.change(|links| match data {
             Some(data) => links.update(token, |handshake| handshake.reject(data)),
             None => links.update(token, Handshake::close),
@@ -39,11 +39,11 @@ impl SocketManager {
     }
 
     /// Readies the queue pair, which can block, so no lock is held.
-    fn reply(&self, attempt: &mut Attempt, asked: &Asked, data: PrivateData) -> Result<Message, String> {
-        let request = &asked.offer;
+    fn reply(&self, attempt: &mut Attempt, pending: &PendingRequest, data: PrivateData) -> Result<Message, String> {
+        let request = &pending.offer;
         let theirs = request.preferred_gid.unwrap_or(request.address.gid);
         // The data takes the handshake's way, unless the requester's GID is on another network than its socket.
-        let own = asked.local.filter(|_| asked.peer.ip().to_canonical() == theirs.to_canonical());
+        let own = pending.local.filter(|_| pending.peer.ip().to_canonical() == theirs.to_canonical());
         let port = &self.site.paths.between(own, theirs.to_canonical())?;
         let (local, taken) = port.to_answer(request).map_err(|error| error.to_string())?;
         let local = port.match_version(local, request).map_err(|error| error.to_string())?;
@@ -62,14 +62,14 @@ impl Protocol for SocketManager {
 
     fn listen(&self, qualifier: u64, sink: ListenerSink) -> Result<Box<dyn Listener>> {
         let address = self.interface.listening_at(0).into();
-        let door = self.links.change(|links| links.listen(address, qualifier, sink))?;
+        let token = self.links.change(|links| links.listen(address, qualifier, sink))?;
         let this = self.this.clone();
-        Ok(listener(move || this.upgrade().map_or((), |this| this.links.change(|links| links.unlisten(door)))))
+        Ok(listener(move || this.upgrade().map_or((), |this| this.links.change(|links| links.unlisten(token)))))
     }
 
     fn connect(&self, mut attempt: Attempt, address: Address, qualifier: u64, data: PrivateData) -> Result<()> {
         let target = self.interface.tcp_destination(address, tcp_port(qualifier)?)?;
-        let dialled = match self.dialler.dial(target) {
+        let dialled = match self.factory.dial(target) {
             Ok((stream, local)) => self
                 .site
                 .paths
@@ -85,7 +85,7 @@ impl Protocol for SocketManager {
                 let offer = Offer { preferred_gid: preferred.map(|entry| entry.gid), ..offer };
                 let request = Message::new(Op::Request, &port.state_version(port.best(), offer), Block::socket(local));
                 attempt.keep_port(port);
-                self.links.leave(move |links| links.initiate(stream, target, &request, attempt));
+                self.links.defer(move |links| links.initiate(stream, target, &request, attempt));
             }
             Err(end) => attempt.end(end),
         }
@@ -93,13 +93,13 @@ impl Protocol for SocketManager {
     }
 
     fn accept(&self, mut attempt: Attempt, request: Box<dyn Request>, data: PrivateData) {
-        let answered = Pending::<Asked>::from_request(request)
+        let answered = Pending::<PendingRequest>::from_request(request)
             .and_then(|pending| Ok((self.reply(&mut attempt, &pending.details, data)?, pending)));
         match answered {
             Ok((reply, mut pending)) => {
                 pending.accepted();
                 let token = pending.details.token;
-                self.links.leave(move |links| links.accept(token, &reply, attempt));
+                self.links.defer(move |links| links.accept(token, &reply, attempt));
             }
             Err(cause) => attempt.end(End::AcceptFailed(cause)),
         }

@@ -113,7 +113,7 @@ impl Grantor {
         self.pending().filter(|pending| pending.access.key() == key)
     }
 
-    /// The same for all keys and payloads, once the link's farewell has been written.
+    /// The same for all keys and payloads, once the link's close frame has been written.
     pub fn revoke_all(self: &Arc<Self>) -> Option<Pending> {
         self.granted.lock().withdraw_all(&self.segment);
         self.pending()

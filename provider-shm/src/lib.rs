@@ -1,6 +1,6 @@
 //! A DAT provider over shared memory, between processes of one user on one Linux host.
 //!
-//! A connection is a Unix socket and a memory segment with rings in each direction. The socket carries the greeting,
+//! A connection is a Unix socket and a memory segment with rings in each direction. The socket carries the handshake,
 //! descriptors and wake-ups, and its end shows a dead peer. Nothing is left in the file system.
 //!
 //! Linking this crate registers the provider under the name `shm`.

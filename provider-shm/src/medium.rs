@@ -1,4 +1,4 @@
-//! Setting up a connection: who can be reached, and what is passed with the greetings.
+//! Setting up a connection: who can be reached, and what is passed with the handshakes.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -10,7 +10,7 @@ use dat_core::{Abilities, Address, Attributes, Error, Result};
 use mio::Interest;
 use rustix::io::Errno;
 use soft::Liveness;
-use soft::sockets::{Answer, Greeting, Medium, Ticket, Verb};
+use soft::sockets::{Answer, HandshakeMessage, Medium, ReactorHandle, Verb};
 
 use crate::arena::Arena;
 use crate::fencing::Owner;
@@ -20,8 +20,8 @@ use crate::process::own_pidfd;
 use crate::segment::{self, Segment};
 use crate::socket::Socket;
 
-/// The places in a greeting of its own version and of the segment's. The segment's first version left the latter 0.
-const GREETING_VERSION_AT: usize = 4;
+/// The places in a handshake of its own version and of the segment's. The segment's first version left the latter 0.
+const HANDSHAKE_VERSION_AT: usize = 4;
 const SEGMENT_VERSION_AT: usize = 7;
 
 pub struct SharedMemory {
@@ -46,12 +46,12 @@ impl SharedMemory {
     }
 
     /// A request or an accept carries the arena, then in an accept the segment, then the pidfd if the kernel has those.
-    fn greet(&self, socket: &Socket, greeting: &Greeting, segment: Option<BorrowedFd<'_>>) -> Result<(), End> {
+    fn greet(&self, socket: &Socket, handshake: &HandshakeMessage, segment: Option<BorrowedFd<'_>>) -> Result<(), End> {
         let files = [Some(self.owner.arena.file()), segment, self.pidfd.as_ref().map(AsFd::as_fd)];
-        let files: Vec<_> = files.into_iter().flatten().filter(|_| carries_memory(greeting)).collect();
-        let mut bytes = greeting.encode();
+        let files: Vec<_> = files.into_iter().flatten().filter(|_| carries_memory(handshake)).collect();
+        let mut bytes = handshake.encode();
         bytes[SEGMENT_VERSION_AT] = segment::VERSION;
-        socket.send(&bytes, &files).map_err(|error| socket_failed("sending a greeting", error))
+        socket.send(&bytes, &files).map_err(|error| socket_failed("sending a handshake", error))
     }
 }
 
@@ -63,19 +63,19 @@ fn socket_failed(call: &'static str, error: Errno) -> End {
     if matches!(error, Errno::PIPE | Errno::CONNRESET) { End::Refused } else { broken(Error::os(call, error)) }
 }
 
-fn carries_memory(greeting: &Greeting) -> bool {
-    matches!(greeting.verb, Verb::Request | Verb::Accept)
+fn carries_memory(handshake: &HandshakeMessage) -> bool {
+    matches!(handshake.verb, Verb::Request | Verb::Accept)
 }
 
-/// Refuses a peer whose segment has another version. A requester gets its own greeting back with ours in it, in the one
+/// Refuses a peer whose segment has another version. A requester gets its own handshake back with ours in it, in the one
 /// place that the first version reads as well.
-fn check_version(socket: &Socket, greeting: &Greeting, bytes: &mut [u8]) -> Result<(), End> {
+fn check_version(socket: &Socket, handshake: &HandshakeMessage, bytes: &mut [u8]) -> Result<(), End> {
     let (theirs, ours) = (bytes[SEGMENT_VERSION_AT].max(1), segment::VERSION);
-    if theirs == ours || !carries_memory(greeting) {
+    if theirs == ours || !carries_memory(handshake) {
         return Ok(());
     }
-    if greeting.verb == Verb::Request {
-        bytes[GREETING_VERSION_AT] = ours;
+    if handshake.verb == Verb::Request {
+        bytes[HANDSHAKE_VERSION_AT] = ours;
         // It fails only if the requester has gone.
         let _ = socket.send(bytes, &[]);
     }
@@ -135,35 +135,35 @@ impl Medium for SharedMemory {
         }
     }
 
-    fn send(&self, socket: &mut Socket, greeting: &Greeting) -> Result<(), End> {
-        self.greet(socket, greeting, None)
+    fn send(&self, socket: &mut Socket, handshake: &HandshakeMessage) -> Result<(), End> {
+        self.greet(socket, handshake, None)
     }
 
-    fn receive(&self, socket: &mut Socket) -> Result<Option<Greeting>, End> {
+    fn receive(&self, socket: &mut Socket) -> Result<Option<HandshakeMessage>, End> {
         let process = socket.peer_process().map_err(End::Broken)?;
-        let mut bytes = [0; Greeting::MAX_LEN];
+        let mut bytes = [0; HandshakeMessage::MAX_LEN];
         let (len, files) = match socket.receive(&mut bytes) {
             Ok((0, _)) => return Err(End::Refused),
             Err(Errno::AGAIN) => return Ok(None),
-            received => received.map_err(|error| socket_failed("receiving a greeting", error))?,
+            received => received.map_err(|error| socket_failed("receiving a handshake", error))?,
         };
-        let greeting = Greeting::decode(&bytes[..len]).map_err(End::Broken)?;
-        let (greeting, _) = greeting.ok_or_else(|| End::Broken("the peer's greeting is cut short".into()))?;
-        check_version(socket, &greeting, &mut bytes[..len])?;
-        if carries_memory(&greeting) {
+        let handshake = HandshakeMessage::decode(&bytes[..len]).map_err(End::Broken)?;
+        let (handshake, _) = handshake.ok_or_else(|| End::Broken("the peer's handshake is cut short".into()))?;
+        check_version(socket, &handshake, &mut bytes[..len])?;
+        if carries_memory(&handshake) {
             let mut files = files.into_iter();
             let mut file =
-                || files.next().ok_or_else(|| End::Broken("the peer's greeting lacks its shared memory".into()));
+                || files.next().ok_or_else(|| End::Broken("the peer's handshake lacks its shared memory".into()));
             let arena = file()?;
-            if greeting.verb == Verb::Accept {
+            if handshake.verb == Verb::Accept {
                 socket.segment = Some(Segment::join(&file()?).map_err(broken)?);
             }
             socket.peer = Some(self.peers.meet(arena, process, files.next()).map_err(broken)?);
         }
-        Ok(Some(greeting))
+        Ok(Some(handshake))
     }
 
-    fn link(&self, mut socket: Socket, ticket: Ticket, answer: Option<Answer<'_>>) -> Result<ShmLink, End> {
+    fn link(&self, mut socket: Socket, handle: ReactorHandle, answer: Option<Answer<'_>>) -> Result<ShmLink, End> {
         if let Some(answer) = answer {
             let (segment, file) = Segment::create().map_err(broken)?;
             socket.segment = Some(segment);
@@ -172,7 +172,7 @@ impl Medium for SharedMemory {
                 .map_err(|end| if end == End::Refused { End::Disconnected } else { end })?;
         }
         let shared = socket.segment.take().zip(socket.peer.take());
-        let (segment, peer) = shared.ok_or_else(|| End::Broken("the greetings were not exchanged".into()))?;
-        Ok(ShmLink::new(socket, ticket, segment, peer, &self.owner, self.liveness))
+        let (segment, peer) = shared.ok_or_else(|| End::Broken("the handshakes were not exchanged".into()))?;
+        Ok(ShmLink::new(socket, handle, segment, peer, &self.owner, self.liveness))
     }
 }

@@ -33,7 +33,7 @@ fn is_atomic(request: &Frame) -> bool {
 /// Whether the peer still lets its payloads be fetched.
 #[inline(always)]
 fn is_open(segment: &Segment) -> bool {
-    segment.theirs().farewell.0.load(SeqCst) == 0
+    segment.theirs().close_frame.0.load(SeqCst) == 0
 }
 
 impl Reach {

@@ -34,7 +34,7 @@ pub struct Status {
     /// The slots and the cells that it has read, ever.
     pub consumed: Line<[AtomicU64; 2]>,
     /// 0 until it closes.
-    pub farewell: Line<AtomicU64>,
+    pub close_frame: Line<AtomicU64>,
     /// The ways into the other side's memory that work for it: [`COPY_CALLS`] and [`MAPPING`].
     pub paths: Line<AtomicU32>,
     /// The copy that it is making to or from that memory.

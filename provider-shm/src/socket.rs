@@ -23,7 +23,7 @@ const MAX_FILES: usize = 3;
 
 pub struct Socket {
     descriptor: OwnedFd,
-    /// What came with the peer's greeting: its arena, and in an accept the connection's segment.
+    /// What came with the peer's handshake: its arena, and in an accept the connection's segment.
     pub peer: Option<Arc<Peer>>,
     pub segment: Option<Segment>,
 }

@@ -9,7 +9,7 @@ use dat_core::{
 };
 use udapl_provider_shm as shm;
 
-const PATIENCE: Option<Duration> = Some(Duration::from_secs(30));
+const TIME_LIMIT: Option<Duration> = Some(Duration::from_secs(30));
 const GUARD: u8 = 0xa5;
 const LEN: usize = 8192;
 /// The size of each of the four rings that end a segment.
@@ -28,7 +28,7 @@ impl Side {
     }
 
     fn next(&self) -> Event {
-        self.queue.wait(PATIENCE).unwrap()
+        self.queue.wait(TIME_LIMIT).unwrap()
     }
 
     fn change(&self) -> ConnChange {
@@ -58,7 +58,7 @@ fn segments() -> Vec<(usize, usize)> {
 fn connect([near, far]: &[Adapter; 2]) -> (Side, Side, (usize, usize)) {
     let (client, server, before) = (Side::new(near), Side::new(far), segments());
     let listener = far.listen(None, &server.queue).unwrap();
-    client.endpoint.connect(far.address(), listener.qualifier(), &[], PATIENCE).unwrap();
+    client.endpoint.connect(far.address(), listener.qualifier(), &[], TIME_LIMIT).unwrap();
     let Event::Request(request) = server.next() else { panic!("no request came") };
     request.accept(&server.endpoint, &[]).unwrap();
     assert_eq!([client.change(), server.change()], [ConnChange::Established; 2]);

@@ -1,7 +1,7 @@
 //! Decides when small frames may wait for company, since a system call costs more than all else about them.
 //!
 //! Nothing waits unless another turn is certain to come. A request waits only behind others whose answer has not been
-//! read, and that answer causes one. An acknowledgement waits only on a link that is left to polls and audits.
+//! read, and that answer causes one. An acknowledgement waits only on a link that is left to polls and watchdog checks.
 
 /// The posts of a burst that leave at once. A write and the send that announces it are not worth delaying.
 const PROMPT_POSTS: u32 = 2;
@@ -23,7 +23,7 @@ pub struct Turn {
     /// It is the progress thread's, so no consumer is about to reply.
     pub serviced: bool,
     /// An audit armed the link, so whatever there was to do had been waiting.
-    pub audited: bool,
+    pub checked: bool,
     /// It began the response to a read or an atomic.
     pub answered: bool,
     /// The payload bytes that were taken.

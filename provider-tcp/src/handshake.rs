@@ -1,4 +1,4 @@
-//! A socket while it connects and exchanges greetings.
+//! A socket while it connects and exchanges handshakes.
 
 use std::io::{self, ErrorKind, IoSlice, Read};
 
@@ -7,14 +7,14 @@ use dat_core::provider::End;
 use mio::event::Source;
 use mio::net::TcpStream;
 use mio::{Interest, Registry, Token};
-use soft::sockets::{Greeting, Verb};
+use soft::sockets::{HandshakeMessage, Verb};
 
 use crate::stream::{Socket, is_peer_gone, is_unreachable};
 
-pub struct Handshake {
+pub struct PendingSocket {
     pub socket: Socket,
     pub unsent: Vec<u8>,
-    /// The start of a greeting, or what came behind one.
+    /// The start of a handshake, or what came behind one.
     pub unread: Vec<u8>,
 }
 
@@ -29,14 +29,14 @@ pub fn ending(call: &'static str, error: io::Error) -> End {
     }
 }
 
-impl Handshake {
+impl PendingSocket {
     pub fn new(socket: TcpStream) -> Self {
         Self { socket: Socket(socket), unsent: Vec::new(), unread: Vec::new() }
     }
 
-    /// Sends a greeting, and keeps what the socket cannot take yet.
-    pub fn send(&mut self, greeting: &Greeting) -> Result<(), End> {
-        self.unsent = greeting.encode();
+    /// Sends a handshake, and keeps what the socket cannot take yet.
+    pub fn send(&mut self, handshake: &HandshakeMessage) -> Result<(), End> {
+        self.unsent = handshake.encode();
         self.push()
     }
 
@@ -50,40 +50,40 @@ impl Handshake {
                     let failure = self.socket.0.take_error().unwrap_or_else(Some);
                     return failure.map_or(Ok(()), |error| Err(ending("connecting", error)));
                 }
-                Err(error) => return Err(ending("sending a greeting", error)),
+                Err(error) => return Err(ending("sending a handshake", error)),
             }
         }
         Ok(())
     }
 
-    /// Reads the peer's greeting, if all of it has come.
-    pub fn receive(&mut self) -> Result<Option<Greeting>, End> {
+    /// Reads the peer's handshake, if all of it has come.
+    pub fn receive(&mut self) -> Result<Option<HandshakeMessage>, End> {
         self.push()?;
         while self.unsent.is_empty() {
-            if let Some((greeting, len)) = Greeting::decode(&self.unread).map_err(End::Broken)? {
+            if let Some((handshake, len)) = HandshakeMessage::decode(&self.unread).map_err(End::Broken)? {
                 self.unread.drain(..len);
-                return if self.is_echo(&greeting) { Err(End::NoListener) } else { Ok(Some(greeting)) };
+                return if self.is_echo(&handshake) { Err(End::NoListener) } else { Ok(Some(handshake)) };
             }
-            let mut bytes = [0; Greeting::MAX_LEN];
+            let mut bytes = [0; HandshakeMessage::MAX_LEN];
             match (&self.socket.0).read(&mut bytes) {
                 Ok(0) => return Err(End::Refused),
                 Ok(count) => self.unread.extend_from_slice(&bytes[..count]),
                 Err(error) if error.kind() == ErrorKind::WouldBlock => break,
                 Err(error) if error.kind() == ErrorKind::Interrupted => {}
-                Err(error) => return Err(ending("receiving a greeting", error)),
+                Err(error) => return Err(ending("receiving a handshake", error)),
             }
         }
         Ok(None)
     }
 
     /// A socket that dials a vacant local port may be given that very port, and so connect to itself.
-    fn is_echo(&self, greeting: &Greeting) -> bool {
+    fn is_echo(&self, handshake: &HandshakeMessage) -> bool {
         let Socket(socket) = &self.socket;
-        greeting.verb == Verb::Request && socket.local_addr().is_ok_and(|own| socket.peer_addr().ok() == Some(own))
+        handshake.verb == Verb::Request && socket.local_addr().is_ok_and(|own| socket.peer_addr().ok() == Some(own))
     }
 }
 
-impl Source for Handshake {
+impl Source for PendingSocket {
     fn register(&mut self, registry: &Registry, token: Token, interest: Interest) -> io::Result<()> {
         self.socket.0.register(registry, token, interest)
     }

@@ -1,7 +1,7 @@
 //! What must hold whatever bytes arrive, and however they are split. The property tests and the fuzz target run this.
 
 use socket2::MaybeUninitSlice;
-use soft::{Down, Farewell, Frame};
+use soft::{CloseFrame, Down, Frame};
 
 use crate::inbound::{Inbound, Source};
 use crate::wire::{PIECE_LEN, Record};
@@ -15,7 +15,7 @@ const LONGEST_STREAM: usize = 3 << 20;
 #[derive(Debug, Default, PartialEq, Eq)]
 pub(crate) struct Story {
     pub frames: Vec<(Frame, Vec<u8>)>,
-    pub farewell: Option<Farewell>,
+    pub close_frame: Option<CloseFrame>,
     pub is_nonsense: bool,
 }
 
@@ -71,7 +71,7 @@ pub(crate) fn check_stream(bytes: &[u8], mut size: impl FnMut() -> usize) -> Sto
         read.err()
     });
     match down {
-        Some(Down::Closed(farewell)) => story.farewell = Some(farewell),
+        Some(Down::Closed(close_frame)) => story.close_frame = Some(close_frame),
         other => story.is_nonsense = other != Some(Down::Gone),
     }
     assert!(story == expected, "the parser and the plain reading differ");
@@ -103,7 +103,7 @@ fn read_plainly(mut bytes: &[u8]) -> Story {
             _ => return Story { is_nonsense: true, ..story },
         };
         match (record, owed) {
-            (Record::Farewell(farewell), _) => return Story { farewell: Some(farewell), ..story },
+            (Record::Close(close_frame), _) => return Story { close_frame: Some(close_frame), ..story },
             (Record::Frame(frame), 0) => {
                 owed = frame.payload_len() as usize;
                 story.frames.push((frame, Vec::new()));

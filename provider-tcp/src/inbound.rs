@@ -48,7 +48,7 @@ fn nonsense(what: &str) -> Down {
 }
 
 impl Inbound {
-    /// Starts with the bytes that came behind the greeting.
+    /// Starts with the bytes that came behind the handshake.
     pub fn new(buffer: Vec<u8>) -> Self {
         Self { buffer, ..Self::default() }
     }
@@ -82,12 +82,12 @@ impl Inbound {
         Ok(count > 0)
     }
 
-    /// Takes the next header from the buffer. A farewell stays there, and ends every later call too.
+    /// Takes the next header from the buffer. A close frame stays there, and ends every later call too.
     #[inline]
     fn take_record(&mut self) -> Result<Option<Record>, Down> {
         let Some((record, len)) = Record::decode(self.unread()).map_err(nonsense)? else { return Ok(None) };
-        if let Record::Farewell(farewell) = record {
-            return Err(Down::Closed(farewell));
+        if let Record::Close(close_frame) = record {
+            return Err(Down::Closed(close_frame));
         }
         self.taken += len;
         Ok(Some(record))
@@ -187,7 +187,7 @@ impl Inbound {
         Ok(arrived.len())
     }
 
-    /// Reads several pieces in one call, with the headers between them set aside. Nothing follows a farewell, so what
+    /// Reads several pieces in one call, with the headers between them set aside. Nothing follows a close frame, so what
     /// lands in the places is payload, or comes from a peer that could have sent the same bytes as payload.
     ///
     /// # Safety

@@ -1,4 +1,4 @@
-//! What is left of a closed link until the peer has its farewell.
+//! What is left of a closed link until the peer has its close frame.
 //!
 //! Closing a socket that has unread input resets the connection, and discards what it has not sent. So the socket
 //! stays open, and its input is thrown away, until the peer closes too.
@@ -7,7 +7,7 @@ use std::mem::MaybeUninit;
 
 use mio::Interest;
 use socket2::MaybeUninitSlice;
-use soft::sockets::{Linger, Ticket};
+use soft::sockets::{Linger, ReactorHandle};
 
 use crate::inbound::Source;
 use crate::outbound::Outbound;
@@ -18,13 +18,13 @@ const DISCARD_LEN: usize = 8 * 1024;
 /// The reads after which other sockets get a turn.
 const DISCARDS: usize = 128;
 
-pub struct LastWords {
+pub struct ClosingSocket {
     stream: Stream,
     /// Absent once the socket has taken it all.
     unsent: Option<Outbound>,
 }
 
-impl LastWords {
+impl ClosingSocket {
     /// Sends what fits at once, in case the process is about to exit.
     pub fn new(stream: Stream, unsent: Outbound) -> Self {
         let mut this = Self { stream, unsent: Some(unsent) };
@@ -40,11 +40,11 @@ impl LastWords {
     }
 }
 
-impl Linger for LastWords {
-    fn advance(&mut self, ticket: &Ticket) -> bool {
+impl Linger for ClosingSocket {
+    fn advance(&mut self, handle: &ReactorHandle) -> bool {
         self.write();
         let room = if self.unsent.is_some() { Interest::WRITABLE } else { Interest::READABLE };
-        self.stream.watch(ticket.registry(), ticket.token(), Some(Interest::READABLE | room));
+        self.stream.watch(handle.registry(), handle.token(), Some(Interest::READABLE | room));
         let mut discarded = [MaybeUninit::uninit(); DISCARD_LEN];
         for _ in 0..DISCARDS {
             match self.stream.receive(&mut [MaybeUninitSlice::new(&mut discarded)]) {
@@ -53,7 +53,7 @@ impl Linger for LastWords {
                 Err(_) => return true,
             }
         }
-        ticket.recall();
+        handle.recall();
         false
     }
 }

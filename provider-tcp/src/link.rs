@@ -3,12 +3,12 @@
 use std::time::{Duration, Instant};
 
 use mio::Interest;
-use soft::sockets::Ticket;
-use soft::{Down, Farewell, Frame, Kind, Link, Liveness, Spans};
+use soft::sockets::ReactorHandle;
+use soft::{CloseFrame, Down, Frame, Kind, Link, Liveness, Spans};
 
 use crate::batching::{Batching, Turn};
 use crate::inbound::Inbound;
-use crate::linger::LastWords;
+use crate::linger::ClosingSocket;
 use crate::outbound::Outbound;
 use crate::stream::Stream;
 use crate::watching::{Watch, Watching};
@@ -23,12 +23,12 @@ pub struct TcpLink {
     stream: Stream,
     inbound: Inbound,
     outbound: Outbound,
-    ticket: Ticket,
+    handle: ReactorHandle,
     batching: Batching,
     turn: Turn,
     armed: bool,
     watching: Watching,
-    /// The last frame to begin arriving may need an acknowledgement, a response or a refusal.
+    /// The last frame to begin arriving may need an acknowledgement, a response or an RNR NAK.
     in_request: bool,
     /// The queue pair has more to write than was taken.
     refused: bool,
@@ -37,17 +37,23 @@ pub struct TcpLink {
     hold_alarm: Option<Instant>,
     liveness: Liveness,
     dead_peer_time: Duration,
-    /// The peer has closed or failed, so it needs no farewell.
+    /// The peer has closed or failed, so it needs no close frame.
     is_down: bool,
 }
 
 impl TcpLink {
-    pub fn new(stream: Stream, inbound: Inbound, outbound: Outbound, ticket: Ticket, dead_peer_time: Duration) -> Self {
+    pub fn new(
+        stream: Stream,
+        inbound: Inbound,
+        outbound: Outbound,
+        handle: ReactorHandle,
+        dead_peer_time: Duration,
+    ) -> Self {
         Self {
             stream,
             inbound,
             outbound,
-            ticket,
+            handle,
             batching: Batching::default(),
             turn: Turn::default(),
             armed: false,
@@ -97,14 +103,14 @@ impl TcpLink {
         self.turn.unanswered |= self.in_request;
     }
 
-    /// Makes sure of another turn: by the socket's events if the link is fully watched, and by audits if it is unarmed.
+    /// Makes sure of another turn: by the socket's events if the link is fully watched, and by watchdog checks if it is unarmed.
     #[inline]
     fn arrange_next_turn(&mut self, turn: Turn, sent: bool) {
         let cut_short = std::mem::take(&mut self.inbound.cut_short);
-        let (registry, token) = (self.ticket.registry(), self.ticket.token());
+        let (registry, token) = (self.handle.registry(), self.handle.token());
         let watch = self.watching.end_turn(turn, sent, self.armed);
-        if self.watching.needs_audits() {
-            self.ticket.audit();
+        if self.watching.needs_watchdog() {
+            self.handle.start_watchdog();
         }
         match watch {
             Watch::Full => {}
@@ -117,7 +123,7 @@ impl TcpLink {
         // A poll puts off acknowledging and refusing. It has taken the input that would have woken the thread.
         let put_off = turn.unanswered && !turn.serviced;
         if put_off || cut_short || self.stream.has_failed() || (self.refused && turn.payload >= TURN_PAYLOAD) {
-            self.ticket.recall();
+            self.handle.recall();
         }
         // Most connections are idle most of the time, and those are armed.
         if self.armed {
@@ -128,7 +134,7 @@ impl TcpLink {
 }
 
 impl Link for TcpLink {
-    const AUDITED: bool = true;
+    const HAS_WATCHDOG: bool = true;
 
     #[inline]
     fn begin(&mut self, frame: &Frame, payload: Spans<'_>, _lasting: bool) -> Option<usize> {
@@ -169,7 +175,7 @@ impl Link for TcpLink {
         if std::mem::take(&mut self.inbound.pinged) {
             self.heartbeat(&Record::Pong);
         }
-        let sent = turn.wrote || turn.payload > 0 || (turn.audited && !self.outbound.is_empty());
+        let sent = turn.wrote || turn.payload > 0 || (turn.checked && !self.outbound.is_empty());
         if !self.batching.may_wait(turn) {
             self.outbound.push(&mut self.stream);
         }
@@ -210,19 +216,19 @@ impl Link for TcpLink {
         let holds = now < until && !self.stream.has_failed();
         if holds && self.hold_alarm.is_none_or(|alarm| alarm <= now) {
             self.hold_alarm = Some(until);
-            self.ticket.recall_at(until);
+            self.handle.recall_at(until);
         }
         holds
     }
 
     fn set_armed(&mut self, armed: bool) {
         (self.armed, self.stream.stops_early) = (armed, !armed);
-        self.turn.audited |= armed && self.ticket.is_under_audit();
+        self.turn.checked |= armed && self.handle.is_watchdog_check();
         self.stream.begin_turn();
     }
 
     fn recall(&mut self) {
-        self.ticket.recall();
+        self.handle.recall();
     }
 
     fn woken(&mut self) {
@@ -240,13 +246,13 @@ impl Link for TcpLink {
         self.stream.verdict.is_some()
     }
 
-    fn close(&mut self, farewell: Farewell) -> bool {
+    fn close(&mut self, close_frame: CloseFrame) -> bool {
         if self.is_down {
-            self.stream.abandon().iter_mut().for_each(|socket| self.ticket.close(&mut socket.0));
+            self.stream.abandon().iter_mut().for_each(|socket| self.handle.close(&mut socket.0));
         } else {
-            self.outbound.append(&Record::Farewell(farewell));
-            let rest = LastWords::new(self.stream.detach(), std::mem::take(&mut self.outbound));
-            self.ticket.linger(Box::new(rest), Instant::now() + self.dead_peer_time);
+            self.outbound.append(&Record::Close(close_frame));
+            let rest = ClosingSocket::new(self.stream.detach(), std::mem::take(&mut self.outbound));
+            self.handle.linger(Box::new(rest), Instant::now() + self.dead_peer_time);
         }
         true
     }

@@ -12,9 +12,9 @@ use mio::{Interest, Registry, Token};
 use net::Interface;
 use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
 use soft::Liveness;
-use soft::sockets::{Answer, Greeting, Medium, Ticket};
+use soft::sockets::{Answer, HandshakeMessage, Medium, ReactorHandle};
 
-use crate::handshake::{Handshake, ending};
+use crate::handshake::{PendingSocket, ending};
 use crate::inbound::Inbound;
 use crate::link::TcpLink;
 use crate::outbound::Outbound;
@@ -127,7 +127,7 @@ impl Source for Listener {
 
 impl Medium for Tcp {
     type Listener = Listener;
-    type Socket = Handshake;
+    type Socket = PendingSocket;
     type Link = TcpLink;
 
     const INTEREST: Interest = Interest::READABLE;
@@ -167,10 +167,10 @@ impl Medium for Tcp {
         })
     }
 
-    fn accept(&self, listener: &Listener) -> io::Result<(Handshake, Address, u64)> {
+    fn accept(&self, listener: &Listener) -> io::Result<(PendingSocket, Address, u64)> {
         let (socket, mut peer) = listener.0.accept()?;
         peer.set_ip(peer.ip().to_canonical());
-        Ok((Handshake::new(socket), peer.into(), peer.port().into()))
+        Ok((PendingSocket::new(socket), peer.into(), peer.port().into()))
     }
 
     fn serves(&self, listening: u64, requested: u64) -> bool {
@@ -178,7 +178,7 @@ impl Medium for Tcp {
         requested == listening || port(requested) != port(listening)
     }
 
-    fn dial(&self, address: Address, qualifier: u64) -> Result<Result<Handshake, End>> {
+    fn dial(&self, address: Address, qualifier: u64) -> Result<Result<PendingSocket, End>> {
         let destination = self.interface.tcp_destination(address, port(qualifier))?;
         if self.interface.is_loopback() && !destination.ip().is_loopback() {
             let cause = format!("this adapter is on loopback, and {address} is not; open `tcp:<interface or address>`");
@@ -191,34 +191,39 @@ impl Medium for Tcp {
                 detail: format!("none is free for {destination}; widen net.ipv4.ip_local_port_range"),
             }),
             Err(error) if !is_under_way(&error) => Ok(Err(ending("connecting", error))),
-            _ => Ok(Ok(Handshake::new(TcpStream::from_std(socket.into())))),
+            _ => Ok(Ok(PendingSocket::new(TcpStream::from_std(socket.into())))),
         }
     }
 
-    fn send(&self, socket: &mut Handshake, greeting: &Greeting) -> Result<(), End> {
-        socket.send(greeting)
+    fn send(&self, socket: &mut PendingSocket, handshake: &HandshakeMessage) -> Result<(), End> {
+        socket.send(handshake)
     }
 
-    fn is_sending(&self, socket: &Handshake) -> bool {
+    fn is_sending(&self, socket: &PendingSocket) -> bool {
         !socket.unsent.is_empty()
     }
 
-    fn receive(&self, socket: &mut Handshake) -> Result<Option<Greeting>, End> {
+    fn receive(&self, socket: &mut PendingSocket) -> Result<Option<HandshakeMessage>, End> {
         socket.receive()
     }
 
-    fn link(&self, mut handshake: Handshake, ticket: Ticket, answer: Option<Answer<'_>>) -> Result<TcpLink, End> {
-        handshake.socket.0.set_nodelay(true).map_err(|error| ending("setting TCP_NODELAY", error))?;
+    fn link(
+        &self,
+        mut pending: PendingSocket,
+        handle: ReactorHandle,
+        answer: Option<Answer<'_>>,
+    ) -> Result<TcpLink, End> {
+        pending.socket.0.set_nodelay(true).map_err(|error| ending("setting TCP_NODELAY", error))?;
         if let Some(answer) = answer {
             (answer.established)();
-            handshake.send(answer.greeting).map_err(|end| if end == End::Refused { End::Disconnected } else { end })?;
+            pending.send(answer.greeting).map_err(|end| if end == End::Refused { End::Disconnected } else { end })?;
         }
-        let Handshake { socket, unsent, unread } = handshake;
+        let PendingSocket { socket, unsent, unread } = pending;
         Ok(TcpLink::new(
             Stream::new(socket),
             Inbound::new(unread),
             Outbound::new(unsent),
-            ticket,
+            handle,
             self.dead_peer_time(),
         ))
     }

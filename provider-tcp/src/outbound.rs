@@ -1,6 +1,6 @@
 //! From frames to a stream of bytes. It makes no system call of its own.
 //!
-//! A record that has begun to leave is always finished from the buffer, so a farewell can follow at any time without
+//! A record that has begun to leave is always finished from the buffer, so a close frame can follow at any time without
 //! another look at the consumer's memory.
 
 use std::io::IoSlice;
@@ -33,7 +33,7 @@ pub struct Outbound {
 }
 
 impl Outbound {
-    /// Starts with the unsent part of a greeting.
+    /// Starts with the unsent part of a handshake.
     pub fn new(buffer: Vec<u8>) -> Self {
         Self { buffer, ..Self::default() }
     }
@@ -48,7 +48,7 @@ impl Outbound {
         self.buffer.is_empty()
     }
 
-    /// Whether a record other than a farewell may be appended.
+    /// Whether a record other than a close frame may be appended.
     #[inline]
     pub fn has_room(&self) -> bool {
         self.owed == 0 && self.buffer.len() < BATCH_LEN

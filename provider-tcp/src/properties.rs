@@ -3,7 +3,7 @@
 use std::io::IoSlice;
 
 use fastrand::Rng;
-use soft::{Farewell, Frame, Kind};
+use soft::{CloseFrame, Frame, Kind};
 
 use crate::hostile::{Story, check, check_stream};
 use crate::outbound::{Outbound, Sink};
@@ -42,7 +42,7 @@ fn any_frame(random: &mut Rng) -> Frame {
     if kind.is_short() { short } else { Frame { key: random.u32(..), address, operand, swap, ..short } }
 }
 
-/// Writes frames for some steps, and then says farewell wherever that leaves it.
+/// Writes frames for some steps, and then closes wherever that leaves it.
 fn conversation(random: &mut Rng) -> (Vec<u8>, Story) {
     let (mut outbound, mut sink) = (Outbound::default(), Narrow { bytes: Vec::new(), random: random.fork() });
     let (mut story, mut rest) = (Story::default(), Vec::new());
@@ -72,14 +72,14 @@ fn conversation(random: &mut Rng) -> (Vec<u8>, Story) {
         story.frames.extend(frame.map(|frame| (frame, Vec::new())));
         story.frames.last_mut().unwrap().1.extend(rest.drain(..taken));
     }
-    let farewell = Farewell::from_numbers(random.u32(..), random.u8(..4));
-    outbound.append(&Record::Farewell(farewell));
+    let close_frame = CloseFrame::from_numbers(random.u32(..), random.u8(..4));
+    outbound.append(&Record::Close(close_frame));
     while !outbound.push(&mut sink) {}
-    (sink.bytes, Story { farewell: Some(farewell), ..story })
+    (sink.bytes, Story { close_frame: Some(close_frame), ..story })
 }
 
 #[test]
-fn what_was_taken_arrives_and_then_the_farewell() {
+fn what_was_taken_arrives_and_then_the_close_frame() {
     let mut interrupted = 0;
     for seed in 0..300 {
         let mut random = Rng::with_seed(seed);
@@ -88,7 +88,7 @@ fn what_was_taken_arrives_and_then_the_farewell() {
         interrupted +=
             told.frames.iter().filter(|(frame, payload)| payload.len() < frame.payload_len() as usize).count();
     }
-    assert!(interrupted >= 30, "only {interrupted} farewells came in mid-frame");
+    assert!(interrupted >= 30, "only {interrupted} close frames came in mid-frame");
 }
 
 #[test]

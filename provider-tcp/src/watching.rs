@@ -19,9 +19,9 @@ const POLLS_PER_ANSWER: u32 = 2;
 pub enum Watch {
     /// The thread does, so nothing may be left for a later poll.
     Full,
-    /// The consumer's polls and the audits do, but the socket keeps its events for now.
+    /// The consumer's polls and the watchdog checks do, but the socket keeps its events for now.
     Fading,
-    /// The consumer's polls and the audits do.
+    /// The consumer's polls and the watchdog checks do.
     Off,
 }
 
@@ -42,14 +42,14 @@ impl Watching {
 
     /// Whether the last turn was the first to leave the link unarmed.
     #[inline]
-    pub fn needs_audits(&self) -> bool {
+    pub fn needs_watchdog(&self) -> bool {
         self.unarmed_turns == 1
     }
 
     /// Notes a turn. It `sent` if it had bytes for the socket.
     #[inline]
     pub fn end_turn(&mut self, turn: Turn, sent: bool, armed: bool) -> Watch {
-        if turn.audited && (turn.took_request || sent) {
+        if turn.checked && (turn.took_request || sent) {
             self.polls_owed = POLLS_PER_LATE_TURN;
         } else if self.is_full() {
             if turn.serviced && turn.answered {
@@ -75,22 +75,22 @@ mod tests {
         watching.end_turn(Turn { looked: true, took_input, ..Turn::default() }, false, false)
     }
 
-    fn audited(took_request: bool, sent: bool) -> Watching {
+    fn checked(took_request: bool, sent: bool) -> Watching {
         let mut watching = Watching::default();
-        watching.end_turn(Turn { audited: true, took_input: true, took_request, ..Turn::default() }, sent, true);
+        watching.end_turn(Turn { checked: true, took_input: true, took_request, ..Turn::default() }, sent, true);
         watching
     }
 
     #[test]
     fn a_link_whose_peer_never_waited_is_soon_left_to_its_consumer() {
-        let mut watching = audited(false, false);
+        let mut watching = checked(false, false);
         (0..TURNS_BEFORE_UNWATCHING).for_each(|_| assert_eq!(poll(&mut watching, false), Watch::Fading));
         assert_eq!(poll(&mut watching, false), Watch::Off);
     }
 
     #[test]
     fn after_a_late_request_or_acknowledgement_only_polls_that_find_work_end_the_watch() {
-        for mut watching in [audited(true, false), audited(false, true)] {
+        for mut watching in [checked(true, false), checked(false, true)] {
             (0..100_000).for_each(|_| assert_eq!(poll(&mut watching, false), Watch::Full));
             (1..POLLS_PER_LATE_TURN).for_each(|_| assert_eq!(poll(&mut watching, true), Watch::Full));
             assert_eq!(poll(&mut watching, true), Watch::Off);
@@ -99,7 +99,7 @@ mod tests {
 
     #[test]
     fn ends_that_take_turns_to_read_stay_watched() {
-        let (mut watching, served) = (audited(true, true), Turn { serviced: true, answered: true, ..Turn::default() });
+        let (mut watching, served) = (checked(true, true), Turn { serviced: true, answered: true, ..Turn::default() });
         for _ in 0..1000 {
             (0..100).for_each(|_| assert_eq!(poll(&mut watching, true), Watch::Full));
             (0..100).for_each(|_| assert_eq!(watching.end_turn(served, true, false), Watch::Full));

@@ -1,15 +1,15 @@
-//! The records that follow the greetings. Their version is the greeting's.
+//! The records that follow the handshakes. Their version is the handshake's.
 
-use soft::{Farewell, Frame, Kind};
+use soft::{CloseFrame, Frame, Kind};
 
 /// The length of every record's header but a [long](LONG_LEN) frame's.
 pub const SHORT_LEN: usize = 12;
 pub const LONG_LEN: usize = 40;
-/// A payload stops for another header after each piece of this size, so that a farewell never waits for its end.
+/// A payload stops for another header after each piece of this size, so that a close frame never waits for its end.
 pub const PIECE_LEN: usize = 64 * 1024;
 
 const MORE_TYPE: u8 = 0x80;
-const FAREWELL_TYPE: u8 = 0x81;
+const CLOSE_TYPE: u8 = 0x81;
 const PING_TYPE: u8 = 0x82;
 const PONG_TYPE: u8 = 0x83;
 
@@ -23,7 +23,7 @@ pub enum Record {
     /// The next piece follows.
     More,
     /// Nothing follows.
-    Farewell(Farewell),
+    Close(CloseFrame),
     /// Asks for any sign of life.
     Ping,
     Pong,
@@ -36,7 +36,7 @@ impl Record {
         let (kind, fault, ack, len) = match self {
             Self::Frame(frame) => (frame.kind as u8, 0, frame.ack, frame.len),
             Self::More => (MORE_TYPE, 0, 0, 0),
-            Self::Farewell(farewell) => (FAREWELL_TYPE, farewell.fault_number(), farewell.ack, 0),
+            Self::Close(close_frame) => (CLOSE_TYPE, close_frame.fault_number(), close_frame.ack, 0),
             Self::Ping => (PING_TYPE, 0, 0, 0),
             Self::Pong => (PONG_TYPE, 0, 0, 0),
         };
@@ -62,7 +62,7 @@ impl Record {
         let (ack, len) = (u32::from_le_bytes(field(short, 4)), u32::from_le_bytes(field(short, 8)));
         let record = match (field(short, 0), ack, len) {
             ([MORE_TYPE, 0, 0, 0], 0, 0) => Self::More,
-            ([FAREWELL_TYPE, fault @ 0..=3, 0, 0], _, 0) => Self::Farewell(Farewell::from_numbers(ack, fault)),
+            ([CLOSE_TYPE, fault @ 0..=3, 0, 0], _, 0) => Self::Close(CloseFrame::from_numbers(ack, fault)),
             ([PING_TYPE, 0, 0, 0], 0, 0) => Self::Ping,
             ([PONG_TYPE, 0, 0, 0], 0, 0) => Self::Pong,
             ([number, 0, 0, 0], ..) => {
@@ -106,7 +106,7 @@ mod tests {
                 b"\x0d\0\0\0\x01\0\0\0\x08\0\0\0\x02\0\0\0\x03\0\0\0\0\0\0\0\x04\0\0\0\0\0\0\0\x05\0\0\0\0\0\0\0",
             ),
             (Record::More, &MORE),
-            (Record::Farewell(Farewell::from_numbers(9, 1)), b"\x81\x01\0\0\x09\0\0\0\0\0\0\0"),
+            (Record::Close(CloseFrame::from_numbers(9, 1)), b"\x81\x01\0\0\x09\0\0\0\0\0\0\0"),
             (Record::Ping, b"\x82\0\0\0\0\0\0\0\0\0\0\0"),
             (Record::Pong, b"\x83\0\0\0\0\0\0\0\0\0\0\0"),
         ];

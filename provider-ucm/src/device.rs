@@ -3,7 +3,7 @@
 use std::os::fd::AsRawFd;
 
 use cm::path::GidEntry;
-use cm::provider::{MAILBOX, Parameters, device};
+use cm::provider::{CM_QUEUE_PAIR, Parameters, device};
 use cm::wire::{self, Address};
 use dat_core::provider::{Entry, Host, Ia, inventory};
 use dat_core::{Error, OpenError, Result};
@@ -11,8 +11,8 @@ use mio::Interest;
 use mio::unix::SourceFd;
 use net::Interface;
 
+use crate::io::DatagramPort;
 use crate::manager::DatagramManager;
-use crate::post::Mailbox;
 use crate::settings::Settings;
 
 const DEFAULT_INLINE: u32 = 64;
@@ -30,16 +30,17 @@ pub fn open(parameters: &str, host: Host) -> Result<Box<dyn Ia>, OpenError> {
         let by_ip = interface.is_some() && !fabric;
         let interface = interface.map_or_else(|| Ok(Interface::loopback()), Interface::when_ready)?;
         let settings = Settings::from_environment(site.dead_peer_time);
-        let mailbox = verbs::Mailbox::new(device, settings.ring, wire::MAX_LEN)?;
-        let watched = site.thread.registry().register(&mut SourceFd(&mailbox.as_raw_fd()), MAILBOX, Interest::READABLE);
+        let queue_pair = verbs::CmQueuePair::new(device, settings.ring, wire::MAX_LEN)?;
+        let watched =
+            site.thread.registry().register(&mut SourceFd(&queue_pair.as_raw_fd()), CM_QUEUE_PAIR, Interest::READABLE);
         watched.map_err(|error| Error::os("watching the connection manager's queue pair", error))?;
-        Ok(DatagramManager::new(site, Box::new(mailbox), settings.protocol, interface, by_ip))
+        Ok(DatagramManager::new(site, Box::new(queue_pair), settings.protocol, interface, by_ip))
     })
 }
 
 inventory::submit!(Entry::new("ucm", open, device::discover));
 
-impl Mailbox for verbs::Mailbox {
+impl DatagramPort for verbs::CmQueuePair {
     fn number(&self) -> u32 {
         self.number()
     }
@@ -49,10 +50,10 @@ impl Mailbox for verbs::Mailbox {
     }
 
     fn receive(&mut self, deliver: &mut dyn FnMut(Address, &[u8])) -> bool {
-        self.receive(|letter| {
+        self.receive(|datagram| {
             deliver(
-                Address { lid: letter.route.lid, gid: letter.route.gid.into(), qpn: letter.queue_pair },
-                letter.bytes,
+                Address { lid: datagram.route.lid, gid: datagram.route.gid.into(), qpn: datagram.queue_pair },
+                datagram.bytes,
             )
         })
     }

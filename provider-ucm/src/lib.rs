@@ -7,11 +7,11 @@
 
 #[cfg(unix)]
 mod device;
-mod lifelines;
+mod io;
+mod liveness;
 mod manager;
-mod post;
 mod settings;
-mod switchboard;
+mod state;
 
 #[cfg(unix)]
 pub use device::open;

@@ -4,15 +4,15 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use cm::datagram::{Config, Id};
-use cm::provider::{Attempt, Desk, Pending, Protocol, Site, listener, tcp_port};
+use cm::provider::{Attempt, CombiningLock, Pending, Protocol, Site, listener, tcp_port};
 use cm::wire::{self, Offer, PrivateData};
 use dat_core::provider::{End, Listener, ListenerSink, Request};
 use dat_core::{Address, Error, FabricAddress, Result};
 use mio::{Events, Token};
 use net::Interface;
 
-use crate::post::Mailbox;
-use crate::switchboard::{Asked, Switchboard, Wish};
+use crate::io::DatagramPort;
+use crate::state::{CmState, ConnectParams, PendingRequest};
 
 /// How long closing waits for the answers to its last disconnects.
 const LINGER: Duration = Duration::from_millis(200);
@@ -25,7 +25,7 @@ pub struct DatagramManager {
     interface: Interface,
     /// Whether adapters go by their IP addresses, which on RoCE their GIDs are.
     by_ip: bool,
-    switchboard: Desk<Switchboard>,
+    state: CombiningLock<CmState>,
     this: Weak<DatagramManager>,
 }
 
@@ -39,17 +39,17 @@ fn port_of(qualifier: u64) -> Result<u16> {
 impl DatagramManager {
     pub fn new(
         site: Site,
-        mailbox: Box<dyn Mailbox>,
+        datagrams: Box<dyn DatagramPort>,
         config: Config,
         interface: Interface,
         by_ip: bool,
     ) -> Arc<DatagramManager> {
         let (best, site) = (site.port.best(), Arc::new(site));
         Arc::new_cyclic(|this: &Weak<_>| DatagramManager {
-            local: site.port.address(best, mailbox.number()),
+            local: site.port.address(best, datagrams.number()),
             interface,
             by_ip,
-            switchboard: Desk::new(Switchboard::new(site.clone(), mailbox, config, this.clone()), site.thread.clone()),
+            state: CombiningLock::new(CmState::new(site.clone(), datagrams, config, this.clone()), site.thread.clone()),
             site,
             this: this.clone(),
         })
@@ -66,30 +66,30 @@ impl DatagramManager {
         Address::Fabric(FabricAddress { gid: adapter.gid.octets(), lid: adapter.lid, queue_pair: adapter.qpn })
     }
 
-    pub fn turn_down(&self, id: Id, data: Option<PrivateData>) {
-        self.switchboard.change(|switchboard| match data {
-            Some(data) => switchboard.protocol.reject(id, data, Instant::now()),
-            None => switchboard.protocol.close(id, Instant::now()),
+    pub fn reject(&self, id: Id, data: Option<PrivateData>) {
+        self.state.change(|state| match data {
+            Some(data) => state.protocol.reject(id, data, Instant::now()),
+            None => state.protocol.close(id, Instant::now()),
         });
     }
 
-    fn unlisten(&self, port: u16, door: Option<Token>) {
-        self.switchboard.change(|switchboard| {
-            switchboard.protocol.unlisten(port);
-            switchboard.listeners.remove(&port);
-            if let Some(door) = door {
-                switchboard.lifelines.close_door(door);
+    fn unlisten(&self, port: u16, listener: Option<Token>) {
+        self.state.change(|state| {
+            state.protocol.unlisten(port);
+            state.listeners.remove(&port);
+            if let Some(listener) = listener {
+                state.liveness.unlisten(listener);
             }
         });
     }
 
     /// Readies the queue pair, which can block, so no lock is held.
-    fn reply(&self, attempt: &mut Attempt, asked: &Asked, data: PrivateData) -> Result<Offer, String> {
-        let own = (asked.to.gid.to_canonical(), 0).into();
-        let port = &self.site.paths.between(Some(own), asked.offer.address.gid.to_canonical())?;
-        let local = port.known_as(asked.to.gid).map_err(|error| error.to_string())?;
-        attempt.join(port, local, &asked.offer)?;
-        Ok(attempt.offer(port, local, Some(&asked.offer), data))
+    fn reply(&self, attempt: &mut Attempt, request: &PendingRequest, data: PrivateData) -> Result<Offer, String> {
+        let own = (request.to.gid.to_canonical(), 0).into();
+        let port = &self.site.paths.between(Some(own), request.offer.address.gid.to_canonical())?;
+        let local = port.known_as(request.to.gid).map_err(|error| error.to_string())?;
+        attempt.join(port, local, &request.offer)?;
+        Ok(attempt.offer(port, local, Some(&request.offer), data))
     }
 }
 
@@ -100,34 +100,34 @@ impl Protocol for DatagramManager {
 
     fn listen(&self, qualifier: u64, sink: ListenerSink) -> Result<Box<dyn Listener>> {
         let port = port_of(qualifier)?;
-        let door = self.switchboard.change(|switchboard| {
-            if switchboard.listeners.contains_key(&port) {
+        let socket = self.state.change(|state| {
+            if state.listeners.contains_key(&port) {
                 return Err(Error::QualifierInUse(qualifier));
             }
-            let door = self.by_ip.then(|| switchboard.lifelines.open_door(self.address(), qualifier)).transpose()?;
-            switchboard.protocol.listen(port);
-            switchboard.listeners.insert(port, sink);
-            Ok(door)
+            let listener = self.by_ip.then(|| state.liveness.listen(self.address(), qualifier)).transpose()?;
+            state.protocol.listen(port);
+            state.listeners.insert(port, sink);
+            Ok(listener)
         })?;
         let this = self.this.clone();
-        Ok(listener(move || this.upgrade().map_or((), |this| this.unlisten(port, door))))
+        Ok(listener(move || this.upgrade().map_or((), |this| this.unlisten(port, socket))))
     }
 
     fn connect(&self, attempt: Attempt, address: Address, qualifier: u64, data: PrivateData) -> Result<()> {
-        let wish = Wish { port: port_of(qualifier)?, data };
+        let params = ConnectParams { port: port_of(qualifier)?, data };
         if let Address::Fabric(FabricAddress { gid, lid, queue_pair }) = address {
             let to = wire::Address { lid, gid: gid.into(), qpn: queue_pair };
             if !wire::is_qpn(to.qpn) {
                 return Err(Error::InvalidAddress(format!("{address} names no ucm adapter")));
             }
-            return self.switchboard.change(|it| it.request(attempt, to, wish, None)).map_err(|(_, error)| error);
+            return self.state.change(|it| it.request(attempt, to, params, None)).map_err(|(_, error)| error);
         }
         let target = self.interface.tcp_destination(address, tcp_port(qualifier)?)?;
-        self.switchboard.change(|switchboard| switchboard.connect_by_ip(attempt, target, wish))
+        self.state.change(|state| state.connect_by_ip(attempt, target, params))
     }
 
     fn accept(&self, mut attempt: Attempt, request: Box<dyn Request>, data: PrivateData) {
-        let answered = Pending::<Asked>::from_request(request)
+        let answered = Pending::<PendingRequest>::from_request(request)
             .and_then(|pending| Ok((self.reply(&mut attempt, &pending.details, data)?, pending)));
         let (offer, mut pending) = match answered {
             Ok(answered) => answered,
@@ -135,9 +135,9 @@ impl Protocol for DatagramManager {
         };
         pending.accepted();
         let id = pending.details.id;
-        self.switchboard.leave(move |switchboard| {
-            if switchboard.protocol.accept(id, &offer, Instant::now()) {
-                switchboard.attempts.insert(id, attempt);
+        self.state.defer(move |state| {
+            if state.protocol.accept(id, &offer, Instant::now()) {
+                state.attempts.insert(id, attempt);
             } else {
                 attempt.end(End::Refused);
             }
@@ -145,30 +145,30 @@ impl Protocol for DatagramManager {
     }
 
     fn confirm(&self, endpoint: u32) {
-        self.switchboard.change(|switchboard| {
-            if let Some(id) = switchboard.attempts.key_of(endpoint) {
-                switchboard.protocol.handle_data(id, Instant::now());
+        self.state.change(|state| {
+            if let Some(id) = state.attempts.key_of(endpoint) {
+                state.protocol.handle_data(id, Instant::now());
             }
         });
     }
 
     fn disconnect(&self, endpoint: u32) {
-        self.switchboard.change(|switchboard| switchboard.disconnect(endpoint));
+        self.state.change(|state| state.disconnect(endpoint));
     }
 
     fn serve(&self, events: &Events, now: Instant) -> Option<Instant> {
-        self.switchboard.serve(now, |switchboard| switchboard.serve(Some(events), now))
+        self.state.serve(now, |state| state.serve(Some(events), now))
     }
 
     fn close(&self) {
-        self.switchboard.change(|switchboard| {
+        self.state.change(|state| {
             let deadline = Instant::now() + LINGER;
-            switchboard.flush();
-            while !switchboard.is_settled() && Instant::now() < deadline {
+            state.flush();
+            while !state.is_settled() && Instant::now() < deadline {
                 std::thread::sleep(LINGER_STEP);
-                switchboard.serve(None, Instant::now());
+                state.serve(None, Instant::now());
             }
-            switchboard.lifelines.hang_up();
+            state.liveness.close();
         });
     }
 }

@@ -14,7 +14,7 @@
 #include <time.h>
 #include <unistd.h>
 
-enum { MAX_WINDOW = 64, RECEIVES = 128, WINDOW_BYTES = 2 << 20, PATIENCE_US = 60000000, COST_WARM_UP = 500 };
+enum { MAX_WINDOW = 64, RECEIVES = 128, WINDOW_BYTES = 2 << 20, TIME_LIMIT_US = 60000000, COST_WARM_UP = 500 };
 enum { REQUEST, RECEIVE };
 
 #define MUST(call)                                             \
@@ -177,13 +177,13 @@ static DAT_IA_HANDLE join(char *adapter, int is_client, int in, int out) {
   if (!is_client) MUST(dat_psp_create(ia, ours.qualifier, requests, DAT_PSP_CONSUMER_FLAG, &listener));
   exchange(in, out, &ours, &peer, sizeof ours);
   if (is_client) {
-    MUST(dat_ep_connect(endpoint, (DAT_IA_ADDRESS_PTR)&peer.address, peer.qualifier, PATIENCE_US, 0, NULL,
+    MUST(dat_ep_connect(endpoint, (DAT_IA_ADDRESS_PTR)&peer.address, peer.qualifier, TIME_LIMIT_US, 0, NULL,
                         DAT_QOS_BEST_EFFORT, DAT_CONNECT_DEFAULT_FLAG));
   } else {
-    MUST(dat_evd_wait(requests, PATIENCE_US, 1, &event, &more));
+    MUST(dat_evd_wait(requests, TIME_LIMIT_US, 1, &event, &more));
     MUST(dat_cr_accept(event.event_data.cr_arrival_event_data.cr_handle, endpoint, 0, NULL));
   }
-  MUST(dat_evd_wait(changes, PATIENCE_US, 1, &event, &more));
+  MUST(dat_evd_wait(changes, TIME_LIMIT_US, 1, &event, &more));
   MUST((DAT_RETURN)(event.event_number != DAT_CONNECTION_EVENT_ESTABLISHED));
   return ia;
 }

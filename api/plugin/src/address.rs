@@ -90,12 +90,12 @@ pub unsafe fn decode_with_port(pointer: DAT_IA_ADDRESS_PTR, own: Address, positi
 /// An address that the consumer is given a pointer to. It is aligned as a `sockaddr_storage` is.
 #[derive(Default)]
 #[repr(C, align(8))]
-pub struct LentAddress(UnsafeCell<SocketBytes>);
+pub struct StableAddress(UnsafeCell<SocketBytes>);
 
 // SAFETY: through a shared reference, Rust only hands out the pointer.
-unsafe impl Sync for LentAddress {}
+unsafe impl Sync for StableAddress {}
 
-impl LentAddress {
+impl StableAddress {
     pub fn new(address: Address, port: u16) -> Self {
         Self(encode(address, port).into())
     }

@@ -8,10 +8,10 @@ use dat_core::{
     AsyncError, AsyncKind, Completion, ConnChange, ConnEvent, ConnRequest, DtoStatus, Endpoint, EpState, Event, Op,
 };
 
-use crate::address::{self, LentAddress};
+use crate::address::{self, StableAddress};
 use crate::arguments::{Output, to_count};
 use crate::handle::{Ref, from_context};
-use crate::objects::{Cr, Ep, Evd, LentData};
+use crate::objects::{Cr, Ep, Evd, StableData};
 use crate::{calls, export};
 
 const _: () = assert!(
@@ -166,8 +166,8 @@ fn arrival(evd: &Ref<Evd>, request: ConnRequest, out: &mut DAT_EVENT) {
     });
     let ((peer, port), conn_qual) = (request.peer(), request.qualifier());
     let cr = Cr {
-        address: LentAddress::new(peer, port as u16),
-        data: LentData::new(request.private_data()),
+        address: StableAddress::new(peer, port as u16),
+        data: StableData::new(request.private_data()),
         endpoint,
         request,
     };
@@ -210,10 +210,10 @@ fn connection(event: &ConnEvent, out: &mut DAT_EVENT) {
         let mut details = ep.details.lock();
         data.private_data_size = to_count(event.private_data.len());
         if event.datagram.is_some() {
-            let lent = LentData::new(&event.private_data);
-            data.private_data = lent.as_ptr();
-            out.event_extension_data.context = lent.as_ptr().addr() as u64;
-            details.links.insert(out.event_extension_data.context, lent);
+            let stable = StableData::new(&event.private_data);
+            data.private_data = stable.as_ptr();
+            out.event_extension_data.context = stable.as_ptr().addr() as u64;
+            details.links.insert(out.event_extension_data.context, stable);
         } else if matches!(event.change, ConnChange::Established | ConnChange::PeerRejected) {
             details.data.fill(&event.private_data);
             data.private_data = details.data.as_ptr();

@@ -7,7 +7,7 @@ use dat_abi::DAT_HANDLE;
 use dat_core::{Adapter, ObjectId, Window};
 use parking_lot::{Mutex, ReentrantMutex};
 
-use crate::address::LentAddress;
+use crate::address::StableAddress;
 use crate::attributes::NamedAttributes;
 use crate::counters::Tally;
 use crate::table::Table;
@@ -16,7 +16,7 @@ use crate::{export, handle};
 pub struct Instance {
     pub adapter: Adapter,
     pub table: &'static Table,
-    pub address: LentAddress,
+    pub address: StableAddress,
     pub named: NamedAttributes,
     pub tally: Tally,
     pub handles: handle::LiveHandles,
@@ -38,7 +38,7 @@ pub struct KeyedRange {
 impl Instance {
     pub fn new(adapter: Adapter, table: &'static Table) -> Self {
         Self {
-            address: LentAddress::new(adapter.address(), 0),
+            address: StableAddress::new(adapter.address(), 0),
             named: NamedAttributes::new(adapter.attributes()),
             adapter,
             table,

@@ -10,7 +10,7 @@ use dat_core::raw::Region;
 use dat_core::{ConnRequest, Endpoint, EpState, EventQueue, Listener, Notifier, SharedRecvQueue, Window, Zone};
 use parking_lot::Mutex;
 
-use crate::address::LentAddress;
+use crate::address::StableAddress;
 use crate::counters::{Baseline, CallCount};
 use crate::handle::Kind;
 
@@ -53,16 +53,16 @@ unsafe impl<T: Copy> Sync for Echo<T> {}
 
 /// Private data that the consumer is given a pointer to, and may edit. It is aligned for any C structure of words.
 #[derive(Default)]
-pub struct LentData(Box<[UnsafeCell<u64>]>);
+pub struct StableData(Box<[UnsafeCell<u64>]>);
 
 // SAFETY: through a shared reference, Rust only hands out the pointer.
-unsafe impl Sync for LentData {}
+unsafe impl Sync for StableData {}
 
-impl LentData {
+impl StableData {
     pub fn new(data: &[u8]) -> Self {
-        let mut lent = Self::default();
-        lent.fill(data);
-        lent
+        let mut stable = Self::default();
+        stable.fill(data);
+        stable
     }
 
     /// Replaces the contents, in place if they fit, so that an earlier pointer stays valid.
@@ -151,11 +151,11 @@ pub struct Ep {
 #[derive(Default)]
 pub struct EpDetails {
     pub attributes: Echo<DAT_EP_ATTR>,
-    pub peer: LentAddress,
+    pub peer: StableAddress,
     /// The private data of its latest connection event.
-    pub data: LentData,
+    pub data: StableData,
     /// That of each peer that a datagram endpoint has resolved, by its address, until the consumer frees the record.
-    pub links: HashMap<u64, LentData>,
+    pub links: HashMap<u64, StableData>,
 }
 
 pub struct Psp {
@@ -172,13 +172,13 @@ pub struct Rsp {
 pub struct Csp {
     pub listener: Listener,
     pub comm: Mutex<DAT_COMM>,
-    pub address: LentAddress,
+    pub address: StableAddress,
 }
 
 pub struct Cr {
     pub request: ConnRequest,
-    pub address: LentAddress,
-    pub data: LentData,
+    pub address: StableAddress,
+    pub data: StableData,
     /// The endpoint that came with it, and whether that was made for it and so ends with it unless it accepts.
     pub endpoint: Option<(Endpoint, bool)>,
 }

@@ -10,14 +10,14 @@ use crate::provider::{self, ConnSink, End, Incoming, TimerKey};
 use crate::{Address, AsyncKind, ConnChange, ConnEvent, DatagramLink, DatagramPeer, Error, Event, Result, Streams};
 
 /// Programs announce an address just before they listen on it, so a connect that finds no listener is tried again,
-/// after pauses that double from the first until they would pass the patience or half the timeout.
+/// after pauses that double from the first until they would pass the time limit or half the timeout.
 const FIRST_RETRY: Duration = Duration::from_millis(2);
-const RETRY_PATIENCE: Duration = Duration::from_millis(600);
+const RETRY_TIME: Duration = Duration::from_millis(600);
 /// How long a graceful disconnect waits for requests that make no headway.
-const DRAIN_PATIENCE: Duration = Duration::from_secs(1);
-const DRAIN_PATIENCE_PER_BYTE: Duration = Duration::from_micros(1);
+const DRAIN_TIME: Duration = Duration::from_secs(1);
+const DRAIN_TIME_PER_BYTE: Duration = Duration::from_micros(1);
 /// How long a provider that has begun to flush has to say why, before the connection counts as broken.
-const FLUSH_PATIENCE: Duration = Duration::from_millis(500);
+const FLUSH_TIMEOUT: Duration = Duration::from_millis(500);
 
 pub(super) struct Attempt {
     address: Address,
@@ -96,7 +96,7 @@ impl Endpoint {
         let active = Active {
             qualifier,
             deadline: timeout.and_then(|timeout| now.checked_add(timeout)),
-            retry_until: now + timeout.map_or(RETRY_PATIENCE, |timeout| RETRY_PATIENCE.min(timeout / 2)),
+            retry_until: now + timeout.map_or(RETRY_TIME, |timeout| RETRY_TIME.min(timeout / 2)),
             pause: FIRST_RETRY,
         };
         let attempt = Attempt { address, data: private_data.to_vec(), active: Some(active), alarm: None };
@@ -181,7 +181,7 @@ impl EndpointCore {
 
     fn next_sink(&self, control: &mut Control) -> ConnSink {
         control.serial += 1;
-        ConnSink { courier: self.courier(), attempt: control.serial }
+        ConnSink { reporter: self.reporter(), attempt: control.serial }
     }
 
     fn begin(&self, control: &mut Control, state: EpState, peer: (Address, u64)) {
@@ -322,7 +322,7 @@ impl EndpointCore {
 
     #[cold]
     pub(super) fn report(&self, epoch: u64, finding: Finding) {
-        self.courier().send(move |this| this.on_finding(epoch, finding));
+        self.reporter().send(move |this| this.on_finding(epoch, finding));
     }
 
     fn on_finding(self: &Arc<Self>, epoch: u64, finding: Finding) {
@@ -341,7 +341,7 @@ impl EndpointCore {
                 self.end(control, broken("the device put the endpoint in error".into()));
             }
             (Finding::Flushing, EpState::Connected) => {
-                self.set_alarm_after(control, number, FLUSH_PATIENCE, Alarm::Flushing);
+                self.set_alarm_after(control, number, FLUSH_TIMEOUT, Alarm::Flushing);
             }
             (Finding::DataArrived, EpState::CompletionPending) => {
                 control.transport.iter().for_each(|transport| transport.provider.confirm());
@@ -374,8 +374,8 @@ impl EndpointCore {
         if left == 0 || left >= before {
             self.end(control, Ending::by_consumer());
         } else {
-            let moving = (DRAIN_PATIENCE_PER_BYTE * oldest_len).min(self.header.adapter.dead_peer_time);
-            self.set_alarm_after(control, control.connection(), DRAIN_PATIENCE + moving, Alarm::Drain(left));
+            let moving = (DRAIN_TIME_PER_BYTE * oldest_len).min(self.header.adapter.dead_peer_time);
+            self.set_alarm_after(control, control.connection(), DRAIN_TIME + moving, Alarm::Drain(left));
         }
     }
 
@@ -415,7 +415,7 @@ impl EndpointCore {
             let _ = queue.post(Event::Connection(event));
             if !Arc::ptr_eq(&queue.header.adapter, &self.header.adapter) {
                 let owner = queue.header.adapter.clone();
-                self.header.adapter.mailbox.callback(move || owner.dispatch());
+                self.header.adapter.deferred.callback(move || owner.dispatch());
             }
         }
     }

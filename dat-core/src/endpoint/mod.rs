@@ -233,7 +233,7 @@ impl EndpointCore {
         &self.work_queues[side as usize]
     }
 
-    /// Runs a consumer's call under the control lock, and then what it left in the mailbox.
+    /// Runs a consumer's call under the control lock, and then what it deferred.
     fn control<T>(&self, call: impl FnOnce(&mut Control) -> Result<T>) -> Result<T> {
         let mut control = self.control.lock();
         let result = if control.freed { Err(self.header.freed()) } else { call(&mut control) };

@@ -7,7 +7,7 @@ use super::config::Parts;
 use super::connect::Ending;
 use super::{Control, EndpointCore, Side};
 use crate::memory::Connection;
-use crate::provider::{self, Courier, EpConfig, FaultSink, FaultTarget, WorkId};
+use crate::provider::{self, EpConfig, FaultSink, FaultTarget, Reporter, WorkId};
 use crate::queue::QueueCore;
 use crate::{ConnChange, Error, Result};
 
@@ -31,8 +31,8 @@ impl Drop for Place {
 }
 
 impl EndpointCore {
-    pub(super) fn courier(&self) -> Courier<Self> {
-        Courier::new(&self.header.adapter, self.this.clone())
+    pub(super) fn reporter(&self) -> Reporter<Self> {
+        Reporter::new(&self.header.adapter, self.this.clone())
     }
 
     /// Makes a provider's endpoint for `parts`, if they have a zone, and changes nothing else.
@@ -55,7 +55,7 @@ impl EndpointCore {
             recv_evd,
             srq: shared.as_ref().map(|(srq, _)| &**srq),
             shared_id: receives.as_ref().map(|place| place.base).unwrap_or_default(),
-            faults: FaultSink(FaultTarget::Endpoint { courier: self.courier(), epoch: *serial }),
+            faults: FaultSink(FaultTarget::Endpoint { reporter: self.reporter(), epoch: *serial }),
         })?;
         Ok(Some(Transport {
             provider,

@@ -18,8 +18,8 @@ const MAX_SHARE: usize = 4096;
 const GRACE: Duration = Duration::from_secs(1);
 /// A run of evictions ends after this long without one. It outlasts the grace of the sockets that took their places.
 const RUN_GAP: Duration = Duration::from_secs(2);
-/// How long a peer may take to greet while nobody needs its place.
-const GREETING_TIMEOUT: Duration = Duration::from_secs(10);
+/// How long a peer may take to send its handshake while nobody needs its place.
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 /// The pause after `accept` fails. No event says when a descriptor is free again.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
@@ -32,7 +32,7 @@ struct Pool {
 }
 
 static SHORTAGES: AtomicUsize = AtomicUsize::new(0);
-static UNGREETED: Pool = Pool { held: AtomicUsize::new(0), share, shortages: &SHORTAGES };
+static HANDSHAKING: Pool = Pool { held: AtomicUsize::new(0), share, shortages: &SHORTAGES };
 static CLOSING: Pool = Pool { held: AtomicUsize::new(0), share, shortages: &SHORTAGES };
 
 /// The limit is read each time, since a program may change it.
@@ -143,12 +143,12 @@ impl Drop for SocketQuota {
     }
 }
 
-/// Decides when an adapter's listening sockets accept, and how long a peer may stay without greeting.
+/// Decides when an adapter's listening sockets accept, and how long a peer may stay without a handshake.
 ///
 /// While the quota is full, peers wait in the kernel's backlog, where they take no descriptor.
 pub struct Admission {
     /// The accepted sockets whose peers have not yet said what they want.
-    pub ungreeted: SocketQuota,
+    pub handshaking: SocketQuota,
     /// Listeners that may have a peer to accept, in the order of their turns, and the same as a set.
     turns: VecDeque<Token>,
     ready: HashSet<Token>,
@@ -159,7 +159,7 @@ pub struct Admission {
 
 impl Default for Admission {
     fn default() -> Self {
-        Self::new(&UNGREETED)
+        Self::new(&HANDSHAKING)
     }
 }
 
@@ -168,8 +168,8 @@ impl Admission {
     pub const PER_PASS: usize = 64;
 
     fn new(pool: &'static Pool) -> Self {
-        let ungreeted = SocketQuota::new(pool, "greet");
-        Self { ungreeted, turns: VecDeque::new(), ready: HashSet::new(), paused_until: None, failing: false }
+        let handshaking = SocketQuota::new(pool, "send its handshake");
+        Self { handshaking, turns: VecDeque::new(), ready: HashSet::new(), paused_until: None, failing: false }
     }
 
     /// Notes a listener's event.
@@ -182,7 +182,7 @@ impl Admission {
     /// Takes the next peer, if one may come in. `accept` gives `None` for a listener that has closed.
     pub fn accept<T>(&mut self, now: Instant, mut accept: impl FnMut(Token) -> Option<io::Result<T>>) -> Option<T> {
         self.paused_until.take_if(|until| *until <= now);
-        if self.turns.is_empty() || self.paused_until.is_some() || self.ungreeted.is_full(now) {
+        if self.turns.is_empty() || self.paused_until.is_some() || self.handshaking.is_full(now) {
             return None;
         }
         let result = loop {
@@ -207,25 +207,25 @@ impl Admission {
         if !std::mem::replace(&mut self.failing, true) {
             log::warn!("requests must wait: {}", Error::os("accepting a socket", error));
         }
-        self.ungreeted.pool.shortages.fetch_add(1, Relaxed);
+        self.handshaking.pool.shortages.fetch_add(1, Relaxed);
         self.paused_until = Some(now + ACCEPT_PAUSE);
     }
 
-    /// The ungreeted socket that must go next, as for [`SocketQuota::surplus`].
+    /// The handshaking socket that must go next, as for [`SocketQuota::surplus`].
     pub fn overdue(&mut self, now: Instant) -> Option<Token> {
-        let (since, &oldest) = self.ungreeted.arrivals.first()?;
-        let surplus = self.ungreeted.surplus(now);
+        let (since, &oldest) = self.handshaking.arrivals.first()?;
+        let surplus = self.handshaking.surplus(now);
         // Its descriptor is what a failed accept was waiting for.
         self.paused_until.take_if(|_| surplus.is_some());
-        surplus.or((now >= since + GREETING_TIMEOUT).then_some(oldest))
+        surplus.or((now >= since + HANDSHAKE_TIMEOUT).then_some(oldest))
     }
 
     /// When to call [`overdue`](Self::overdue) and [`accept`](Self::accept) again. Take all that is overdue first.
     pub fn next_deadline(&self, now: Instant) -> Option<Instant> {
-        let may_accept = !self.turns.is_empty() && !self.ungreeted.is_full(now);
-        let timeout = self.ungreeted.arrivals.next_deadline().map(|since| since + GREETING_TIMEOUT);
+        let may_accept = !self.turns.is_empty() && !self.handshaking.is_full(now);
+        let timeout = self.handshaking.arrivals.next_deadline().map(|since| since + HANDSHAKE_TIMEOUT);
         let accept = may_accept.then(|| self.paused_until.unwrap_or(now));
-        [self.ungreeted.next_deadline(now), timeout, accept].into_iter().flatten().min()
+        [self.handshaking.next_deadline(now), timeout, accept].into_iter().flatten().min()
     }
 }
 
@@ -240,17 +240,17 @@ mod tests {
         Box::leak(Box::new(Pool { held: 0.into(), share: || SHARE, shortages: Box::leak(Box::default()) }))
     }
 
-    /// Does what is due for a backlog of peers that do not greet, and returns those that it evicted.
+    /// Does what is due for a backlog of silent peers, and returns those that it evicted.
     fn serve(admission: &mut Admission, backlog: &mut std::ops::Range<usize>, now: Instant) -> Vec<usize> {
         let mut evicted = Vec::new();
         admission.mark_ready(LISTENER);
         loop {
             while let Some(token) = admission.overdue(now) {
-                admission.ungreeted.evict(token, now);
+                admission.handshaking.evict(token, now);
                 evicted.push(token.0);
             }
             match admission.accept(now, |_| Some(backlog.next().ok_or(ErrorKind::WouldBlock.into()))) {
-                Some(peer) => admission.ungreeted.insert(Token(peer), now),
+                Some(peer) => admission.handshaking.insert(Token(peer), now),
                 None => return evicted,
             }
         }
@@ -262,20 +262,20 @@ mod tests {
         assert_eq!((serve(&mut admission, &mut backlog, now), backlog.start), (vec![], SHARE + 1));
         assert_eq!(admission.next_deadline(now), Some(now + GRACE));
         assert_eq!(serve(&mut admission, &mut backlog, now + GRACE), Vec::from_iter(0..10_000 - SHARE));
-        assert_eq!(serve(&mut admission, &mut backlog, now + GREETING_TIMEOUT), []);
-        assert_eq!(serve(&mut admission, &mut backlog, now + GRACE + GREETING_TIMEOUT).len(), SHARE);
+        assert_eq!(serve(&mut admission, &mut backlog, now + HANDSHAKE_TIMEOUT), []);
+        assert_eq!(serve(&mut admission, &mut backlog, now + GRACE + HANDSHAKE_TIMEOUT).len(), SHARE);
         assert_eq!(admission.next_deadline(now), None);
     }
 
     #[test]
-    fn a_burst_of_slow_greeters_loses_only_the_silent_peer_among_them() {
+    fn a_burst_of_slow_handshakes_loses_only_the_silent_peer_among_them() {
         let (mut admission, mut backlog, mut now) = (Admission::new(pool()), 0..5000, Instant::now());
         let mut evicted = Vec::new();
         while !backlog.is_empty() {
             let first = backlog.start.max(1);
             evicted.extend(serve(&mut admission, &mut backlog, now));
             now += GRACE / 2;
-            (first..backlog.start).for_each(|peer| admission.ungreeted.remove(Token(peer)));
+            (first..backlog.start).for_each(|peer| admission.handshaking.remove(Token(peer)));
         }
         assert_eq!(evicted, [0]);
     }
@@ -285,7 +285,7 @@ mod tests {
         let (pool, now) = (pool(), Instant::now());
         let mut adapters = [(); 3].map(|()| Admission::new(pool));
         adapters.iter_mut().for_each(|admission| drop(serve(admission, &mut (0..100), now)));
-        assert_eq!(adapters.each_ref().map(|admission| admission.ungreeted.keys.len()), [SHARE + 1, 2, 2]);
+        assert_eq!(adapters.each_ref().map(|admission| admission.handshaking.keys.len()), [SHARE + 1, 2, 2]);
         drop(adapters);
         assert_eq!(pool.held.load(Relaxed), 0);
     }
@@ -309,7 +309,7 @@ mod tests {
         let (mut admission, mut backlog, now) = (Admission::new(pool()), 0..100, Instant::now());
         [now, now + GRACE].into_iter().for_each(|now| drop(serve(&mut admission, &mut backlog, now)));
         backlog.start -= SHARE;
-        backlog.for_each(|peer| admission.ungreeted.remove(Token(peer)));
+        backlog.for_each(|peer| admission.handshaking.remove(Token(peer)));
         assert_eq!(serve(&mut admission, &mut (100..200), now + GRACE + 2 * RUN_GAP), []);
     }
 

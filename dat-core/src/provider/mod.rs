@@ -61,7 +61,7 @@ pub use lock::{Lock, LockGuard};
 pub use memory::{Memory, heap_memory};
 pub use progress::{Poller, ProgressThread};
 pub use sinks::{ConnSink, End, FaultSink, Host, Incoming, ListenerSink};
-pub(crate) use sinks::{Courier, FaultTarget};
+pub(crate) use sinks::{FaultTarget, Reporter};
 pub use timers::{TimerKey, Timers};
 pub(crate) use work::Success;
 pub use work::{Completion, Completions, First, WorkId};

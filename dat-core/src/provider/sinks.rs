@@ -5,51 +5,51 @@ use std::time::{Duration, Instant};
 
 use super::Request;
 use crate::adapter::AdapterCore;
-use crate::dispatch::Mailbox;
+use crate::dispatch::DeferredCalls;
 use crate::endpoint::EndpointCore;
 use crate::listener::ListenerCore;
 use crate::shared_recv::SharedCore;
 use crate::{Address, AsyncKind, DatagramPeer, ObjectId};
 
 /// Runs steps on an object for as long as it exists.
-pub(crate) struct Courier<T> {
-    mailbox: Arc<Mailbox>,
+pub(crate) struct Reporter<T> {
+    deferred: Arc<DeferredCalls>,
     target: Weak<T>,
 }
 
-impl<T: Send + Sync + 'static> Courier<T> {
+impl<T: Send + Sync + 'static> Reporter<T> {
     pub fn new(adapter: &AdapterCore, target: Weak<T>) -> Self {
-        Self { mailbox: adapter.mailbox.clone(), target }
+        Self { deferred: adapter.deferred.clone(), target }
     }
 
     pub fn send(&self, step: impl FnOnce(&Arc<T>) + Send + 'static) {
         let target = self.target.clone();
-        self.mailbox.step(move || target.upgrade().as_ref().map_or((), step));
+        self.deferred.step(move || target.upgrade().as_ref().map_or((), step));
     }
 }
 
-impl<T> Clone for Courier<T> {
+impl<T> Clone for Reporter<T> {
     fn clone(&self) -> Self {
-        Self { mailbox: self.mailbox.clone(), target: self.target.clone() }
+        Self { deferred: self.deferred.clone(), target: self.target.clone() }
     }
 }
 
 /// The core's side of one adapter.
 #[derive(Clone)]
 pub struct Host {
-    courier: Courier<AdapterCore>,
+    reporter: Reporter<AdapterCore>,
     dead_peer_time: Duration,
 }
 
 impl Host {
     pub(crate) fn new(core: &Arc<AdapterCore>) -> Self {
-        Self { courier: Courier::new(core, Arc::downgrade(core)), dead_peer_time: core.dead_peer_time }
+        Self { reporter: Reporter::new(core, Arc::downgrade(core)), dead_peer_time: core.dead_peer_time }
     }
 
     /// Acts on the news that sinks have queued and on timeouts due at `now`, calling back into the provider as
     /// needed. Returns when it must be called again if nothing else happens. Hold no lock.
     pub fn run(&self, now: Instant) -> Option<Instant> {
-        self.courier.target.upgrade()?.run(now)
+        self.reporter.target.upgrade()?.run(now)
     }
 
     /// The time within which a silent peer must break its connections.
@@ -60,19 +60,19 @@ impl Host {
     /// Reports a change in the subnet or the port that connections may survive.
     pub fn disturbed(&self, cause: impl Into<String>) {
         let cause = cause.into();
-        self.courier.send(|core| core.raise_now(AsyncKind::AdapterCatastrophic, core.origin(), cause, Vec::new()));
+        self.reporter.send(|core| core.raise_now(AsyncKind::AdapterCatastrophic, core.origin(), cause, Vec::new()));
     }
 
     /// For providers that inject faults: acts as if the device had reported `kind` for an object of this adapter.
     pub fn inject(&self, kind: AsyncKind, object: ObjectId, cause: impl Into<String>) {
         let cause = cause.into();
-        self.courier.send(move |core| core.inject(kind, object, cause));
+        self.reporter.send(move |core| core.inject(kind, object, cause));
     }
 
     /// Reports that the link is down or the device is gone. Every connection breaks and every waiter wakes.
     pub fn failed(&self, cause: impl Into<String>) {
         let cause = cause.into();
-        self.courier.send(|core| core.fail(cause));
+        self.reporter.send(|core| core.fail(cause));
     }
 }
 
@@ -99,7 +99,7 @@ pub enum End {
 /// Takes the news of one connect or accept, and of the connection that follows. Repeated or late news is ignored.
 #[derive(Clone)]
 pub struct ConnSink {
-    pub(crate) courier: Courier<EndpointCore>,
+    pub(crate) reporter: Reporter<EndpointCore>,
     pub(crate) attempt: u64,
 }
 
@@ -107,19 +107,19 @@ impl ConnSink {
     /// A reliable connection is ready. The active side passes the accept's private data, the passive side none.
     pub fn established(&self, private_data: &[u8]) {
         let (attempt, data) = (self.attempt, private_data.to_vec());
-        self.courier.send(move |endpoint| endpoint.on_established(attempt, data, None));
+        self.reporter.send(move |endpoint| endpoint.on_established(attempt, data, None));
     }
 
     /// A datagram endpoint can reach its peer. The private data is as for [`established`](Self::established).
     pub fn resolved(&self, peer: DatagramPeer, private_data: &[u8]) {
         let (attempt, data) = (self.attempt, private_data.to_vec());
-        self.courier.send(move |endpoint| endpoint.on_established(attempt, data, Some(peer)));
+        self.reporter.send(move |endpoint| endpoint.on_established(attempt, data, Some(peer)));
     }
 
     /// The attempt failed, or the connection ended.
     pub fn ended(&self, end: End) {
         let attempt = self.attempt;
-        self.courier.send(move |endpoint| endpoint.on_ended(attempt, end));
+        self.reporter.send(move |endpoint| endpoint.on_ended(attempt, end));
     }
 }
 
@@ -147,7 +147,7 @@ impl Incoming {
 
 /// Takes the requests that reach one listener.
 #[derive(Clone)]
-pub struct ListenerSink(pub(crate) Courier<ListenerCore>);
+pub struct ListenerSink(pub(crate) Reporter<ListenerCore>);
 
 impl ListenerSink {
     /// Passes on a request. If the listener has gone or its queue is full, the core drops it.
@@ -162,8 +162,8 @@ pub struct FaultSink(pub(crate) FaultTarget);
 
 #[derive(Clone)]
 pub(crate) enum FaultTarget {
-    Endpoint { courier: Courier<EndpointCore>, epoch: u64 },
-    Shared(Courier<SharedCore>),
+    Endpoint { reporter: Reporter<EndpointCore>, epoch: u64 },
+    Shared(Reporter<SharedCore>),
 }
 
 impl FaultSink {
@@ -172,15 +172,17 @@ impl FaultSink {
     pub fn broken(&self, cause: impl Into<String>) {
         let cause = cause.into();
         match &self.0 {
-            &FaultTarget::Endpoint { ref courier, epoch } => courier.send(move |target| target.on_fault(epoch, cause)),
-            FaultTarget::Shared(courier) => courier.send(|target| target.on_fault(cause)),
+            &FaultTarget::Endpoint { ref reporter, epoch } => {
+                reporter.send(move |target| target.on_fault(epoch, cause))
+            }
+            FaultTarget::Shared(reporter) => reporter.send(|target| target.on_fault(cause)),
         }
     }
 
     /// A shared receive queue fell below its watermark.
     pub fn low_watermark(&self) {
-        if let FaultTarget::Shared(courier) = &self.0 {
-            courier.send(|target| target.on_low_watermark());
+        if let FaultTarget::Shared(reporter) = &self.0 {
+            reporter.send(|target| target.on_low_watermark());
         }
     }
 }

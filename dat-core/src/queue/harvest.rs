@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::{Health, QueueCore, State};
 use crate::endpoint::{EndpointCore, Side};
-use crate::provider::{self, Completions, Courier, Success, WorkId};
+use crate::provider::{self, Completions, Reporter, Success, WorkId};
 use crate::{AsyncKind, Error, Event, Result};
 
 /// The provider's completion queue, and the work queues that feed it.
@@ -114,9 +114,9 @@ impl Sources {
     }
 }
 
-struct Doorbell(Courier<QueueCore>);
+struct CompletionNotifier(Reporter<QueueCore>);
 
-impl provider::Cno for Doorbell {
+impl provider::Cno for CompletionNotifier {
     fn notify(&self) {
         self.0.send(|queue| {
             let mut state = queue.lock();
@@ -180,8 +180,8 @@ impl QueueCore {
                 provider
             }
             none => {
-                let doorbell = Arc::new(Doorbell(Courier::new(adapter, self.this.clone())));
-                none.insert(adapter.provider()?.create_evd(wanted, doorbell)?)
+                let notifier = Arc::new(CompletionNotifier(Reporter::new(adapter, self.this.clone())));
+                none.insert(adapter.provider()?.create_evd(wanted, notifier)?)
             }
         };
         sources.provider_capacity = sources.provider_capacity.max(wanted);

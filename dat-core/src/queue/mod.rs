@@ -15,7 +15,7 @@ use harvest::Sources;
 pub use short_cut::{NextPlain, PlainCompletion};
 
 use crate::adapter::AdapterCore;
-use crate::dispatch::Mailbox;
+use crate::dispatch::DeferredCalls;
 use crate::error::one_to;
 use crate::notifier::NotifierCore;
 use crate::object::{Handle, Header, Hold, Object, identity};
@@ -52,7 +52,7 @@ pub(crate) struct QueueCore {
     pub header: Header,
     this: Weak<Self>,
     /// The adapter's, one step nearer for each poll.
-    mailbox: Arc<Mailbox>,
+    deferred: Arc<DeferredCalls>,
     streams: Streams,
     state: Monitor<State>,
 }
@@ -222,7 +222,7 @@ impl QueueCore {
         Arc::new_cyclic(|this| Self {
             header: Header::new(ObjectKind::EventQueue, adapter),
             this: this.clone(),
-            mailbox: adapter.mailbox.clone(),
+            deferred: adapter.deferred.clone(),
             streams,
             state: Monitor::new(State { capacity: capacity as usize, ..State::default() }),
         })
@@ -285,7 +285,7 @@ impl QueueCore {
             self.announce(&mut state);
         }
         drop(state);
-        // The reporting adapter may only share this queue, and so would not run what its owner's mailbox now holds.
+        // The reporting adapter may only share this queue, and so would not run what has just been deferred on its owner.
         self.header.adapter.dispatch();
     }
 
@@ -306,7 +306,7 @@ impl QueueCore {
 
     fn wake_tasks(&self, state: &mut State) {
         for task in state.tasks.drain(..) {
-            self.mailbox.callback(|| task.wake());
+            self.deferred.callback(|| task.wake());
         }
     }
 

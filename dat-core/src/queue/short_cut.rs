@@ -43,7 +43,7 @@ impl EventQueue {
         let Some(mut state) = core.state.lock_quickly(only_by_favour) else { return NextPlain::Other };
         let next = state.next_plain(only_by_favour);
         drop(state);
-        core.mailbox.dispatch();
+        core.deferred.dispatch();
         next
     }
 }
@@ -81,7 +81,7 @@ impl QueueCore {
         counters.events += (events.len() - before) as u64;
         let answered = events.len() > before || backlog.is_empty();
         drop(state);
-        self.mailbox.dispatch();
+        self.deferred.dispatch();
         answered
     }
 }

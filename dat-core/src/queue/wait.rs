@@ -169,7 +169,7 @@ impl QueueCore {
         threshold: usize,
         timeout: Option<Duration>,
     ) -> MutexGuard<'a, State> {
-        let mailbox = &self.mailbox;
+        let deferred = &self.deferred;
         let start = Instant::now();
         let deadline = timeout.and_then(|timeout| start.checked_add(timeout));
         let polls = sync::SPINS && state.sources.has_provider();
@@ -182,7 +182,7 @@ impl QueueCore {
             if polls && now - start < YIELD {
                 let spin = now - start < SPIN && !state.shares_core;
                 drop(state);
-                mailbox.dispatch();
+                deferred.dispatch();
                 let contended = (!spin).then(yield_ran_another_thread);
                 state = self.lock();
                 state.shares_core = contended.unwrap_or(state.shares_core);
@@ -190,9 +190,9 @@ impl QueueCore {
             }
             state.waiter.iter_mut().for_each(|waiter| waiter.asleep = true);
             self.watch(&mut state);
-            if mailbox.is_unattended() {
+            if deferred.is_unattended() {
                 drop(state);
-                mailbox.dispatch();
+                deferred.dispatch();
                 state = self.lock();
             } else if state.events.len() < threshold {
                 state.counters.sleeps += 1;

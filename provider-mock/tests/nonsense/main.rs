@@ -20,7 +20,7 @@ use dat_core::{
 use fastrand::Rng;
 use parking_lot::Mutex;
 use script::{SCRIPTED, Script};
-use soft::{Down, Farewell, Frame, Kind};
+use soft::{CloseFrame, Down, Frame, Kind};
 
 const QUICK_SEEDS: std::ops::Range<u64> = 0..3000;
 const STEPS: usize = 150;
@@ -242,8 +242,8 @@ impl Run {
     }
 
     fn end(&mut self) {
-        let farewell = Farewell::from_numbers(self.vary(self.seen.into()) as u32, self.chance.u8(..3));
-        let down = self.chance.choice([Down::Closed(farewell), Down::Gone, Down::Silent("silence".into())]);
+        let close_frame = CloseFrame::from_numbers(self.vary(self.seen.into()) as u32, self.chance.u8(..3));
+        let down = self.chance.choice([Down::Closed(close_frame), Down::Gone, Down::Silent("silence".into())]);
         let mut script = self.script.lock();
         (script.down, script.allowance) = (down, usize::MAX);
         drop(script);

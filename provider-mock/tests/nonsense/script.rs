@@ -6,7 +6,7 @@ use std::sync::Arc;
 use dat_core::provider::{self, Cno, ConnSink, EpConfig, ListenerSink};
 use dat_core::{Adapter, AdapterOptions, Address, Attributes, Error, Result};
 use parking_lot::Mutex;
-use soft::{Connector, Dial, Down, Farewell, Frame, Link, Nic, QueuePair, Spans};
+use soft::{CloseFrame, Connector, Dial, Down, Frame, Link, Nic, QueuePair, Spans};
 
 /// Connects to the script. Any other qualifier connects an endpoint to itself.
 pub const SCRIPTED: u64 = 1;
@@ -99,7 +99,7 @@ impl Link for ScriptedLink {
 
     fn recall(&mut self) {}
 
-    fn close(&mut self, _: Farewell) -> bool {
+    fn close(&mut self, _: CloseFrame) -> bool {
         self.0.lock().closed = true;
         true
     }

@@ -12,7 +12,7 @@ use dat_core::{
 use stubborn::{Call, Controls};
 use udapl_provider_mock::Fabric;
 
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIME_LIMIT: Duration = Duration::from_secs(30);
 
 struct Host {
     adapter: Adapter,
@@ -29,7 +29,7 @@ impl Host {
     }
 
     fn next(&self) -> Event {
-        self.queue.wait(Some(PATIENCE)).unwrap()
+        self.queue.wait(Some(TIME_LIMIT)).unwrap()
     }
 
     fn completion(&self) -> Completion {
@@ -105,7 +105,7 @@ impl Rig {
         self.controls.during(call, move || {
             let (result, results) = mpsc::channel();
             std::thread::spawn(move || result.send(read(&queue)));
-            verdict.send(results.recv_timeout(PATIENCE) == Ok(true)).unwrap();
+            verdict.send(results.recv_timeout(TIME_LIMIT) == Ok(true)).unwrap();
         });
         verdicts
     }

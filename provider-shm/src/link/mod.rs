@@ -9,8 +9,8 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use std::sync::atomic::fence;
 use std::time::{Duration, Instant};
 
-use soft::sockets::Ticket;
-use soft::{Down, Farewell, Frame, Glance, Grant, Kind, Link, Liveness, NeedsMore, PendingAccess, Put, Spans};
+use soft::sockets::ReactorHandle;
+use soft::{CloseFrame, Down, Frame, Glance, Grant, Kind, Link, Liveness, NeedsMore, PendingAccess, Put, Spans};
 
 use crate::arena::Locator;
 use crate::fencing::{Grantor, Owner, Pending};
@@ -51,11 +51,11 @@ pub struct ShmLink {
     grantor: Arc<Grantor>,
     pending: Option<Pending>,
     socket: Socket,
-    ticket: Ticket,
+    handle: ReactorHandle,
     liveness: Liveness,
     /// The peer's heartbeat, and the records taken from it, at the last tick.
     last_heard: Option<(u32, u64)>,
-    /// Why the peer is taken to have gone, though it has written no farewell.
+    /// Why the peer is taken to have gone, though it has written no close frame.
     lost: Option<Box<Down>>,
 }
 
@@ -68,7 +68,7 @@ impl From<Corrupt> for Down {
 impl ShmLink {
     pub fn new(
         socket: Socket,
-        ticket: Ticket,
+        handle: ReactorHandle,
         segment: Segment,
         peer: Arc<Peer>,
         owner: &Arc<Owner>,
@@ -92,7 +92,7 @@ impl ShmLink {
             locator: owner.arena.locator(),
             pending: None,
             socket,
-            ticket,
+            handle,
             liveness,
             last_heard: None,
             lost: None,
@@ -116,17 +116,17 @@ impl ShmLink {
 
     #[inline(always)]
     fn is_open(&self) -> bool {
-        self.segment.theirs().farewell.0.load(Acquire) == 0 && self.lost.is_none() && !self.writer.corrupt
+        self.segment.theirs().close_frame.0.load(Acquire) == 0 && self.lost.is_none() && !self.writer.corrupt
     }
 
     /// Why nothing more will be written to the ring, if that is so.
     #[inline]
     fn check_open(&self) -> Result<(), Down> {
-        match self.segment.theirs().farewell.0.load(Acquire) {
+        match self.segment.theirs().close_frame.0.load(Acquire) {
             _ if self.writer.corrupt => Err(Corrupt.into()),
             0 => self.lost.as_deref().cloned().map_or(Ok(()), Err),
             word if word >> 40 == CLOSED >> 40 => {
-                Err(Down::Closed(Farewell::from_numbers(word as u32, (word >> 32) as u8)))
+                Err(Down::Closed(CloseFrame::from_numbers(word as u32, (word >> 32) as u8)))
             }
             _ => Err(Corrupt.into()),
         }
@@ -188,8 +188,8 @@ impl ShmLink {
 
 impl Link for ShmLink {
     /// Longer than a polling peer takes to answer, and near what waking its thread costs.
-    const PATIENCE: Duration = Duration::from_micros(50);
-    const LENDS_FROM: usize = 4096;
+    const ACK_TIMEOUT: Duration = Duration::from_micros(50);
+    const RENDEZVOUS_FROM: usize = 4096;
 
     #[inline]
     fn begin(&mut self, frame: &Frame, payload: Spans<'_>, lasting: bool) -> Option<usize> {
@@ -197,7 +197,7 @@ impl Link for ShmLink {
         if self.reach.is_fenced() && frame.kind.right().is_some() {
             return None;
         }
-        if lasting && payload.len() >= Self::LENDS_FROM && self.describe(payload) {
+        if lasting && payload.len() >= Self::RENDEZVOUS_FROM && self.describe(payload) {
             Spans::with_words(&self.lending, |words| self.writer.write(&self.segment, Some(frame), words, true))?;
             self.wrote();
             return Some(payload.len());
@@ -306,14 +306,14 @@ impl Link for ShmLink {
     }
 
     fn recall(&mut self) {
-        self.ticket.recall();
+        self.handle.recall();
     }
 
     fn woken(&mut self) {
         match self.socket.drain() {
             Some(true) => self.lose_peer(Down::Gone),
             Some(false) => {}
-            None => self.ticket.recall(),
+            None => self.handle.recall(),
         }
         self.beat();
         self.segment.ours().attention.0.store(POLLING, SeqCst);
@@ -362,12 +362,12 @@ impl Link for ShmLink {
         Some(Arc::new(self.pending.take()?))
     }
 
-    fn close(&mut self, farewell: Farewell) -> bool {
-        let word = CLOSED | u64::from(farewell.fault_number()) << 32 | u64::from(farewell.ack);
-        self.segment.ours().farewell.0.store(word, SeqCst);
+    fn close(&mut self, close_frame: CloseFrame) -> bool {
+        let word = CLOSED | u64::from(close_frame.fault_number()) << 32 | u64::from(close_frame.ack);
+        self.segment.ours().close_frame.0.store(word, SeqCst);
         // Whatever this side's mark holds by now, no copy is behind it.
         self.reach.end_fetch(&self.segment);
-        self.ticket.close(&mut self.socket);
+        self.handle.close(&mut self.socket);
         self.socket.shut_down();
         self.grantor.arena().release_holds();
         self.pending = self.grantor.revoke_all();

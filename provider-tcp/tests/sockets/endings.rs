@@ -1,10 +1,10 @@
-//! Farewells, and peers that leave without one.
+//! Close frames, and peers that leave without one.
 
 use std::time::{Duration, Instant};
 
 use dat_core::{Close, ConnChange, DtoStatus, RemoteMemory};
 
-use crate::rig::{FAREWELL, MORE, PATIENCE, PIECE_LEN, PING, PONG, Raw, Rig, SEND, Side, WRITE, long, short};
+use crate::rig::{CLOSE, MORE, PIECE_LEN, PING, PONG, Raw, Rig, SEND, Side, TIME_LIMIT, WRITE, long, short};
 
 /// More than any socket buffers.
 const HUGE: usize = 128 << 20;
@@ -29,7 +29,7 @@ fn past_the_pieces(raw: &mut Raw) -> Vec<u8> {
 }
 
 #[test]
-fn a_farewell_cuts_into_a_frame_although_input_is_unread() {
+fn a_close_frame_cuts_into_a_frame_although_input_is_unread() {
     let rig = Rig::new();
     let (side, mut raw) = stuck(&rig);
     side.endpoint.post_recv(rig.zone.buffer(8).unwrap(), 0).unwrap();
@@ -38,7 +38,7 @@ fn a_farewell_cuts_into_a_frame_although_input_is_unread() {
     side.endpoint.disconnect(Close::Abrupt).unwrap();
 
     raw.write(&vec![7; 16 << 20]);
-    assert_eq!(past_the_pieces(&mut raw), short(FAREWELL, 1, 0));
+    assert_eq!(past_the_pieces(&mut raw), short(CLOSE, 1, 0));
     raw.await_end();
 }
 
@@ -48,16 +48,16 @@ fn a_fault_reaches_a_peer_that_goes_on_writing() {
     let (side, mut raw) = stuck(&rig);
     raw.write(&[long(WRITE, HUGE as u32, RemoteMemory::default()), vec![7; 16 << 20]].concat());
     assert_eq!(side.change().change, ConnChange::Broken);
-    assert_eq!(past_the_pieces(&mut raw)[..8], [FAREWELL, 1, 0, 0, 0, 0, 0, 0]);
+    assert_eq!(past_the_pieces(&mut raw)[..8], [CLOSE, 1, 0, 0, 0, 0, 0, 0]);
 }
 
 #[test]
-fn a_farewell_in_mid_frame_completes_what_it_acknowledges() {
+fn a_close_frame_in_mid_frame_completes_what_it_acknowledges() {
     let rig = Rig::new();
     let (side, mut raw) = rig.connect_raw();
     side.endpoint.post_recv(rig.zone.buffer(4 * PIECE_LEN).unwrap(), 2).unwrap();
     (0..2).for_each(|cookie| side.endpoint.post_send(rig.zone.buffer(8).unwrap(), cookie).unwrap());
-    raw.write(&[short(SEND, 0, 4 * PIECE_LEN as u32), vec![7; PIECE_LEN], short(FAREWELL, 1, 0)].concat());
+    raw.write(&[short(SEND, 0, 4 * PIECE_LEN as u32), vec![7; PIECE_LEN], short(CLOSE, 1, 0)].concat());
     let results = [(); 3].map(|()| side.completion()).map(|done| (done.cookie, done.result));
     assert_eq!(results, [(0, Ok(())), (1, Err(DtoStatus::Flushed)), (2, Err(DtoStatus::Flushed))]);
     assert_eq!(side.change().change, ConnChange::Disconnected);
@@ -96,7 +96,7 @@ fn a_ping_is_answered_with_no_call_from_the_consumer() {
 
 #[test]
 fn a_living_peer_with_another_dead_peer_time_is_kept_although_it_takes_nothing() {
-    let (hasty, patient) = (Rig::on("", Duration::from_secs(2)), Rig::on("", 100 * PATIENCE));
+    let (hasty, patient) = (Rig::on("", Duration::from_secs(2)), Rig::on("", 100 * TIME_LIMIT));
     let (sender, receiver) = hasty.connect(&patient);
     sender.endpoint.post_send(hasty.zone.buffer(16 << 20).unwrap(), 0).unwrap();
     assert!(sender.queue.wait(Some(Duration::from_secs(3))).is_err());

@@ -5,7 +5,7 @@ use std::net::{Shutdown, TcpListener};
 
 use dat_core::{Access, Address, ConnChange, Exposed, RemoteMemory};
 
-use crate::rig::{ACK, FAREWELL, MORE, PATIENCE, PIECE_LEN, PING, Raw, Rig, SEND, WRITE, greeting, long, short};
+use crate::rig::{ACK, CLOSE, MORE, PIECE_LEN, PING, Raw, Rig, SEND, TIME_LIMIT, WRITE, handshake, long, short};
 
 fn is_untouched(memory: &Exposed) -> bool {
     let mut bytes = vec![1; memory.size()];
@@ -25,12 +25,12 @@ fn each_kind_of_nonsense_is_named_and_breaks_only_its_connection() {
         (short(15, 0, 0), "no known type"),
         (short(PING, 1, 0), "no known type"),
         ([&[SEND, 0, 1][..], &[0; 9]].concat(), "reserved"),
-        ([&[FAREWELL, 4][..], &[0; 10]].concat(), "reserved"),
+        ([&[CLOSE, 4][..], &[0; 10]].concat(), "reserved"),
         (short(MORE, 0, 0), "belongs to no frame"),
         ([first_piece.clone(), short(PING, 0, 0)].concat(), "ends early"),
         ([first_piece, long(WRITE, 0, at)].concat(), "ends early"),
         (short(ACK, 1, 0), "was not sent"),
-        (short(FAREWELL, 1, 0), "was not sent"),
+        (short(CLOSE, 1, 0), "was not sent"),
         (short(SEND, 0, u32::MAX), "longer than any"),
         (short(3, 0, 0), "not paused"),
         (short(5, 0, 8), "matches no request"),
@@ -82,7 +82,7 @@ fn random_frames_never_reach_memory_without_its_key() {
 fn a_listener_drops_strangers_and_goes_on() {
     let rig = Rig::new();
     let _silent = rig.knock();
-    let request = greeting(1, rig.listener.qualifier());
+    let request = handshake(1, rig.listener.qualifier());
     let changed = |at: usize, value| [&request[..at], &[value], &request[at + 1..]].concat();
     for bytes in [b"GET / HTTP/1.0\r\n\r\n".to_vec(), changed(4, 2), changed(5, 2), changed(5, 9), changed(31, 1)] {
         let mut raw = rig.knock();
@@ -99,7 +99,7 @@ fn a_server_of_another_protocol_or_version_is_named() {
     let port = server.local_addr().unwrap().port().into();
     for (answer, cause) in [(&b"220 ready\r\n"[..], "does not speak"), (b"uDAT\x02", "version 2")] {
         let side = rig.side();
-        side.endpoint.connect(Address::LOOPBACK, port, &[], Some(PATIENCE)).unwrap();
+        side.endpoint.connect(Address::LOOPBACK, port, &[], Some(TIME_LIMIT)).unwrap();
         let mut raw = Raw::new(server.accept().unwrap().0);
         raw.write(answer);
         let event = side.change();

@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use dat_core::{Access, Address, ConnChange, EndpointConfig};
 
-use crate::rig::{ACK, NOT_READY, PATIENCE, Raw, Rig, SEND, Side, WRITE, greeting, long, short};
+use crate::rig::{ACK, NOT_READY, Raw, Rig, SEND, Side, TIME_LIMIT, WRITE, handshake, long, short};
 
 /// Exchanges a message by polling, and polls on until the progress thread has stopped watching the socket.
 fn poll_for_a_message(rig: &Rig, side: &Side, raw: &mut Raw) {
@@ -14,7 +14,7 @@ fn poll_for_a_message(rig: &Rig, side: &Side, raw: &mut Raw) {
     raw.write(&short(SEND, 0, 0));
     let start = Instant::now();
     while side.queue.try_next().unwrap().is_none() {
-        assert!(start.elapsed() < PATIENCE);
+        assert!(start.elapsed() < TIME_LIMIT);
     }
 }
 
@@ -64,7 +64,7 @@ fn a_message_with_no_receive_is_refused_and_not_stored() {
 #[test]
 fn frames_may_share_a_segment_with_the_accept_or_come_a_byte_at_a_time() {
     let (rig, server) = (Rig::new(), TcpListener::bind("127.0.0.1:0").unwrap());
-    let bytes = [greeting(2, 0), short(SEND, 0, 2), b"hi".to_vec()].concat();
+    let bytes = [handshake(2, 0), short(SEND, 0, 2), b"hi".to_vec()].concat();
     for len in [bytes.len(), 1] {
         let side = rig.side();
         side.endpoint.post_recv(rig.zone.buffer(2).unwrap(), 0).unwrap();
@@ -86,7 +86,7 @@ fn a_poll_of_a_watched_connection_is_followed_by_an_acknowledgement() {
     let mut config = EndpointConfig::new(&rig.zone, &queue);
     config.request_queue = Some(watched);
     let side = Side { endpoint: rig.adapter.create_endpoint(&config).unwrap(), queue };
-    raw.write(&greeting(1, rig.listener.qualifier()));
+    raw.write(&handshake(1, rig.listener.qualifier()));
     rig.request().accept(&side.endpoint, &[]).unwrap();
     assert_eq!((side.change().change, raw.read(32)[5]), (ConnChange::Established, 2));
     for round in 1..=200 {
@@ -139,7 +139,7 @@ fn a_consumer_that_polls_in_turns_stays_watched_and_one_that_polls_on_does_not()
 
         let start = Instant::now();
         while lists_it(&epoll) {
-            assert!(start.elapsed() < PATIENCE, "a consumer that takes every message itself is still watched");
+            assert!(start.elapsed() < TIME_LIMIT, "a consumer that takes every message itself is still watched");
             poll_for_a_message(&rig, &side, &mut raw);
         }
     }

@@ -9,7 +9,7 @@ use dat_core::{
     EventQueue, Listener, OpenError, RemoteMemory, Zone,
 };
 
-pub const PATIENCE: Duration = Duration::from_secs(30);
+pub const TIME_LIMIT: Duration = Duration::from_secs(30);
 pub const PIECE_LEN: usize = 65536;
 
 pub const ACK: u8 = 1;
@@ -21,7 +21,7 @@ pub const WRITE: u8 = 8;
 #[cfg(target_os = "linux")]
 pub const READ: u8 = 11;
 pub const MORE: u8 = 0x80;
-pub const FAREWELL: u8 = 0x81;
+pub const CLOSE: u8 = 0x81;
 pub const PING: u8 = 0x82;
 pub const PONG: u8 = 0x83;
 
@@ -39,7 +39,7 @@ pub struct Side {
 
 impl Side {
     pub fn completion(&self) -> Completion {
-        match self.queue.wait(Some(PATIENCE)).unwrap() {
+        match self.queue.wait(Some(TIME_LIMIT)).unwrap() {
             Event::Completion(completion) => completion,
             other => panic!("expected a completion, and got {other:?}"),
         }
@@ -48,7 +48,7 @@ impl Side {
     /// The next connection event, past any completions.
     pub fn change(&self) -> ConnEvent {
         loop {
-            if let Event::Connection(event) = self.queue.wait(Some(PATIENCE)).unwrap() {
+            if let Event::Connection(event) = self.queue.wait(Some(TIME_LIMIT)).unwrap() {
                 return event;
             }
         }
@@ -65,7 +65,7 @@ pub struct Rig {
 impl Rig {
     /// Its dead-peer time is so long that no heartbeat comes, and nothing that waits for one passes.
     pub fn new() -> Self {
-        Self::on("", 100 * PATIENCE)
+        Self::on("", 100 * TIME_LIMIT)
     }
 
     pub fn on(parameters: &str, dead_peer_time: Duration) -> Self {
@@ -83,7 +83,7 @@ impl Rig {
     }
 
     pub fn request(&self) -> ConnRequest {
-        match self.requests.wait(Some(PATIENCE)).unwrap() {
+        match self.requests.wait(Some(TIME_LIMIT)).unwrap() {
             Event::Request(request) => request,
             other => panic!("expected a request, and got {other:?}"),
         }
@@ -98,7 +98,7 @@ impl Rig {
 
     pub fn dial(&self, server: &Rig) -> Side {
         let side = self.side();
-        side.endpoint.connect(server.adapter.address(), server.listener.qualifier(), &[], Some(PATIENCE)).unwrap();
+        side.endpoint.connect(server.adapter.address(), server.listener.qualifier(), &[], Some(TIME_LIMIT)).unwrap();
         side
     }
 
@@ -115,7 +115,7 @@ impl Rig {
 
     pub fn connect_raw(&self) -> (Side, Raw) {
         let mut raw = self.knock();
-        raw.write(&greeting(1, self.listener.qualifier()));
+        raw.write(&handshake(1, self.listener.qualifier()));
         let side = self.accept(&self.request());
         assert_eq!(raw.read(32)[..6], *b"uDAT\x01\x02");
         (side, raw)
@@ -129,7 +129,7 @@ impl Rig {
     }
 }
 
-pub fn greeting(verb: u8, qualifier: u64) -> Vec<u8> {
+pub fn handshake(verb: u8, qualifier: u64) -> Vec<u8> {
     [&b"uDAT\x01"[..], &[verb, 0, 0], &qualifier.to_le_bytes(), &[0; 16]].concat()
 }
 
@@ -145,8 +145,8 @@ pub struct Raw(pub TcpStream);
 
 impl Raw {
     pub fn new(socket: TcpStream) -> Self {
-        socket.set_read_timeout(Some(PATIENCE)).unwrap();
-        socket.set_write_timeout(Some(PATIENCE)).unwrap();
+        socket.set_read_timeout(Some(TIME_LIMIT)).unwrap();
+        socket.set_write_timeout(Some(TIME_LIMIT)).unwrap();
         socket.set_nodelay(true).unwrap();
         Self(socket)
     }

@@ -2,7 +2,7 @@
 
 use dat_core::EndpointConfig;
 
-use crate::rig::{NOT_READY, PIECE_LEN, Rig, SEND, Side, greeting, short};
+use crate::rig::{NOT_READY, PIECE_LEN, Rig, SEND, Side, handshake, short};
 
 #[test]
 fn a_stalled_message_gives_its_shared_receive_to_another_connection() {
@@ -18,7 +18,7 @@ fn a_stalled_message_gives_its_shared_receive_to_another_connection() {
         side
     };
     let mut stalled = rig.knock();
-    stalled.write(&greeting(1, rig.listener.qualifier()));
+    stalled.write(&handshake(1, rig.listener.qualifier()));
     let holder = accept();
     stalled.read(32);
     let (sender, receiver) = (other.dial(&rig), accept());

@@ -42,9 +42,9 @@ fn a_connection_passes_through_its_states(rig: &Rig) -> Outcome {
         check_eq!(link.status()?.peer, Some((address, qualifier)));
         check_matches!(link.connect(address, qualifier, &[], None), Err(Error::WrongState { .. }));
     } else {
-        let door = rig.open_door()?;
-        let request = door.request()?;
-        check_eq!((request.listener().id, request.qualifier()), (door.listener.id(), door.listener.qualifier()));
+        let psp = rig.open_psp()?;
+        let request = psp.request()?;
+        check_eq!((request.listener().id, request.qualifier()), (psp.listener.id(), psp.listener.qualifier()));
         check!(!request.is_datagram() && request.endpoint().is_none());
         carries(request.private_data(), b"hello")?;
         rig.meet()?;
@@ -75,9 +75,9 @@ fn private_data_arrives_up_to_its_limits(rig: &Rig) -> Outcome {
         }
         return Ok(());
     }
-    let door = rig.open_door()?;
+    let psp = rig.open_psp()?;
     for (question, answer, accepts) in rounds {
-        let request = door.request()?;
+        let request = psp.request()?;
         carries(request.private_data(), &question)?;
         if accepts { request.accept(&*rig.link()?, &answer) } else { request.reject(&answer) }?;
     }
@@ -95,7 +95,7 @@ fn too_much_private_data_is_refused(rig: &Rig) -> Outcome {
         refuses(limits.max_request_data, &|data| link.connect(address, qualifier, data, None))?;
         link.dial((address, qualifier), &[])?;
     } else {
-        let request = rig.open_door()?.request()?;
+        let request = rig.open_psp()?.request()?;
         refuses(limits.max_accept_data, &|data| request.accept(&link, data))?;
         refuses(limits.max_reject_data, &|data| request.reject(data))?;
         request.accept(&link, &[])?;
@@ -104,7 +104,7 @@ fn too_much_private_data_is_refused(rig: &Rig) -> Outcome {
 }
 
 fn an_incomplete_endpoint_cannot_connect(rig: &Rig) -> Outcome {
-    let (address, qualifier) = (rig.adapter.address(), rig.door(1)?.listener.qualifier());
+    let (address, qualifier) = (rig.adapter.address(), rig.psp(1)?.listener.qualifier());
     let connect = |adjust: fn(&mut EndpointConfig), timeout| -> Outcome<_> {
         let mut config = EndpointConfig::new(&rig.zone, &rig.queue(4)?);
         adjust(&mut config);
@@ -158,21 +158,21 @@ fn connect_fails(rig: &Rig, timeout: Duration, change: ConnChange) -> Outcome {
 
 fn a_reject_flushes_the_requester(rig: &Rig) -> Outcome {
     if rig.is_active() {
-        return connect_fails(rig, patience(), PeerRejected);
+        return connect_fails(rig, time_limit(), PeerRejected);
     }
-    Ok(rig.open_door()?.request()?.reject(&[])?)
+    Ok(rig.open_psp()?.request()?.reject(&[])?)
 }
 
 /// A qualifier that was free a moment ago.
 fn vacant_qualifier(rig: &Rig) -> Outcome<u64> {
-    let door = rig.door(1)?;
-    door.listener.free()?;
-    Ok(door.listener.qualifier())
+    let psp = rig.psp(1)?;
+    psp.listener.free()?;
+    Ok(psp.listener.qualifier())
 }
 
 fn no_listener_is_not_a_reject(rig: &Rig) -> Outcome {
     if rig.is_active() {
-        return connect_fails(rig, patience(), NonPeerRejected);
+        return connect_fails(rig, time_limit(), NonPeerRejected);
     }
     rig.tell_place(vacant_qualifier(rig)?);
     Ok(())
@@ -186,7 +186,7 @@ fn no_answer_times_out(rig: &Rig) -> Outcome {
         check!(start.elapsed() >= TIMEOUT, "the connect timed out early");
         return Ok(());
     }
-    rig.open_door().map(drop)
+    rig.open_psp().map(drop)
 }
 
 fn a_pending_connect_can_be_abandoned(rig: &Rig) -> Outcome {
@@ -199,7 +199,7 @@ fn a_pending_connect_can_be_abandoned(rig: &Rig) -> Outcome {
         check_matches!(link.events.try_next(), Ok(Some(Event::Connection(ConnEvent { change: Disconnected, .. }))));
         rig.meet()?;
     } else {
-        let request = rig.open_door()?.request()?;
+        let request = rig.open_psp()?.request()?;
         rig.meet()?;
         rig.meet()?;
         request.accept(&link, &[])?;
@@ -272,7 +272,7 @@ fn either_side_can_send_first(rig: &Rig) -> Outcome {
         if rig.is_active() {
             link.dial(rig.hear_place()?, &[])?;
         } else {
-            rig.open_door()?.request()?.accept(&link, &[])?;
+            rig.open_psp()?.request()?.accept(&link, &[])?;
         }
         if rig.is_active() == active_first {
             link.changes(Established)?;
@@ -311,9 +311,9 @@ fn a_burst_is_established_before_any_of_it_ends(rig: &Rig) -> Outcome {
         each_changes(Established)?;
         endpoints.iter().rev().try_for_each(|endpoint| endpoint.disconnect(Close::Abrupt))?;
     } else {
-        let door = rig.open_door()?;
+        let psp = rig.open_psp()?;
         for endpoint in &endpoints {
-            door.request()?.accept(endpoint, &[])?;
+            psp.request()?.accept(endpoint, &[])?;
         }
         each_changes(Established)?;
     }

@@ -58,7 +58,7 @@ fn connecting_gives_both_sides_a_peer_and_the_private_data(rig: &Rig) -> Outcome
     if rig.is_active() {
         link.dial(rig.hear_place()?, b"question")?;
     } else {
-        let request = rig.open_door()?.request()?;
+        let request = rig.open_psp()?.request()?;
         check!(request.is_datagram());
         check_matches!(request.accept(&*rig.link()?, &[]), Err(Error::Invalid { .. }));
         request.accept(&link, b"answer")?;
@@ -93,9 +93,9 @@ fn a_failed_connect_leaves_the_endpoint_usable(rig: &Rig) -> Outcome {
         link.dial(place, &[])?;
         link.changes(NonPeerRejected)?;
     } else {
-        let door = rig.open_door()?;
-        door.request()?.reject(b"no")?;
-        drop(door.request()?);
+        let psp = rig.open_psp()?;
+        psp.request()?.reject(b"no")?;
+        drop(psp.request()?);
     }
     exchange(rig, &link, peer, 0, 64)
 }

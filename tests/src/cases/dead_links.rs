@@ -20,7 +20,7 @@ fn survives(rig: &Rig, fault: impl FnOnce() -> Outcome) -> Outcome {
 
     let woke = woken(|timeout| bystander.wait(timeout), || await_waiter(&bystander).and_then(|()| fault()))?;
     check_matches!(woke, Err(Error::AdapterFailed(_)));
-    check_matches!(notifier.wait(Some(patience())), Ok(Some(_)) | Err(Error::AdapterFailed(_)));
+    check_matches!(notifier.wait(Some(time_limit())), Ok(Some(_)) | Err(Error::AdapterFailed(_)));
     let errors = rig.adapter.async_queue()?;
     let is_about_the_adapter =
         |event| matches!(event, Event::Async(error) if error.kind == AsyncKind::AdapterCatastrophic);

@@ -121,7 +121,7 @@ fn a_listener_is_killed_before_it_answers(rig: &Rig) -> Outcome {
         let (address, qualifier) = rig.hear_place()?;
         link.connect(address, qualifier, &[], None)?;
     } else {
-        rig.keep(rig.open_door()?.request()?);
+        rig.keep(rig.open_psp()?.request()?);
     }
     check!(kill_passive_side(rig, &link)? != PeerRejected, "a killed listener seemed to reject the request");
     settled(&link.receives, 0..2).map(drop)
@@ -171,7 +171,7 @@ fn a_connect_to_a_silent_host_ends_by_its_timeout(rig: &Rig) -> Outcome {
         link.connect(address, qualifier, &[], Some(TIMEOUT))?;
         check_matches!(ends_within(&link, TIMEOUT + TIMER_SLACK)?, ConnChange::TimedOut | ConnChange::Unreachable);
     } else {
-        rig.open_door()?;
+        rig.open_psp()?;
     }
     rig.meet()
 }
@@ -188,7 +188,7 @@ fn a_host_with_no_route_is_unreachable(rig: &Rig) -> Outcome {
         link.dial(rig.hear_place()?, &[])?;
         link.changes(ConnChange::Unreachable)?;
     } else {
-        rig.open_door()?;
+        rig.open_psp()?;
     }
     rig.meet()
 }

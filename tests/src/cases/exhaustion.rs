@@ -67,16 +67,16 @@ impl Traffic {
 }
 
 fn descriptors_run_out(rig: &Rig) -> Outcome {
-    let (door, spare, notifier) = (rig.door(4)?, rig.link()?, rig.adapter.create_notifier()?);
+    let (psp, spare, notifier) = (rig.psp(4)?, rig.link()?, rig.adapter.create_notifier()?);
     let traffic = Traffic::prepare(rig)?;
     let lowered = rig.is_active().then(|| Lowered::to(Resource::Nofile, NO_DESCRIPTORS)).transpose()?;
     if rig.is_active() {
         check!(works_or_names_limit(notifier.descriptor())?.is_none(), "the limit had no effect");
         works_or_names_limit((rig.subject.open)(&AdapterOptions::default()))?;
         works_or_names_limit(rig.zone.buffer(1 << 20))?;
-        works_or_names_limit(rig.adapter.listen(None, &door.queue))?;
+        works_or_names_limit(rig.adapter.listen(None, &psp.queue))?;
         works_or_names_limit(rig.adapter.create_endpoint(&EndpointConfig::new(&rig.zone, &rig.queue(4)?)))?;
-        let connect = spare.connect(rig.adapter.address(), door.listener.qualifier(), &[], Some(5 * MOMENT));
+        let connect = spare.connect(rig.adapter.address(), psp.listener.qualifier(), &[], Some(5 * MOMENT));
         if works_or_names_limit(connect)?.is_some() {
             // The request is never answered, so it times out unless something stops it first.
             let event = connection_event(&spare.events)?;
@@ -102,15 +102,15 @@ fn a_listener_outlasts_a_lack_of_descriptors(rig: &Rig) -> Outcome {
         link.reset()?;
         link.dial((address, qualifier), b"fed")?;
     } else {
-        let door = rig.door(16)?;
+        let psp = rig.psp(16)?;
         let lowered = Lowered::to(Resource::Nofile, NO_DESCRIPTORS)?;
-        rig.tell_place(door.listener.qualifier());
+        rig.tell_place(psp.listener.qualifier());
         traffic.goes_on(rig)?;
         drop(lowered);
         rig.meet()?;
         // The first request may have waited for a descriptor, or needed none.
         poll_for("the second request", || {
-            Ok(Some(door.request()?).filter(|request| request.private_data().starts_with(b"fed")))
+            Ok(Some(psp.request()?).filter(|request| request.private_data().starts_with(b"fed")))
         })?
         .accept(&link, &[])?;
     }

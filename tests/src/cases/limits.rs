@@ -39,15 +39,15 @@ fn a_read_with_too_many_segments_is_refused(rig: &Rig) -> Outcome {
 
 /// Some cards cannot resize a completion queue.
 fn an_event_queue_serves_old_and_new_endpoints_as_they_multiply(rig: &Rig) -> Outcome {
-    let (queue, door, mut pairs) = (rig.queue(2)?, rig.door(4)?, Vec::new());
+    let (queue, psp, mut pairs) = (rig.queue(2)?, rig.psp(4)?, Vec::new());
     for round in 0..6 {
         let near = rig.link_with(|config| {
             config.shape = shape(8 << round);
             config.recv_queue = Some(queue.clone());
         })?;
         let far = rig.link()?;
-        near.dial((rig.adapter.address(), door.listener.qualifier()), &[])?;
-        door.request()?.accept(&far, &[])?;
+        near.dial((rig.adapter.address(), psp.listener.qualifier()), &[])?;
+        psp.request()?.accept(&far, &[])?;
         [&near, &far].iter().try_for_each(|link| link.changes(Established).map(drop))?;
         pairs.push([near, far]);
         if round == 3 {
@@ -58,7 +58,7 @@ fn an_event_queue_serves_old_and_new_endpoints_as_they_multiply(rig: &Rig) -> Ou
         for [near, far] in &pairs {
             rig.post_receives(near, round..round + 1)?;
             rig.send_all(far, round..round + 1)?;
-            notifier.wait(Some(patience()))?;
+            notifier.wait(Some(time_limit()))?;
             near.received_all(round..round + 1)?;
         }
     }

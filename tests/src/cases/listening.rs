@@ -25,7 +25,7 @@ fn dial(rig: &Rig, place: (Address, u64), change: ConnChange) -> Outcome<Link> {
 }
 
 fn a_qualifier_has_one_listener(rig: &Rig) -> Outcome {
-    let Door { listener, queue } = rig.door(4)?;
+    let Psp { listener, queue } = rig.psp(4)?;
     let (taken, other) = (listener.qualifier(), rig.link()?);
     check_matches!(rig.adapter.listen(taken, &queue), Err(Error::QualifierInUse(named)) if named == taken);
     check_matches!(rig.adapter.listen_once(taken, &other, &queue), Err(Error::QualifierInUse(_)));
@@ -60,11 +60,11 @@ fn a_freed_listener_leaves_its_requests_and_connections(rig: &Rig) -> Outcome {
         }
         dial(rig, place, NonPeerRejected)?;
     } else {
-        let door = rig.open_door()?;
-        door.request()?.accept(&connected, &[])?;
-        let request = door.request()?;
-        door.listener.free()?;
-        door.queue.free()?;
+        let psp = rig.open_psp()?;
+        psp.request()?.accept(&connected, &[])?;
+        let request = psp.request()?;
+        psp.listener.free()?;
+        psp.queue.free()?;
         request.accept(&pending, &[])?;
         connected.changes(Established)?;
         pending.changes(Established)?;
@@ -78,11 +78,11 @@ fn a_dropped_request_refuses_its_requester(rig: &Rig) -> Outcome {
         dial(rig, rig.hear_place()?, NonPeerRejected)?;
         return rig.meet();
     }
-    let door = rig.open_door()?;
-    drop(door.request()?);
+    let psp = rig.open_psp()?;
+    drop(psp.request()?);
     rig.meet()?;
     // A refusal that the requester took for an absent listener would have been tried again.
-    stays_empty(&door.queue)
+    stays_empty(&psp.queue)
 }
 
 fn a_full_request_queue_refuses_the_requester(rig: &Rig) -> Outcome {
@@ -93,14 +93,14 @@ fn a_full_request_queue_refuses_the_requester(rig: &Rig) -> Outcome {
         rig.meet()?;
         return dial(rig, place, PeerRejected).map(drop);
     }
-    let door = rig.door(1)?;
-    door.queue.post(0)?;
-    rig.tell_place(door.listener.qualifier());
+    let psp = rig.psp(1)?;
+    psp.queue.post(0)?;
+    rig.tell_place(psp.listener.qualifier());
     rig.meet()?;
-    check_eq!(async_error(&rig.adapter.async_queue()?, AsyncKind::Overflow)?.object.id, door.queue.id());
-    check_matches!(door.queue.try_next(), Ok(Some(Event::Software(0))));
+    check_eq!(async_error(&rig.adapter.async_queue()?, AsyncKind::Overflow)?.object.id, psp.queue.id());
+    check_matches!(psp.queue.try_next(), Ok(Some(Event::Software(0))));
     rig.meet()?;
-    Ok(door.request()?.reject(&[])?)
+    Ok(psp.request()?.reject(&[])?)
 }
 
 fn a_reserved_endpoint_is_held_until_its_listener_is_freed(rig: &Rig) -> Outcome {
@@ -173,9 +173,9 @@ fn a_request_is_handed_to_another_listener(rig: &Rig) -> Outcome {
     if rig.is_active() {
         return rig.exchange(&dial(rig, rig.hear_place()?, Established)?);
     }
-    let (link, second, gone) = (rig.link()?, rig.door(4)?, rig.door(4)?);
+    let (link, second, gone) = (rig.link()?, rig.psp(4)?, rig.psp(4)?);
     gone.listener.free()?;
-    let first = rig.open_door()?.request()?;
+    let first = rig.open_psp()?.request()?;
     check_matches!(first.hand_off(gone.listener.qualifier()), Err(Error::Invalid { .. }));
     first.hand_off(second.listener.qualifier())?;
     check_matches!(first.accept(&link, &[]), Err(Error::Freed(ObjectKind::ConnRequest)));

@@ -40,7 +40,7 @@ mod prelude {
     pub(super) use udapl::*;
 
     pub(super) use crate::case::Case;
-    pub(super) use crate::harness::patience;
+    pub(super) use crate::harness::time_limit;
     pub(super) use crate::outcome::Outcome;
     pub(super) use crate::rig::*;
 }

@@ -25,7 +25,7 @@ pub(super) fn listening_sockets() -> Outcome<Vec<(SockAddr, Type)>> {
 pub(super) fn say((address, kind): &(SockAddr, Type), bytes: &[u8]) -> Outcome<Socket> {
     let socket = Socket::new(address.domain(), *kind, None)?;
     socket.connect(address)?;
-    socket.set_read_timeout(Some(patience()))?;
+    socket.set_read_timeout(Some(time_limit()))?;
     if !bytes.is_empty() {
         // The listener may hang up before it has heard everything.
         let _ = socket.send_with_flags(bytes, libc::MSG_NOSIGNAL);
@@ -36,7 +36,7 @@ pub(super) fn say((address, kind): &(SockAddr, Type), bytes: &[u8]) -> Outcome<S
 fn nonsense_at_a_listening_socket_is_turned_away(rig: &Rig) -> Outcome {
     let before = listening_sockets()?;
     let rig = rig.beside(rig.open_adapter(|_| {})?)?;
-    let (links, door) = (rig.loopback()?, rig.door(4)?);
+    let (links, psp) = (rig.loopback()?, rig.psp(4)?);
     let mut sockets = listening_sockets()?;
     sockets.retain(|socket| !before.contains(socket));
     if sockets.is_empty() {
@@ -59,7 +59,7 @@ fn nonsense_at_a_listening_socket_is_turned_away(rig: &Rig) -> Outcome {
     }
     rig.exchange_between(&links)?;
     let link = rig.link()?;
-    link.dial((rig.adapter.address(), door.listener.qualifier()), b"sense")?;
-    check!(door.request()?.private_data().starts_with(b"sense"), "nonsense became a connection request");
+    link.dial((rig.adapter.address(), psp.listener.qualifier()), b"sense")?;
+    check!(psp.request()?.private_data().starts_with(b"sense"), "nonsense became a connection request");
     Ok(())
 }

@@ -65,7 +65,7 @@ fn an_agent_is_called_once_and_may_dequeue(rig: &Rig) -> Outcome {
         let to_case = to_case.clone();
         notifier.set_agent(move |queue| drop(to_case.send(queue.try_next())))?;
         rig.meet()?;
-        check_matches!(calls.recv_timeout(patience()), Ok(Ok(Some(Event::Completion(done)))) if done.cookie == cookie);
+        check_matches!(calls.recv_timeout(time_limit()), Ok(Ok(Some(Event::Completion(done)))) if done.cookie == cookie);
         check!(!notifier.has_agent());
     }
     Ok(())
@@ -75,7 +75,7 @@ fn freeing_the_last_queue_wakes_the_waiter(rig: &Rig) -> Outcome {
     let notifier = rig.adapter.create_notifier()?;
     // Nothing shows that the waiter has begun, so queues come and go until it has been woken.
     std::thread::scope(|scope| {
-        let waiter = scope.spawn(|| notifier.wait(Some(patience())));
+        let waiter = scope.spawn(|| notifier.wait(Some(time_limit())));
         eventually("the waiter to wake", || {
             let queue = rig.queue(1)?;
             queue.set_notifier(Some(&notifier))?;
@@ -90,7 +90,7 @@ fn freeing_the_last_queue_wakes_the_waiter(rig: &Rig) -> Outcome {
 /// Takes the next event of the notifier's one queue, looking at that only after a trigger.
 fn next_by_notifier(notifier: &Notifier) -> Outcome<Event> {
     loop {
-        let Some(queue) = notifier.wait(Some(patience()))? else { fail!("the notifier named no queue") };
+        let Some(queue) = notifier.wait(Some(time_limit()))? else { fail!("the notifier named no queue") };
         if let Some(event) = queue.try_next()? {
             return Ok(event);
         }
@@ -139,7 +139,7 @@ fn the_descriptor_is_readable_while_triggered(rig: &Rig) -> Outcome {
     for cookie in 0..3 {
         check_eq!(readable(0)?, 0);
         rig.meet()?;
-        check_eq!((readable(patience().as_secs())?, readable(0)?), (1, 1));
+        check_eq!((readable(time_limit().as_secs())?, readable(0)?), (1, 1));
         check_eq!(notifier.take()?, Some(link.receives.clone()));
         link.received_all(cookie..cookie + 1)?;
     }

@@ -83,9 +83,9 @@ fn an_abrupt_close_ends_connections_and_objects(rig: &Rig) -> Outcome {
         check_eq!(settled(&link.receives, 0..4)?.len(), 0);
         return Ok(());
     }
-    let (door, buffer, notifier) = (rig.door(1)?, rig.message(5, 100)?, rig.notifier_on(&link.receives)?);
+    let (psp, buffer, notifier) = (rig.psp(1)?, rig.message(5, 100)?, rig.notifier_on(&link.receives)?);
     rig.adapter.close(Close::Abrupt)?;
-    for freed in [link.free(), door.listener.free(), door.queue.free(), notifier.free(), rig.zone.free()] {
+    for freed in [link.free(), psp.listener.free(), psp.queue.free(), notifier.free(), rig.zone.free()] {
         check_matches!(freed, Err(Error::Freed(_)));
     }
     same_bytes(&buffer, &pattern(5, 100))?;

@@ -27,7 +27,7 @@ impl<'a> Poller<'a> {
     }
 
     fn next(&mut self, batched: bool) -> Outcome<Completion> {
-        let deadline = std::time::Instant::now() + patience();
+        let deadline = std::time::Instant::now() + time_limit();
         loop {
             match self.ready.next() {
                 Some(Event::Completion(done)) => return Ok(done),

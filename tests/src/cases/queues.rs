@@ -45,7 +45,7 @@ fn one_queue_takes_every_kind_of_event(rig: &Rig) -> Outcome {
     let config = EndpointConfig::new(&rig.zone, &queue);
     let (near, far) = (rig.adapter.create_endpoint(&config)?, rig.adapter.create_endpoint(&config)?);
     let listener = listen_by(|qualifier| rig.adapter.listen(qualifier, &queue))?;
-    near.connect(rig.adapter.address(), listener.qualifier(), &[], Some(patience()))?;
+    near.connect(rig.adapter.address(), listener.qualifier(), &[], Some(time_limit()))?;
     request(&queue)?.accept(&far, &[])?;
     changes(&queue, Established)?;
     changes(&queue, Established)?;

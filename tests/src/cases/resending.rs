@@ -22,7 +22,7 @@ fn a_resent_message_completes_with_no_call_from_its_receiver(rig: &Rig) -> Outco
                 Ok(())
             })?;
             rig.post_receives(&link, 0..1)?;
-            let deadline = std::time::Instant::now() + patience();
+            let deadline = std::time::Instant::now() + time_limit();
             // With no pause, so that this thread takes the message and not the provider's.
             while link.receives.try_next()?.is_none() {
                 check!(std::time::Instant::now() < deadline, "polling found no completion");

@@ -202,9 +202,9 @@ fn stopped_senders_hold_no_shared_receive(rig: &Rig) -> Outcome {
         rig.meet()?;
         return links.iter().try_for_each(|link| link.sent(0).map(drop));
     }
-    let ([sender, receiver], door) = ([rig.link()?, rig.link_with(share)?], rig.door(4)?);
-    sender.dial((rig.adapter.address(), door.listener.qualifier()), &[])?;
-    door.request()?.accept(&receiver, &[])?;
+    let ([sender, receiver], psp) = ([rig.link()?, rig.link_with(share)?], rig.psp(4)?);
+    sender.dial((rig.adapter.address(), psp.listener.qualifier()), &[])?;
+    psp.request()?.accept(&receiver, &[])?;
     sender.changes(Established)?;
     links.iter().try_for_each(|link| stays_empty(&link.receives))?;
 

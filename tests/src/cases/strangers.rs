@@ -21,7 +21,7 @@ fn silent_sockets_shut_out_neither_a_client_nor_the_program(rig: &Rig) -> Outcom
     const SPARE: usize = 120;
     let before = listening_sockets()?;
     let rigs = [rig.beside(rig.open_adapter(|_| {})?)?, rig.beside(rig.open_adapter(|_| {})?)?];
-    let doors = [rigs[0].door(4)?, rigs[1].door(4)?];
+    let psps = [rigs[0].psp(4)?, rigs[1].psp(4)?];
     let mut sockets = listening_sockets()?;
     sockets.retain(|socket| !before.contains(socket));
     if sockets.is_empty() {
@@ -31,10 +31,10 @@ fn silent_sockets_shut_out_neither_a_client_nor_the_program(rig: &Rig) -> Outcom
     // This process holds the silent peers' own ends too.
     let _lowered = Lowered::to(Resource::Nofile, (fs::read_dir("/proc/self/fd")?.count() + SILENT + SPARE) as u64)?;
     let _silent = sockets.iter().cycle().take(SILENT).map(|socket| say(socket, &[])).collect::<Outcome<Vec<_>>>()?;
-    for (server, door) in rigs.iter().zip(&doors) {
+    for (server, psp) in rigs.iter().zip(&psps) {
         let links = [rig.link()?, server.link()?];
-        links[0].dial((server.adapter.address(), door.listener.qualifier()), &[])?;
-        door.request()?.accept(&links[1], &[])?;
+        links[0].dial((server.adapter.address(), psp.listener.qualifier()), &[])?;
+        psp.request()?.accept(&links[1], &[])?;
         links.iter().try_for_each(|link| link.changes(Established).map(drop))?;
         let _files = (0..SPARE / 6).map(|_| File::open("/dev/null")).collect::<Result<Vec<_>, _>>()?;
     }
@@ -42,11 +42,11 @@ fn silent_sockets_shut_out_neither_a_client_nor_the_program(rig: &Rig) -> Outcom
 }
 
 fn a_request_whose_requester_has_gone_holds_no_descriptor(rig: &Rig) -> Outcome {
-    let door = rig.door(16)?;
+    let psp = rig.psp(16)?;
     let ask = || -> Outcome<_> {
         let link = rig.link()?;
-        link.dial((rig.adapter.address(), door.listener.qualifier()), &[])?;
-        Ok((link, door.request()?))
+        link.dial((rig.adapter.address(), psp.listener.qualifier()), &[])?;
+        Ok((link, psp.request()?))
     };
     // This one pays for whatever the provider keeps for each peer adapter.
     let _first = ask()?;
@@ -62,12 +62,12 @@ fn a_departed_datagram_peer_leaves_nothing_behind(rig: &Rig) -> Outcome {
     const BYTES_EACH: u64 = 512;
     const SETTLING: Duration = Duration::from_secs(2);
     let datagram_link = |rig: &Rig| rig.link_with(|config| config.shape.datagram = true);
-    let (server, door) = (datagram_link(rig)?, rig.door(4)?);
+    let (server, psp) = (datagram_link(rig)?, rig.psp(4)?);
     let visit = || -> Outcome<_> {
         let client = rig.beside(rig.open_adapter(|_| {})?)?;
         let link = datagram_link(&client)?;
-        link.dial((rig.adapter.address(), door.listener.qualifier()), &[])?;
-        door.request()?.accept(&server, &[])?;
+        link.dial((rig.adapter.address(), psp.listener.qualifier()), &[])?;
+        psp.request()?.accept(&server, &[])?;
         link.changes(Established)?;
         let Some(found) = server.changes(Established)?.datagram else { fail!("the event names no peer") };
         Ok(found.peer)

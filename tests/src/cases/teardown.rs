@@ -89,12 +89,12 @@ fn objects_are_dropped_in_any_order_on_any_thread(rig: &Rig) -> Outcome {
 }
 
 fn connections_that_come_and_go_leave_nothing_behind(rig: &Rig) -> Outcome {
-    let door = (!rig.is_active()).then(|| rig.door(4)).transpose()?;
+    let psp = (!rig.is_active()).then(|| rig.psp(4)).transpose()?;
     let cycle = |round: u64| {
         let link = rig.link()?;
-        if let Some(door) = &door {
-            rig.tell_place(door.listener.qualifier());
-            door.request()?.accept(&link, &[])?;
+        if let Some(psp) = &psp {
+            rig.tell_place(psp.listener.qualifier());
+            psp.request()?.accept(&link, &[])?;
         } else {
             link.dial(rig.hear_place()?, &[])?;
         }

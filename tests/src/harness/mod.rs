@@ -25,7 +25,7 @@ use crate::Subject;
 const ROLE: &str = "UDAPL_KIT_ROLE";
 
 /// How long to wait for something that must happen.
-pub(crate) fn patience() -> Duration {
+pub(crate) fn time_limit() -> Duration {
     static SECONDS: LazyLock<u64> =
         LazyLock::new(|| udapl::provider::env_number("UDAPL_KIT_PATIENCE", 1..=3600).unwrap_or(30));
     Duration::from_secs(*SECONDS)

@@ -4,7 +4,7 @@ use std::io::{self, Read};
 use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::time::{Duration, Instant};
 
-use super::{Worker, patience};
+use super::{Worker, time_limit};
 use crate::Subject;
 
 fn address_in(variable: &str) -> io::Result<Option<SocketAddr>> {
@@ -28,9 +28,9 @@ pub(crate) fn is_between_hosts() -> bool {
 
 /// Waits for the other host, which may still be starting.
 pub(super) fn connect(address: SocketAddr) -> io::Result<TcpStream> {
-    let deadline = Instant::now() + 4 * patience();
+    let deadline = Instant::now() + 4 * time_limit();
     loop {
-        match TcpStream::connect_timeout(&address, patience()) {
+        match TcpStream::connect_timeout(&address, time_limit()) {
             Ok(stream) => return stream.set_nodelay(true).map(|()| stream),
             Err(_) if Instant::now() < deadline => std::thread::sleep(Duration::from_millis(100)),
             Err(error) => return Err(io::Error::other(format!("no passive side at {address}: {error}"))),

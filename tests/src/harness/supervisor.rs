@@ -9,7 +9,7 @@ use crossbeam_channel::RecvTimeoutError;
 use libtest_mimic::{Arguments, Completion, Trial};
 use parking_lot::Mutex;
 
-use super::{Line, Message, Verdict, Worker, patience, remote, worker};
+use super::{Line, Message, Verdict, Worker, remote, time_limit, worker};
 use crate::case::Case;
 use crate::{Subject, cases};
 
@@ -54,7 +54,7 @@ impl Supervisor {
             }
         };
         line.send(&Message::Run(index));
-        let limit = 4 * patience();
+        let limit = 4 * time_limit();
         let broken = |what: String| Verdict::Failed(worker::report(case, None, &what));
         let verdict = match line.control.recv_timeout(limit) {
             Ok(Message::Verdict(verdict)) => verdict,

@@ -7,7 +7,7 @@ use udapl::{
     AsyncError, AsyncKind, Completion, ConnChange, ConnEvent, ConnRequest, DtoStatus, Error, Event, EventQueue,
 };
 
-use crate::harness::patience;
+use crate::harness::time_limit;
 use crate::outcome::{Outcome, Stop};
 use crate::rules::{DTO_3, DTO_7, EVD_12};
 
@@ -22,9 +22,9 @@ pub(crate) fn pause() {
 #[track_caller]
 pub(crate) fn next_event(queue: &EventQueue, wanted: &str) -> Outcome<Event> {
     let start = Instant::now();
-    match queue.wait(Some(patience())) {
+    match queue.wait(Some(time_limit())) {
         // A wait looks once more when its time is up.
-        Ok(_) if start.elapsed() >= patience() => {
+        Ok(_) if start.elapsed() >= time_limit() => {
             Err(Stop::failed(format!("{wanted} did not wake its waiter")).blame(&EVD_12))
         }
         Ok(event) => Ok(event),
@@ -129,7 +129,7 @@ pub(crate) fn poll_for<T>(wanted: &str, mut ask: impl FnMut() -> Outcome<Option<
         if let Some(answer) = ask()? {
             return Ok(answer);
         }
-        check!(waited < patience(), "waited {waited:.0?} in vain for {wanted}");
+        check!(waited < time_limit(), "waited {waited:.0?} in vain for {wanted}");
         // Pauses grow with the wait, so that a slow peer gets the processor and a quick one is seen at once.
         thread::sleep((waited / 8).min(MOMENT));
     }
@@ -159,10 +159,10 @@ pub(crate) fn woken<T: Send>(
 ) -> Outcome<T> {
     let start = Instant::now();
     let result = thread::scope(|scope| {
-        let waiter = scope.spawn(|| wait(Some(patience())));
+        let waiter = scope.spawn(|| wait(Some(time_limit())));
         pause();
         wake().map(|()| joined(waiter))
     })?;
-    check!(start.elapsed() < patience(), "the waiter was not woken");
+    check!(start.elapsed() < time_limit(), "the waiter was not woken");
     Ok(result)
 }

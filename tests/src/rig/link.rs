@@ -8,7 +8,7 @@ use udapl::{
 };
 
 use super::{Piece, Rig, changes, pattern, request, same_bytes, succeeds};
-use crate::harness::patience;
+use crate::harness::time_limit;
 use crate::outcome::Outcome;
 
 /// Below the ports that the kernel hands out, and far from those that other programs count up through.
@@ -23,7 +23,7 @@ pub(crate) struct Link {
 }
 
 /// A listener and its queue.
-pub(crate) struct Door {
+pub(crate) struct Psp {
     pub listener: Listener,
     pub queue: EventQueue,
 }
@@ -89,7 +89,7 @@ impl Rig {
         if self.is_active() {
             link.dial(self.hear_place()?, &[])?;
         } else {
-            self.open_door()?.request()?.accept(link, &[])?;
+            self.open_psp()?.request()?.accept(link, &[])?;
         }
         link.changes(ConnChange::Established)
     }
@@ -97,26 +97,26 @@ impl Rig {
     /// Two endpoints of this adapter, connected to each other.
     #[track_caller]
     pub fn loopback(&self) -> Outcome<[Link; 2]> {
-        let ([near, far], door) = ([self.link()?, self.link()?], self.door(4)?);
-        near.dial((self.adapter.address(), door.listener.qualifier()), &[])?;
-        door.request()?.accept(&far, &[])?;
+        let ([near, far], psp) = ([self.link()?, self.link()?], self.psp(4)?);
+        near.dial((self.adapter.address(), psp.listener.qualifier()), &[])?;
+        psp.request()?.accept(&far, &[])?;
         near.changes(ConnChange::Established)?;
         far.changes(ConnChange::Established)?;
         Ok([near, far])
     }
 
     #[track_caller]
-    pub fn door(&self, capacity: u32) -> Outcome<Door> {
+    pub fn psp(&self, capacity: u32) -> Outcome<Psp> {
         let queue = self.queue(capacity)?;
-        Ok(Door { listener: self.keep(listen_by(|qualifier| self.adapter.listen(qualifier, &queue))?), queue })
+        Ok(Psp { listener: self.keep(listen_by(|qualifier| self.adapter.listen(qualifier, &queue))?), queue })
     }
 
     /// Listens, and tells the other side where.
     #[track_caller]
-    pub fn open_door(&self) -> Outcome<Door> {
-        let door = self.door(128)?;
-        self.tell_place(door.listener.qualifier());
-        Ok(door)
+    pub fn open_psp(&self) -> Outcome<Psp> {
+        let psp = self.psp(128)?;
+        self.tell_place(psp.listener.qualifier());
+        Ok(psp)
     }
 
     pub fn tell_place(&self, qualifier: u64) {
@@ -178,7 +178,7 @@ impl Rig {
     }
 }
 
-impl Door {
+impl Psp {
     #[track_caller]
     pub fn request(&self) -> Outcome<ConnRequest> {
         request(&self.queue)
@@ -188,7 +188,7 @@ impl Door {
 impl Link {
     #[track_caller]
     pub fn dial(&self, (address, qualifier): (Address, u64), private_data: &[u8]) -> Outcome {
-        Ok(self.connect(address, qualifier, private_data, Some(patience()))?)
+        Ok(self.connect(address, qualifier, private_data, Some(time_limit()))?)
     }
 
     #[track_caller]

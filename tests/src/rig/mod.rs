@@ -18,7 +18,7 @@ use udapl::{
 };
 
 pub(crate) use expect::*;
-pub(crate) use link::{Door, Link, listen_by, shape};
+pub(crate) use link::{Link, Psp, listen_by, shape};
 pub(crate) use memory::{EVERY_RIGHT, Heap, Kind, Piece, Target, pattern, same_bytes};
 pub(crate) use peer::Peer;
 

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use crossbeam_channel::RecvTimeoutError;
 use udapl::RemoteMemory;
 
-use crate::harness::{Line, Message, Verdict, patience};
+use crate::harness::{Line, Message, Verdict, time_limit};
 use crate::outcome::{Outcome, Stop};
 
 #[derive(Clone)]
@@ -37,8 +37,8 @@ impl Peer {
     #[track_caller]
     fn receive(&self) -> Outcome<Option<Message>> {
         let Some(line) = &self.line else { fail!("this case has no other side") };
-        // The other side may be waiting out its own patience, and will then have more to say.
-        match line.talk.recv_timeout(2 * patience()) {
+        // The other side may be waiting out its own time limit, and will then have more to say.
+        match line.talk.recv_timeout(2 * time_limit()) {
             Ok(message) => {
                 self.finished.fetch_or(matches!(message, Message::Finished(_)), Ordering::Relaxed);
                 Ok(Some(message))

@@ -11,7 +11,7 @@ use super::host::{Host, await_established, next_events};
 use super::plan::{Content, Manner};
 use super::shared::{Atomics, Complaint, Shared, Wakeup};
 use crate::Subject;
-use crate::harness::{Worker, patience};
+use crate::harness::{Worker, time_limit};
 use crate::outcome::Outcome;
 
 /// A rank's number travels in one byte.
@@ -64,7 +64,7 @@ pub(crate) fn coordinate(subject: &Subject, size: usize) -> Outcome<String> {
     check!(
         in_time,
         "nothing happened for {:?} after barrier {}. {} ranks await completions, as (rank, [sends, receives]): {stalled:?}",
-        patience(),
+        time_limit(),
         board.arrivals.load(SeqCst) / size,
         stalled.len()
     );

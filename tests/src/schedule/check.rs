@@ -19,7 +19,7 @@ use crate::outcome::Outcome;
 /// Set, with the area's number, in the cookie of an unbind that is tried again.
 pub(super) const RETRY: u64 = 1 << 32;
 /// A graceful disconnect gives up on no request sooner than this.
-const DRAIN_PATIENCE: Duration = Duration::from_secs(1);
+const DRAIN_TIME: Duration = Duration::from_secs(1);
 
 struct Tracked {
     memory: Memory,
@@ -306,7 +306,7 @@ impl<'a> Ledger<'a> {
             check!(may_end, "work failed on a sound connection: {what}, {status:?}");
             let first = !std::mem::replace(&mut record.request_failed, true);
             check!(first || status == DtoStatus::Flushed, "work after a failure was not flushed: {what}, {status:?}");
-            let drains = record.draining_since.is_some_and(|since| since.elapsed() < DRAIN_PATIENCE);
+            let drains = record.draining_since.is_some_and(|since| since.elapsed() < DRAIN_TIME);
             let alone = self.plan.links[link].hazards.len() == 1;
             check!(!(drains && alone), "a graceful disconnect did not let work finish: {what}, {status:?}");
             counts.add(if status == DtoStatus::Flushed { Count::Flushed } else { Count::Failed });

@@ -12,7 +12,7 @@ use super::plan::SIDES;
 use super::shared::Shared;
 use super::signals::signal;
 use crate::Subject;
-use crate::harness::{Worker, patience};
+use crate::harness::{Worker, time_limit};
 use crate::outcome::Outcome;
 
 pub(super) struct Pair {
@@ -99,7 +99,7 @@ impl Pair {
         }
         let mut lines = Vec::new();
         if !in_time {
-            lines.push(format!("a hang: neither side took a step for {:?}", patience()));
+            lines.push(format!("a hang: neither side took a step for {:?}", time_limit()));
         }
         let places = board.sides.iter().zip(SIDES).map(|(side, name)| {
             let place = side.step.load(SeqCst).checked_sub(1).map_or("connecting".into(), |at| format!("at step {at}"));

@@ -85,12 +85,12 @@ impl Wakeup {
         while !self.wait(&holds, None) {}
     }
 
-    /// Waits until something `holds`, and returns false if `progress` stays the same for the kit's patience first.
+    /// Waits until something `holds`, and returns false if `progress` stays the same for the kit's time limit first.
     /// It counts its own timeouts, so time in which the whole machine stood still is not held against anybody.
     pub fn watch<P: PartialEq>(&self, holds: impl Fn() -> bool, progress: impl Fn() -> P) -> bool {
         const LOOK: Duration = Duration::from_millis(250);
         let (mut last, mut still) = (progress(), Duration::ZERO);
-        while still < crate::harness::patience() {
+        while still < crate::harness::time_limit() {
             if self.wait(&holds, LOOK.try_into().ok()) {
                 return true;
             }

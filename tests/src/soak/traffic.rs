@@ -7,7 +7,7 @@ use udapl::{
 };
 
 use super::session::Session;
-use crate::harness::patience;
+use crate::harness::time_limit;
 use crate::outcome::Outcome;
 use crate::rig::{EVERY_RIGHT, pattern, same_bytes};
 
@@ -91,7 +91,7 @@ impl Node {
     /// Makes one connection, uses it for a while, and ends it in some way. Only a killed peer may end it sooner.
     pub fn call(&self, (address, qualifier): (Address, u64), was_killed: impl Fn() -> bool) -> Outcome {
         let (seed, mut session) = (fastrand::u64(..), Session::new(&self.adapter, &self.zone)?);
-        session.endpoint.connect(address, qualifier, &seed.to_le_bytes(), Some(patience()))?;
+        session.endpoint.connect(address, qualifier, &seed.to_le_bytes(), Some(time_limit()))?;
         if fastrand::u8(..16) > 0 {
             session.step()?;
         }

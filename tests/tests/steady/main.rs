@@ -20,7 +20,7 @@ const ECHO: &str = "STEADY_TEST_ECHO";
 const BATCH: u64 = 1000;
 /// For a peer that is descheduled once or twice, and for the progress thread's timers.
 const SYSTEM_CALLS_IN_A_BATCH: u64 = 10;
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIME_LIMIT: Duration = Duration::from_secs(30);
 
 /// A side's allocations, system calls and preemptions so far. The echoing side sends its own as each answer.
 type Costs = [u64; 3];
@@ -53,10 +53,10 @@ impl Side {
 
     fn next(&self) -> Outcome<Event> {
         if self.waits {
-            return Ok(self.queue.wait(Some(PATIENCE))?);
+            return Ok(self.queue.wait(Some(TIME_LIMIT))?);
         }
         let start = Instant::now();
-        while start.elapsed() < PATIENCE {
+        while start.elapsed() < TIME_LIMIT {
             if let Some(event) = self.queue.try_next()? {
                 return Ok(event);
             }
@@ -129,11 +129,11 @@ fn ping(waits: bool, qualifier: impl FnOnce() -> Outcome<u64>) -> Outcome<Comple
     }
     check_meters()?;
     let mut side = Side::open(waits, 0)?;
-    side.endpoint.connect(side.adapter.address(), qualifier()?, &[], Some(PATIENCE))?;
+    side.endpoint.connect(side.adapter.address(), qualifier()?, &[], Some(TIME_LIMIT))?;
     side.next()?;
 
     let (start, mut before, mut undisturbed) = (Instant::now(), [[0; 3]; 2], Vec::with_capacity(20));
-    while start.elapsed() < PATIENCE && undisturbed.len() < undisturbed.capacity() {
+    while start.elapsed() < TIME_LIMIT && undisturbed.len() < undisturbed.capacity() {
         let mut theirs = [0; 3];
         for _ in 0..BATCH {
             side.send([0; 3])?;

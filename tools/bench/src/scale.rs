@@ -13,7 +13,7 @@ use udapl::{Adapter, Buffer, ConnChange, Endpoint, EndpointConfig, Event, EventQ
 
 use crate::programs::output;
 
-const PATIENCE: Option<Duration> = Some(Duration::from_secs(30));
+const TIME_LIMIT: Option<Duration> = Some(Duration::from_secs(30));
 const TIMED: Duration = Duration::from_millis(200);
 /// Connects in flight at a time.
 const BURST: usize = 100;
@@ -71,7 +71,7 @@ impl Side {
     fn establish(&mut self, count: usize) -> Result<()> {
         let mut established = 0;
         while established < count {
-            match self.queue.wait(PATIENCE)? {
+            match self.queue.wait(TIME_LIMIT)? {
                 Event::Request(request) => request.accept(self.add_endpoint()?, &[])?,
                 Event::Connection(event) if event.change == ConnChange::Established => established += 1,
                 other => bail!("unexpected {other:?}"),
@@ -85,7 +85,7 @@ impl Side {
         let address = self.adapter.address();
         for burst in (0..count).step_by(BURST).map(|done| BURST.min(count - done)) {
             for _ in 0..burst {
-                self.add_endpoint()?.connect(address, qualifier, &[], PATIENCE)?;
+                self.add_endpoint()?.connect(address, qualifier, &[], TIME_LIMIT)?;
             }
             self.establish(burst)?;
         }

@@ -391,25 +391,29 @@ impl Message {
 }
 
 /// How a ucm adapter names itself on a socket: a bare confirmation from the queue pair that takes its messages.
-pub fn greeting(adapter: Address) -> Vec<u8> {
-    listeners_greeting(adapter, 0)
+pub fn handshake(adapter: Address) -> Vec<u8> {
+    listeners_handshake(adapter, 0)
 }
 
-/// A [`greeting`] that also names the `port` of the listener that was called. A tunnel may have led there from another.
-pub fn listeners_greeting(adapter: Address, port: u16) -> Vec<u8> {
+/// Their names in release 1.
+#[doc(hidden)]
+pub use {handshake as greeting, read_handshake as read_greeting};
+
+/// A [`handshake`] that also names the `port` of the listener that was called. A tunnel may have led there from another.
+pub fn listeners_handshake(adapter: Address, port: u16) -> Vec<u8> {
     let (service, data) = (Service::Datagram, PrivateData::EMPTY);
     let offer = Offer { address: adapter, service, reads_in: 0, mtu: None, preferred_gid: None, data };
     let from = Party { port: port.into(), ..Party::default() };
     Message { from, ..Message::new(Op::Ready, &offer, Block::new_zeroed()) }.encode()
 }
 
-/// Reads the [`greeting`] that opens a byte stream; `None` until all of it is there.
-pub fn read_greeting(stream: &[u8]) -> Result<Option<Address>, WireError> {
-    Ok(read_listeners_greeting(stream)?.map(|(adapter, _)| adapter))
+/// Reads the [`handshake`] that opens a byte stream; `None` until all of it is there.
+pub fn read_handshake(stream: &[u8]) -> Result<Option<Address>, WireError> {
+    Ok(read_listeners_handshake(stream)?.map(|(adapter, _)| adapter))
 }
 
-/// The same, with the listener's port if the greeting names one.
-pub fn read_listeners_greeting(stream: &[u8]) -> Result<Option<(Address, Option<u16>)>, WireError> {
+/// The same, with the listener's port if the handshake names one.
+pub fn read_listeners_handshake(stream: &[u8]) -> Result<Option<(Address, Option<u16>)>, WireError> {
     match Message::decode_prefix(stream)? {
         Some((message, _)) if message.op == Op::Ready => {
             let port = u16::try_from(message.from.port).ok().filter(|port| *port != 0);

@@ -10,7 +10,7 @@ use crate::host::{self, LocalAddress};
 use crate::names;
 
 /// With Linux's defaults, duplicate address detection takes up to 2 s.
-const TENTATIVE_PATIENCE: Duration = Duration::from_secs(3);
+const TENTATIVE_TIMEOUT: Duration = Duration::from_secs(3);
 const TENTATIVE_PAUSE: Duration = Duration::from_millis(50);
 
 /// What an adapter's name has fixed.
@@ -102,7 +102,7 @@ impl Interface {
 
     /// Waits briefly while the address is tentative, as it is in a container that has just started.
     pub fn when_ready(self) -> Result<Self, OpenError> {
-        let deadline = Instant::now() + TENTATIVE_PATIENCE;
+        let deadline = Instant::now() + TENTATIVE_TIMEOUT;
         while is_tentative(&self.own) {
             if Instant::now() >= deadline {
                 let LocalAddress { ip, interface, .. } = self.own;

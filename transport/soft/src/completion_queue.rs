@@ -23,22 +23,22 @@ pub(crate) struct Listed<L> {
 }
 
 /// The side of a completion queue that queue pairs see.
-pub(crate) struct Mailslot<L> {
+pub(crate) struct CqHandle<L> {
     armed: AtomicBool,
-    has_joiners: AtomicBool,
-    joiners: Mutex<Vec<Listed<L>>>,
+    has_added: AtomicBool,
+    added: Mutex<Vec<Listed<L>>>,
     cno: Arc<dyn Cno>,
 }
 
-impl<L> Mailslot<L> {
+impl<L> CqHandle<L> {
     #[inline]
     pub fn is_armed(&self) -> bool {
         self.armed.load(SeqCst)
     }
 
     pub fn list(&self, pair: Listed<L>) {
-        self.joiners.lock().push(pair);
-        self.has_joiners.store(true, SeqCst);
+        self.added.lock().push(pair);
+        self.has_added.store(true, SeqCst);
     }
 
     #[inline]
@@ -50,27 +50,27 @@ impl<L> Mailslot<L> {
 }
 
 pub(crate) struct CompletionQueue<L> {
-    slot: Arc<Mailslot<L>>,
+    slot: Arc<CqHandle<L>>,
     listed: Vec<Listed<L>>,
 }
 
 impl<L: Link> CompletionQueue<L> {
     pub fn new(cno: Arc<dyn Cno>) -> Self {
-        let slot = Mailslot { armed: false.into(), has_joiners: false.into(), joiners: Mutex::default(), cno };
+        let slot = CqHandle { armed: false.into(), has_added: false.into(), added: Mutex::default(), cno };
         Self { slot: Arc::new(slot), listed: Vec::new() }
     }
 
     #[cold]
-    fn admit_joiners(&mut self) {
-        self.slot.has_joiners.store(false, SeqCst);
-        self.listed.append(&mut self.slot.joiners.lock());
+    fn take_added(&mut self) {
+        self.slot.has_added.store(false, SeqCst);
+        self.listed.append(&mut self.slot.added.lock());
     }
 
     /// Visits each listed queue pair with the idleness past which it should leave, and keeps those that stay.
     #[inline(always)]
-    fn visit(&mut self, idle_limit: u32, mut stays: impl FnMut(&Listed<L>, &Mailslot<L>, u32) -> bool) {
-        if self.slot.has_joiners.load(SeqCst) {
-            self.admit_joiners();
+    fn visit(&mut self, idle_limit: u32, mut stays: impl FnMut(&Listed<L>, &CqHandle<L>, u32) -> bool) {
+        if self.slot.has_added.load(SeqCst) {
+            self.take_added();
         }
         let mut index = 0;
         while let Some(pair) = self.listed.get(index) {
@@ -97,7 +97,7 @@ impl<L: Link> provider::Evd for CompletionQueue<L> {
     fn poll_first(&mut self, out: &mut Completions) -> First {
         // One connection needs no loop, which would take the registers that its messages can use.
         match &self.listed[..] {
-            [Listed { pair, polling }] if !self.slot.has_joiners.load(SeqCst) => {
+            [Listed { pair, polling }] if !self.slot.has_added.load(SeqCst) => {
                 if !pair.poll(&self.slot, *polling, out, u32::MAX) {
                     self.listed.clear();
                 }
@@ -120,6 +120,6 @@ impl<L: Link> provider::Evd for CompletionQueue<L> {
 impl<L> Drop for CompletionQueue<L> {
     fn drop(&mut self) {
         // Each of these refers back to the slot.
-        let _joiners = std::mem::take(&mut *self.slot.joiners.lock());
+        let _joiners = std::mem::take(&mut *self.slot.added.lock());
     }
 }

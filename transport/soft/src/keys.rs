@@ -177,14 +177,14 @@ fn place(key: u32) -> usize {
 }
 
 /// The keys that one queue pair can use.
-pub(crate) struct KeyRing {
+pub(crate) struct KeyCache {
     pub zone: Arc<Keys>,
     owner: (u32, Weak<dyn Dependant>),
     cache: [Grant; CACHED],
     windows: HashMap<u32, Grant>,
 }
 
-impl KeyRing {
+impl KeyCache {
     pub fn new(zone: Arc<Keys>, number: u32, owner: Weak<dyn Dependant>) -> Self {
         Self { zone, owner: (number, owner), cache: [Grant::default(); CACHED], windows: HashMap::new() }
     }

@@ -24,7 +24,7 @@ pub use endpoint::{Connector, Dial};
 pub use fencing::PendingAccess;
 pub use frame::{Frame, Kind};
 pub use keys::Grant;
-pub use link::{Down, Farewell, Glance, Link, NeedsMore, Put, STREAM_DEPTH};
+pub use link::{CloseFrame, Down, Glance, Link, NeedsMore, Put, STREAM_DEPTH};
 pub use liveness::Liveness;
 pub use nic::{ABILITIES, Nic};
 pub use queue_pair::QueuePair;

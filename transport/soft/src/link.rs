@@ -11,7 +11,7 @@ use crate::{Frame, Grant, PendingAccess, Spans};
 
 /// A side's last word.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Farewell {
+pub struct CloseFrame {
     /// How many of the other side's requests it carried out, modulo 2^32.
     pub ack: u32,
     /// Why it could not carry out the next, if that is why it is leaving. `BadResponse` says instead that the
@@ -19,7 +19,7 @@ pub struct Farewell {
     pub fault: Option<DtoStatus>,
 }
 
-impl Farewell {
+impl CloseFrame {
     /// The fault as wire formats number it.
     pub fn fault_number(&self) -> u8 {
         match self.fault {
@@ -46,7 +46,7 @@ impl Farewell {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Down {
     /// The peer closed it.
-    Closed(Farewell),
+    Closed(CloseFrame),
     /// The peer's process ended.
     Gone,
     /// The peer stopped answering. The oldest request fails with [`DtoStatus::Transport`].
@@ -90,14 +90,14 @@ pub enum Put {
 /// none blocks. A link that can no longer write just takes nothing, and says why when it is next read.
 pub trait Link: Send + 'static {
     /// How long a polling requester waits for an acknowledgement before it makes an urgent [`flush`](Self::flush).
-    const PATIENCE: Duration = Duration::ZERO;
+    const ACK_TIMEOUT: Duration = Duration::ZERO;
 
-    /// Whether the provider [audits](crate::QueuePair::audit) it while it is unarmed, so that blocked work need not
+    /// Whether the provider [watchdog checks](crate::QueuePair::check_progress) it while it is unarmed, so that blocked work need not
     /// arm it.
-    const AUDITED: bool = false;
+    const HAS_WATCHDOG: bool = false;
 
     /// The shortest payload that [`begin`](Self::begin) may leave for the peer to fetch.
-    const LENDS_FROM: usize = usize::MAX;
+    const RENDEZVOUS_FROM: usize = usize::MAX;
 
     /// Writes a header and as much of its payload as fits. Returns how much that was, or `None` if it wrote nothing.
     ///
@@ -194,7 +194,7 @@ pub trait Link: Send + 'static {
 
     /// Ends the link, in the middle of a frame or not. Returns whether the peer has stopped using its grants, and
     /// fetching payloads.
-    fn close(&mut self, farewell: Farewell) -> bool;
+    fn close(&mut self, close_frame: CloseFrame) -> bool;
 
     /// The peer's copy that has just made [`revoke`](Self::revoke) or [`close`](Self::close) return false.
     fn pending_access(&mut self) -> Option<Arc<dyn PendingAccess>> {

@@ -12,7 +12,7 @@ use dat_core::{Abilities, DatagramPeer, Error, Result};
 use parking_lot::Mutex;
 use routes::Routes;
 
-use crate::completion_queue::{CompletionQueue, Mailslot};
+use crate::completion_queue::{CompletionQueue, CqHandle};
 use crate::endpoint::Endpoint;
 use crate::engine::Shared;
 use crate::keys::{Randomness, Zone};
@@ -86,7 +86,7 @@ impl<L: Link> Nic<L> {
         let zone = downcast::<Zone>(config.zone)?.0.clone();
         let shared = config.srq.map(|srq| downcast::<SharedQueue>(srq).cloned()).transpose()?;
         let slot = |attachment: Option<Arc<dyn Any + Send + Sync>>| {
-            let slot = attachment.map(|attachment| attachment.downcast::<Mailslot<L>>()).transpose();
+            let slot = attachment.map(|attachment| attachment.downcast::<CqHandle<L>>()).transpose();
             slot.map_err(|_| Error::Provider("the queue comes from another provider".into()))
         };
         let queues = [slot(config.request_evd)?, slot(config.recv_evd)?];

@@ -16,9 +16,9 @@ use crate::zone::ProtectionZone;
 const UNLIMITED_RNR_RETRY: u8 = 7;
 
 /// A provider's connection manager, for one adapter.
-pub trait Manager: Send + Sync + 'static {
+pub trait ConnectionManager: Send + Sync + 'static {
     /// Makes the connecting half of a new endpoint.
-    fn connector(&self, queue_pair: Arc<QueuePair>) -> Result<Arc<dyn Connector>>;
+    fn connector(&self, queue_pair: Arc<QueuePair>) -> Result<Arc<dyn EndpointCm>>;
 
     /// As [`Ia::listen`].
     fn listen(&self, qualifier: u64, sink: ListenerSink) -> Result<Box<dyn Listener>>;
@@ -31,7 +31,7 @@ pub trait Manager: Send + Sync + 'static {
 }
 
 /// The connecting half of one endpoint. The data path reports a failed queue pair to the sink by itself.
-pub trait Connector: Send + Sync {
+pub trait EndpointCm: Send + Sync {
     /// As [`Ep::connect`].
     fn connect(&self, address: Address, qualifier: u64, private_data: &[u8], sink: ConnSink) -> Result<()>;
 
@@ -83,7 +83,7 @@ impl Device {
 
 impl DataPath {
     /// Makes the adapter that the core uses. `attributes` start from [`Device::attributes`].
-    pub fn into_ia(self: Arc<Self>, attributes: Attributes, manager: impl Manager) -> Box<dyn Ia> {
+    pub fn into_ia(self: Arc<Self>, attributes: Attributes, manager: impl ConnectionManager) -> Box<dyn Ia> {
         Box::new(Adapter { path: self, attributes, manager })
     }
 }
@@ -96,7 +96,7 @@ struct Adapter<M> {
 
 // SAFETY: the device checks keys, ranges and rights, and stops using a region when it is deregistered. It uses a posted
 // segment only until the completion, or until `Endpoint::close` resets the queue pair.
-unsafe impl<M: Manager> Ia for Adapter<M> {
+unsafe impl<M: ConnectionManager> Ia for Adapter<M> {
     fn attributes(&self) -> Attributes {
         self.attributes.clone()
     }

@@ -10,7 +10,7 @@ use dat_core::{Address, Error, PostFlags, RemoteMemory, Result, Work};
 use ibverbs_sys::ibv_wr_opcode::*;
 use ibverbs_sys::{ibv_send_flags, ibv_send_wr};
 
-use crate::adapter::Connector;
+use crate::adapter::EndpointCm;
 use crate::error::check;
 use crate::queue_pair::QueuePair;
 use crate::raw::{NOTHING, Poster, QUEUE_KEY, without_empty};
@@ -20,7 +20,7 @@ pub(crate) struct Endpoint {
     /// Valid because `queue_pair` is held.
     poster: Poster,
     queue_pair: Arc<QueuePair>,
-    connector: Arc<dyn Connector>,
+    connector: Arc<dyn EndpointCm>,
 }
 
 /// The result of a post that returned `code`, to a queue of that depth.
@@ -59,7 +59,7 @@ fn aim_atomic(request: &mut ibv_send_wr, target: &RemoteMemory, compare_or_add: 
 }
 
 impl Endpoint {
-    pub fn new(queue_pair: Arc<QueuePair>, connector: Arc<dyn Connector>) -> Self {
+    pub fn new(queue_pair: Arc<QueuePair>, connector: Arc<dyn EndpointCm>) -> Self {
         Self { poster: queue_pair.qp.copy_poster(), queue_pair, connector }
     }
 

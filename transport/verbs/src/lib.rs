@@ -3,15 +3,16 @@
 //! | A provider | With |
 //! |---|---|
 //! | Opens a port | [`Device::open`], [`DataPath::new`] |
-//! | Implements listening and connecting | [`Manager`], [`Connector`], and a [`QueuePair`] for each endpoint |
+//! | Implements listening and connecting | [`ConnectionManager`], [`EndpointCm`], and a [`QueuePair`] for each endpoint |
 //! | Lends its thread | [`DataPath::register`], [`DataPath::serve`] |
 //! | Gets the [`Ia`](dat_core::provider::Ia) for the core | [`DataPath::into_ia`] |
-//! | May send its own messages over the fabric | [`Mailbox`] |
+//! | May send its own messages over the fabric | [`CmQueuePair`] |
 //!
 //! libibverbs is loaded when the first device is opened, and is never linked.
 
 mod adapter;
 mod capabilities;
+mod cm_queue_pair;
 mod data_path;
 mod device;
 mod endpoint;
@@ -20,7 +21,6 @@ mod evd;
 mod events;
 mod library;
 mod liveness;
-mod mailbox;
 mod port;
 mod queue_pair;
 mod quirks;
@@ -30,11 +30,11 @@ mod tunables;
 mod window;
 mod zone;
 
-pub use adapter::{Connector, Manager};
+pub use adapter::{ConnectionManager, EndpointCm};
+pub use cm_queue_pair::{CmDatagram, CmQueuePair};
 pub use data_path::DataPath;
 pub use device::{Device, close_orphan, device_name_of, device_ports};
 pub use error::{check_descriptors, denied_device_node};
-pub use mailbox::{Letter, Mailbox};
 pub use port::{Gid, GidEntry, GidKind, Mtu, Port, Route};
 pub use queue_pair::{Peer, QueuePair, ReadDepths};
 pub use tunables::Tunables;
@@ -48,3 +48,7 @@ mod work_id {
     /// The invalidation that precedes a bind or an unbind.
     pub const UNBIND: u64 = u64::MAX - 1;
 }
+
+/// Their names in release 1.
+#[doc(hidden)]
+pub use {CmDatagram as Letter, CmQueuePair as Mailbox, ConnectionManager as Manager, EndpointCm as Connector};

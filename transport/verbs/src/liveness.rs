@@ -33,8 +33,8 @@ impl Timing {
         let (ack_retry, slack) =
             if ack_delay.is_none() { (tunables.ack_retry.min(6), 1) } else { (tunables.ack_retry, 2) };
         let fits = |timer: u8| {
-            let patience = Duration::from_nanos(4096 << timer) * (u32::from(ack_retry) + 1) * slack;
-            timer != 0 && patience <= dead_peer_time.mul_f64(RETRANSMISSION_SHARE)
+            let time_limit = Duration::from_nanos(4096 << timer) * (u32::from(ack_retry) + 1) * slack;
+            timer != 0 && time_limit <= dead_peer_time.mul_f64(RETRANSMISSION_SHARE)
         };
         let ack_timer =
             tunables.ack_timer.unwrap_or_else(|| (1..=LONGEST_ACK_TIMER).rfind(|&timer| fits(timer)).unwrap_or(1));

@@ -12,7 +12,7 @@ use ibverbs_sys::{
 };
 use parking_lot::Mutex;
 
-use crate::adapter::Connector;
+use crate::adapter::EndpointCm;
 use crate::data_path::DataPath;
 use crate::device::Device;
 use crate::endpoint::posted;
@@ -83,7 +83,7 @@ pub struct QueuePair {
     pub(crate) windows: Carried,
     pub(crate) sink: OnceLock<ConnSink>,
     /// Set on the passive side only.
-    pub(crate) acceptor: OnceLock<Weak<dyn Connector>>,
+    pub(crate) acceptor: OnceLock<Weak<dyn EndpointCm>>,
     faults: FaultSink,
     path: Arc<DataPath>,
 }

@@ -13,7 +13,7 @@ static void *odd_copy(const void *value, size_t size) { return memcpy((char *)ma
 #define RESULT(type, call) ({ type *out = ROOM(type); OK(call); GET(out); })
 
 static DAT_EVENT waited(DAT_EVD_HANDLE evd, unsigned number) {
-    DAT_EVENT event = RESULT(DAT_EVENT, dat_evd_wait(evd, PATIENCE, 1, out, ROOM(DAT_COUNT)));
+    DAT_EVENT event = RESULT(DAT_EVENT, dat_evd_wait(evd, TIME_LIMIT, 1, out, ROOM(DAT_COUNT)));
     CHECK(event.event_number == number && event.evd_handle == evd);
     return event;
 }
@@ -116,12 +116,12 @@ CASE(misaligned_arguments_make_connections) {
     DAT_CONN_QUAL *qualifier = ROOM(DAT_CONN_QUAL);
     DAT_HANDLE point = RESULT(DAT_HANDLE, dat_psp_create_any(adapter.ia, qualifier, adapter.requests, 0, out));
     CHECK(RESULT(DAT_PSP_PARAM, dat_psp_query(point, DAT_PSP_FIELD_ALL, out)).conn_qual == GET(qualifier));
-    OK(dat_ep_connect(client.ep, odd_address(&adapter), GET(qualifier), PATIENCE, 5, odd_copy("asks", 5), 0, 0));
+    OK(dat_ep_connect(client.ep, odd_address(&adapter), GET(qualifier), TIME_LIMIT, 5, odd_copy("asks", 5), 0, 0));
     DAT_CR_HANDLE request = waited(adapter.requests, DAT_CONNECTION_REQUEST_EVENT).event_data.cr_arrival_event_data.cr_handle;
     CHECK(strcmp(RESULT(DAT_CR_PARAM, dat_cr_query(request, DAT_CR_FIELD_ALL, out)).private_data, "asks") == 0);
     OK(dat_cr_accept(request, server.ep, 4, odd_copy("yes", 4)));
     CHECK(strcmp(waited(client.connections, DAT_CONNECTION_EVENT_ESTABLISHED).event_data.connect_event_data.private_data, "yes") == 0);
-    OK(dat_ep_dup_connect(twin.ep, client.ep, PATIENCE, 5, odd_copy("asks", 5), 0));
+    OK(dat_ep_dup_connect(twin.ep, client.ep, TIME_LIMIT, 5, odd_copy("asks", 5), 0));
     OK(dat_cr_reject(next_request(adapter.requests), 3, odd_copy("no", 3)));
     CHECK(strcmp(waited(twin.connections, DAT_CONNECTION_EVENT_PEER_REJECTED).event_data.connect_event_data.private_data, "no") == 0);
     CHECK(RESULT(DAT_EP_STATE, dat_ep_get_status(client.ep, out, ROOM(DAT_BOOLEAN), ROOM(DAT_BOOLEAN))) == DAT_EP_STATE_CONNECTED);
@@ -129,7 +129,7 @@ CASE(misaligned_arguments_make_connections) {
     DAT_COMM stream = {AF_INET, SOCK_STREAM, 0};
     point = RESULT(DAT_HANDLE, dat_csp_create(adapter.ia, ODD(stream), odd_address(&adapter), adapter.requests, out));
     DAT_SOCK_ADDR *place = odd_copy(RESULT(DAT_CSP_PARAM, dat_csp_query(point, DAT_CSP_FIELD_ALL, out)).address_ptr, 28);
-    OK(dat_ep_common_connect(new_side(&adapter).ep, place, PATIENCE, 5, odd_copy("asks", 5)));
+    OK(dat_ep_common_connect(new_side(&adapter).ep, place, TIME_LIMIT, 5, odd_copy("asks", 5)));
     next_request(adapter.requests);
 
     point = RESULT(DAT_HANDLE, dat_psp_create(adapter.ia, 4701, adapter.requests, 0, out));
@@ -163,7 +163,7 @@ CASE(misaligned_arguments_make_and_query_objects) {
     CHECK(RESULT(DAT_EVD_PARAM, dat_evd_query(evd, DAT_EVD_FIELD_ALL, out)).cno_handle == cno);
     DAT_EVENT event = {DAT_SOFTWARE_EVENT, .event_data.software_event_data.pointer = start};
     OK(dat_evd_post_se(evd, ODD(event)));
-    CHECK(RESULT(DAT_HANDLE, dat_cno_wait(cno, PATIENCE, out)) == evd);
+    CHECK(RESULT(DAT_HANDLE, dat_cno_wait(cno, TIME_LIMIT, out)) == evd);
     CHECK(RESULT(DAT_EVENT, dat_evd_dequeue(evd, out)).event_data.software_event_data.pointer == start);
     FAILS(DAT_QUEUE_EMPTY, dat_cno_trigger(cno, ROOM(DAT_HANDLE)));
 

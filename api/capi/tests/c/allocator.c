@@ -163,7 +163,7 @@ CASE(the_heap_is_whole_after_a_fork) {
         int status;
         pid_t child = fork();
         if (child == 0) {
-            alarm(PATIENCE / 1000000);
+            alarm(TIME_LIMIT / 1000000);
             allocate();
             _exit(0);
         }

@@ -12,7 +12,7 @@
 #include <dat2/dat_registry.h>
 
 /* Long enough for a loaded, emulated machine. Only a failing case waits it out. */
-#define PATIENCE 20000000
+#define TIME_LIMIT 20000000
 
 #define CASE(name)                                                                  \
     static void name(void);                                                         \

@@ -138,7 +138,7 @@ CASE(a_common_service_point_listens_at_a_socket_address) {
     FAILS(DAT_PORT_IN_USE, dat_csp_create(adapter.ia, &stream, (DAT_SOCK_ADDR *)&address, adapter.requests, &(DAT_HANDLE){0}));
     OK(dat_csp_query(csp, DAT_CSP_FIELD_ALL, &listener));
     CHECK(listener.comm->type == SOCK_STREAM && ((struct sockaddr_in *)listener.address_ptr)->sin_port == address.sin_port);
-    OK(dat_ep_common_connect(client.ep, (DAT_SOCK_ADDR *)&address, PATIENCE, 0, NULL));
+    OK(dat_ep_common_connect(client.ep, (DAT_SOCK_ADDR *)&address, TIME_LIMIT, 0, NULL));
     accept_and_establish(next_request(adapter.requests), &client, &server);
     OK(dat_csp_free(csp));
     FAILS(DAT_INVALID_HANDLE, dat_csp_free(csp));
@@ -161,8 +161,8 @@ CASE(a_query_of_an_endpoint_makes_another_like_it) {
     CHECK(now.ep_attr.max_recv_dtos == 24 && now.ep_attr.max_request_dtos == 16 && now.ep_attr.max_request_iov == 4);
 
     struct side twin = new_side_with(&adapter, &now.ep_attr, NULL), other = new_side(&adapter);
-    FAILS(DAT_INVALID_STATE, dat_ep_dup_connect(twin.ep, other.ep, PATIENCE, 0, NULL, DAT_QOS_BEST_EFFORT));
-    OK(dat_ep_dup_connect(twin.ep, client.ep, PATIENCE, 0, NULL, DAT_QOS_BEST_EFFORT));
+    FAILS(DAT_INVALID_STATE, dat_ep_dup_connect(twin.ep, other.ep, TIME_LIMIT, 0, NULL, DAT_QOS_BEST_EFFORT));
+    OK(dat_ep_dup_connect(twin.ep, client.ep, TIME_LIMIT, 0, NULL, DAT_QOS_BEST_EFFORT));
     accept_and_establish(next_request(adapter.requests), &twin, &other);
     exchange(&twin, &other);
 }

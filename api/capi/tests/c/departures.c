@@ -41,7 +41,7 @@ CASE(a_listener_outlives_accepting_a_departed_requester) {
         DAT_COUNT more;
         for (int i = 0; i < RECEIVES; i++) post_receive(&server, i);
         OK(dat_cr_accept(abandoned_request(&adapter), server.ep, 0, NULL));
-        do OK(dat_evd_wait(server.connections, PATIENCE, 1, &event, &more));
+        do OK(dat_evd_wait(server.connections, TIME_LIMIT, 1, &event, &more));
         while (event.event_number == DAT_CONNECTION_EVENT_ESTABLISHED);
         for (int i = 0; i < RECEIVES; i++) COMPLETION(server.received, DAT_DTO_COMPLETION_EVENT, i, DAT_DTO_ERR_FLUSHED);
         free_side(&server);

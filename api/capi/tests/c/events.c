@@ -88,7 +88,7 @@ CASE(a_descriptor_is_readable_while_its_notifier_is_triggered) {
         CHECK(ready == NULL);
         post_receive(&server, round);
         OK(dat_ep_post_send(client.ep, 0, NULL, COOKIE(0), DAT_COMPLETION_SUPPRESS_FLAG));
-        CHECK(readable(descriptor, PATIENCE / 1000) && readable(descriptor, 0));
+        CHECK(readable(descriptor, TIME_LIMIT / 1000) && readable(descriptor, 0));
         OK(dat_cno_trigger(cno, &ready));
         CHECK(ready == server.received);
         DONE(server.received, round);
@@ -125,7 +125,7 @@ CASE(an_agent_runs_once_and_may_dequeue) {
     CHECK(agent.dequeued == &cno);
     OK(dat_cno_query(cno, DAT_CNO_FIELD_ALL, &param));
     CHECK(param.proxy_type == DAT_PROXY_TYPE_NONE);
-    OK(dat_cno_wait(cno, PATIENCE, &ready));
+    OK(dat_cno_wait(cno, TIME_LIMIT, &ready));
     OK(post(evd, &param));
     CHECK(NEXT(evd, DAT_SOFTWARE_EVENT).event_data.software_event_data.pointer == &param);
 }

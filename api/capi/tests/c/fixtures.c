@@ -55,7 +55,7 @@ struct side new_side_with(const struct adapter *adapter, const DAT_EP_ATTR *attr
 struct side new_side(const struct adapter *adapter) { return new_side_with(adapter, NULL, DAT_HANDLE_NULL); }
 
 void start_connect(const struct adapter *adapter, const struct side *client, char *data) {
-    OK(dat_ep_connect(client->ep, adapter->limits.ia_address_ptr, adapter->qualifier, PATIENCE,
+    OK(dat_ep_connect(client->ep, adapter->limits.ia_address_ptr, adapter->qualifier, TIME_LIMIT,
                       data ? strlen(data) + 1 : 0, data, DAT_QOS_BEST_EFFORT, DAT_CONNECT_DEFAULT_FLAG));
 }
 

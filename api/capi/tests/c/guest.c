@@ -86,7 +86,7 @@ CASE(connections_survive_fork_and_system) {
     for (int closes = 0; closes < 2; closes++) {
         pid_t child = fork();
         if (child == 0) {
-            alarm(PATIENCE / 1000000);
+            alarm(TIME_LIMIT / 1000000);
             if (closes) OK(dat_ia_close(adapter.ia, DAT_CLOSE_ABRUPT_FLAG));
             exit(0);
         }
@@ -104,7 +104,7 @@ CASE(a_forked_child_can_open_an_adapter_of_its_own) {
     busy_adapter(&client, &server);
     pid_t child = fork();
     if (child == 0) {
-        alarm(PATIENCE / 1000000);
+        alarm(TIME_LIMIT / 1000000);
         OK(dat_ia_close(busy_adapter(&client, &server).ia, DAT_CLOSE_ABRUPT_FLAG));
         exit(0);
     }
@@ -126,7 +126,7 @@ CASE(sending_to_a_killed_peer_raises_no_sigpipe) {
     struct adapter adapter = open_adapter();
     struct side side = new_side(&adapter);
     if (peer == 0) {
-        alarm(PATIENCE / 1000000);
+        alarm(TIME_LIMIT / 1000000);
         memcpy(&where.address, adapter.limits.ia_address_ptr, sizeof where.address);
         where.qualifier = adapter.qualifier;
         CHECK(write(channel[1], &where, sizeof where) == sizeof where);
@@ -134,12 +134,12 @@ CASE(sending_to_a_killed_peer_raises_no_sigpipe) {
         for (;;) pause();
     }
     CHECK(read(channel[0], &where, sizeof where) == sizeof where);
-    OK(dat_ep_connect(side.ep, (DAT_SOCK_ADDR *)&where.address, where.qualifier, PATIENCE, 0, NULL, 0, 0));
+    OK(dat_ep_connect(side.ep, (DAT_SOCK_ADDR *)&where.address, where.qualifier, TIME_LIMIT, 0, NULL, 0, 0));
     NEXT(side.connections, DAT_CONNECTION_EVENT_ESTABLISHED);
     CHECK(kill(peer, SIGKILL) == 0 && waitpid(peer, NULL, 0) == peer);
     DAT_LMR_TRIPLET message = local(&side, 0, MEMORY_SIZE);
     for (int i = 0; i < 8; i++) OK(dat_ep_post_send(side.ep, 1, &message, COOKIE(i), 0));
-    OK(dat_evd_wait(side.connections, PATIENCE, 1, &event, &more));
+    OK(dat_evd_wait(side.connections, TIME_LIMIT, 1, &event, &more));
     CHECK(event.event_number == DAT_CONNECTION_EVENT_DISCONNECTED || event.event_number == DAT_CONNECTION_EVENT_BROKEN);
     OK(dat_ia_close(adapter.ia, DAT_CLOSE_ABRUPT_FLAG));
 }

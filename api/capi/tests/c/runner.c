@@ -48,7 +48,7 @@ DAT_EVENT next_event(const char *file, int line, DAT_EVD_HANDLE evd, unsigned nu
     DAT_EVENT event;
     DAT_COUNT more;
     char detail[80];
-    check_code(file, line, "dat_evd_wait", dat_evd_wait(evd, PATIENCE, 1, &event, &more), DAT_SUCCESS, ~0u);
+    check_code(file, line, "dat_evd_wait", dat_evd_wait(evd, TIME_LIMIT, 1, &event, &more), DAT_SUCCESS, ~0u);
     snprintf(detail, sizeof detail, "%#x, not %#x", event.event_number, number);
     if (event.event_number != number) fail(file, line, "the event is", detail);
     if (event.evd_handle != evd) fail(file, line, "the event names another EVD", "");

@@ -9,7 +9,7 @@ use dat_core::{Address, Endpoint, EndpointConfig, EndpointShape, EpState, Error,
 
 use super::dispatchers::{evd_handle, queue_for};
 use super::retire_if_freed;
-use crate::address::{self, LentAddress};
+use crate::address::{self, StableAddress};
 use crate::arguments::{self, Output, count, input, offer, private_data, to_count};
 use crate::failure::{Blame, Failure, Result};
 use crate::handle::{Ref, from_context};
@@ -205,7 +205,7 @@ pub unsafe fn ep_query_func(ep: DAT_HANDLE, _mask: u64, param: *mut DAT_EP_PARAM
     let ia_handle = instance.ia_handle();
     let mut details = ep.details.lock();
     // Consumers follow the pointer in any state, so with no peer it leads to zeros.
-    details.peer = status.peer.map(|(address, _)| LentAddress::new(address, 0)).unwrap_or_default();
+    details.peer = status.peer.map(|(address, _)| StableAddress::new(address, 0)).unwrap_or_default();
     let ipv4 = instance.adapter.address().socket(0).is_some_and(|socket| socket.is_ipv4());
     out.set(DAT_EP_PARAM {
         ia_handle,

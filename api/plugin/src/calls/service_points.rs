@@ -7,7 +7,7 @@ use dat_core::{Error, EventQueue, Listener, Streams};
 
 use super::dispatchers::{evd_handle, queue_for};
 use super::retire_if_freed;
-use crate::address::{self, LentAddress};
+use crate::address::{self, StableAddress};
 use crate::arguments::{Output, input, private_data, to_count};
 use crate::events::ep_of;
 use crate::failure::{Blame, Failure, Result};
@@ -163,7 +163,7 @@ pub unsafe fn csp_create_func(
         listening => listening.blame(3),
     };
     let wrap = |listener: Listener| Csp {
-        address: LentAddress::new(own, listener.qualifier() as u16),
+        address: StableAddress::new(own, listener.qualifier() as u16),
         comm: comm.into(),
         listener,
     };

@@ -21,7 +21,7 @@ pub fn pin(cpu: Option<usize>) -> Result<()> {
 
 /// Decides what to do after a poll that found nothing.
 pub struct Spinner {
-    patience: Option<Duration>,
+    time_limit: Option<Duration>,
     polls: u32,
     polls_per_yield: u32,
     preemptions: libc::c_long,
@@ -29,8 +29,8 @@ pub struct Spinner {
 }
 
 impl Spinner {
-    pub fn new(patience: Option<Duration>) -> Self {
-        Self { patience, polls: 0, polls_per_yield: 0, preemptions: 0, first_yield: None }
+    pub fn new(time_limit: Option<Duration>) -> Self {
+        Self { time_limit, polls: 0, polls_per_yield: 0, preemptions: 0, first_yield: None }
     }
 
     #[inline]
@@ -38,7 +38,7 @@ impl Spinner {
         (self.polls, self.first_yield) = (0, None);
     }
 
-    /// Returns whether there is patience left.
+    /// Returns whether there is time left.
     #[inline]
     pub fn found_nothing(&mut self) -> bool {
         self.polls += 1;
@@ -55,7 +55,7 @@ impl Spinner {
         self.polls_per_yield = if before == self.preemptions { longer } else { 0 };
         self.polls = 0;
         let now = Instant::now();
-        self.patience.is_none_or(|patience| now - *self.first_yield.get_or_insert(now) < patience)
+        self.time_limit.is_none_or(|time_limit| now - *self.first_yield.get_or_insert(now) < time_limit)
     }
 }
 

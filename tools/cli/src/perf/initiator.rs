@@ -39,7 +39,7 @@ pub struct Latency {
 pub struct Initiator<'a> {
     pub adapter: &'a Adapter,
     pub target: Target,
-    pub patience: Duration,
+    pub time_limit: Duration,
     /// Whether the listener may not have started yet.
     pub awaits_listener: bool,
 }
@@ -53,14 +53,14 @@ impl Initiator<'_> {
         let (target, start) = (self.target, Instant::now());
         let mut announced = false;
         loop {
-            let mut link = Link::new(self.adapter, case, Role::Initiator, Some(self.patience))?;
+            let mut link = Link::new(self.adapter, case, Role::Initiator, Some(self.time_limit))?;
             link.endpoint.connect(
                 target.address,
                 target.qualifier,
                 &case.encode(link.memory()),
-                Some(self.patience),
+                Some(self.time_limit),
             )?;
-            let event = link.connection_event(2 * self.patience)?;
+            let event = link.connection_event(2 * self.time_limit)?;
             match event.change {
                 ConnChange::Established => {
                     self.awaits_listener = false;
@@ -71,11 +71,11 @@ impl Initiator<'_> {
                     let reason = String::from_utf8_lossy(&event.private_data).replace(char::is_control, "");
                     bail!("{target} refused: {reason}")
                 }
-                _ if self.awaits_listener && start.elapsed() < self.patience => {
+                _ if self.awaits_listener && start.elapsed() < self.time_limit => {
                     if !std::mem::replace(&mut announced, true) {
                         eprintln!(
                             "Waiting up to {:?} for `udapl perf --listen` at {target} ({})",
-                            self.patience, event.cause
+                            self.time_limit, event.cause
                         );
                     }
                     thread::sleep(RETRY_PAUSE);

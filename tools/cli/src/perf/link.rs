@@ -49,13 +49,13 @@ pub struct Link {
     fixed: u64,
     /// The peer's empty messages that have not been acted on.
     marks: u32,
-    patience: Option<Duration>,
+    time_limit: Option<Duration>,
     spinner: Spinner,
 }
 
 impl Link {
-    /// Makes an unconnected endpoint with its receives posted. With no `patience`, only a lost connection ends a wait.
-    pub fn new(adapter: &Adapter, case: &Case, role: Role, patience: Option<Duration>) -> Result<Self> {
+    /// Makes an unconnected endpoint with its receives posted. With no `time_limit`, only a lost connection ends a wait.
+    pub fn new(adapter: &Adapter, case: &Case, role: Role, time_limit: Option<Duration>) -> Result<Self> {
         let (limits, size) = (&adapter.attributes().limits, case.size as usize);
         let bounces = case.mode == Mode::Latency && case.operation != Operation::Read;
         let (is_source, is_target) = (role == Role::Initiator || bounces, role == Role::Responder || bounces);
@@ -97,8 +97,8 @@ impl Link {
             next_in: case.seed,
             fixed: case.seed,
             marks: 0,
-            patience,
-            spinner: Spinner::new(patience),
+            time_limit,
+            spinner: Spinner::new(time_limit),
         })
     }
 
@@ -108,9 +108,9 @@ impl Link {
     }
 
     /// Waits for the connection to begin or end.
-    pub fn connection_event(&mut self, patience: Duration) -> Result<ConnEvent> {
+    pub fn connection_event(&mut self, time_limit: Duration) -> Result<ConnEvent> {
         loop {
-            match self.queue.wait(Some(patience)).map_err(|error| explain(error, patience))? {
+            match self.queue.wait(Some(time_limit)).map_err(|error| explain(error, time_limit))? {
                 Event::Connection(event) => return Ok(event),
                 // The peer's first message can overtake the news that the connection is ready.
                 Event::Completion(mut done) if done.result.is_ok() => self.complete(&mut done)?,
@@ -301,8 +301,8 @@ impl Link {
     }
 
     fn wait(&mut self, of_requests: bool) -> Result<()> {
-        let event = self.queue(of_requests).wait(self.patience);
-        self.handle(&mut event.map_err(|error| explain(error, self.patience.unwrap_or_default()))?)
+        let event = self.queue(of_requests).wait(self.time_limit);
+        self.handle(&mut event.map_err(|error| explain(error, self.time_limit.unwrap_or_default()))?)
     }
 
     #[inline(always)]
@@ -339,7 +339,7 @@ impl Link {
     #[inline(always)]
     fn found_nothing(&mut self) -> Result<()> {
         let patient = self.spinner.found_nothing();
-        if patient { Ok(()) } else { Err(explain(udapl::Error::TimedOut, self.patience.unwrap_or_default())) }
+        if patient { Ok(()) } else { Err(explain(udapl::Error::TimedOut, self.time_limit.unwrap_or_default())) }
     }
 
     #[inline(always)]
@@ -396,9 +396,9 @@ impl Link {
 }
 
 #[cold]
-fn explain(error: udapl::Error, patience: Duration) -> Error {
+fn explain(error: udapl::Error, time_limit: Duration) -> Error {
     match error {
-        udapl::Error::TimedOut => anyhow!("the peer has been silent for {patience:?}"),
+        udapl::Error::TimedOut => anyhow!("the peer has been silent for {time_limit:?}"),
         other => other.into(),
     }
 }

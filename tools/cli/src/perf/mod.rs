@@ -36,10 +36,10 @@ pub fn run(options: &Options) -> Result<()> {
 
 /// Moves a little verified data with each operation, between two endpoints of `adapter`.
 pub fn loopback(adapter: &Adapter) -> Result<()> {
-    const PATIENCE: Duration = Duration::from_secs(10);
+    const TIME_LIMIT: Duration = Duration::from_secs(10);
     let limits = &adapter.attributes().limits;
-    let (target, peer) = Peer::start_thread(adapter, None, PATIENCE)?;
-    let mut initiator = Initiator { adapter, target, patience: PATIENCE, awaits_listener: false };
+    let (target, peer) = Peer::start_thread(adapter, None, TIME_LIMIT)?;
+    let mut initiator = Initiator { adapter, target, time_limit: TIME_LIMIT, awaits_listener: false };
     let outcome = [Operation::Send, Operation::Write, Operation::Read].into_iter().try_for_each(|operation| {
         // Larger than any MTU, so that a path which drops full packets fails.
         let mut case = Case::new(operation, Mode::Bandwidth, limits.max_message.min(16 << 10), limits);
@@ -69,7 +69,7 @@ fn measure(adapter: &Adapter, options: &Options) -> Result<()> {
         Some(text) => (Target::resolve(text, options.qualifier)?, None),
         None => Peer::start(adapter, options).map(|(target, peer)| (target, Some(peer)))?,
     };
-    let initiator = Initiator { adapter, target, patience: options.timeout, awaits_listener: peer.is_none() };
+    let initiator = Initiator { adapter, target, time_limit: options.timeout, awaits_listener: peer.is_none() };
     let mut report = Report::new(adapter, options.json);
     // Pinning comes last, because the peer and the provider's threads would inherit it.
     let outcome = cpu::pin(options.cpu).and_then(|()| run_cases(initiator, &cases, options.budget(), &mut report));
@@ -100,19 +100,20 @@ mod tests {
 
     #[test]
     fn every_kind_of_case_notices_wrong_data() {
-        let (adapter, patience) = (&udapl::open("shm").unwrap(), Duration::from_secs(60));
+        let (adapter, time_limit) = (&udapl::open("shm").unwrap(), Duration::from_secs(60));
         let responder = Responder::listen(adapter, None).unwrap();
         for operation in [Operation::Send, Operation::Write, Operation::Read] {
             for mode in [Mode::Latency, Mode::Bandwidth] {
                 let case = Case::new(operation, mode, 100, &adapter.attributes().limits);
-                let mut initiator = Initiator { adapter, target: responder.target(), patience, awaits_listener: false };
+                let mut initiator =
+                    Initiator { adapter, target: responder.target(), time_limit, awaits_listener: false };
                 let (measured, answered) = thread::scope(|scope| {
                     let measuring = scope.spawn(|| initiator.measure(&case, Budget::Count(10)));
-                    let request = responder.next_request(Some(patience)).unwrap();
+                    let request = responder.next_request(Some(time_limit)).unwrap();
                     let (mut other, memory) = Case::decode(request.private_data()).unwrap();
                     // Other messages, with the same last bytes.
                     other.seed += 256;
-                    let answered = responder.answer(&request, &other, memory, patience);
+                    let answered = responder.answer(&request, &other, memory, time_limit);
                     (measuring.join().unwrap(), answered)
                 });
                 let errors = format!("{}; {}", measured.err().unwrap(), answered.unwrap_err());

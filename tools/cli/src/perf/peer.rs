@@ -79,10 +79,10 @@ impl Peer {
         Ok((target.ok_or_else(|| anyhow!("the peer process did not start listening"))?, Self::Process(process)))
     }
 
-    pub fn start_thread(adapter: &Adapter, cpu: Option<usize>, patience: Duration) -> Result<(Target, Self)> {
+    pub fn start_thread(adapter: &Adapter, cpu: Option<usize>, time_limit: Duration) -> Result<(Target, Self)> {
         let responder = Responder::listen(adapter, None)?;
         let target = responder.target();
-        let serve = move || cpu::pin(cpu).and_then(|()| responder.serve(Some(patience), patience));
+        let serve = move || cpu::pin(cpu).and_then(|()| responder.serve(Some(time_limit), time_limit));
         Ok((target, Self::Thread(thread::Builder::new().spawn(serve)?)))
     }
 

@@ -32,8 +32,8 @@ impl Responder {
         Target { address: self.adapter.address(), qualifier: self.listener.qualifier() }
     }
 
-    /// Answers cases until the last. It waits `first_wait` for the first, and `patience` for each other one.
-    pub fn serve(&self, first_wait: Option<Duration>, patience: Duration) -> Result<()> {
+    /// Answers cases until the last. It waits `first_wait` for the first, and `time_limit` for each other one.
+    pub fn serve(&self, first_wait: Option<Duration>, time_limit: Duration) -> Result<()> {
         let mut wait = first_wait;
         loop {
             let request = self.next_request(wait)?;
@@ -42,11 +42,11 @@ impl Responder {
             else {
                 continue;
             };
-            self.answer(&request, &case, memory, patience).map_err(|error| anyhow!("answering {case}: {error}"))?;
+            self.answer(&request, &case, memory, time_limit).map_err(|error| anyhow!("answering {case}: {error}"))?;
             if case.last {
                 return Ok(());
             }
-            wait = Some(patience);
+            wait = Some(time_limit);
         }
     }
 
@@ -64,7 +64,7 @@ impl Responder {
         request: &ConnRequest,
         case: &Case,
         memory: RemoteMemory,
-        patience: Duration,
+        time_limit: Duration,
     ) -> Result<()> {
         // A phase of reads or writes may last any time with no event here. A dead peer ends the connection.
         let link = case
@@ -73,7 +73,7 @@ impl Responder {
         let mut link = link.map_err(|error| self.refuse(request, error))?;
         link.peer_memory = memory;
         request.accept(&link.endpoint, &link.memory().to_bytes())?;
-        let event = link.connection_event(patience)?;
+        let event = link.connection_event(time_limit)?;
         ensure!(event.change == ConnChange::Established, "the connection failed: {}", event.cause);
 
         for phase in PHASES {
@@ -82,7 +82,7 @@ impl Responder {
             run_phase(&mut link)?;
         }
         meet(&mut link)?;
-        link.connection_event(patience).map(drop)
+        link.connection_event(time_limit).map(drop)
     }
 
     /// Tells the requester as much of the reason as fits.

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use cm::wire::{self, Block, Message, Op, Party, Service};
 use dat_core::{Address, ConnChange, Endpoint, Listener};
-use verbs::{Device, Mailbox, Route, Tunables};
+use verbs::{CmQueuePair, Device, Route, Tunables};
 
 use crate::Outcome;
 use crate::side::{DEAD_PEER_TIME, Side, ghost};
@@ -12,7 +12,7 @@ use crate::side::{DEAD_PEER_TIME, Side, ghost};
 const ADAPTER: &str = "ucm:rxe0:1:fabric";
 
 struct Stranger {
-    mailbox: Mailbox,
+    cm_queue_pair: CmQueuePair,
     server: wire::Address,
 }
 
@@ -21,19 +21,19 @@ impl Stranger {
         let Address::Fabric(address) = server.adapter.address() else { return Err("not a fabric address".into()) };
         let device = Device::open("rxe0", 1, Tunables::from_environment(0))?;
         let server = wire::Address { lid: address.lid, gid: address.gid.into(), qpn: address.queue_pair };
-        Ok(Stranger { mailbox: Mailbox::new(&device, 64, 1024)?, server })
+        Ok(Stranger { cm_queue_pair: CmQueuePair::new(&device, 64, 1024)?, server })
     }
 
     fn send(&mut self, bytes: &[u8]) -> Outcome {
         let route = Route { gid: self.server.gid.octets(), lid: 0, source_index: 1 };
-        assert!(self.mailbox.send(&route, self.server.qpn, bytes)?);
+        assert!(self.cm_queue_pair.send(&route, self.server.qpn, bytes)?);
         Ok(())
     }
 
     fn await_op(&mut self, op: Op) -> Outcome<Message> {
         for _ in 0..6000 {
             let mut found = None;
-            self.mailbox
+            self.cm_queue_pair
                 .receive(|letter| found = found.or(Message::decode(letter.bytes).ok().filter(|it| it.op == op)));
             match found {
                 Some(message) => return Ok(message),
@@ -45,7 +45,7 @@ impl Stranger {
 
     fn request(&self, listener: &Listener) -> Message {
         Message {
-            from: Party { port: 1, qpn: self.mailbox.number(), record: 1 },
+            from: Party { port: 1, qpn: self.cm_queue_pair.number(), record: 1 },
             to: Party { port: listener.qualifier() as u32, qpn: self.server.qpn, record: 0 },
             ..Message::new(Op::Request, &ghost(), Block::new(self.server, Service::Datagram))
         }
@@ -96,7 +96,7 @@ pub fn nonsense_and_forgery_disturb_nothing() -> Outcome {
 }
 
 /// Like an original peer, the stranger does nothing to help.
-pub fn a_peer_without_a_lifeline_is_found_dead() -> Outcome {
+pub fn a_peer_without_a_liveness_socket_is_found_dead() -> Outcome {
     let server = Side::with_dead_peer_time(ADAPTER, DEAD_PEER_TIME)?;
     let listener = server.listen(None)?;
     let _connection = Stranger::new(&server)?.connect(&server, &listener)?;

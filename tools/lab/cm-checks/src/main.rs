@@ -40,7 +40,7 @@ fn main() -> Outcome<ExitCode> {
                 sockets::data_before_the_confirmation_establishes_once,
                 sockets::a_dead_queue_pair_behind_a_live_socket_breaks,
                 datagrams::nonsense_and_forgery_disturb_nothing,
-                datagrams::a_peer_without_a_lifeline_is_found_dead,
+                datagrams::a_peer_without_a_liveness_socket_is_found_dead,
             ];
             return Ok(libtest_mimic::run(&Arguments::from_args(), cases).exit_code());
         }

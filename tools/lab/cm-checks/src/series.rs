@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use dat_core::{Address, Close, ConnChange, Event};
 
 use crate::Outcome;
-use crate::side::{PATIENCE, Side};
+use crate::side::{Side, TIME_LIMIT};
 
 const QUALIFIER: u64 = 20_000;
 
@@ -45,7 +45,7 @@ pub fn connect(adapter: &str, address: Address, count: usize) -> Outcome {
     for number in 0..count {
         let endpoint = side.endpoint()?;
         let start = Instant::now();
-        endpoint.connect(address, QUALIFIER, &number.to_be_bytes(), PATIENCE)?;
+        endpoint.connect(address, QUALIFIER, &number.to_be_bytes(), TIME_LIMIT)?;
         let established = side.expect(ConnChange::Established)?;
         times.push(start.elapsed());
         assert_eq!(established.private_data, number.to_be_bytes());

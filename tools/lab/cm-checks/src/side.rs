@@ -13,7 +13,7 @@ use dat_core::{
 use crate::Outcome;
 
 /// Far longer than anything takes, even on a loaded host.
-pub const PATIENCE: Option<Duration> = Some(Duration::from_secs(60));
+pub const TIME_LIMIT: Option<Duration> = Some(Duration::from_secs(60));
 /// The first guest's address.
 pub const HOST: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 1);
 /// Short enough to wait for.
@@ -78,7 +78,7 @@ impl Side {
     }
 
     pub fn next(&self) -> Outcome<Event> {
-        Ok(self.events.wait(PATIENCE)?)
+        Ok(self.events.wait(TIME_LIMIT)?)
     }
 
     pub fn request(&self) -> Outcome<ConnRequest> {
@@ -110,7 +110,7 @@ impl Side {
 
     pub fn dial(&self, server: &Side, qualifier: u64) -> Outcome<Endpoint> {
         let endpoint = self.endpoint()?;
-        endpoint.connect(server.adapter.address(), qualifier, b"", PATIENCE)?;
+        endpoint.connect(server.adapter.address(), qualifier, b"", TIME_LIMIT)?;
         Ok(endpoint)
     }
 
@@ -129,7 +129,7 @@ impl Side {
         theirs.post_recv(server.zone.buffer(message.len())?, 0)?;
         ours.post_send(self.zone.buffer_from(&message)?, 0)?;
         for side in [server, self] {
-            match side.completions.wait(PATIENCE)? {
+            match side.completions.wait(TIME_LIMIT)? {
                 Event::Completion(done) if done.result.is_ok() && *done.buffers[0] == message => {}
                 other => return Err(format!("the message did not arrive whole: {other:?}").into()),
             }

@@ -7,13 +7,13 @@ use cm::wire::{self, Block, HEADER_LEN, Message, Op};
 use dat_core::{Close, ConnChange, Listener};
 
 use crate::Outcome;
-use crate::side::{DEAD_PEER_TIME, HOST, PATIENCE, Side, door, ghost};
+use crate::side::{DEAD_PEER_TIME, HOST, Side, TIME_LIMIT, door, ghost};
 
 const READY: [u8; 4] = [0, 9, 0, 5];
 
 fn call(listener: &Listener) -> Outcome<TcpStream> {
     let stream = TcpStream::connect(door(listener))?;
-    stream.set_read_timeout(PATIENCE)?;
+    stream.set_read_timeout(TIME_LIMIT)?;
     stream.set_nodelay(true)?;
     Ok(stream)
 }
@@ -59,7 +59,7 @@ pub fn nonsense_disturbs_nothing() -> Outcome {
         // On ucm, this takes the client's name, and then hangs up as a dying client would.
         let impostor = match name {
             "ucm" => read::<HEADER_LEN>(&call(&clients_own)?)?.to_vec(),
-            _ => wire::greeting(ghost().address),
+            _ => wire::handshake(ghost().address),
         };
         for bytes in [&old_version, &unknown_op, &too_much_data, &unknown_type, &short, &long, &impostor] {
             let mut stream = call(&listener)?;

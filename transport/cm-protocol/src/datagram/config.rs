@@ -44,18 +44,18 @@ impl Default for Config {
 }
 
 impl Config {
-    fn original_patience(&self, base: Duration) -> Duration {
+    fn original_total_time(&self, base: Duration) -> Duration {
         base.saturating_mul(1 << self.transmissions.clamp(1, 24).saturating_sub(1))
     }
 
     pub(super) fn request(&self) -> Schedule {
-        let give_up = self.original_patience(self.reply_time);
+        let give_up = self.original_total_time(self.reply_time);
         Schedule { base: self.reply_time, longest_gap: give_up, give_up }
     }
 
-    /// A repeated reply costs the requester nothing, so the shorter patience can be spent on more of them.
+    /// A repeated reply costs the requester nothing, so the shorter total time can be spent on more of them.
     pub(super) fn reply(&self) -> Schedule {
-        let give_up = self.original_patience(self.ready_time).min(self.dead_peer_time);
+        let give_up = self.original_total_time(self.ready_time).min(self.dead_peer_time);
         Schedule { base: self.ready_time, longest_gap: give_up / 16, give_up }
     }
 

@@ -3,11 +3,11 @@
 use std::time::Instant;
 
 use super::table::{Key, State};
-use super::{Event, Id, Manager};
+use super::{DatagramCm, Event, Id};
 use crate::Ending;
 use crate::wire::{self, Address, Block, Message, Op, Party, PrivateData};
 
-impl Manager {
+impl DatagramCm {
     /// Takes a message from the network. One that makes no sense is dropped.
     pub fn handle_message(&mut self, message: &Message, now: Instant) {
         if message.to.qpn != self.local.qpn || !wire::is_qpn(message.from.qpn) {

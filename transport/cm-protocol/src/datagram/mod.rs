@@ -1,6 +1,6 @@
 //! The datagram protocol of `ucm`: all of an adapter's connections, over one lossy queue pair.
 //!
-//! Any thread may make the consumer's calls. Only [`Manager::handle_message`] and [`Manager::handle_timeout`]
+//! Any thread may make the consumer's calls. Only [`DatagramCm::handle_message`] and [`DatagramCm::handle_timeout`]
 //! destroy records, so the thread that makes those two calls is the only one that does.
 
 mod config;
@@ -29,10 +29,10 @@ const RECORD_IDS: std::ops::Range<u32> = 1 << 16..1 << 24;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Id(u64);
 
-/// What the owner of a [`Manager`] has to act on.
+/// What the owner of a [`DatagramCm`] has to act on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Event {
-    /// Answer with [`Manager::accept`], [`Manager::reject`] or [`Manager::close`].
+    /// Answer with [`DatagramCm::accept`], [`DatagramCm::reject`] or [`DatagramCm::close`].
     Requested {
         /// The listener.
         port: u16,
@@ -43,7 +43,7 @@ pub enum Event {
         /// The requester's endpoint.
         offer: Offer,
     },
-    /// Make the queue pair ready, then call [`Manager::confirm`] or [`Manager::close`].
+    /// Make the queue pair ready, then call [`DatagramCm::confirm`] or [`DatagramCm::close`].
     Replied(Offer),
     /// The requester has confirmed our reply.
     Established,
@@ -65,7 +65,7 @@ pub struct Transmit {
 #[error("all {0} connection records are in use; raise DAPL_UCM_ARRAY_BITS")]
 pub struct TableFull(pub usize);
 
-/// How much a [`Manager`] holds, and has done.
+/// How much a [`DatagramCm`] holds, and has done.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Load {
     /// Connection records.
@@ -80,7 +80,7 @@ pub struct Load {
 
 /// One adapter's side of the protocol.
 #[derive(Debug)]
-pub struct Manager {
+pub struct DatagramCm {
     config: Config,
     local: Address,
     by_gid: bool,
@@ -99,11 +99,11 @@ pub struct Manager {
     events: VecDeque<(Id, Event)>,
 }
 
-impl Manager {
+impl DatagramCm {
     /// `local` is the queue pair that carries the messages. Unless `by_gid`, peers are told apart by LID.
-    pub fn new(config: Config, local: Address, by_gid: bool, seed: u64, now: Instant) -> Manager {
+    pub fn new(config: Config, local: Address, by_gid: bool, seed: u64, now: Instant) -> DatagramCm {
         let mut random = fastrand::Rng::with_seed(seed);
-        Manager {
+        DatagramCm {
             config,
             local,
             by_gid,
@@ -330,3 +330,7 @@ impl Manager {
         self.events.push_back((id, Event::Ended(ending)));
     }
 }
+
+/// Its name in release 1.
+#[doc(hidden)]
+pub type Manager = DatagramCm;

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use super::pacing::Bucket;
 use super::table::{Record, State};
-use super::{Config, Id, Manager, Schedule, Transmit};
+use super::{Config, DatagramCm, Id, Schedule, Transmit};
 use crate::Ending;
 use crate::wire::{Address, Message, Op, PrivateData};
 
@@ -70,7 +70,7 @@ impl Record {
     }
 }
 
-impl Manager {
+impl DatagramCm {
     /// The next message to send. Its timer starts now, so call this only when there is room to send it.
     pub fn poll_transmit(&mut self, now: Instant) -> Option<Transmit> {
         let message = self.next_urgent(now).or_else(|| self.next_paced(now))?;

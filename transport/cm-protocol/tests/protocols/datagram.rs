@@ -4,7 +4,7 @@ use std::iter;
 use std::time::{Duration, Instant};
 
 use udapl_cm_protocol::Ending;
-use udapl_cm_protocol::datagram::{Config, Event, Id, Manager, TableFull};
+use udapl_cm_protocol::datagram::{Config, DatagramCm, Event, Id, TableFull};
 use udapl_cm_protocol::wire::{Address, Message, Offer, Op, Service};
 
 use crate::fixtures::{PORT, adapter, data, offer};
@@ -12,16 +12,16 @@ use crate::fixtures::{PORT, adapter, data, offer};
 const MS: Duration = Duration::from_millis(1);
 
 struct Pair {
-    client: Manager,
-    server: Manager,
+    client: DatagramCm,
+    server: DatagramCm,
     now: Instant,
 }
 
-fn sent(from: &mut Manager, now: Instant) -> Vec<Message> {
+fn sent(from: &mut DatagramCm, now: Instant) -> Vec<Message> {
     iter::from_fn(|| from.poll_transmit(now)).map(|transmit| transmit.message).collect()
 }
 
-fn deliver(messages: &[Message], to: &mut Manager, now: Instant) -> Vec<(Id, Event)> {
+fn deliver(messages: &[Message], to: &mut DatagramCm, now: Instant) -> Vec<(Id, Event)> {
     messages.iter().for_each(|message| to.handle_message(message, now));
     iter::from_fn(|| to.poll_event()).collect()
 }
@@ -31,7 +31,7 @@ fn ops(messages: &[Message]) -> Vec<Op> {
 }
 
 /// Lets time pass until nothing is due, with every message lost. Returns when each was sent, and the last event.
-fn run_alone(side: &mut Manager, start: Instant) -> (Vec<Duration>, Option<(Duration, Event)>) {
+fn run_alone(side: &mut DatagramCm, start: Instant) -> (Vec<Duration>, Option<(Duration, Event)>) {
     let (mut now, mut sends, mut last) = (start, Vec::new(), None);
     loop {
         side.handle_timeout(now);
@@ -45,7 +45,7 @@ fn run_alone(side: &mut Manager, start: Instant) -> (Vec<Duration>, Option<(Dura
 impl Pair {
     fn new(config: Config) -> Pair {
         let now = Instant::now();
-        let [client, mut server] = [1, 2].map(|host| Manager::new(config, adapter(host), true, host.into(), now));
+        let [client, mut server] = [1, 2].map(|host| DatagramCm::new(config, adapter(host), true, host.into(), now));
         server.listen(PORT);
         Pair { client, server, now }
     }
@@ -346,7 +346,7 @@ fn on_infiniband_an_address_without_its_gid_connects() {
     let now = Instant::now();
     let on_fabric = |host| Address { lid: host as u16, ..adapter(host) };
     let endpoint = |host| Offer { address: Address { qpn: 0x99, ..on_fabric(host) }, ..offer(host, b"") };
-    let [client, mut server] = [1, 2].map(|host| Manager::new(Config::default(), on_fabric(host), false, 1, now));
+    let [client, mut server] = [1, 2].map(|host| DatagramCm::new(Config::default(), on_fabric(host), false, 1, now));
     server.listen(PORT);
     let mut pair = Pair { client, server, now };
     let active = pair.client.connect(Address { gid: 0.into(), ..on_fabric(2) }, PORT, &endpoint(1)).unwrap();

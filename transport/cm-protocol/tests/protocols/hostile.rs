@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::iter;
 use std::time::{Duration, Instant};
 
-use udapl_cm_protocol::datagram::{self, Config, Id, Manager};
+use udapl_cm_protocol::datagram::{self, Config, DatagramCm, Id};
 use udapl_cm_protocol::socket::{self, Handshake, Stop};
 use udapl_cm_protocol::wire::{self, Block, MAX_LEN, Message, Offer, Op, Service};
 
@@ -12,8 +12,8 @@ use super::fixtures::{PORT, adapter, data, offer};
 
 /// Whatever decodes, encodes to the same message.
 pub fn message(bytes: &[u8]) {
-    if let Ok(Some(adapter)) = wire::read_greeting(bytes) {
-        assert_eq!(wire::read_greeting(&wire::greeting(adapter)), Ok(Some(adapter)));
+    if let Ok(Some(adapter)) = wire::read_handshake(bytes) {
+        assert_eq!(wire::read_handshake(&wire::handshake(adapter)), Ok(Some(adapter)));
     }
     if let Ok(message) = Message::decode(bytes) {
         let again = message.encode();
@@ -57,7 +57,7 @@ pub fn stream(input: &[u8]) {
 
 /// Three adapters. The server has a connection to the bystander, and a script plays havoc with the third's messages.
 struct Fabric {
-    managers: [Manager; 3],
+    managers: [DatagramCm; 3],
     now: Instant,
     in_flight: Vec<Message>,
     ids: Vec<(usize, Id)>,
@@ -154,7 +154,7 @@ impl Fabric {
 /// Lost, repeated, reordered and damaged messages repeat no event, disturb no other connection and leak no record.
 pub fn datagrams(script: &[u8]) {
     let (config, now) = (Config { max_records: 12, backlog: 4, ..Config::default() }, Instant::now());
-    let mut managers = [0, 1, 2].map(|host| Manager::new(config, adapter(host), true, host.into(), now));
+    let mut managers = [0, 1, 2].map(|host| DatagramCm::new(config, adapter(host), true, host.into(), now));
     managers.iter_mut().for_each(|manager| assert!(manager.listen(PORT)));
     let mut fabric = Fabric { managers, now, in_flight: Vec::new(), ids: Vec::new(), stages: HashMap::new() };
 

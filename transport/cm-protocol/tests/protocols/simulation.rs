@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::time::{Duration, Instant};
 
 use udapl_cm_protocol::Ending;
-use udapl_cm_protocol::datagram::{Config, Event, Id, Manager};
+use udapl_cm_protocol::datagram::{Config, DatagramCm, Event, Id};
 use udapl_cm_protocol::wire::Message;
 
 use crate::fixtures::{PORT, adapter, offer};
@@ -24,7 +24,7 @@ enum Step {
 }
 
 struct Host {
-    manager: Manager,
+    manager: DatagramCm,
     busy_until: Instant,
     wake_at: Option<Instant>,
 }
@@ -56,7 +56,7 @@ impl World {
     fn new(peers: u32, seed: u64) -> World {
         let (now, mut random) = (Instant::now(), fastrand::Rng::with_seed(seed));
         let host = |number| Host {
-            manager: Manager::new(Config::default(), adapter(number), true, random.u64(..), now),
+            manager: DatagramCm::new(Config::default(), adapter(number), true, random.u64(..), now),
             busy_until: now,
             wake_at: None,
         };
@@ -76,7 +76,7 @@ impl World {
         }
     }
 
-    fn manager(&mut self, host: u32) -> &mut Manager {
+    fn manager(&mut self, host: u32) -> &mut DatagramCm {
         &mut self.hosts[host as usize].manager
     }
 

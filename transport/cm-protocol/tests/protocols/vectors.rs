@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use udapl_cm_protocol::Ending;
-use udapl_cm_protocol::datagram::{Config, Event, Id, Manager};
+use udapl_cm_protocol::datagram::{Config, DatagramCm, Event, Id};
 use udapl_cm_protocol::path::Mtu;
 use udapl_cm_protocol::socket::Handshake;
 use udapl_cm_protocol::wire::{Address, Block, Message, Offer, Op, Service, WireError};
@@ -59,14 +59,14 @@ fn target_block() -> String {
 
 /// One ucm adapter on InfiniBand, whose peer is played by the test.
 struct Side {
-    manager: Manager,
+    manager: DatagramCm,
     now: Instant,
 }
 
 impl Side {
     fn new(local: Address) -> Side {
         let now = Instant::now();
-        Side { manager: Manager::new(Config::default(), local, false, 1, now), now }
+        Side { manager: DatagramCm::new(Config::default(), local, false, 1, now), now }
     }
 
     fn sent(&mut self) -> Vec<u8> {

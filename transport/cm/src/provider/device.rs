@@ -61,7 +61,7 @@ pub fn open<P: Protocol>(
     data_path.register(thread.registry(), Token(0))?;
     let served = data_path.clone();
     start_thread(poller, &format!("udapl-{provider}"), protocol.clone(), move |events, now| served.serve(events, now))?;
-    Ok(data_path.into_ia(attributes, Manager { protocol, thread }))
+    Ok(data_path.into_ia(attributes, ProtocolCm { protocol, thread }))
 }
 
 struct DevicePort {
@@ -137,14 +137,14 @@ impl QueuePair for verbs::QueuePair {
     }
 }
 
-struct Manager<P> {
+struct ProtocolCm<P> {
     protocol: Arc<P>,
     thread: ProgressThread,
 }
 
-impl<P: Protocol> verbs::Manager for Manager<P> {
-    fn connector(&self, queue_pair: Arc<verbs::QueuePair>) -> Result<Arc<dyn verbs::Connector>> {
-        Ok(Arc::new(Connector { protocol: self.protocol.clone(), queue_pair }))
+impl<P: Protocol> verbs::ConnectionManager for ProtocolCm<P> {
+    fn connector(&self, queue_pair: Arc<verbs::QueuePair>) -> Result<Arc<dyn verbs::EndpointCm>> {
+        Ok(Arc::new(ProtocolEndpointCm { protocol: self.protocol.clone(), queue_pair }))
     }
 
     fn listen(&self, qualifier: u64, sink: ListenerSink) -> Result<Box<dyn Listener>> {
@@ -161,12 +161,12 @@ impl<P: Protocol> verbs::Manager for Manager<P> {
     }
 }
 
-struct Connector<P> {
+struct ProtocolEndpointCm<P> {
     protocol: Arc<P>,
     queue_pair: Arc<verbs::QueuePair>,
 }
 
-impl<P: Protocol> verbs::Connector for Connector<P> {
+impl<P: Protocol> verbs::EndpointCm for ProtocolEndpointCm<P> {
     fn connect(&self, address: Address, qualifier: u64, private_data: &[u8], sink: ConnSink) -> Result<()> {
         let data = PrivateData::new(private_data).map_err(|error| Error::Provider(error.to_string()))?;
         self.protocol.connect(Attempt::new(self.queue_pair.clone(), sink), address, qualifier, data)

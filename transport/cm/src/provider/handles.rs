@@ -23,17 +23,17 @@ pub fn listener(stop: impl FnOnce() + Send + 'static) -> Box<dyn Listener> {
     Box::new(Listening(Some(Box::new(stop))))
 }
 
-/// A request that is turned down unless it is accepted. `T` is what the protocol needs in order to accept it.
+/// A request that is rejected unless it is accepted. `T` is what the protocol needs in order to accept it.
 pub struct Pending<T> {
     /// What the protocol noted when the request came.
     pub details: T,
-    turn_down: Option<Box<dyn FnOnce(Option<PrivateData>) + Send>>,
+    reject: Option<Box<dyn FnOnce(Option<PrivateData>) + Send>>,
 }
 
 impl<T: Send + 'static> Pending<T> {
-    /// `turn_down` gets the consumer's private data on a reject, and `None` if the request is dropped.
-    pub fn boxed(details: T, turn_down: impl FnOnce(Option<PrivateData>) + Send + 'static) -> Box<dyn Request> {
-        Box::new(Pending { details, turn_down: Some(Box::new(turn_down)) })
+    /// `reject` gets the consumer's private data on a reject, and `None` if the request is dropped.
+    pub fn boxed(details: T, reject: impl FnOnce(Option<PrivateData>) + Send + 'static) -> Box<dyn Request> {
+        Box::new(Pending { details, reject: Some(Box::new(reject)) })
     }
 
     /// Recovers what [`boxed`](Self::boxed) made.
@@ -43,22 +43,22 @@ impl<T: Send + 'static> Pending<T> {
 
     /// Notes that the reply is on its way.
     pub fn accepted(&mut self) {
-        self.turn_down = None;
+        self.reject = None;
     }
 }
 
 impl<T: Send + 'static> Request for Pending<T> {
     fn reject(mut self: Box<Self>, private_data: &[u8]) {
-        if let Some(turn_down) = self.turn_down.take() {
-            turn_down(PrivateData::new(private_data).ok());
+        if let Some(reject) = self.reject.take() {
+            reject(PrivateData::new(private_data).ok());
         }
     }
 }
 
 impl<T> Drop for Pending<T> {
     fn drop(&mut self) {
-        if let Some(turn_down) = self.turn_down.take() {
-            turn_down(None);
+        if let Some(reject) = self.reject.take() {
+            reject(None);
         }
     }
 }

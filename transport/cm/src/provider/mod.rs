@@ -3,7 +3,7 @@
 //! Only the `device` module needs verbs, or Unix. All waiting and waking is in the core's [`Poller`].
 
 mod attempts;
-mod desk;
+mod combining_lock;
 #[cfg(unix)]
 pub mod device;
 mod handles;
@@ -19,19 +19,25 @@ use dat_core::{Address, Result};
 use mio::{Events, Token};
 
 pub use attempts::{Attempt, Attempts, Path, QueuePair, end_of};
-pub use desk::{Business, Desk};
+pub use combining_lock::{CombiningLock, Settle};
 pub use handles::{Pending, listener};
 pub use parameters::Parameters;
 pub use paths::Paths;
-pub use sockets::{Dialler, Doors, Stream, dial_failure, stop_of, tcp_port};
+pub use sockets::{Listeners, SocketFactory, Stream, dial_failure, stop_of, tcp_port};
+
+/// Their names in release 1.
+#[doc(hidden)]
+pub use {
+    CM_QUEUE_PAIR as MAILBOX, CombiningLock as Desk, Listeners as Doors, Settle as Business, SocketFactory as Dialler,
+};
 
 use crate::path::Port;
 use crate::wire::PrivateData;
 
-/// Tokens below this one are the device's and the mailbox's.
+/// Tokens below this one are the device's and ucm's queue pair's.
 const FIRST_SOCKET: Token = Token(8);
 /// The token of ucm's queue pair.
-pub const MAILBOX: Token = Token(2);
+pub const CM_QUEUE_PAIR: Token = Token(2);
 
 /// What a protocol knows of its adapter.
 pub struct Site {
@@ -68,7 +74,7 @@ pub trait Protocol: Send + Sync + 'static {
     /// Serves what is ready or due, on the adapter's thread. Returns when it is due again.
     fn serve(&self, events: &Events, now: Instant) -> Option<Instant>;
 
-    /// Takes leave of the peers. The thread has stopped.
+    /// Disconnects from the peers. The thread has stopped.
     fn close(&self);
 }
 

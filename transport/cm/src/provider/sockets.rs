@@ -1,4 +1,4 @@
-//! Non-blocking TCP, with limits on what strangers can hold.
+//! Non-blocking TCP, with limits on what peers can hold before their handshake.
 
 use std::collections::HashMap;
 use std::io::{self, ErrorKind, Read, Write};
@@ -36,7 +36,7 @@ pub fn stop_of(error: &io::Error) -> Stop {
     }
 }
 
-/// Sorts a failure of [`Dialler::dial`]: the network's answer is an event, and a lack of resources fails the call.
+/// Sorts a failure of [`SocketFactory::dial`]: the network's answer is an event, and a lack of resources fails the call.
 pub fn dial_failure(target: SocketAddr, error: io::Error) -> Result<End> {
     use ErrorKind::*;
     match error.kind() {
@@ -113,7 +113,7 @@ impl Stream {
     }
 
     /// Closes it even if a forked child still holds the descriptor.
-    pub fn hang_up(self) {
+    pub fn close(self) {
         // It fails only if the peer has already gone.
         let _ = self.socket.shutdown(Shutdown::Both);
     }
@@ -121,13 +121,13 @@ impl Stream {
 
 /// The source of an adapter's sockets, which needs no lock.
 #[derive(Clone)]
-pub struct Dialler {
+pub struct SocketFactory {
     thread: ProgressThread,
     keepalive: TcpKeepalive,
     last_token: Arc<AtomicUsize>,
 }
 
-impl Dialler {
+impl SocketFactory {
     /// Accepted sockets inherit these options from their listener.
     fn socket(&self, address: SocketAddr) -> io::Result<Socket> {
         #[cfg(target_os = "linux")]
@@ -172,19 +172,19 @@ impl Dialler {
 }
 
 /// An adapter's listening sockets.
-pub struct Doors {
+pub struct Listeners {
     /// Where they come from.
-    pub dialler: Dialler,
+    pub factory: SocketFactory,
     listeners: HashMap<Token, TcpListener>,
     admission: Admission,
 }
 
-impl Doors {
+impl Listeners {
     /// Sockets whose peer has been silent for `dead_peer_time` are probed, so that none is held for ever.
-    pub fn new(thread: ProgressThread, dead_peer_time: Duration) -> Doors {
+    pub fn new(thread: ProgressThread, dead_peer_time: Duration) -> Listeners {
         let idle = dead_peer_time.clamp(Duration::from_secs(4), Duration::from_secs(3600));
-        Doors {
-            dialler: Dialler {
+        Listeners {
+            factory: SocketFactory {
                 thread,
                 keepalive: TcpKeepalive::new().with_time(idle).with_interval(idle / 4),
                 last_token: Arc::new(FIRST_SOCKET.0.into()),
@@ -198,13 +198,13 @@ impl Doors {
     pub fn open(&mut self, address: Address, qualifier: u64) -> Result<Token> {
         let port = tcp_port(qualifier)?;
         let address = address.socket(port).ok_or_else(|| Error::InvalidAddress(format!("{address} is not IP")))?;
-        let token = self.dialler.new_token();
+        let token = self.factory.new_token();
         let listen = || {
-            let socket = self.dialler.socket(address)?;
+            let socket = self.factory.socket(address)?;
             socket.bind(&address.into())?;
             socket.listen(crate::BACKLOG as i32)?;
             let mut listener = TcpListener::from_std(socket.into());
-            self.dialler.thread.registry().register(&mut listener, token, Interest::READABLE)?;
+            self.factory.thread.registry().register(&mut listener, token, Interest::READABLE)?;
             Ok(listener)
         };
         let listener = listen().map_err(|error: io::Error| match error.kind() {
@@ -220,15 +220,15 @@ impl Doors {
     }
 
     /// Stops listening, even if a forked child still holds the descriptor.
-    pub fn close(&mut self, door: Token) {
-        if let Some(listener) = self.listeners.remove(&door) {
+    pub fn close(&mut self, listener: Token) {
+        if let Some(listener) = self.listeners.remove(&listener) {
             // Where a listener cannot be shut down, closing it is all that there is to do.
             let _ = SockRef::from(&listener).shutdown(Shutdown::Both);
         }
     }
 
     /// Notes an event, and returns whether it was a listener's.
-    pub fn knock(&mut self, token: Token) -> bool {
+    pub fn mark_ready(&mut self, token: Token) -> bool {
         let listens = self.listeners.contains_key(&token);
         if listens {
             self.admission.mark_ready(token);
@@ -236,32 +236,33 @@ impl Doors {
         listens
     }
 
-    /// The next peer to let in, with its listener. It is a stranger until [`forget`](Self::forget). Write to it next,
+    /// The next connection, with its listener. It counts as handshaking until [`forget`](Self::forget). Write to it next,
     /// if only no bytes.
     pub fn accept(&mut self, now: Instant) -> Option<(Token, Stream, SocketAddr)> {
-        let (door, (socket, peer)) =
-            self.admission.accept(now, |door| Some(self.listeners.get(&door)?.accept().map(|peer| (door, peer))))?;
-        let stream = self.dialler.stream(socket);
-        self.admission.ungreeted.insert(stream.token, now);
-        Some((door, stream, peer))
+        let (listener, (socket, peer)) = self
+            .admission
+            .accept(now, |listener| Some(self.listeners.get(&listener)?.accept().map(|peer| (listener, peer))))?;
+        let stream = self.factory.stream(socket);
+        self.admission.handshaking.insert(stream.token, now);
+        Some((listener, stream, peer))
     }
 
-    /// Notes that a stranger has said what it wants, or has been closed.
+    /// Notes that a socket's handshake has come, or that it has been closed.
     pub fn forget(&mut self, token: Token) {
-        self.admission.ungreeted.remove(token);
+        self.admission.handshaking.remove(token);
     }
 
-    /// The stranger that must make room next. Read it once more, and then [`evict`](Self::evict) it.
+    /// The handshaking socket that must make room next. Read it once more, and then [`evict`](Self::evict) it.
     pub fn next_overdue(&mut self, now: Instant) -> Option<Token> {
         self.admission.overdue(now)
     }
 
-    /// Returns whether the socket was still a stranger's. If so, it must be closed.
+    /// Returns whether the socket was still handshaking. If so, it must be closed.
     pub fn evict(&mut self, token: Token, now: Instant) -> bool {
-        self.admission.ungreeted.evict(token, now)
+        self.admission.handshaking.evict(token, now)
     }
 
-    /// A stranger that has stayed too long, and must be closed.
+    /// A socket whose handshake is overdue, and must be closed.
     pub fn overdue(&mut self, now: Instant) -> Option<Token> {
         self.next_overdue(now).filter(|token| self.evict(*token, now))
     }
@@ -288,24 +289,24 @@ mod tests {
 
     use super::*;
 
-    fn listening() -> (Doors, Token, u64) {
-        let mut doors = Doors::new(Poller::new().unwrap().thread(), Duration::from_secs(30));
-        let mut free = (20_000..30_000).filter_map(|it| Some((doors.open(Address::LOOPBACK, it).ok()?, it)));
-        let (door, qualifier) = free.next().unwrap();
-        (doors, door, qualifier)
+    fn listening() -> (Listeners, Token, u64) {
+        let mut listeners = Listeners::new(Poller::new().unwrap().thread(), Duration::from_secs(30));
+        let mut free = (20_000..30_000).filter_map(|it| Some((listeners.open(Address::LOOPBACK, it).ok()?, it)));
+        let (listener, qualifier) = free.next().unwrap();
+        (listeners, listener, qualifier)
     }
 
-    fn knock(doors: &mut Doors, door: Token, qualifier: u64) -> std::net::TcpStream {
-        let visitor = std::net::TcpStream::connect(("127.0.0.1", tcp_port(qualifier).unwrap())).unwrap();
-        assert!(doors.knock(door));
-        visitor
+    fn mark_ready(listeners: &mut Listeners, listener: Token, qualifier: u64) -> std::net::TcpStream {
+        let peer = std::net::TcpStream::connect(("127.0.0.1", tcp_port(qualifier).unwrap())).unwrap();
+        assert!(listeners.mark_ready(listener));
+        peer
     }
 
     /// The kernel may finish a connection a moment after `connect` returns.
-    fn let_in(doors: &mut Doors, door: Token, now: Instant) -> Stream {
+    fn accept(listeners: &mut Listeners, listener: Token, now: Instant) -> Stream {
         let mut tries = (0..10_000).map(|_| {
-            doors.knock(door);
-            doors.accept(now).or_else(|| {
+            listeners.mark_ready(listener);
+            listeners.accept(now).or_else(|| {
                 std::thread::sleep(Duration::from_millis(1));
                 None
             })
@@ -317,20 +318,22 @@ mod tests {
     fn qualifiers_map_to_ports_in_sixteen_bits() {
         assert_eq!([45_248, 65_000, 0xAFF_AB1E].map(|qualifier| tcp_port(qualifier).unwrap()), [46_248, 464, 44_806]);
         assert!(tcp_port(64_536).is_err());
-        let (mut doors, _, qualifier) = listening();
-        assert!(matches!(doors.open(Address::LOOPBACK, qualifier), Err(Error::QualifierInUse(it)) if it == qualifier));
+        let (mut listeners, _, qualifier) = listening();
+        assert!(
+            matches!(listeners.open(Address::LOOPBACK, qualifier), Err(Error::QualifierInUse(it)) if it == qualifier)
+        );
     }
 
     #[test]
-    fn a_stranger_that_says_nothing_is_timed_out() {
-        let ((mut doors, door, qualifier), now) = (listening(), Instant::now());
-        let _visitors = [(); 2].map(|()| knock(&mut doors, door, qualifier));
-        let [talker, silent] = [(); 2].map(|()| let_in(&mut doors, door, now).token());
-        assert!(doors.accept(now).is_none());
-        doors.forget(talker);
-        const PATIENCE: Duration = Duration::from_secs(10);
-        assert!(doors.poll_timeout(now).is_some_and(|due| due > now && due <= now + PATIENCE));
-        assert_eq!(doors.overdue(now + PATIENCE / 2), None);
-        assert_eq!([(); 2].map(|()| doors.overdue(now + PATIENCE)), [Some(silent), None]);
+    fn a_peer_that_sends_no_handshake_is_timed_out() {
+        let ((mut listeners, listener, qualifier), now) = (listening(), Instant::now());
+        let _peers = [(); 2].map(|()| mark_ready(&mut listeners, listener, qualifier));
+        let [talker, silent] = [(); 2].map(|()| accept(&mut listeners, listener, now).token());
+        assert!(listeners.accept(now).is_none());
+        listeners.forget(talker);
+        const TIME_LIMIT: Duration = Duration::from_secs(10);
+        assert!(listeners.poll_timeout(now).is_some_and(|due| due > now && due <= now + TIME_LIMIT));
+        assert_eq!(listeners.overdue(now + TIME_LIMIT / 2), None);
+        assert_eq!([(); 2].map(|()| listeners.overdue(now + TIME_LIMIT)), [Some(silent), None]);
     }
 }

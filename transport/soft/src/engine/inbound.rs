@@ -6,7 +6,7 @@ use dat_core::provider::Segment;
 use dat_core::{Access, DtoStatus, Limits};
 
 use super::outbound::Response;
-use super::{Engine, MAX_READS, Pass, Refusal, Stage, Step, broken, max_message, nonsense, remote_segment};
+use super::{Engine, MAX_READS, Pass, Rnr, Stage, Step, broken, max_message, nonsense, remote_segment};
 use crate::spans::keyless;
 use crate::{Down, Frame, Kind, Link, Spans};
 
@@ -91,7 +91,7 @@ impl Engine {
             Kind::Ack => {}
             Kind::NotReady => self.paused = true,
             Kind::Ready if self.paused => self.must_restart = true,
-            Kind::Restart if self.refusal == Refusal::AwaitsRestart => self.refusal = Refusal::None,
+            Kind::Restart if self.rnr == Rnr::AwaitsRestart => self.rnr = Rnr::None,
             Kind::Ready | Kind::Restart => return nonsense("it resumed what was not paused"),
             Kind::Response => return self.continue_frame(link, frame, 0),
             kind if (kind == Kind::Datagram) != self.delivery.is_some() => {
@@ -99,7 +99,7 @@ impl Engine {
             }
             Kind::Datagram if frame.len > Limits::default().mtu => return nonsense("a datagram is too long"),
             Kind::Datagram => return self.continue_frame(link, frame, 0),
-            _ if self.refusal != Refusal::None => self.skip(frame.payload_len() as usize),
+            _ if self.rnr != Rnr::None => self.skip(frame.payload_len() as usize),
             kind if kind.takes_receive() && !self.claim() => self.inbound = Inbound::Held(*frame),
             _ => return self.start(link, frame),
         }

@@ -18,10 +18,10 @@ use inbound::Inbound;
 use outbound::{Outbound, Response};
 pub(crate) use steady::Steady;
 
-use crate::keys::{Dependant, KeyRing};
+use crate::keys::{Dependant, KeyCache};
 use crate::shared_queue::{Receive, SharedQueue};
 use crate::spans::Segments;
-use crate::{Down, Farewell, Frame, Link};
+use crate::{CloseFrame, Down, Frame, Link};
 
 /// Indexes the two directions of a queue pair.
 pub(crate) const REQUESTS: usize = 0;
@@ -84,7 +84,7 @@ pub(crate) struct Shared {
 pub(crate) type Delivery = Box<dyn Fn(u32, &[u8]) + Send>;
 
 pub(crate) struct Engine {
-    pub keys: KeyRing,
+    pub keys: KeyCache,
     pub done: [Completions; 2],
 
     pub requests: Fifo<Request>,
@@ -98,7 +98,7 @@ pub(crate) struct Engine {
     reads_out: usize,
     pub max_reads_out: usize,
     /// The requests before this number have had their wake-up.
-    pub urged: Option<u32>,
+    pub woken_through: Option<u32>,
     /// The peer is discarding our requests.
     paused: bool,
     must_restart: bool,
@@ -117,9 +117,9 @@ pub(crate) struct Engine {
     /// The requests that the peer had in flight at its last message, if the link says.
     peer_in_flight: u32,
     pub owes_ack: bool,
-    refusal: Refusal,
+    rnr: Rnr,
     /// Whether the request that was last refused needs a receive. If not, it was only its payload that was out of reach.
-    refused_takes_receive: bool,
+    rnr_needs_receive: bool,
     /// Where the peer's requests stood at the last tick, if a shared receive was claimed then.
     at_last_tick: Option<(u32, usize)>,
     responses: VecDeque<Response>,
@@ -136,7 +136,7 @@ pub(crate) struct Engine {
 
 /// How far a refused request has got.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-enum Refusal {
+enum Rnr {
     #[default]
     None,
     OwesNotReady,
@@ -154,7 +154,7 @@ pub(crate) struct Pass {
 }
 
 impl Engine {
-    pub fn new(keys: KeyRing) -> Self {
+    pub fn new(keys: KeyCache) -> Self {
         Self {
             keys,
             done: Default::default(),
@@ -165,7 +165,7 @@ impl Engine {
             barrier: 0,
             reads_out: 0,
             max_reads_out: MAX_READS,
-            urged: None,
+            woken_through: None,
             paused: false,
             must_restart: false,
             frozen: false,
@@ -178,8 +178,8 @@ impl Engine {
             told: 0,
             peer_in_flight: 0,
             owes_ack: false,
-            refusal: Refusal::None,
-            refused_takes_receive: false,
+            rnr: Rnr::None,
+            rnr_needs_receive: false,
             at_last_tick: None,
             responses: VecDeque::new(),
             max_reads_in: None,
@@ -214,7 +214,7 @@ impl Engine {
             || self.started < self.requests.len()
             || !self.responses.is_empty()
             || !self.datagrams_out.is_empty()
-            || matches!(self.refusal, Refusal::OwesNotReady | Refusal::OwesReady)
+            || matches!(self.rnr, Rnr::OwesNotReady | Rnr::OwesReady)
     }
 
     /// Whether work would stall if the consumer made no further call.
@@ -231,7 +231,7 @@ impl Engine {
 
     /// Whether the peer may still fetch any memory.
     pub fn may_have_lent<L: Link>(&self) -> bool {
-        L::LENDS_FROM < usize::MAX && self.sent != self.acked
+        L::RENDEZVOUS_FROM < usize::MAX && self.sent != self.acked
     }
 
     /// Whether the peer may still fetch memory under this key. It looks only at requests that have left. Once the
@@ -239,7 +239,7 @@ impl Engine {
     pub fn has_lent<L: Link>(&self, key: u32) -> bool {
         self.requests.iter().take(self.started).any(|request| {
             matches!(request.stage, Stage::Sent(number) if !self.is_acked(number))
-                && (request.lent || request.frame.payload_len() as usize >= L::LENDS_FROM)
+                && (request.lent || request.frame.payload_len() as usize >= L::RENDEZVOUS_FROM)
                 && request.segments.iter().any(|segment| segment.key == key)
         })
     }
@@ -249,8 +249,8 @@ impl Engine {
         (self.requests, self.receives, self.claimed, self.started) = Default::default();
     }
 
-    pub fn farewell(&self, fault: Option<DtoStatus>) -> Farewell {
-        Farewell { ack: self.executed, fault }
+    pub fn close_frame(&self, fault: Option<DtoStatus>) -> CloseFrame {
+        CloseFrame { ack: self.executed, fault }
     }
 
     #[inline]
@@ -299,7 +299,7 @@ impl Engine {
     #[cold]
     fn link_down(&mut self, down: Down) -> Box<Stop> {
         let end = match down {
-            Down::Closed(Farewell { ack, fault }) => match (self.take_ack(ack), fault) {
+            Down::Closed(CloseFrame { ack, fault }) => match (self.take_ack(ack), fault) {
                 (Err(stop), _) => return stop,
                 (Ok(()), None) => End::Disconnected,
                 (Ok(()), Some(DtoStatus::BadResponse)) => {

@@ -2,7 +2,7 @@
 
 use dat_core::{Access, DtoStatus};
 
-use super::{Engine, Refusal, Stage, Step, broken, remote_segment};
+use super::{Engine, Rnr, Stage, Step, broken, remote_segment};
 use crate::spans::keyless;
 use crate::{Frame, Kind, Link, Spans};
 
@@ -70,7 +70,7 @@ impl Engine {
             Outbound::Datagram(done) => return Ok(self.write_datagram(link, Some(done))),
             Outbound::Idle => {}
         }
-        if self.must_restart || matches!(self.refusal, Refusal::OwesNotReady | Refusal::OwesReady) {
+        if self.must_restart || matches!(self.rnr, Rnr::OwesNotReady | Rnr::OwesReady) {
             return Ok(self.write_flow_control(link));
         }
         if !self.responses.is_empty() {
@@ -115,16 +115,16 @@ impl Engine {
 
     #[cold]
     fn write_flow_control<L: Link>(&mut self, link: &mut L) -> bool {
-        let (kind, next) = match self.refusal {
-            Refusal::OwesNotReady => (Kind::NotReady, Refusal::AwaitsReceive),
-            Refusal::OwesReady => (Kind::Ready, Refusal::AwaitsRestart),
+        let (kind, next) = match self.rnr {
+            Rnr::OwesNotReady => (Kind::NotReady, Rnr::AwaitsReceive),
+            Rnr::OwesReady => (Kind::Ready, Rnr::AwaitsRestart),
             other => (Kind::Restart, other),
         };
         if !self.write_bare(link, kind) {
             return false;
         }
-        self.refusal = next;
-        self.reconsider_refusal();
+        self.rnr = next;
+        self.review_rnr();
         self.urgent |= kind == Kind::Ready;
         if kind == Kind::Restart {
             self.rewind();
@@ -144,7 +144,7 @@ impl Engine {
         (self.sent, self.barrier) = (self.acked, self.acked);
         (self.paused, self.must_restart) = (false, false);
         // They keep their numbers, but the wake-up that they had was spent on refusing them.
-        self.urged = None;
+        self.woken_through = None;
     }
 
     fn write_response<L: Link>(&mut self, link: &mut L, done: Option<usize>) -> Step<bool> {

@@ -7,7 +7,7 @@ use dat_core::provider::{Completion, Segment};
 use dat_core::{Access, DtoStatus};
 
 use super::inbound::Inbound;
-use super::{Engine, RECEIVES, Refusal, Step, broken};
+use super::{Engine, RECEIVES, Rnr, Step, broken};
 use crate::Link;
 use crate::shared_queue::{Receive, SharedQueue};
 
@@ -15,7 +15,7 @@ impl Engine {
     /// Whether a receive would let something go on.
     #[inline]
     pub fn wants_receive(&self) -> bool {
-        self.is_holding() || matches!(self.refusal, Refusal::OwesNotReady | Refusal::AwaitsReceive)
+        self.is_holding() || matches!(self.rnr, Rnr::OwesNotReady | Rnr::AwaitsReceive)
     }
 
     #[inline]
@@ -36,17 +36,17 @@ impl Engine {
             Inbound::Filling(frame, done) => (frame, done),
             Inbound::Idle | Inbound::Skipping(_) => return,
         };
-        (self.refusal, self.refused_takes_receive) = (Refusal::OwesNotReady, frame.kind.takes_receive());
+        (self.rnr, self.rnr_needs_receive) = (Rnr::OwesNotReady, frame.kind.takes_receive());
         self.skip(frame.payload_len() as usize - done);
     }
 
     /// Asks for the refused request again, if it has a chance now.
-    pub fn reconsider_refusal(&mut self) {
-        if self.refusal != Refusal::AwaitsReceive {
+    pub fn review_rnr(&mut self) {
+        if self.rnr != Rnr::AwaitsReceive {
             return;
         }
         let is_ready = match &mut self.shared {
-            _ if !self.refused_takes_receive || self.claimed.is_some() => true,
+            _ if !self.rnr_needs_receive || self.claimed.is_some() => true,
             None => !self.receives.is_empty(),
             Some(shared) => {
                 let has_receive = shared.queue.has_receive((!shared.waiting).then_some(&shared.waiter));
@@ -55,7 +55,7 @@ impl Engine {
             }
         };
         if is_ready {
-            self.refusal = Refusal::OwesReady;
+            self.rnr = Rnr::OwesReady;
         }
     }
 

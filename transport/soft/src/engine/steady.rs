@@ -6,7 +6,7 @@ use dat_core::Access;
 use dat_core::provider::{Completion, Completions, Segment, WorkId};
 
 use super::inbound::{ACK_EVERY, Inbound, PASS_FRAMES};
-use super::{Engine, RECEIVES, REQUESTS, Refusal, Request, Stage};
+use super::{Engine, RECEIVES, REQUESTS, Request, Rnr, Stage};
 use crate::shared_queue::Receive;
 use crate::spans::Segments;
 use crate::{Frame, Glance, Kind, Link, Put, STREAM_DEPTH, Spans};
@@ -27,7 +27,7 @@ impl Engine {
     pub fn is_steady(&self) -> bool {
         !self.is_blocked()
             && !self.paused
-            && self.refusal == Refusal::None
+            && self.rnr == Rnr::None
             && self.claimed.is_none()
             && matches!(self.inbound, Inbound::Idle)
     }

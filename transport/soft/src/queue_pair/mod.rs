@@ -3,8 +3,8 @@
 //! The link is left unarmed only while the queue pair is listed in all its completion queues, none of those is armed,
 //! and no work is blocked. Then pollers run it, and the peer needs no system call to reach it.
 
+mod ack_timer;
 mod datagrams;
-mod patience;
 mod polling;
 mod posting;
 mod stopping;
@@ -12,12 +12,12 @@ mod stopping;
 use std::sync::{Arc, Weak};
 use std::time::Instant;
 
+use ack_timer::AckTimer;
 use dat_core::provider::{ConnSink, End, Lock};
-use patience::Patience;
 
-use crate::completion_queue::{Listed, Mailslot};
+use crate::completion_queue::{CqHandle, Listed};
 use crate::engine::{Engine, Pass, REQUESTS, Stop};
-use crate::keys::{Dependant, KeyRing, Keys};
+use crate::keys::{Dependant, KeyCache, Keys};
 use crate::{Link, PendingAccess};
 
 /// One side of a connection, a datagram endpoint, or the route that datagrams take to one peer.
@@ -25,7 +25,7 @@ pub struct QueuePair<L> {
     number: u32,
     datagram: bool,
     /// For requests and receives. One queue that serves both is in both places.
-    queues: [Option<Arc<Mailslot<L>>>; 2],
+    queues: [Option<Arc<CqHandle<L>>>; 2],
     pub(crate) state: Lock<State<L>>,
     this: Weak<Self>,
 }
@@ -47,20 +47,20 @@ pub(crate) struct State<L> {
     /// The last poll had completions waiting, and left the link alone.
     spared_link: bool,
     /// The consumer was found to have stopped polling.
-    neglected: bool,
-    patience: Patience,
+    unpolled: bool,
+    ack_timer: AckTimer,
 }
 
 impl<L: Link> QueuePair<L> {
     pub(crate) fn new(
         number: u32,
         zone: Arc<Keys>,
-        queues: [Option<Arc<Mailslot<L>>>; 2],
+        queues: [Option<Arc<CqHandle<L>>>; 2],
         datagram: bool,
         set_up: impl FnOnce(&mut Engine, Weak<dyn Dependant>),
     ) -> Arc<Self> {
         Arc::new_cyclic(|this: &Weak<Self>| {
-            let mut engine = Engine::new(KeyRing::new(zone, number, this.clone()));
+            let mut engine = Engine::new(KeyCache::new(zone, number, this.clone()));
             set_up(&mut engine, this.clone());
             let state = State {
                 engine,
@@ -74,8 +74,8 @@ impl<L: Link> QueuePair<L> {
                 idle: 0,
                 polled: false,
                 spared_link: false,
-                neglected: false,
-                patience: Patience::default(),
+                unpolled: false,
+                ack_timer: AckTimer::default(),
             };
             Self { number, datagram, queues, state: Lock::new(state), this: this.clone() }
         })
@@ -101,7 +101,7 @@ impl<L: Link> QueuePair<L> {
     pub fn start(&self, mut link: L, sink: Option<ConnSink>, private_data: &[u8]) {
         let state = &mut *self.state.lock();
         if state.stopped {
-            link.close(state.engine.farewell(None));
+            link.close(state.engine.close_frame(None));
             return;
         }
         sink.iter().for_each(|sink| sink.established(private_data));
@@ -139,11 +139,11 @@ impl<L: Link> QueuePair<L> {
 
     /// For links whose peer cannot wake them while they are unarmed: arms the link if no poll has come since the last
     /// audit. Returns whether it is still unarmed, and so needs another.
-    pub fn audit(&self) -> bool {
+    pub fn check_progress(&self) -> bool {
         // A lock that is held shows a consumer at work, and waiting for it would only slow that consumer.
         let Some(mut state) = self.state.try_lock() else { return true };
         if !std::mem::take(&mut state.polled) {
-            state.neglected = true;
+            state.unpolled = true;
             self.settle(&mut state, None);
         }
         state.link.is_some() && !state.link_armed
@@ -194,11 +194,11 @@ impl<L: Link> QueuePair<L> {
     }
 
     #[inline]
-    fn feeds(&self, side: usize, slot: &Mailslot<L>) -> bool {
+    fn feeds(&self, side: usize, slot: &CqHandle<L>) -> bool {
         self.queues[side].as_deref().is_some_and(|own| std::ptr::eq(own, slot))
     }
 
-    fn mark(&self, state: &mut State<L>, slot: &Mailslot<L>, listed: bool) {
+    fn mark(&self, state: &mut State<L>, slot: &CqHandle<L>, listed: bool) {
         (0..2).filter(|side| self.feeds(*side, slot)).for_each(|side| state.listed[side] = listed);
     }
 
@@ -209,7 +209,7 @@ impl<L: Link> QueuePair<L> {
 
     /// Tells the completion queues of completions, but for the one that is being `polled`.
     #[inline]
-    fn announce(&self, state: &mut State<L>, polled: Option<&Mailslot<L>>) {
+    fn announce(&self, state: &mut State<L>, polled: Option<&CqHandle<L>>) {
         for side in 0..2 {
             if let Some(slot) = &self.queues[side]
                 && !state.engine.done[side].is_empty()
@@ -225,20 +225,20 @@ impl<L: Link> QueuePair<L> {
 
     /// Restores the module's rule after any change, and flushes the link.
     #[inline]
-    fn settle(&self, state: &mut State<L>, polled: Option<&Mailslot<L>>) {
+    fn settle(&self, state: &mut State<L>, polled: Option<&CqHandle<L>>) {
         self.announce(state, polled);
-        let attended = !state.neglected
+        let attended = !state.unpolled
             && state.engine.delivery.is_none()
-            && (L::AUDITED || !state.engine.is_blocked())
+            && (L::HAS_WATCHDOG || !state.engine.is_blocked())
             && (0..2).all(|side| self.is_polled(state, side));
         if attended == state.link_armed {
             self.set_armed(state, !attended, polled);
         }
         if let Some((_, newest)) = state.engine.awaited()
-            && state.engine.urged != Some(newest)
-            && (state.neglected || state.engine.is_blocked() || !self.is_polled(state, REQUESTS))
+            && state.engine.woken_through != Some(newest)
+            && (state.unpolled || state.engine.is_blocked() || !self.is_polled(state, REQUESTS))
         {
-            (state.engine.urgent, state.engine.urged) = (true, Some(newest));
+            (state.engine.urgent, state.engine.woken_through) = (true, Some(newest));
         }
         if let Some(link) = &mut state.link {
             link.flush(std::mem::take(&mut state.engine.urgent));
@@ -248,7 +248,7 @@ impl<L: Link> QueuePair<L> {
     }
 
     #[cold]
-    fn set_armed(&self, state: &mut State<L>, armed: bool, polled: Option<&Mailslot<L>>) {
+    fn set_armed(&self, state: &mut State<L>, armed: bool, polled: Option<&CqHandle<L>>) {
         let Some(link) = &mut state.link else { return };
         link.set_armed(armed);
         state.link_armed = armed;

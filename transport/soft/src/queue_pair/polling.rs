@@ -4,7 +4,7 @@ use dat_core::provider::Completions;
 
 use super::{QueuePair, State};
 use crate::Link;
-use crate::completion_queue::Mailslot;
+use crate::completion_queue::CqHandle;
 use crate::engine::{Engine, RECEIVES, REQUESTS, Steady};
 
 /// Moves the completions of the sides that are being polled, and returns whether there were any.
@@ -17,7 +17,7 @@ fn hand_over(engine: &mut Engine, polling: [bool; 2], out: &mut Completions) -> 
 impl<L: Link> QueuePair<L> {
     /// Runs it for a poll of `slot`, where the sides that it is `polling` complete. Returns whether it stays listed there.
     #[inline(always)]
-    pub(crate) fn poll(&self, slot: &Mailslot<L>, polling: [bool; 2], out: &mut Completions, idle_limit: u32) -> bool {
+    pub(crate) fn poll(&self, slot: &CqHandle<L>, polling: [bool; 2], out: &mut Completions, idle_limit: u32) -> bool {
         let state = &mut *self.state.lock_habitually();
         state.polled = true;
         if state.steady
@@ -35,7 +35,7 @@ impl<L: Link> QueuePair<L> {
                 }
                 Steady::Idle if state.idle < idle_limit => {
                     state.idle += 1;
-                    if state.patience.is_spent::<L>(&mut state.engine) {
+                    if state.ack_timer.is_spent::<L>(&mut state.engine) {
                         link.flush(true);
                     }
                     return true;
@@ -50,13 +50,13 @@ impl<L: Link> QueuePair<L> {
     fn poll_in_general(
         &self,
         state: &mut State<L>,
-        slot: &Mailslot<L>,
+        slot: &CqHandle<L>,
         out: &mut Completions,
         idle_limit: u32,
     ) -> bool {
-        (state.neglected, state.idle) = (false, state.idle.saturating_add(1));
+        (state.unpolled, state.idle) = (false, state.idle.saturating_add(1));
         self.run(state, true);
-        state.engine.urgent |= state.patience.is_spent::<L>(&mut state.engine);
+        state.engine.urgent |= state.ack_timer.is_spent::<L>(&mut state.engine);
         self.settle(state, Some(slot));
         hand_over(&mut state.engine, [self.feeds(0, slot), self.feeds(1, slot)], out);
         let stays = state.idle <= idle_limit && state.link.is_some();
@@ -67,7 +67,7 @@ impl<L: Link> QueuePair<L> {
     }
 
     /// Settles it for a completion queue that has been armed, and returns whether it stays listed there.
-    pub(crate) fn arm(&self, slot: &Mailslot<L>, idle_limit: u32) -> bool {
+    pub(crate) fn arm(&self, slot: &CqHandle<L>, idle_limit: u32) -> bool {
         let state = &mut *self.state.lock();
         self.settle(state, Some(slot));
         let waiting = (0..2).any(|side| self.feeds(side, slot) && !state.engine.done[side].is_empty());
@@ -80,7 +80,7 @@ impl<L: Link> QueuePair<L> {
 
     /// Gives up its entry in a list. If arming the link then finds work, it joins the list anew.
     #[cold]
-    fn leave(&self, state: &mut State<L>, slot: &Mailslot<L>) {
+    fn leave(&self, state: &mut State<L>, slot: &CqHandle<L>) {
         self.mark(state, slot, false);
         self.settle(state, None);
     }

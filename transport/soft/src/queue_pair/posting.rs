@@ -25,7 +25,7 @@ impl<L: Link> QueuePair<L> {
         state.engine.requests.push_back(request);
         if let Err(stop) = state.engine.transmit(link) {
             self.stop(state, *stop);
-        } else if state.engine.is_holding() || (!L::AUDITED && state.engine.is_blocked()) {
+        } else if state.engine.is_holding() || (!L::HAS_WATCHDOG && state.engine.is_blocked()) {
             self.run(state, false);
         }
         self.wake_up(state);
@@ -57,7 +57,7 @@ impl<L: Link> QueuePair<L> {
     }
 
     pub(super) fn use_receive(&self, state: &mut State<L>) {
-        state.engine.reconsider_refusal();
+        state.engine.review_rnr();
         self.run(state, false);
         self.settle(state, None);
     }

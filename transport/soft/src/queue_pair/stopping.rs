@@ -25,7 +25,7 @@ impl<L: Link> QueuePair<L> {
             if stop.fault.is_some() {
                 state.engine.answer_before_closing(&mut link);
             }
-            if !link.close(state.engine.farewell(stop.fault)) {
+            if !link.close(state.engine.close_frame(stop.fault)) {
                 state.pending_access = record_access(&state.engine, &mut link);
             }
         }

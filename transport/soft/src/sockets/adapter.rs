@@ -8,17 +8,17 @@ use mio::{Interest, Token};
 
 use super::Medium;
 use super::connector::SocketConnector;
-use super::hub::{Entry, Hub};
+use super::reactor::{Entry, Reactor};
 
 /// Opens an adapter on a medium, and starts its thread.
 pub fn open<M: Medium>(medium: M, host: Host) -> Result<Box<dyn provider::Ia>> {
     let thread_name = format!("udapl-{}", medium.attributes().provider);
-    Ok(Box::new(SocketAdapter(Hub::start(medium, host, &thread_name)?)))
+    Ok(Box::new(SocketAdapter(Reactor::start(medium, host, &thread_name)?)))
 }
 
-struct SocketAdapter<M: Medium>(Arc<Hub<M>>);
+struct SocketAdapter<M: Medium>(Arc<Reactor<M>>);
 
-struct Listening<M: Medium>(Arc<Hub<M>>, Token);
+struct Listening<M: Medium>(Arc<Reactor<M>>, Token);
 
 impl<M: Medium> provider::Listener for Listening<M> {}
 
@@ -46,7 +46,7 @@ unsafe impl<M: Medium> provider::Ia for SocketAdapter<M> {
     }
 
     fn create_ep(&self, config: EpConfig<'_>) -> Result<Arc<dyn provider::Ep>> {
-        self.0.nic.create_ep(config, SocketConnector { hub: self.0.clone(), attempts: Default::default() })
+        self.0.nic.create_ep(config, SocketConnector { reactor: self.0.clone(), attempts: Default::default() })
     }
 
     fn listen(&self, qualifier: u64, sink: ListenerSink) -> Result<Box<dyn provider::Listener>> {

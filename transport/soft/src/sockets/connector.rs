@@ -1,4 +1,4 @@
-//! The exchange of greetings, on both sides.
+//! The exchange of handshakes, on both sides.
 
 use std::any::Any;
 use std::sync::Arc;
@@ -8,23 +8,23 @@ use dat_core::{DatagramPeer, Result};
 use mio::{Interest, Token};
 use parking_lot::Mutex;
 
-use super::hub::{Entry, Hub, Table};
-use super::{Answer, Greeting, Medium, Verb};
+use super::reactor::{Entry, Reactor, Table};
+use super::{Answer, HandshakeMessage, Medium, Verb};
 use crate::{Connector, Dial, QueuePair};
 
 type Pair<M> = Arc<QueuePair<<M as Medium>::Link>>;
 
 /// A request that awaits its answer.
-pub(super) struct Dialling<M: Medium> {
+pub(super) struct Connecting<M: Medium> {
     socket: M::Socket,
     pair: Pair<M>,
     sink: ConnSink,
 }
 
 /// The socket of a request that awaits the consumer, or why it has been closed.
-pub(super) struct Undecided<M: Medium>(Mutex<Result<M::Socket, End>>);
+pub(super) struct PendingRequest<M: Medium>(Mutex<Result<M::Socket, End>>);
 
-impl<M: Medium> Undecided<M> {
+impl<M: Medium> PendingRequest<M> {
     /// Closes the socket if the requester has gone, so that it holds no descriptor until the consumer answers.
     pub fn check(&self, medium: &M) {
         let mut held = self.0.lock();
@@ -42,10 +42,10 @@ impl<M: Medium> Undecided<M> {
 
 /// A request that awaits the consumer.
 struct Pending<M: Medium> {
-    hub: Arc<Hub<M>>,
-    socket: Arc<Undecided<M>>,
+    reactor: Arc<Reactor<M>>,
+    socket: Arc<PendingRequest<M>>,
     token: Token,
-    request: Greeting,
+    request: HandshakeMessage,
     /// A link has taken over the token.
     linked: bool,
 }
@@ -53,57 +53,57 @@ struct Pending<M: Medium> {
 impl<M: Medium> provider::Request for Pending<M> {
     fn reject(self: Box<Self>, private_data: &[u8]) {
         // It fails only if the requester has gone.
-        let reject = Greeting::new(Verb::Reject, private_data);
-        let _ = self.socket.take().and_then(|mut socket| self.hub.medium.send(&mut socket, &reject));
+        let reject = HandshakeMessage::new(Verb::Reject, private_data);
+        let _ = self.socket.take().and_then(|mut socket| self.reactor.medium.send(&mut socket, &reject));
     }
 }
 
 impl<M: Medium> Drop for Pending<M> {
     fn drop(&mut self) {
         if !self.linked {
-            self.hub.ticket(self.token).release();
+            self.reactor.handle(self.token).release();
         }
     }
 }
 
 pub(super) struct SocketConnector<M: Medium> {
-    pub hub: Arc<Hub<M>>,
+    pub reactor: Arc<Reactor<M>>,
     pub attempts: Mutex<Vec<Token>>,
 }
 
-impl<M: Medium> Hub<M> {
-    fn greeting(&self, verb: Verb, pair: &Pair<M>, private_data: &[u8]) -> Greeting {
+impl<M: Medium> Reactor<M> {
+    fn handshake(&self, verb: Verb, pair: &Pair<M>, private_data: &[u8]) -> HandshakeMessage {
         let (datagram, queue_pair) = (pair.is_datagram(), pair.number());
-        Greeting { datagram, queue_pair, adapter: self.nic.id(), ..Greeting::new(verb, private_data) }
+        HandshakeMessage { datagram, queue_pair, adapter: self.nic.id(), ..HandshakeMessage::new(verb, private_data) }
     }
 
     pub(super) fn hear_request(self: &Arc<Self>, table: &mut Table<M>, token: Token) {
-        let Some(Entry::Ungreeted(ungreeted)) = table.entries.get_mut(&token) else { return };
-        let Some(heard) = self.medium.receive(&mut ungreeted.socket).transpose() else { return };
-        let Some(mut ungreeted) = table.take_ungreeted(token) else { return };
-        let (address, port) = ungreeted.peer;
+        let Some(Entry::Handshaking(handshaking)) = table.entries.get_mut(&token) else { return };
+        let Some(heard) = self.medium.receive(&mut handshaking.socket).transpose() else { return };
+        let Some(mut handshaking) = table.take_handshaking(token) else { return };
+        let (address, port) = handshaking.peer;
         match heard {
             Ok(request)
-                if request.verb == Verb::Request && self.medium.serves(ungreeted.qualifier, request.qualifier) =>
+                if request.verb == Verb::Request && self.medium.serves(handshaking.qualifier, request.qualifier) =>
             {
                 let (datagram, data) = (request.datagram, request.private_data.clone());
-                let socket = Arc::new(Undecided(Mutex::new(Ok(ungreeted.socket))));
+                let socket = Arc::new(PendingRequest(Mutex::new(Ok(handshaking.socket))));
                 // The event that brought the request may also have been the one for the socket's end.
                 socket.check(&self.medium);
-                table.entries.insert(token, Entry::Undecided(Arc::downgrade(&socket)));
-                let pending = Pending { hub: self.clone(), socket, token, request, linked: false };
+                table.entries.insert(token, Entry::PendingRequest(Arc::downgrade(&socket)));
+                let pending = Pending { reactor: self.clone(), socket, token, request, linked: false };
                 let mut incoming = Incoming::new(Box::new(pending), address, &data);
                 (incoming.port, incoming.datagram) = (port, datagram);
-                ungreeted.sink.request(incoming);
+                handshaking.sink.request(incoming);
             }
-            Ok(_) => drop(self.medium.send(&mut ungreeted.socket, &Greeting::new(Verb::NoListener, &[]))),
+            Ok(_) => drop(self.medium.send(&mut handshaking.socket, &HandshakeMessage::new(Verb::NoListener, &[]))),
             Err(End::Broken(cause)) => log::warn!("dropping a connection from {address}: {cause}"),
             Err(_) => {}
         }
     }
 
     pub(super) fn hear_answer(&self, table: &mut Table<M>, token: Token) {
-        let Some(Entry::Dialling(dialling)) = table.entries.get_mut(&token) else { return };
+        let Some(Entry::Connecting(dialling)) = table.entries.get_mut(&token) else { return };
         let was_sending = self.medium.is_sending(&dialling.socket);
         let mut heard = self.medium.receive(&mut dialling.socket);
         if was_sending
@@ -113,7 +113,7 @@ impl<M: Medium> Hub<M> {
             heard = Err(End::Broken(format!("cannot watch the socket: {error}")));
         }
         let Some(heard) = heard.transpose() else { return };
-        let Some(Entry::Dialling(Dialling { socket, pair, sink })) = table.entries.remove(&token) else { return };
+        let Some(Entry::Connecting(Connecting { socket, pair, sink })) = table.entries.remove(&token) else { return };
         let linked = heard.and_then(|answer| match answer.verb {
             Verb::Accept if answer.datagram == pair.is_datagram() => {
                 self.finish_dial(table, (token, socket), &pair, &answer, &sink)
@@ -130,16 +130,16 @@ impl<M: Medium> Hub<M> {
         table: &mut Table<M>,
         (token, socket): (Token, M::Socket),
         pair: &Pair<M>,
-        answer: &Greeting,
+        answer: &HandshakeMessage,
         sink: &ConnSink,
     ) -> Result<(), End> {
         if !(pair.is_datagram() && answer.routed && self.nic.has_route(answer.adapter)) {
-            let link = self.medium.link(socket, self.ticket(token), None)?;
+            let link = self.medium.link(socket, self.handle(token), None)?;
             let carrier = self.carrier(pair, answer);
             self.add_link(table, token, &carrier);
             carrier.start(link, Some(sink.clone()).filter(|_| !pair.is_datagram()), &answer.private_data);
             // The event that brought the answer may also have been the one for frames, or for the socket's end.
-            self.ticket(token).recall();
+            self.handle(token).recall();
         }
         if pair.is_datagram() {
             sink.resolved(datagram_peer(answer), &answer.private_data);
@@ -148,7 +148,7 @@ impl<M: Medium> Hub<M> {
     }
 
     /// The queue pair that a new link belongs to.
-    fn carrier(&self, pair: &Pair<M>, peer: &Greeting) -> Pair<M> {
+    fn carrier(&self, pair: &Pair<M>, peer: &HandshakeMessage) -> Pair<M> {
         if pair.is_datagram() { self.nic.add_route(peer.adapter) } else { pair.clone() }
     }
 
@@ -156,7 +156,7 @@ impl<M: Medium> Hub<M> {
         pending.socket.check(&self.medium);
         let (socket, token, request) = (pending.socket.take()?, pending.token, &pending.request);
         let routed = pair.is_datagram() && self.nic.has_route(request.adapter);
-        let greeting = Greeting { routed, ..self.greeting(Verb::Accept, pair, private_data) };
+        let handshake = HandshakeMessage { routed, ..self.handshake(Verb::Accept, pair, private_data) };
         let established = || {
             if !pair.is_datagram() {
                 sink.established(&[])
@@ -164,15 +164,15 @@ impl<M: Medium> Hub<M> {
         };
         let link = self.medium.link(
             socket,
-            self.ticket(token),
-            Some(Answer { greeting: &greeting, established: &established }),
+            self.handle(token),
+            Some(Answer { greeting: &handshake, established: &established }),
         )?;
         pending.linked = true;
         let carrier = self.carrier(pair, request);
         self.add_link(&mut self.table.lock(), token, &carrier);
         carrier.start(link, Some(sink.clone()).filter(|_| !pair.is_datagram()), &[]);
         // The socket's events went unheard while the link was being made.
-        self.ticket(token).recall();
+        self.handle(token).recall();
         if pair.is_datagram() {
             sink.resolved(datagram_peer(request), &[]);
         }
@@ -180,27 +180,28 @@ impl<M: Medium> Hub<M> {
     }
 }
 
-fn datagram_peer(greeting: &Greeting) -> DatagramPeer {
-    DatagramPeer { route: greeting.adapter, queue_pair: greeting.queue_pair }
+fn datagram_peer(handshake: &HandshakeMessage) -> DatagramPeer {
+    DatagramPeer { route: handshake.adapter, queue_pair: handshake.queue_pair }
 }
 
 impl<M: Medium> Connector<M::Link> for SocketConnector<M> {
     fn connect(&self, pair: &Pair<M>, dial: Dial<'_>, sink: ConnSink) -> Result<()> {
-        let hub = &self.hub;
-        let request = Greeting { qualifier: dial.qualifier, ..hub.greeting(Verb::Request, pair, dial.private_data) };
-        let dialled = hub.medium.dial(dial.address, dial.qualifier)?;
-        match dialled.and_then(|mut socket| hub.medium.send(&mut socket, &request).map(|()| socket)) {
+        let reactor = &self.reactor;
+        let request =
+            HandshakeMessage { qualifier: dial.qualifier, ..reactor.handshake(Verb::Request, pair, dial.private_data) };
+        let dialled = reactor.medium.dial(dial.address, dial.qualifier)?;
+        match dialled.and_then(|mut socket| reactor.medium.send(&mut socket, &request).map(|()| socket)) {
             Ok(mut socket) => {
                 // The lock keeps the socket's first event from finding no entry.
-                let mut table = hub.table.lock();
+                let mut table = reactor.table.lock();
                 let interest =
-                    if hub.medium.is_sending(&socket) { M::INTEREST | Interest::WRITABLE } else { M::INTEREST };
-                let token = hub.register(&mut socket, interest)?;
-                table.entries.insert(token, Entry::Dialling(Dialling { socket, pair: pair.clone(), sink }));
+                    if reactor.medium.is_sending(&socket) { M::INTEREST | Interest::WRITABLE } else { M::INTEREST };
+                let token = reactor.register(&mut socket, interest)?;
+                table.entries.insert(token, Entry::Connecting(Connecting { socket, pair: pair.clone(), sink }));
                 let mut attempts = self.attempts.lock();
                 // A datagram endpoint can have thousands under way, so they are sifted only when the list would grow.
                 if attempts.len() == attempts.capacity() {
-                    attempts.retain(|token| matches!(table.entries.get(token), Some(Entry::Dialling(_))));
+                    attempts.retain(|token| matches!(table.entries.get(token), Some(Entry::Connecting(_))));
                     let live = attempts.len();
                     attempts.reserve(live);
                 }
@@ -215,15 +216,15 @@ impl<M: Medium> Connector<M::Link> for SocketConnector<M> {
         let pending = (request as Box<dyn Any>).downcast::<Pending<M>>();
         let pending = pending.map_err(|_| End::Broken("the request comes from another provider".into()));
         pending
-            .and_then(|pending| self.hub.answer(*pending, pair, private_data, &sink))
+            .and_then(|pending| self.reactor.answer(*pending, pair, private_data, &sink))
             .unwrap_or_else(|end| sink.ended(end));
     }
 
     fn abandon(&self, _: &Pair<M>) {
         let attempts = std::mem::take(&mut *self.attempts.lock());
         for token in attempts {
-            let mut table = self.hub.table.lock();
-            if matches!(table.entries.get(&token), Some(Entry::Dialling(_))) {
+            let mut table = self.reactor.table.lock();
+            if matches!(table.entries.get(&token), Some(Entry::Connecting(_))) {
                 table.entries.remove(&token);
             }
         }

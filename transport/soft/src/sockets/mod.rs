@@ -1,15 +1,15 @@
-//! A whole adapter for transports that connect through sockets: listeners, the greeting, and the progress thread.
+//! A whole adapter for transports that connect through sockets: listeners, the handshake, and the progress thread.
 //!
-//! The requester sends a [`Greeting`], the listening consumer answers with one, and the socket becomes a [`Link`].
+//! The requester sends a [`HandshakeMessage`], the listening consumer answers with one, and the socket becomes a [`Link`].
 //! The accepting side is established before its answer leaves, so none of its connections can end before the last
 //! one that the requester knows of has begun.
 
 mod adapter;
-mod audits;
 mod connector;
-mod greeting;
-mod hub;
-mod ticket;
+mod handle;
+mod handshake;
+mod reactor;
+mod watchdog;
 
 use std::io;
 use std::time::Duration;
@@ -17,10 +17,10 @@ use std::time::Duration;
 pub use adapter::open;
 use dat_core::provider::{End, Memory};
 use dat_core::{Address, Attributes, Result};
-pub use greeting::{Greeting, Verb};
+pub use handle::{Linger, ReactorHandle};
+pub use handshake::{HandshakeMessage, Verb};
 use mio::Interest;
 use mio::event::Source;
-pub use ticket::{Linger, Ticket};
 
 use crate::Link;
 
@@ -28,9 +28,9 @@ use crate::Link;
 pub trait Medium: Send + Sync + 'static {
     /// A listening socket.
     type Listener: Source + Send;
-    /// A socket that is exchanging greetings. Dropping it closes it.
+    /// A socket that is exchanging handshakes. Dropping it closes it.
     type Socket: Source + Send;
-    /// An established one. It starts registered under its [`Ticket`], and gives that up in [`Link::close`].
+    /// An established one. It starts registered under its [`ReactorHandle`], and gives that up in [`Link::close`].
     type Link: Link;
 
     /// What a socket is first registered for.
@@ -67,26 +67,27 @@ pub trait Medium: Send + Sync + 'static {
     /// Starts connecting. The outer error fails the consumer's call, and the inner one becomes its connection event.
     fn dial(&self, address: Address, qualifier: u64) -> Result<Result<Self::Socket, End>>;
 
-    /// Sends a greeting, or keeps it to send from [`receive`](Self::receive) if the socket is still connecting.
-    fn send(&self, socket: &mut Self::Socket, greeting: &Greeting) -> Result<(), End>;
+    /// Sends a handshake, or keeps it to send from [`receive`](Self::receive) if the socket is still connecting.
+    fn send(&self, socket: &mut Self::Socket, handshake: &HandshakeMessage) -> Result<(), End>;
 
-    /// Whether a greeting is kept. Until it has left, the socket is watched for room as well.
+    /// Whether a handshake is kept. Until it has left, the socket is watched for room as well.
     fn is_sending(&self, _socket: &Self::Socket) -> bool {
         false
     }
 
-    /// Reads the peer's greeting, if it has come. A closed socket gives [`End::Refused`].
-    fn receive(&self, socket: &mut Self::Socket) -> Result<Option<Greeting>, End>;
+    /// Reads the peer's handshake, if it has come. A closed socket gives [`End::Refused`].
+    fn receive(&self, socket: &mut Self::Socket) -> Result<Option<HandshakeMessage>, End>;
 
     /// Makes the link, on the side that has read the accept or is about to `answer` with one. In the latter case
     /// `established` is called when nothing can fail but the peer, just before the answer leaves.
-    fn link(&self, socket: Self::Socket, ticket: Ticket, answer: Option<Answer<'_>>) -> Result<Self::Link, End>;
+    fn link(&self, socket: Self::Socket, handle: ReactorHandle, answer: Option<Answer<'_>>) -> Result<Self::Link, End>;
 }
 
 /// An accept that [`Medium::link`] must send.
 pub struct Answer<'a> {
     /// The accept.
-    pub greeting: &'a Greeting,
+    #[doc(alias = "handshake")]
+    pub greeting: &'a HandshakeMessage,
     /// What to call just before it leaves.
     pub established: &'a dyn Fn(),
 }

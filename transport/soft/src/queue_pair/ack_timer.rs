@@ -10,7 +10,7 @@ const POLLS_PER_LOOK: u32 = 32;
 
 /// Decides when a requester stops waiting for the peer's consumer to poll, and wakes the peer's thread.
 #[derive(Default)]
-pub(super) struct Patience {
+pub(super) struct AckTimer {
     /// The oldest unacknowledged request at the last look.
     oldest: u32,
     /// The polls that are to pass before the next look.
@@ -21,43 +21,44 @@ pub(super) struct Patience {
     spins: bool,
 }
 
-impl Patience {
+impl AckTimer {
     /// Counts a poll, and returns whether the peer should now be woken.
     #[inline(always)]
     pub fn is_spent<L: Link>(&mut self, engine: &mut Engine) -> bool {
         match self.blind_polls.checked_sub(1) {
             Some(left) => self.blind_polls = left,
-            None => return self.look(L::PATIENCE, engine),
+            None => return self.look(L::ACK_TIMEOUT, engine),
         }
         false
     }
 
     #[inline(never)]
-    fn look(&mut self, patience: Duration, engine: &mut Engine) -> bool {
+    fn look(&mut self, timeout: Duration, engine: &mut Engine) -> bool {
         let polls = if self.spins { POLLS_PER_LOOK } else { 1 };
         self.blind_polls = polls - 1;
-        let Some((oldest, newest)) = engine.awaited().filter(|(_, newest)| engine.urged != Some(*newest)) else {
+        let Some((oldest, newest)) = engine.awaited().filter(|(_, newest)| engine.woken_through != Some(*newest))
+        else {
             return false;
         };
         let same = std::mem::replace(&mut self.oldest, oldest) == oldest;
         self.wait = self.wait.filter(|_| same);
-        let spent = patience.is_zero() || (same && self.has_waited(patience, polls, engine));
+        let spent = timeout.is_zero() || (same && self.has_waited(timeout, polls, engine));
         if spent {
-            (engine.urged, self.wait) = (Some(newest), None);
+            (engine.woken_through, self.wait) = (Some(newest), None);
         }
         spent
     }
 
-    fn has_waited(&mut self, patience: Duration, new_polls: u32, engine: &Engine) -> bool {
+    fn has_waited(&mut self, timeout: Duration, new_polls: u32, engine: &Engine) -> bool {
         let now = Instant::now();
         let Some((since, polls)) = &mut self.wait else {
             self.wait = Some((now, 0));
             return false;
         };
         *polls = polls.saturating_add(new_polls);
-        self.spins = now - *since < patience * *polls / POLLS_PER_LOOK;
+        self.spins = now - *since < timeout * *polls / POLLS_PER_LOOK;
         // The peer may be busy copying the oldest request, at no less than 4 bytes a nanosecond.
         let copying = Duration::from_nanos(engine.requests.front().map_or(0, |first| first.frame.len / 4).into());
-        now - *since >= patience + copying
+        now - *since >= timeout + copying
     }
 }

@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use cm::datagram::{Id, Manager, Transmit};
+use cm::datagram::{DatagramCm, Id, Transmit};
 use cm::path::{GidEntry, Port};
 use cm::wire::{Address, Message, Op};
 use dat_core::Result;
@@ -11,7 +11,7 @@ use dat_core::Result;
 const PATH_FAILURES: u8 = 2;
 
 /// The queue pair that carries the messages. Its descriptor makes the thread serve it.
-pub trait Mailbox: Send {
+pub trait DatagramPort: Send {
     /// The number that peers send to. A failure may change it.
     fn number(&self) -> u32;
 
@@ -22,20 +22,20 @@ pub trait Mailbox: Send {
     fn receive(&mut self, deliver: &mut dyn FnMut(Address, &[u8])) -> bool;
 }
 
-pub struct Post {
-    mailbox: Box<dyn Mailbox>,
+pub struct MessageIo {
+    datagrams: Box<dyn DatagramPort>,
     /// A message that found no room.
     held: Option<Transmit>,
     more_to_receive: bool,
 }
 
-impl Post {
-    pub fn new(mailbox: Box<dyn Mailbox>) -> Post {
-        Post { mailbox, held: None, more_to_receive: false }
+impl MessageIo {
+    pub fn new(datagrams: Box<dyn DatagramPort>) -> MessageIo {
+        MessageIo { datagrams, held: None, more_to_receive: false }
     }
 
     pub fn number(&self) -> u32 {
-        self.mailbox.number()
+        self.datagrams.number()
     }
 
     pub fn is_blocked(&self) -> bool {
@@ -46,8 +46,8 @@ impl Post {
         self.more_to_receive
     }
 
-    pub fn receive(&mut self, port: &Port, protocol: &mut Manager) {
-        self.more_to_receive = self.mailbox.receive(&mut |sender, bytes| match Message::decode(bytes) {
+    pub fn receive(&mut self, port: &Port, protocol: &mut DatagramCm) {
+        self.more_to_receive = self.datagrams.receive(&mut |sender, bytes| match Message::decode(bytes) {
             // Believing the message would let anyone end another's connection, or aim our answers at a third host.
             Ok(message) if !port.same_place(message.sender(), sender) => {
                 log::debug!("dropped a message from {sender:?} that names {:?} as its sender", message.sender());
@@ -61,7 +61,7 @@ impl Post {
     }
 
     /// Sends all that there is room for, or stops at a request that cannot be sent, and says why.
-    pub fn send(&mut self, port: &Port, protocol: &mut Manager) -> Result<(), (Id, String)> {
+    pub fn send(&mut self, port: &Port, protocol: &mut DatagramCm) -> Result<(), (Id, String)> {
         while let Some(transmit) = self.held.take().or_else(|| protocol.poll_transmit(Instant::now())) {
             match self.send_one(port, &transmit) {
                 Ok(true) => {}
@@ -85,6 +85,6 @@ impl Post {
     fn send_one(&mut self, port: &Port, transmit: &Transmit) -> Result<bool, Box<dyn std::error::Error>> {
         let from = port.known_as(transmit.message.source.address().gid)?;
         port.check_path(from, transmit.to)?;
-        Ok(self.mailbox.send(from, transmit.to, &transmit.message.encode())?)
+        Ok(self.datagrams.send(from, transmit.to, &transmit.message.encode())?)
     }
 }

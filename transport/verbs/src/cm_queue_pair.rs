@@ -24,7 +24,7 @@ const MAX_CACHED_ROUTES: usize = 16_384;
 
 /// A message that has arrived.
 #[non_exhaustive]
-pub struct Letter<'a> {
+pub struct CmDatagram<'a> {
     /// Its content.
     pub bytes: &'a [u8],
     /// The way back to the port that sent it, from the GID that it was sent to.
@@ -102,7 +102,7 @@ impl Drop for Slots {
 
 /// Sends and receives small datagrams, which may be lost, repeated or reordered. Its descriptor is readable when
 /// [`receive`](Self::receive) has something to do.
-pub struct Mailbox {
+pub struct CmQueuePair {
     // First, so that it is destroyed before the memory and the handles that its work names.
     qp: Qp,
     /// The receive slots, then the send slots.
@@ -123,8 +123,8 @@ fn create_qp(parents: &QpParents, depth: usize) -> Result<Qp> {
     Qp::new(parents, true, sizes)
 }
 
-impl Mailbox {
-    /// Makes a mailbox with room for `depth` messages each way (less if the device allows less), of up to `max_len`
+impl CmQueuePair {
+    /// Makes a CM queue pair with room for `depth` messages each way (less if the device allows less), of up to `max_len`
     /// bytes. Longer ones, up to the port's MTU, are dropped on arrival.
     pub fn new(device: &Arc<Device>, depth: u32, max_len: usize) -> Result<Self> {
         let depth = depth.min(device.capabilities().max_depth).max(1);
@@ -133,7 +133,7 @@ impl Mailbox {
         let parents = QpParents { pd, send_cq: queue()?, recv_cq: queue()?, shared: None };
         let depth = depth as usize;
         let size = DATAGRAM_HEADER_LEN + max_len.min(device.port().mtu.bytes() as usize);
-        let mailbox = Self {
+        let cm_queue_pair = Self {
             qp: create_qp(&parents, depth)?,
             slots: Slots::new(&parents.pd, 2 * depth + SPILL_BYTES.div_ceil(size), size)?,
             depth,
@@ -143,8 +143,8 @@ impl Mailbox {
             senders: HashMap::new(),
             channel,
         };
-        mailbox.start_receiving()?;
-        Ok(mailbox)
+        cm_queue_pair.start_receiving()?;
+        Ok(cm_queue_pair)
     }
 
     /// The number that peers send to. It changes if the queue pair fails on a device that cannot restart one.
@@ -186,7 +186,7 @@ impl Mailbox {
     }
 
     /// Passes on waiting messages. Returns true if it stopped after a ring's worth, and must be called again.
-    pub fn receive(&mut self, mut deliver: impl FnMut(Letter<'_>)) -> bool {
+    pub fn receive(&mut self, mut deliver: impl FnMut(CmDatagram<'_>)) -> bool {
         while self.channel.next().is_some() {}
         // Arming covers only later completions, so it comes before the last poll.
         self.qp.parents.recv_cq.arm();
@@ -212,7 +212,7 @@ impl Mailbox {
         true
     }
 
-    fn open(&self, entry: &ibv_wc, senders: &mut HashMap<Sender, Route>) -> Option<Letter<'_>> {
+    fn open(&self, entry: &ibv_wc, senders: &mut HashMap<Sender, Route>) -> Option<CmDatagram<'_>> {
         if !(DATAGRAM_HEADER_LEN..=self.slots.size).contains(&entry.len()) {
             return None;
         }
@@ -226,7 +226,7 @@ impl Mailbox {
             Entry::Occupied(known) => *known.get(),
             Entry::Vacant(unknown) => *unknown.insert(self.way_back(entry, header)?),
         };
-        Some(Letter { bytes, route, queue_pair: entry.src_qp })
+        Some(CmDatagram { bytes, route, queue_pair: entry.src_qp })
     }
 
     /// It searches the port's GID table, with a system call or two for each entry.
@@ -318,7 +318,7 @@ impl Mailbox {
     }
 }
 
-impl AsRawFd for Mailbox {
+impl AsRawFd for CmQueuePair {
     fn as_raw_fd(&self) -> RawFd {
         self.channel.descriptor()
     }

@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 
 /// A link's place in its adapter's progress thread.
 #[derive(Clone)]
-pub struct Ticket {
+pub struct ReactorHandle {
     pub(super) token: Token,
     pub(super) thread: ProgressThread,
     pub(super) requests: Arc<Mutex<Requests>>,
@@ -22,15 +22,15 @@ pub struct Ticket {
 pub(super) struct Requests {
     /// The thread will look here again soon enough for a first audit, unwoken.
     pub attended: bool,
-    pub errands: Errands,
+    pub deferred: DeferredOps,
     pub closed: Vec<Token>,
     pub unarmed: Vec<Token>,
     /// The link that the thread is auditing now.
-    pub audited: Option<Token>,
+    pub checked: Option<Token>,
 }
 
 #[derive(Default)]
-pub(super) struct Errands {
+pub(super) struct DeferredOps {
     pub recalled: BTreeSet<Token>,
     pub alarms: Vec<(Instant, Token)>,
     pub lingering: Vec<(Token, Instant, Box<dyn Linger>)>,
@@ -40,10 +40,10 @@ pub(super) struct Errands {
 pub trait Linger: Send {
     /// Does what it can without blocking, and returns whether it has finished. It is called once unasked, and then as
     /// a link would be serviced.
-    fn advance(&mut self, ticket: &Ticket) -> bool;
+    fn advance(&mut self, handle: &ReactorHandle) -> bool;
 }
 
-impl Ticket {
+impl ReactorHandle {
     /// The token that its socket is registered under.
     pub fn token(&self) -> Token {
         self.token
@@ -56,7 +56,7 @@ impl Ticket {
 
     /// Serves [`Link::recall`](crate::Link::recall).
     pub fn recall(&self) {
-        let recalled = &mut self.requests.lock().errands.recalled;
+        let recalled = &mut self.requests.lock().deferred.recalled;
         // The first wake-up serves all that the thread has yet to take.
         if recalled.insert(self.token) && recalled.len() == 1 {
             self.thread.wake();
@@ -65,12 +65,12 @@ impl Ticket {
 
     /// Has the link serviced at `time`, or a little later.
     pub fn recall_at(&self, time: Instant) {
-        self.requests.lock().errands.alarms.push((time, self.token));
+        self.requests.lock().deferred.alarms.push((time, self.token));
         self.thread.wake();
     }
 
-    /// Has the queue pair [audited](crate::QueuePair::audit) every 1 to 4 ms, until its link is armed.
-    pub fn audit(&self) {
+    /// Has the queue pair [checked](crate::QueuePair::check_progress) every 1 to 4 ms, until its link is armed.
+    pub fn start_watchdog(&self) {
         let mut requests = self.requests.lock();
         requests.unarmed.push(self.token);
         if !std::mem::replace(&mut requests.attended, true) {
@@ -79,8 +79,8 @@ impl Ticket {
     }
 
     /// Tells a link that is being armed whether an audit is the cause, and so whether its consumer had left it alone.
-    pub fn is_under_audit(&self) -> bool {
-        self.requests.lock().audited == Some(self.token)
+    pub fn is_watchdog_check(&self) -> bool {
+        self.requests.lock().checked == Some(self.token)
     }
 
     /// Gives up the place, for [`Link::close`](crate::Link::close).
@@ -98,7 +98,7 @@ impl Ticket {
     /// In place of [`close`](Self::close), leaves the place to `rest` until that finishes, `deadline` comes, or
     /// the process needs its descriptor.
     pub fn linger(&self, rest: Box<dyn Linger>, deadline: Instant) {
-        self.requests.lock().errands.lingering.push((self.token, deadline, rest));
+        self.requests.lock().deferred.lingering.push((self.token, deadline, rest));
         self.thread.wake();
     }
 }

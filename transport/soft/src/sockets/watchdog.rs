@@ -13,13 +13,13 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(4);
 /// Between those, a pause is this many times shorter than the newest link has been unarmed.
 const AGE_PER_PAUSE: u32 = 32;
 
-pub(super) struct Audits {
+pub(super) struct Watchdog {
     unarmed: HashSet<Token>,
     last_joined: Instant,
     next: Option<Instant>,
 }
 
-impl Audits {
+impl Watchdog {
     pub fn new(now: Instant) -> Self {
         Self { unarmed: HashSet::new(), last_joined: now, next: None }
     }
@@ -54,11 +54,11 @@ mod tests {
     use super::*;
 
     /// Runs the audit that is due next on links that stay unarmed. Returns its time, and the pause after it.
-    fn look(audits: &mut Audits) -> (Instant, Duration) {
-        let now = audits.next_deadline().unwrap();
-        audits.run(now, |_| true);
-        let soon = audits.plan(now, []);
-        let pause = audits.next_deadline().unwrap() - now;
+    fn look(watchdog: &mut Watchdog) -> (Instant, Duration) {
+        let now = watchdog.next_deadline().unwrap();
+        watchdog.run(now, |_| true);
+        let soon = watchdog.plan(now, []);
+        let pause = watchdog.next_deadline().unwrap() - now;
         assert_eq!(soon, pause == SHORTEST_PAUSE);
         (now, pause)
     }
@@ -66,25 +66,25 @@ mod tests {
     #[test]
     fn pauses_grow_with_the_polling_and_start_again_for_a_new_link() {
         let start = Instant::now();
-        let mut audits = Audits::new(start);
-        assert!(audits.plan(start, [Token(1)]));
-        let looks: Vec<_> = (0..100).map(|_| look(&mut audits)).collect();
+        let mut watchdog = Watchdog::new(start);
+        assert!(watchdog.plan(start, [Token(1)]));
+        let looks: Vec<_> = (0..100).map(|_| look(&mut watchdog)).collect();
         assert!(looks.iter().all(|&(now, pause)| pause <= SHORTEST_PAUSE.max((now - start) / 32)));
         let (now, pause) = looks[99];
         assert_eq!(pause, LONGEST_PAUSE);
 
-        assert!(audits.plan(now, [Token(2)]));
-        assert_eq!(look(&mut audits), (now + SHORTEST_PAUSE, SHORTEST_PAUSE));
+        assert!(watchdog.plan(now, [Token(2)]));
+        assert_eq!(look(&mut watchdog), (now + SHORTEST_PAUSE, SHORTEST_PAUSE));
     }
 
     #[test]
     fn looks_come_only_when_due_and_end_with_the_last_unarmed_link() {
         let start = Instant::now();
-        let mut audits = Audits::new(start);
-        audits.plan(start, [Token(1)]);
-        audits.run(start, |_| panic!("it is not due"));
-        audits.run(start + SHORTEST_PAUSE, |_| false);
-        assert!(!audits.plan(start + SHORTEST_PAUSE, []));
-        assert_eq!(audits.next_deadline(), None);
+        let mut watchdog = Watchdog::new(start);
+        watchdog.plan(start, [Token(1)]);
+        watchdog.run(start, |_| panic!("it is not due"));
+        watchdog.run(start + SHORTEST_PAUSE, |_| false);
+        assert!(!watchdog.plan(start + SHORTEST_PAUSE, []));
+        assert_eq!(watchdog.next_deadline(), None);
     }
 }

@@ -1,4 +1,4 @@
-//! Joins the protocol to its endpoints, its listeners, its queue pair and its lifelines.
+//! Joins the protocol to its endpoints, its listeners, its queue pair and its liveness sockets.
 
 use std::collections::hash_map::Entry;
 use std::collections::{BTreeMap, HashMap};
@@ -7,23 +7,23 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use cm::Ending;
-use cm::datagram::{Config, Event, Id, Manager};
-use cm::provider::{Attempt, Attempts, Business, MAILBOX, Pending, Site, earliest, end_of};
+use cm::datagram::{Config, DatagramCm, Event, Id};
+use cm::provider::{Attempt, Attempts, CM_QUEUE_PAIR, Pending, Settle, Site, earliest, end_of};
 use cm::wire::{Address, Offer, PrivateData, Service};
 use dat_core::provider::{End, Incoming, ListenerSink};
 use dat_core::{Error, Result};
 use mio::Events;
 
-use crate::lifelines::{Lifelines, Listening, News};
+use crate::io::{DatagramPort, MessageIo};
+use crate::liveness::{Listening, LivenessEvent, LivenessSockets};
 use crate::manager::DatagramManager;
-use crate::post::{Mailbox, Post};
 
 /// While the send ring is full, nothing is due sooner than this.
 const BLOCKED_PAUSE: Duration = Duration::from_millis(1);
 
 /// A request that the consumer has yet to answer.
 #[derive(Clone, Copy)]
-pub struct Asked {
+pub struct PendingRequest {
     pub id: Id,
     /// This adapter, as the requester knows it.
     pub to: Address,
@@ -32,74 +32,79 @@ pub struct Asked {
 
 /// What a connect asks for.
 #[derive(Clone, Copy)]
-pub struct Wish {
+pub struct ConnectParams {
     pub port: u16,
     pub data: PrivateData,
 }
 
-impl Wish {
+impl ConnectParams {
     /// A tunnel may have led to a listener on another port than the one that was dialled.
-    fn at(self, found: Listening) -> Wish {
-        Wish { port: found.port.unwrap_or(self.port), ..self }
+    fn at(self, found: Listening) -> ConnectParams {
+        ConnectParams { port: found.port.unwrap_or(self.port), ..self }
     }
 }
 
-pub struct Switchboard {
+pub struct CmState {
     site: Arc<Site>,
     manager: Weak<DatagramManager>,
-    pub protocol: Manager,
-    pub lifelines: Lifelines,
+    pub protocol: DatagramCm,
+    pub liveness: LivenessSockets,
     pub listeners: HashMap<u16, ListenerSink>,
     pub attempts: Attempts<Id>,
-    post: Post,
-    /// Connects that wait for a look-up, by ticket, and the tickets that wait for each.
+    io: MessageIo,
+    /// Connects that wait for a look-up, by serial number, and those that wait for each.
     on_hold: Attempts<(SocketAddr, u64)>,
-    look_ups: HashMap<SocketAddr, BTreeMap<u64, Wish>>,
-    tickets: u64,
+    look_ups: HashMap<SocketAddr, BTreeMap<u64, ConnectParams>>,
+    last_serial: u64,
     /// For each unanswered request that a look-up led to, what was looked up.
     targets: HashMap<Id, SocketAddr>,
 }
 
-impl Business for Switchboard {
+impl Settle for CmState {
     fn settle(&mut self, now: Instant) -> Option<Instant> {
         self.flush();
         self.poll_timeout(now)
     }
 }
 
-impl Switchboard {
-    pub fn new(site: Arc<Site>, mailbox: Box<dyn Mailbox>, config: Config, manager: Weak<DatagramManager>) -> Self {
-        let local = site.port.address(site.port.best(), mailbox.number());
-        Switchboard {
-            protocol: Manager::new(config, local, site.port.routes_by_gid(), fastrand::u64(..), Instant::now()),
-            lifelines: Lifelines::new(site.clone(), local.qpn),
+impl CmState {
+    pub fn new(
+        site: Arc<Site>,
+        datagrams: Box<dyn DatagramPort>,
+        config: Config,
+        manager: Weak<DatagramManager>,
+    ) -> Self {
+        let local = site.port.address(site.port.best(), datagrams.number());
+        CmState {
+            protocol: DatagramCm::new(config, local, site.port.routes_by_gid(), fastrand::u64(..), Instant::now()),
+            liveness: LivenessSockets::new(site.clone(), local.qpn),
             site,
             manager,
             listeners: HashMap::new(),
             attempts: Attempts::default(),
-            post: Post::new(mailbox),
+            io: MessageIo::new(datagrams),
             on_hold: Attempts::default(),
             look_ups: HashMap::new(),
-            tickets: 0,
+            last_serial: 0,
             targets: HashMap::new(),
         }
     }
 
     /// Connects to whichever adapter listens at `target`.
-    pub fn connect_by_ip(&mut self, attempt: Attempt, target: SocketAddr, wish: Wish) -> Result<()> {
-        if let Some(found) = self.lifelines.known(target) {
-            return self.request(attempt, found.adapter, wish.at(found), Some(target)).map_err(|(_, error)| error);
+    pub fn connect_by_ip(&mut self, attempt: Attempt, target: SocketAddr, params: ConnectParams) -> Result<()> {
+        if let Some(found) = self.liveness.known(target) {
+            return self.request(attempt, found.adapter, params.at(found), Some(target)).map_err(|(_, error)| error);
         }
         let waiting = match self.look_ups.entry(target) {
             Entry::Occupied(entry) => entry.into_mut(),
             Entry::Vacant(entry) => {
-                self.lifelines.look_up(target, Instant::now())?;
+                self.liveness.look_up(target, Instant::now())?;
                 entry.insert(BTreeMap::new())
             }
         };
-        self.tickets += 1;
-        waiting.insert(self.tickets, wish);
-        self.on_hold.insert((target, self.tickets), attempt);
+        self.last_serial += 1;
+        waiting.insert(self.last_serial, params);
+        self.on_hold.insert((target, self.last_serial), attempt);
         Ok(())
     }
 
@@ -107,7 +112,7 @@ impl Switchboard {
         &mut self,
         mut attempt: Attempt,
         to: Address,
-        wish: Wish,
+        params: ConnectParams,
         target: Option<SocketAddr>,
     ) -> Result<(), (Attempt, Error)> {
         let path = self.site.paths.between(None, to.gid.to_canonical()).and_then(|port| {
@@ -121,7 +126,7 @@ impl Switchboard {
                 return Ok(());
             }
         };
-        match self.protocol.connect(to, wish.port, &attempt.offer(&port, local, None, wish.data)) {
+        match self.protocol.connect(to, params.port, &attempt.offer(&port, local, None, params.data)) {
             Ok(id) => {
                 attempt.keep_port(port);
                 self.attempts.insert(id, attempt);
@@ -133,11 +138,11 @@ impl Switchboard {
     }
 
     pub fn disconnect(&mut self, endpoint: u32) {
-        for (target, ticket) in self.on_hold.remove_endpoint(endpoint) {
+        for (target, serial) in self.on_hold.remove_endpoint(endpoint) {
             // A look-up that nobody waits for would go on backing off, and hold up the next connect.
-            if self.look_ups.get_mut(&target).is_some_and(|it| it.remove(&ticket).is_some() && it.is_empty()) {
+            if self.look_ups.get_mut(&target).is_some_and(|it| it.remove(&serial).is_some() && it.is_empty()) {
                 self.look_ups.remove(&target);
-                self.lifelines.cancel(target);
+                self.liveness.cancel(target);
             }
         }
         for id in self.attempts.remove_endpoint(endpoint) {
@@ -147,65 +152,66 @@ impl Switchboard {
 
     fn close(&mut self, id: Id) {
         // A request that is given up unanswered may have gone to a queue pair that has been replaced.
-        self.targets.remove(&id).into_iter().for_each(|target| self.lifelines.forget(target));
+        self.targets.remove(&id).into_iter().for_each(|target| self.liveness.forget(target));
         self.protocol.close(id, Instant::now());
     }
 
     /// The thread's work. `events` is `None` when nothing says what is ready.
     pub fn serve(&mut self, events: Option<&Events>, now: Instant) {
-        let mut has_mail = events.is_none() || self.post.has_more();
+        let mut is_readable = events.is_none() || self.io.has_more();
         for event in events.into_iter().flatten() {
             match event.token() {
-                MAILBOX => has_mail = true,
-                token => self.lifelines.handle_event(token, now),
+                CM_QUEUE_PAIR => is_readable = true,
+                token => self.liveness.handle_event(token, now),
             }
         }
         // An answer that is already here must be read before its timer fires.
-        if has_mail || self.poll_timeout(now).is_some_and(|due| due <= now) {
+        if is_readable || self.poll_timeout(now).is_some_and(|due| due <= now) {
             let port = self.site.paths.current();
             self.protocol.set_lid(port.address(port.best(), 0).lid);
-            self.post.receive(&port, &mut self.protocol);
+            self.io.receive(&port, &mut self.protocol);
             self.report();
         }
-        self.lifelines.handle_timeout(now);
+        self.liveness.handle_timeout(now);
         self.protocol.handle_timeout(now);
         self.flush();
     }
 
-    /// Acts on all news, and sends what there is to send.
+    /// Acts on all events, and sends what there is to send.
     pub fn flush(&mut self) {
-        self.lifelines.number = self.post.number();
-        self.protocol.set_qpn(self.post.number());
-        while let Some(news) = self.lifelines.poll_news() {
-            match news {
-                News::LookedUp(target, outcome) => self.on_look_up(target, &outcome),
-                News::Lost(adapter) => self.protocol.handle_peer_lost(adapter, Instant::now()),
+        self.liveness.number = self.io.number();
+        self.protocol.set_qpn(self.io.number());
+        while let Some(event) = self.liveness.poll_event() {
+            match event {
+                LivenessEvent::LookedUp(target, outcome) => self.on_look_up(target, &outcome),
+                LivenessEvent::Lost(adapter) => self.protocol.handle_peer_lost(adapter, Instant::now()),
             }
         }
         self.report();
-        while let Err((id, cause)) = self.post.send(&self.site.paths.current(), &mut self.protocol) {
+        while let Err((id, cause)) = self.io.send(&self.site.paths.current(), &mut self.protocol) {
             self.close(id);
             self.attempts.end(id, End::Unreachable(cause));
         }
     }
 
     fn poll_timeout(&self, now: Instant) -> Option<Instant> {
-        let soonest = if self.post.is_blocked() { now + BLOCKED_PAUSE } else { now };
+        let soonest = if self.io.is_blocked() { now + BLOCKED_PAUSE } else { now };
         let protocol = self.protocol.poll_timeout(now).map(|due| due.max(soonest));
-        earliest([protocol, self.lifelines.poll_timeout(now), self.post.has_more().then_some(now)])
+        earliest([protocol, self.liveness.poll_timeout(now), self.io.has_more().then_some(now)])
     }
 
     /// Whether every message has left, and every disconnect has been answered.
     pub fn is_settled(&self) -> bool {
-        self.protocol.load().unfinished == 0 && !self.post.is_blocked()
+        self.protocol.load().unfinished == 0 && !self.io.is_blocked()
     }
 
     fn on_look_up(&mut self, target: SocketAddr, outcome: &Result<Listening, End>) {
-        for (ticket, wish) in self.look_ups.remove(&target).unwrap_or_default() {
-            let Some(attempt) = self.on_hold.remove((target, ticket)) else { continue };
+        for (serial, params) in self.look_ups.remove(&target).unwrap_or_default() {
+            let Some(attempt) = self.on_hold.remove((target, serial)) else { continue };
             match outcome {
                 Ok(found) => {
-                    if let Err((attempt, error)) = self.request(attempt, found.adapter, wish.at(*found), Some(target)) {
+                    if let Err((attempt, error)) = self.request(attempt, found.adapter, params.at(*found), Some(target))
+                    {
                         attempt.end(End::Broken(error.to_string()));
                     }
                 }
@@ -218,13 +224,15 @@ impl Switchboard {
         while let Some((id, event)) = self.protocol.poll_event() {
             let target = self.targets.remove(&id);
             match event {
-                Event::Requested { port, from, to, offer } => self.on_request(port, from, Asked { id, to, offer }),
+                Event::Requested { port, from, to, offer } => {
+                    self.on_request(port, from, PendingRequest { id, to, offer })
+                }
                 Event::Replied(offer) => self.on_reply(id, &offer),
                 Event::Established => self.attempts.establish(id, &[]),
                 Event::Ended(ending) => {
                     // Another adapter may listen there by now, and the core's next try will find it.
                     if let (Ending::NoListener | Ending::Unreachable, Some(target)) = (ending, target) {
-                        self.lifelines.forget(target);
+                        self.liveness.forget(target);
                     }
                     self.attempts.end(id, end_of(ending, None));
                 }
@@ -232,13 +240,13 @@ impl Switchboard {
         }
     }
 
-    fn on_request(&mut self, port: u16, from: Address, asked: Asked) {
-        let (Asked { id, offer, .. }, manager) = (asked, self.manager.clone());
+    fn on_request(&mut self, port: u16, from: Address, request: PendingRequest) {
+        let (PendingRequest { id, offer, .. }, manager) = (request, self.manager.clone());
         let (Some(sink), Some(address)) = (self.listeners.get(&port), manager.upgrade().map(|it| it.name(from))) else {
             return self.close(id);
         };
-        let turn_down = move |data| manager.upgrade().map_or((), |manager| manager.turn_down(id, data));
-        let mut incoming = Incoming::new(Pending::boxed(asked, turn_down), address, &offer.data);
+        let reject = move |data| manager.upgrade().map_or((), |manager| manager.reject(id, data));
+        let mut incoming = Incoming::new(Pending::boxed(request, reject), address, &offer.data);
         incoming.datagram = offer.service == Service::Datagram;
         sink.request(incoming);
     }

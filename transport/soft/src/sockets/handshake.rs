@@ -19,7 +19,7 @@ const MAX_DATA: usize = 256;
 const DATAGRAM: u8 = 1;
 const ROUTED: u8 = 2;
 
-/// What a greeting says.
+/// What a handshake says.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Verb {
     /// Asks to connect.
@@ -34,7 +34,7 @@ pub enum Verb {
 
 /// A connection request, or its answer.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Greeting {
+pub struct HandshakeMessage {
     /// What it says.
     pub verb: Verb,
     /// Whether it comes from a datagram endpoint.
@@ -52,7 +52,7 @@ pub struct Greeting {
     pub private_data: Vec<u8>,
 }
 
-impl Greeting {
+impl HandshakeMessage {
     /// The longest encoding.
     pub const MAX_LEN: usize = HEADER_LEN + MAX_DATA;
 
@@ -88,13 +88,13 @@ impl Greeting {
         let Some(header) = bytes.get(..HEADER_LEN) else { return Ok(None) };
         let number = |at: usize, len| header[at..][..len].iter().rfold(0, |value, byte| value << 8 | u64::from(*byte));
         let verbs = [Verb::Request, Verb::Accept, Verb::Reject, Verb::NoListener];
-        let verb = verbs.into_iter().find(|verb| *verb as u8 == header[5]).ok_or("the peer's greeting is unknown")?;
+        let verb = verbs.into_iter().find(|verb| *verb as u8 == header[5]).ok_or("the peer's handshake is unknown")?;
         let data_len = number(28, 4) as usize;
         if data_len > MAX_DATA {
             return Err(format!("the peer's private data has {data_len} bytes, above the limit of {MAX_DATA}"));
         }
         Ok(bytes[HEADER_LEN..].get(..data_len).map(|data| {
-            let greeting = Self {
+            let handshake = Self {
                 datagram: header[6] & DATAGRAM != 0,
                 routed: header[6] & ROUTED != 0,
                 qualifier: number(8, 8),
@@ -102,7 +102,7 @@ impl Greeting {
                 queue_pair: number(24, 4) as u32,
                 ..Self::new(verb, data)
             };
-            (greeting, HEADER_LEN + data_len)
+            (handshake, HEADER_LEN + data_len)
         }))
     }
 }
@@ -111,21 +111,27 @@ impl Greeting {
 mod tests {
     use super::*;
 
-    fn sample() -> Greeting {
-        Greeting { datagram: true, qualifier: 0x0102, adapter: 7, queue_pair: 9, ..Greeting::new(Verb::Accept, b"hi") }
+    fn sample() -> HandshakeMessage {
+        HandshakeMessage {
+            datagram: true,
+            qualifier: 0x0102,
+            adapter: 7,
+            queue_pair: 9,
+            ..HandshakeMessage::new(Verb::Accept, b"hi")
+        }
     }
 
     #[test]
     fn the_format_is_fixed() {
         let bytes = b"uDAT\x01\x02\x01\0\x02\x01\0\0\0\0\0\0\x07\0\0\0\0\0\0\0\x09\0\0\0\x02\0\0\0hi";
         assert_eq!(sample().encode(), bytes);
-        assert_eq!(Greeting::decode(&[&bytes[..], b"frames"].concat()), Ok(Some((sample(), bytes.len()))));
+        assert_eq!(HandshakeMessage::decode(&[&bytes[..], b"frames"].concat()), Ok(Some((sample(), bytes.len()))));
     }
 
     #[test]
     fn every_prefix_asks_for_more() {
         let bytes = sample().encode();
-        (0..bytes.len()).for_each(|len| assert_eq!(Greeting::decode(&bytes[..len]), Ok(None)));
+        (0..bytes.len()).for_each(|len| assert_eq!(HandshakeMessage::decode(&bytes[..len]), Ok(None)));
     }
 
     #[test]
@@ -134,7 +140,7 @@ mod tests {
         {
             let mut bytes = sample().encode();
             bytes[at] = value;
-            assert!(Greeting::decode(&bytes).unwrap_err().contains(cause));
+            assert!(HandshakeMessage::decode(&bytes).unwrap_err().contains(cause));
         }
     }
 }

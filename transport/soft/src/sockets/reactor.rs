@@ -11,26 +11,26 @@ use mio::event::Source;
 use mio::{Events, Interest, Token};
 use parking_lot::Mutex;
 
-use super::audits::Audits;
-use super::connector::{Dialling, Undecided};
-use super::ticket::{Errands, Requests};
-use super::{Linger, Medium, Ticket};
+use super::connector::{Connecting, PendingRequest};
+use super::handle::{DeferredOps, Requests};
+use super::watchdog::Watchdog;
+use super::{Linger, Medium, ReactorHandle};
 use crate::{Nic, QueuePair};
 
 /// A closing adapter waits this long for peers to take its links' last words, looking after each pause.
-const LAST_WORDS_PATIENCE: Duration = Duration::from_millis(250);
-const LAST_WORDS_PAUSE: Duration = Duration::from_micros(100);
+const LINGER_TIMEOUT: Duration = Duration::from_millis(250);
+const LINGER_PAUSE: Duration = Duration::from_micros(100);
 
 pub(super) enum Entry<M: Medium> {
     Listener { socket: M::Listener, qualifier: u64, sink: ListenerSink },
-    Ungreeted(Ungreeted<M>),
-    Undecided(Weak<Undecided<M>>),
-    Dialling(Dialling<M>),
+    Handshaking(Handshaking<M>),
+    PendingRequest(Weak<PendingRequest<M>>),
+    Connecting(Connecting<M>),
     Linked(Weak<QueuePair<M::Link>>),
     Lingering { rest: Box<dyn Linger>, timeout: TimerKey },
 }
 
-pub(super) struct Ungreeted<M: Medium> {
+pub(super) struct Handshaking<M: Medium> {
     pub socket: M::Socket,
     pub peer: (Address, u64),
     pub qualifier: u64,
@@ -46,14 +46,14 @@ pub(super) struct Table<M: Medium> {
 }
 
 /// What only the thread knows.
-struct Rounds {
+struct ThreadState {
     host: Host,
     alarms: Timers<Token>,
-    audits: Audits,
+    watchdog: Watchdog,
     next_inspection: Option<Instant>,
 }
 
-pub(super) struct Hub<M: Medium> {
+pub(super) struct Reactor<M: Medium> {
     pub medium: M,
     pub nic: Arc<Nic<M::Link>>,
     pub thread: ProgressThread,
@@ -63,7 +63,7 @@ pub(super) struct Hub<M: Medium> {
     next_token: AtomicUsize,
 }
 
-impl<M: Medium> Hub<M> {
+impl<M: Medium> Reactor<M> {
     pub fn start(medium: M, host: Host, thread_name: &str) -> Result<Arc<Self>> {
         let poller = Poller::new()?;
         let table = Table {
@@ -73,7 +73,7 @@ impl<M: Medium> Hub<M> {
             next_tick: None,
             linger_timeouts: Timers::default(),
         };
-        let hub = Arc::new(Self {
+        let reactor = Arc::new(Self {
             medium,
             nic: Nic::new(None),
             thread: poller.thread(),
@@ -81,12 +81,12 @@ impl<M: Medium> Hub<M> {
             requests: Arc::default(),
             next_token: AtomicUsize::new(0),
         });
-        let served = hub.clone();
+        let served = reactor.clone();
         let now = Instant::now();
-        let mut rounds =
-            Rounds { host, alarms: Timers::default(), audits: Audits::new(now), next_inspection: Some(now) };
-        poller.spawn(thread_name, move |events| served.pass(events, &mut rounds))?;
-        Ok(hub)
+        let mut own =
+            ThreadState { host, alarms: Timers::default(), watchdog: Watchdog::new(now), next_inspection: Some(now) };
+        poller.spawn(thread_name, move |events| served.pass(events, &mut own))?;
+        Ok(reactor)
     }
 
     pub fn register(&self, socket: &mut impl Source, interest: Interest) -> Result<Token> {
@@ -98,8 +98,8 @@ impl<M: Medium> Hub<M> {
         self.thread.registry().register(socket, token, interest).map(|()| token)
     }
 
-    pub fn ticket(&self, token: Token) -> Ticket {
-        Ticket { token, thread: self.thread.clone(), requests: self.requests.clone() }
+    pub fn handle(&self, token: Token) -> ReactorHandle {
+        ReactorHandle { token, thread: self.thread.clone(), requests: self.requests.clone() }
     }
 
     /// Records a link that is about to start.
@@ -111,35 +111,35 @@ impl<M: Medium> Hub<M> {
         }
     }
 
-    fn pass(self: &Arc<Self>, events: &Events, rounds: &mut Rounds) -> Option<Instant> {
-        let Errands { recalled, alarms, lingering } = self.take_errands();
+    fn pass(self: &Arc<Self>, events: &Events, own: &mut ThreadState) -> Option<Instant> {
+        let DeferredOps { recalled, alarms, lingering } = self.take_deferred();
         self.add_lingering(lingering);
         for (time, token) in alarms {
-            rounds.alarms.insert(time, token);
+            own.alarms.insert(time, token);
         }
         events.iter().map(|event| event.token()).chain(recalled).for_each(|token| self.ready(token));
         let now = Instant::now();
-        std::iter::from_fn(|| rounds.alarms.pop_due(now)).for_each(|token| self.ready(token));
+        std::iter::from_fn(|| own.alarms.pop_due(now)).for_each(|token| self.ready(token));
         let own_deadline = self.run_timers(now);
         let admission_deadline = self.admit(now);
-        rounds.audits.run(now, |token| self.audit(*token));
-        if rounds.next_inspection.take_if(|at| *at <= now).is_some() {
+        own.watchdog.run(now, |token| self.check_progress(*token));
+        if own.next_inspection.take_if(|at| *at <= now).is_some() {
             match self.medium.inspect() {
-                Ok(pause) => rounds.next_inspection = pause.map(|pause| now + pause),
-                Err(cause) => rounds.host.failed(cause),
+                Ok(pause) => own.next_inspection = pause.map(|pause| now + pause),
+                Err(cause) => own.host.failed(cause),
             }
         }
-        let host_deadline = rounds.host.run(now);
+        let host_deadline = own.host.run(now);
         self.forget_closed();
-        self.plan_audit(rounds);
-        let deadlines = [rounds.alarms.next_deadline(), rounds.audits.next_deadline(), rounds.next_inspection];
+        self.plan_watchdog(own);
+        let deadlines = [own.alarms.next_deadline(), own.watchdog.next_deadline(), own.next_inspection];
         deadlines.into_iter().chain([admission_deadline, own_deadline, host_deadline]).flatten().min()
     }
 
-    fn take_errands(&self) -> Errands {
+    fn take_deferred(&self) -> DeferredOps {
         let mut requests = self.requests.lock();
         requests.attended = true;
-        std::mem::take(&mut requests.errands)
+        std::mem::take(&mut requests.deferred)
     }
 
     fn forget_closed(&self) {
@@ -152,17 +152,17 @@ impl<M: Medium> Hub<M> {
     }
 
     /// Returns whether the link is still unarmed.
-    fn audit(&self, token: Token) -> bool {
-        self.requests.lock().audited = Some(token);
-        let unarmed = self.linked(token).is_some_and(|pair| pair.audit());
-        self.requests.lock().audited = None;
+    fn check_progress(&self, token: Token) -> bool {
+        self.requests.lock().checked = Some(token);
+        let unarmed = self.linked(token).is_some_and(|pair| pair.check_progress());
+        self.requests.lock().checked = None;
         unarmed
     }
 
     /// Comes last in a pass, since anything before it may leave a link unarmed.
-    fn plan_audit(&self, rounds: &mut Rounds) {
+    fn plan_watchdog(&self, own: &mut ThreadState) {
         let mut requests = self.requests.lock();
-        requests.attended = rounds.audits.plan(Instant::now(), requests.unarmed.drain(..));
+        requests.attended = own.watchdog.plan(Instant::now(), requests.unarmed.drain(..));
     }
 
     fn linked(&self, token: Token) -> Option<Arc<QueuePair<M::Link>>> {
@@ -184,7 +184,7 @@ impl<M: Medium> Hub<M> {
 
     fn advance_lingering(&self, table: &mut Table<M>, token: Token) {
         if let Some(Entry::Lingering { rest, .. }) = table.entries.get_mut(&token)
-            && rest.advance(&self.ticket(token))
+            && rest.advance(&self.handle(token))
         {
             table.drop_lingering(token);
         }
@@ -194,21 +194,21 @@ impl<M: Medium> Hub<M> {
     pub fn close(&self) {
         self.thread.stop();
         self.nic.close();
-        self.add_lingering(self.take_errands().lingering);
+        self.add_lingering(self.take_deferred().lingering);
         let mut table = self.table.lock();
         let mut entries = std::mem::take(&mut table.entries);
         (table.admission, table.lingering) = (Admission::default(), SocketQuota::closing());
         drop(table);
-        let deadline = Instant::now() + LAST_WORDS_PATIENCE;
+        let deadline = Instant::now() + LINGER_TIMEOUT;
         loop {
             entries.retain(|token, entry| match entry {
-                Entry::Lingering { rest, .. } => !rest.advance(&self.ticket(*token)),
+                Entry::Lingering { rest, .. } => !rest.advance(&self.handle(*token)),
                 _ => false,
             });
             if entries.is_empty() || Instant::now() >= deadline {
                 return;
             }
-            std::thread::sleep(LAST_WORDS_PAUSE);
+            std::thread::sleep(LINGER_PAUSE);
         }
     }
 
@@ -222,9 +222,11 @@ impl<M: Medium> Hub<M> {
             }
             Some(Entry::Lingering { .. }) => self.advance_lingering(&mut table, token),
             Some(Entry::Listener { .. }) => table.admission.mark_ready(token),
-            Some(Entry::Undecided(request)) => request.upgrade().iter().for_each(|request| request.check(&self.medium)),
-            Some(Entry::Ungreeted(_)) => self.hear_request(&mut table, token),
-            Some(Entry::Dialling(_)) => self.hear_answer(&mut table, token),
+            Some(Entry::PendingRequest(request)) => {
+                request.upgrade().iter().for_each(|request| request.check(&self.medium))
+            }
+            Some(Entry::Handshaking(_)) => self.hear_request(&mut table, token),
+            Some(Entry::Connecting(_)) => self.hear_answer(&mut table, token),
             None => {}
         }
     }
@@ -251,10 +253,10 @@ impl<M: Medium> Hub<M> {
 
     fn make_room(self: &Arc<Self>, table: &mut Table<M>, now: Instant) {
         while let Some(token) = table.admission.overdue(now) {
-            // Its greeting may have come, with an event that is still to be served.
+            // Its handshake may have come, with an event that is still to be served.
             self.hear_request(table, token);
-            if table.admission.ungreeted.evict(token, now)
-                && let Some(silent) = table.take_ungreeted(token)
+            if table.admission.handshaking.evict(token, now)
+                && let Some(silent) = table.take_handshaking(token)
             {
                 log::debug!("dropping {}, which connected and said nothing", silent.peer.0);
             }
@@ -272,12 +274,12 @@ impl<M: Medium> Hub<M> {
             let Some(Entry::Listener { socket, qualifier, sink }) = table.entries.get(&listener) else { return None };
             Some(self.medium.accept(socket).and_then(|(mut socket, address, port)| {
                 let token = self.watch(&mut socket, M::INTEREST)?;
-                Ok((token, Ungreeted { socket, peer: (address, port), qualifier: *qualifier, sink: sink.clone() }))
+                Ok((token, Handshaking { socket, peer: (address, port), qualifier: *qualifier, sink: sink.clone() }))
             }))
         });
-        let Some((token, ungreeted)) = accepted else { return false };
-        table.admission.ungreeted.insert(token, now);
-        table.entries.insert(token, Entry::Ungreeted(ungreeted));
+        let Some((token, handshaking)) = accepted else { return false };
+        table.admission.handshaking.insert(token, now);
+        table.entries.insert(token, Entry::Handshaking(handshaking));
         self.hear_request(table, token);
         true
     }
@@ -303,10 +305,10 @@ impl<M: Medium> Hub<M> {
 }
 
 impl<M: Medium> Table<M> {
-    pub fn take_ungreeted(&mut self, token: Token) -> Option<Ungreeted<M>> {
-        let Entry::Ungreeted(ungreeted) = self.entries.remove(&token)? else { return None };
-        self.admission.ungreeted.remove(token);
-        Some(ungreeted)
+    pub fn take_handshaking(&mut self, token: Token) -> Option<Handshaking<M>> {
+        let Entry::Handshaking(handshaking) = self.entries.remove(&token)? else { return None };
+        self.admission.handshaking.remove(token);
+        Some(handshaking)
     }
 
     fn drop_lingering(&mut self, token: Token) {
