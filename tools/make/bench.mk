@@ -1,22 +1,36 @@
 # `make bench BENCH='--rounds 3 tcp'` passes options and filters; `udapl-bench --help` lists them.
 
-# UCX from conda-forge is newer than Debian's: micromamba create -p $(UCX_HOME) -c conda-forge ucx=1.22
+# conda-forge has newer peers than Debian: micromamba create -p $(UCX_HOME) -c conda-forge ucx=1.22 libfabric1
 UCX_HOME ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/udapl-ucx
 BENCH ?= --plots docs/performance
-BENCH_PACKAGES := ucx-utils libfabric-bin perftest
+BENCH_DIR := $(TARGET_DIR)/bench
+BENCH_PROGRAMS := $(addprefix $(BENCH_DIR)/,cost dat.so ucx.so fabric.so)
+BENCH_FLAGS := -O2 -Wall -Wextra -Werror
+RUN_BENCH = $(OUT)/udapl-bench --udapl $(UDAPL) --library $(LIB_DIR) --channels $(BENCH_DIR)
 
 ifneq ($(filter bench,$(MAKECMDGOALS)),)
 SHIPPED_CRATES += udapl-bench
 endif
-TEST_TARGETS += $(TARGET_DIR)/bench-transfer
+PACKAGES += libucx-dev libfabric-dev
+CI_TARGETS += bench-briefly
 
-.PHONY: bench
+.PHONY: bench bench-briefly
 
-bench: packages lib $(TARGET_DIR)/bench-transfer ## Compare with UCX, libfabric, perftest and the original uDAPL
-	@tools/scripts/install-packages $(BENCH_PACKAGES)
-	$(OUT)/udapl-bench --udapl $(UDAPL) --library $(LIB_DIR) \
-	  --transfer $(TARGET_DIR)/bench-transfer --json $(TARGET_DIR)/bench.json \
-	  --ucx $(or $(wildcard $(UCX_HOME)/bin/ucx_perftest),ucx_perftest) $(BENCH)
+bench: packages lib $(BENCH_PROGRAMS) ## Compare with UCX, libfabric, perftest and the original uDAPL
+	@tools/scripts/install-packages perftest
+	$(RUN_BENCH) --json $(TARGET_DIR)/bench.json $(BENCH)
 
-$(TARGET_DIR)/bench-transfer: tools/bench/transfer.c
-	$(CC) -O2 -Wall -Wextra -Werror -o $@ $< -ldat2
+# It shows that every contender runs and delivers the right bytes, and judges no speed.
+bench-briefly: packages lib $(BENCH_PROGRAMS)
+	$(RUN_BENCH) --json /dev/null --rounds 1 --shorten 100 --unjudged ', 8 B' ', 1 MiB' >/dev/null
+
+$(BENCH_DIR)/cost: tools/bench/cost.c
+	mkdir -p $(@D)
+	$(CC) $(BENCH_FLAGS) -o $@ $< -ldat2
+
+$(BENCH_DIR)/dat.so: LIBRARIES := -ldat2
+$(BENCH_DIR)/ucx.so: LIBRARIES := -isystem $(UCX_HOME)/include -L$(UCX_HOME)/lib -lucp -lucs
+$(BENCH_DIR)/fabric.so: LIBRARIES := -lfabric
+$(BENCH_DIR)/%.so: tools/bench/channels/%.c tools/bench/channels/channel.h $(wildcard $(UCX_HOME)/lib)
+	mkdir -p $(@D)
+	$(CC) $(BENCH_FLAGS) -shared -fPIC -Wl,-rpath,$(UCX_HOME)/lib -o $@ $< $(LIBRARIES)

@@ -1,4 +1,4 @@
-//! One row of the results: samples for each contender, and how ours stands to the best of the others.
+//! One piece of work: samples for each contender, and how each of ours stands to the best of its peers.
 
 use std::fmt;
 
@@ -6,21 +6,49 @@ use anyhow::{Context, Result};
 use serde_json::{Value, json};
 
 pub const HEADING: &str = "\
-| Work | Unit | Ours | Ours in C | Beside | Ratio | By round | Target | Held |
-|---|---|---|---|---|---|---|---|---|";
+| Work | Unit | Ours | Best peer | Limit | Ratio | Target | Held |
+|---|---|---|---|---|---|---|---|";
 
+/// The name of ours, where a comparison has only one.
 pub const OURS: &str = "udapl";
-pub const OURS_IN_C: &str = "udapl in C";
 
-/// A bound on the ratio of our median to the best peer's.
+/// A bound on the ratio of our figure to a peer's.
 #[derive(Clone, Copy)]
 pub enum Target {
     AtMost(f64),
     AtLeast(f64),
+    /// The figures are times, so the ratio is the peer's to ours.
+    AtLeastAsFast(f64),
+}
+
+/// Where a contender's messages lie. The faster kind comes last.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Memory {
+    Heap,
+    Library,
+}
+
+#[derive(Clone, Copy)]
+pub enum Role {
+    /// It has a row of its own, beside the peers whose memory is no faster.
+    Ours(Memory, Target),
+    Peer(Memory),
+    /// What the machine does with no library. It is shown, and judges nothing.
+    Limit,
+}
+
+impl Role {
+    pub const PEER: Self = Self::Peer(Memory::Heap);
+
+    pub fn ours(target: Target) -> Self {
+        Self::Ours(Memory::Heap, target)
+    }
 }
 
 pub struct Series {
     pub name: String,
+    pub role: Role,
+    /// One for each round.
     pub samples: Vec<f64>,
 }
 
@@ -34,38 +62,35 @@ impl Series {
         median(self.samples.clone())
     }
 
-    fn range(&self) -> (f64, f64) {
-        self.samples.iter().fold((f64::MAX, f64::MIN), |(low, high), sample| (low.min(*sample), high.max(*sample)))
+    fn digits(&self) -> usize {
+        (2.0 - self.median().log10().floor()).clamp(0.0, 3.0) as usize
     }
-}
 
-impl fmt::Display for Series {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let ((low, high), median) = (self.range(), self.median());
-        let digits = (2.0 - median.log10().floor()).clamp(0.0, 4.0) as usize;
-        write!(f, "{median:.digits$}")?;
-        if self.samples.len() > 1 { write!(f, " ({low:.digits$}–{high:.digits$})") } else { Ok(()) }
+    fn with_range(&self) -> String {
+        let (samples, digits) = (self.samples.iter().copied(), self.digits());
+        let (low, high) = (samples.clone().fold(f64::MAX, f64::min), samples.fold(f64::MIN, f64::max));
+        let range = if low < high { format!(" ({low:.digits$}–{high:.digits$})") } else { String::new() };
+        format!("{:.digits$}{range}", self.median())
     }
 }
 
 pub struct Comparison {
     pub name: String,
     pub unit: &'static str,
-    pub target: Target,
     /// The plot that it is a point of, and its message size.
     pub point: Option<(&'static str, usize)>,
     pub series: Vec<Series>,
 }
 
 impl Comparison {
-    pub fn new(name: impl Into<String>, unit: &'static str, target: Target) -> Self {
-        Self { name: name.into(), unit, target, point: None, series: Vec::new() }
+    pub fn new(name: impl Into<String>, unit: &'static str) -> Self {
+        Self { name: name.into(), unit, point: None, series: Vec::new() }
     }
 
-    pub fn record(&mut self, contender: &str, sample: f64) {
+    pub fn record(&mut self, contender: &str, role: Role, sample: f64) {
         match self.series.iter_mut().find(|series| series.name == contender) {
             Some(series) => series.samples.push(sample),
-            None => self.series.push(Series { name: contender.into(), samples: vec![sample] }),
+            None => self.series.push(Series { name: contender.into(), role, samples: vec![sample] }),
         }
     }
 
@@ -73,39 +98,54 @@ impl Comparison {
         self.series.iter().find(|series| series.name == contender)
     }
 
-    fn peers(&self) -> impl Iterator<Item = &Series> {
-        self.series.iter().filter(|series| series.name != OURS && series.name != OURS_IN_C)
-    }
-
-    /// Our least favourable ratio to a peer.
-    fn worst(&self, ratio: impl Fn(&Series, &Series) -> f64) -> Option<f64> {
-        let ours = self.find(OURS).or(self.find(OURS_IN_C))?;
-        let worse = if matches!(self.target, Target::AtMost(_)) { f64::max } else { f64::min };
-        self.peers().map(|peer| ratio(ours, peer)).reduce(worse)
-    }
-
-    fn ratio(&self) -> Option<f64> {
-        self.worst(|ours, peer| ours.median() / peer.median())
-    }
-
-    /// The median of each round's own ratio. A host that changes speed between rounds moves it less than it does `ratio`.
-    fn ratio_by_round(&self) -> Option<f64> {
-        self.worst(|ours, peer| median(ours.samples.iter().zip(&peer.samples).map(|(ours, its)| ours / its).collect()))
-    }
-
-    pub fn holds(&self) -> Option<bool> {
-        self.ratio().map(|ratio| match self.target {
-            Target::AtMost(bound) => ratio <= bound,
-            Target::AtLeast(bound) => ratio >= bound,
+    pub fn rows(&self) -> impl Iterator<Item = Row<'_>> {
+        self.series.iter().filter_map(|ours| {
+            let Role::Ours(memory, target) = ours.role else { return None };
+            let peers = self.series.iter().filter(|peer| matches!(peer.role, Role::Peer(its) if its <= memory));
+            let rows = peers.map(|peer| {
+                let rounds = ours.samples.iter().zip(&peer.samples);
+                let invert = matches!(target, Target::AtLeastAsFast(_));
+                let ratio = median(rounds.map(|(ours, its)| if invert { its / ours } else { ours / its }).collect());
+                Row { comparison: self, ours, peer, target, ratio }
+            });
+            rows.min_by(|one, other| one.margin().total_cmp(&other.margin()))
         })
+    }
+}
+
+/// One of ours, beside the peer that it compares worst with.
+pub struct Row<'a> {
+    comparison: &'a Comparison,
+    ours: &'a Series,
+    peer: &'a Series,
+    target: Target,
+    /// The median of each round's own ratio, which a host that changes speed between rounds moves little.
+    ratio: f64,
+}
+
+impl Row<'_> {
+    fn margin(&self) -> f64 {
+        match self.target {
+            Target::AtMost(bound) => bound - self.ratio,
+            Target::AtLeast(bound) | Target::AtLeastAsFast(bound) => self.ratio - bound,
+        }
+    }
+
+    pub fn holds(&self) -> bool {
+        self.margin() >= 0.0
+    }
+
+    fn name(&self) -> String {
+        let work = &self.comparison.name;
+        if self.ours.name == OURS { work.clone() } else { format!("{work}, {}", self.ours.name) }
     }
 
     pub fn to_json(&self) -> Value {
-        let series =
-            self.series.iter().map(|it| json!({"name": it.name, "median": it.median(), "samples": it.samples}));
+        let all = self.comparison.series.iter();
+        let series = all.map(|it| json!({"name": it.name, "median": it.median(), "samples": it.samples}));
         json!({
-            "name": self.name, "unit": self.unit, "target": self.target.to_string(), "ratio": self.ratio(),
-            "ratio_by_round": self.ratio_by_round(), "holds": self.holds(), "contenders": series.collect::<Vec<_>>(),
+            "name": self.name(), "unit": self.comparison.unit, "target": self.target.to_string(), "ratio": self.ratio,
+            "ratio_by_round": self.ratio, "holds": self.holds(), "contenders": series.collect::<Vec<_>>(),
         })
     }
 }
@@ -114,22 +154,18 @@ impl fmt::Display for Target {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::AtMost(bound) => write!(f, "≤ {bound}"),
-            Self::AtLeast(bound) => write!(f, "≥ {bound}"),
+            Self::AtLeast(bound) | Self::AtLeastAsFast(bound) => write!(f, "≥ {bound}"),
         }
     }
 }
 
-impl fmt::Display for Comparison {
+impl fmt::Display for Row<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let [ours, in_c] = [OURS, OURS_IN_C].map(|name| self.find(name).map(Series::to_string).unwrap_or_default());
-        let peers = self.peers().map(|peer| format!("{} {peer}", peer.name)).collect::<Vec<_>>().join("; ");
-        let [ratio, by_round] = [self.ratio(), self.ratio_by_round()].map(|ratio| ratio.unwrap_or(f64::NAN));
-        let held = if self.holds() == Some(true) { "yes" } else { "**no**" };
-        write!(
-            f,
-            "| {} | {} | {ours} | {in_c} | {peers} | {ratio:.2} | {by_round:.2} | {} | {held} |",
-            self.name, self.unit, self.target
-        )
+        let limit = self.comparison.series.iter().find(|series| matches!(series.role, Role::Limit));
+        let limit = limit.map(|it| format!("{} {:.*}", it.name, it.digits(), it.median())).unwrap_or_default();
+        let (ours, peer) = (self.ours.with_range(), format!("{} {}", self.peer.name, self.peer.with_range()));
+        let (name, unit, held) = (self.name(), self.comparison.unit, if self.holds() { "yes" } else { "**no**" });
+        write!(f, "| {name} | {unit} | {ours} | {peer} | {limit} | {:.2} | {} | {held} |", self.ratio, self.target)
     }
 }
 
@@ -138,18 +174,18 @@ type Probe<'a> = Box<dyn Fn() -> Result<f64> + 'a>;
 /// A comparison that has yet to run.
 pub struct Planned<'a> {
     pub comparison: Comparison,
-    probes: Vec<(&'static str, Probe<'a>)>,
+    probes: Vec<(&'static str, Role, Probe<'a>)>,
     /// How many times the usual rounds it gets.
     repeats: u32,
 }
 
 impl<'a> Planned<'a> {
-    pub fn new(name: impl Into<String>, unit: &'static str, target: Target) -> Self {
-        Self { comparison: Comparison::new(name, unit, target), probes: Vec::new(), repeats: 1 }
+    pub fn new(name: impl Into<String>, unit: &'static str) -> Self {
+        Self { comparison: Comparison::new(name, unit), probes: Vec::new(), repeats: 1 }
     }
 
-    pub fn with(mut self, contender: &'static str, probe: impl Fn() -> Result<f64> + 'a) -> Self {
-        self.probes.push((contender, Box::new(probe)));
+    pub fn with(mut self, contender: &'static str, role: Role, probe: impl Fn() -> Result<f64> + 'a) -> Self {
+        self.probes.push((contender, role, Box::new(probe)));
         self
     }
 
@@ -165,9 +201,9 @@ impl<'a> Planned<'a> {
     /// Runs each contender once a round, so that a slow spell of the machine falls on all of them.
     pub fn run(mut self, rounds: u32) -> Result<Comparison> {
         for _ in 0..rounds.saturating_mul(self.repeats) {
-            for (contender, probe) in &self.probes {
+            for (contender, role, probe) in &self.probes {
                 let sample = probe().with_context(|| format!("{}: {contender}", self.comparison.name))?;
-                self.comparison.record(contender, sample);
+                self.comparison.record(contender, *role, sample);
             }
         }
         Ok(self.comparison)
@@ -178,30 +214,40 @@ impl<'a> Planned<'a> {
 mod tests {
     use super::*;
 
-    fn comparison(target: Target) -> Comparison {
-        let mut comparison = Comparison::new("work", "µs", target);
-        for (name, sample) in [(OURS, 9.0), (OURS, 1.0), (OURS, 2.0), (OURS_IN_C, 0.1), ("a", 4.0), ("b", 1.0)] {
-            comparison.record(name, sample);
-        }
-        comparison
+    fn verdicts(rounds: &[&[(&str, Role, f64)]]) -> Vec<(String, f64, bool)> {
+        let mut comparison = Comparison::new("work", "µs");
+        rounds.concat().into_iter().for_each(|(name, role, sample)| comparison.record(name, role, sample));
+        comparison.rows().map(|row| (row.peer.name.clone(), row.ratio, row.holds())).collect()
     }
 
     #[test]
-    fn our_median_is_set_against_the_best_peer_in_the_targets_direction() {
-        let [lower, higher] = [Target::AtMost(0.9), Target::AtLeast(0.5)].map(comparison);
-        assert_eq!((lower.ratio(), lower.holds()), (Some(2.0), Some(false)));
-        assert_eq!((higher.ratio(), higher.holds()), (Some(0.5), Some(true)));
+    fn each_of_ours_is_set_against_the_best_peer_in_its_targets_direction() {
+        let round = [
+            ("low", Role::ours(Target::AtMost(0.9)), 2.0),
+            ("high", Role::ours(Target::AtLeast(0.5)), 2.0),
+            ("fast", Role::ours(Target::AtLeastAsFast(1.0)), 2.0),
+            ("a", Role::PEER, 4.0),
+            ("b", Role::PEER, 1.0),
+            ("limit", Role::Limit, 0.1),
+        ];
+        assert_eq!(verdicts(&[&round]), [("b".into(), 2.0, false), ("a".into(), 0.5, true), ("b".into(), 0.5, false)]);
     }
 
     #[test]
-    fn the_ratio_by_round_outlasts_a_change_of_speed_but_does_not_decide() {
-        let mut comparison = Comparison::new("work", "µs", Target::AtMost(0.9));
-        for (ours, peer) in [(1.0, 2.0), (4.0, 2.0), (4.0, 8.0)] {
-            comparison.record(OURS, ours);
-            comparison.record("peer", peer);
-            comparison.record("slow peer", 100.0);
-        }
-        assert_eq!((comparison.ratio(), comparison.ratio_by_round()), (Some(2.0), Some(0.5)));
-        assert_eq!(comparison.holds(), Some(false));
+    fn a_peer_on_its_own_memory_judges_only_ours_on_ours() {
+        let [on_heap, on_library] = [Memory::Heap, Memory::Library].map(|it| Role::Ours(it, Target::AtLeast(1.0)));
+        let round = [
+            ("h", on_heap, 2.0),
+            ("l", on_library, 2.0),
+            ("a", Role::PEER, 1.0),
+            ("b", Role::Peer(Memory::Library), 4.0),
+        ];
+        assert_eq!(verdicts(&[&round]), [("a".into(), 2.0, true), ("b".into(), 0.5, false)]);
+    }
+
+    #[test]
+    fn the_ratio_outlasts_a_change_of_speed_between_rounds() {
+        let round = |ours, its| [(OURS, Role::ours(Target::AtMost(0.9)), ours), ("a", Role::PEER, its)];
+        assert_eq!(verdicts(&[&round(1.0, 2.0), &round(4.0, 2.0), &round(4.0, 8.0)]), [("a".into(), 0.5, true)]);
     }
 }

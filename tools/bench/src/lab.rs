@@ -6,16 +6,20 @@ use anyhow::{Context, Result};
 
 use crate::callgrind::library_instructions;
 use crate::comparison::Target::{AtLeast, AtMost};
-use crate::comparison::{Comparison, OURS, OURS_IN_C};
+use crate::comparison::{Comparison, OURS, Role};
+use crate::lists::LIST_LEN;
 use crate::programs::{Programs, output, perf_microseconds};
 
 /// As in `tools/bench/in-lab`.
 const PROFILED_OPERATIONS: f64 = 200.0;
+/// Release 1's instructions, to the original's.
+const MOST_FOR_ONE_POST: f64 = 0.833;
 const STREAM_SIZE: f64 = 65536.0;
 
 pub fn run(programs: &Programs, rounds: u32) -> Result<Vec<Comparison>> {
     let folder = tempfile::tempdir()?;
-    let paths = [&programs.udapl, &programs.library, &programs.transfer].map(|path| format!("'{}'", path.display()));
+    let paths = [&programs.udapl, &programs.library, &programs.channels.join("cost"), &std::env::current_exe()?]
+        .map(|path| format!("'{}'", path.display()));
     let mut lab = Command::new("tools/lab/rdma-lab");
     lab.arg(format!("tools/bench/in-lab {rounds} {}", paths.join(" ")))
         .env("LAB_OUT", folder.path())
@@ -25,16 +29,16 @@ pub fn run(programs: &Programs, rounds: u32) -> Result<Vec<Comparison>> {
         |name: String| std::fs::read_to_string(folder.path().join(&name)).with_context(|| format!("reading {name}"));
 
     let mut transfers = [
-        (Comparison::new("lab send latency, 8 B", "µs", AtMost(1.05)), "ib_send_lat"),
-        (Comparison::new("lab write latency, 8 B", "µs", AtMost(1.05)), "ib_write_lat"),
-        (Comparison::new("lab write bandwidth, 64 KiB", "MB/s", AtLeast(0.95)), "ib_write_bw"),
+        (Comparison::new("lab send latency, 8 B", "µs"), AtMost(1.05), "ib_send_lat"),
+        (Comparison::new("lab write latency, 8 B", "µs"), AtMost(1.05), "ib_write_lat"),
+        (Comparison::new("lab write bandwidth, 64 KiB", "MB/s"), AtLeast(0.95), "ib_write_bw"),
     ];
     let mut connections = [("cma", 1.0), ("scm", 1.0), ("ucm", 1.5)].map(|(entry, bound)| {
         let name = format!("lab connections, {}", if entry == "scm" { "openib" } else { entry });
-        (Comparison::new(name, "per second", AtLeast(bound)), entry)
+        (Comparison::new(name, "per second"), AtLeast(bound), entry)
     });
     for round in 1..=rounds {
-        for (comparison, peer) in &mut transfers {
+        for (comparison, target, peer) in &mut transfers {
             let ours = perf_microseconds(&read(format!("{round}.ours.{peer}"))?)?;
             let theirs = read(format!("{round}.{peer}"))?;
             let (ours, theirs) = if peer.ends_with("bw") {
@@ -44,26 +48,29 @@ pub fn run(programs: &Programs, rounds: u32) -> Result<Vec<Comparison>> {
             };
             match theirs {
                 Some(theirs) => {
-                    comparison.record(OURS, ours);
-                    comparison.record(peer, theirs);
+                    comparison.record(OURS, Role::ours(*target), ours);
+                    comparison.record(peer, Role::PEER, theirs);
                 }
                 None => eprintln!("{}: round {round} is left out, as {peer} could not time it", comparison.name),
             }
         }
-        for (comparison, entry) in &mut connections {
-            comparison.record(OURS_IN_C, connection_rate(&read(format!("{round}.ours.{entry}"))?)?);
+        for (comparison, target, entry) in &mut connections {
+            comparison.record(OURS, Role::ours(*target), connection_rate(&read(format!("{round}.ours.{entry}"))?)?);
             for original in ["cma", "scm"].into_iter().filter(|original| original == entry || *entry == "ucm") {
                 let rate = connection_rate(&read(format!("{round}.original.{original}"))?)?;
-                comparison.record(&format!("original {original}"), rate);
+                comparison.record(&format!("original {original}"), Role::PEER, rate);
             }
         }
     }
-    let mut cost = Comparison::new("lab cost of a post and its completion", "instructions", AtMost(0.5));
-    for (contender, file) in [(OURS_IN_C, "ours"), ("original cma", "original")] {
-        let instructions = library_instructions(&read(format!("{file}.profile"))?, "bench-transfer", "librxe");
-        cost.record(contender, instructions as f64 / PROFILED_OPERATIONS);
-    }
-    Ok(transfers.into_iter().chain(connections).map(|(comparison, _)| comparison).chain([cost]).collect())
+    let cost = |profile: &str, program, requests| -> Result<f64> {
+        let instructions = library_instructions(&read(format!("{profile}.profile"))?, program, "librxe");
+        Ok(instructions as f64 / PROFILED_OPERATIONS / requests)
+    };
+    let mut costs = Comparison::new("lab cost of a post and its completion", "instructions");
+    costs.record("C", Role::ours(AtMost(MOST_FOR_ONE_POST)), cost("ours", Some("cost"), 1.0)?);
+    costs.record("Rust, lists of 16", Role::ours(AtMost(0.5)), cost("lists", None, LIST_LEN as f64)?);
+    costs.record("original cma", Role::PEER, cost("original", Some("cost"), 1.0)?);
+    Ok(transfers.into_iter().chain(connections).map(|(comparison, ..)| comparison).chain([costs]).collect())
 }
 
 /// Gives `None` for a run whose clock perftest failed to calibrate: it then prints infinite times and zero rates.

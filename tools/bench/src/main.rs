@@ -3,17 +3,20 @@
 mod callgrind;
 mod comparison;
 mod lab;
+mod lists;
 mod plan;
 mod plot;
 mod programs;
 mod scale;
+mod transfer;
 
 use std::path::PathBuf;
 
-use anyhow::{Result, ensure};
-use clap::Parser;
+use anyhow::{Result, anyhow, ensure};
+use clap::{Parser, ValueEnum};
 use comparison::Comparison;
 use programs::Programs;
+use transfer::Pattern;
 
 /// Compares udapl with its peers. `make bench` builds what it needs and runs it.
 #[derive(Parser)]
@@ -23,6 +26,9 @@ struct Options {
     /// Runs of each contender. The lab gets twice as many, and tcp and small messages on shm three times
     #[arg(long, default_value_t = 7, value_parser = clap::value_parser!(u32).range(1..))]
     rounds: u32,
+    /// Succeeds even if a target is missed
+    #[arg(long)]
+    unjudged: bool,
     /// Where to write the results
     #[arg(long, default_value = "target/bench.json")]
     json: PathBuf,
@@ -32,6 +38,9 @@ struct Options {
     /// Runs as one side of many connections: ADAPTER COUNT QUALIFIER|listen
     #[arg(long, hide = true, num_args = 3)]
     side: Vec<String>,
+    /// Prints microseconds for one message of one contender: CONTENDER PATTERN SIZE COUNT
+    #[arg(long, hide = true, num_args = 4)]
+    run: Vec<String>,
     #[command(flatten)]
     programs: Programs,
 }
@@ -41,30 +50,36 @@ fn main() -> Result<()> {
     if let [name, count, qualifier] = &options.side[..] {
         return scale::run_side(name, count.parse()?, qualifier);
     }
+    if let [contender, pattern, size, count] = &options.run[..] {
+        let (pattern, channels) =
+            (Pattern::from_str(pattern, false).map_err(|why| anyhow!(why))?, &options.programs.channels);
+        println!("{}", transfer::run(contender, pattern, size.parse()?, count.parse()?, channels)?);
+        return Ok(());
+    }
     let wanted = |name: &str| options.only.is_empty() || options.only.iter().any(|word| name.contains(word));
     let mut results = Vec::new();
     println!("{}", comparison::HEADING);
     for planned in plan::on_this_host(&options.programs).into_iter().filter(|planned| wanted(&planned.comparison.name))
     {
         results.push(planned.run(options.rounds)?);
-        results.last().inspect(|result| println!("{result}"));
+        results.last().into_iter().flat_map(Comparison::rows).for_each(|row| println!("{row}"));
     }
     if wanted("lab") {
         // What has been measured is kept even if the lab fails.
         save(&results, &options)?;
         let in_lab = lab::run(&options.programs, options.rounds.saturating_mul(2))?;
-        in_lab.iter().for_each(|result| println!("{result}"));
+        in_lab.iter().flat_map(Comparison::rows).for_each(|row| println!("{row}"));
         results.extend(in_lab);
     }
     ensure!(!results.is_empty(), "no comparison's name holds any of {:?}", options.only);
     save(&results, &options)?;
-    let missed = results.iter().filter(|result| result.holds() != Some(true)).count();
-    ensure!(missed == 0, "{missed} of the targets were missed");
+    let missed = results.iter().flat_map(Comparison::rows).filter(|row| !row.holds()).count();
+    ensure!(missed == 0 || options.unjudged, "{missed} of the targets were missed");
     Ok(())
 }
 
 fn save(results: &[Comparison], options: &Options) -> Result<()> {
-    let json: Vec<_> = results.iter().map(Comparison::to_json).collect();
+    let json: Vec<_> = results.iter().flat_map(Comparison::rows).map(|row| row.to_json()).collect();
     std::fs::write(&options.json, serde_json::to_string_pretty(&json)?)?;
     options.plots.as_ref().map_or(Ok(()), |folder| plot::draw_all(results, folder))
 }

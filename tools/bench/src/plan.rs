@@ -1,18 +1,29 @@
 //! The comparisons that run on this host, with their targets.
 
-use anyhow::Result;
-
-use crate::comparison::Target::{AtLeast, AtMost};
-use crate::comparison::{OURS, OURS_IN_C, Planned, Target};
-use crate::programs::{Job, Programs, Test};
+use crate::comparison::Memory::{Heap, Library};
+use crate::comparison::Target::{AtLeast, AtLeastAsFast, AtMost};
+use crate::comparison::{OURS, Planned, Role};
+use crate::programs::{Job, Programs};
 use crate::scale;
+use crate::transfer::Pattern::{self, PingPong, Stream};
 
 const MIB: usize = 1 << 20;
-const SIZES: [usize; 7] = [64, 512, 4 << 10, 32 << 10, 256 << 10, MIB, 4 * MIB];
+const SIZES: [usize; 8] = [8, 64, 512, 4 << 10, 32 << 10, 256 << 10, MIB, 4 * MIB];
 
-/// A run on tcp, or on shm up to this size, depends on where the two CPUs happen to lie. So it gets more rounds.
+/// A run up to this size depends on where the two CPUs happen to lie, so it gets more rounds.
 const LARGEST_UNSTEADY: usize = 4 << 10;
 const UNSTEADY_REPEATS: u32 = 3;
+
+/// Each contender's name in the table, and for [`crate::transfer::run`].
+type Contender = (&'static str, &'static str, Role);
+
+const SHM_PEERS: [Contender; 5] = [
+    ("UCX tag", "ucx:tag", Role::Peer(Heap)),
+    ("UCX am", "ucx:am", Role::Peer(Heap)),
+    ("libfabric", "fabric:shm", Role::Peer(Heap)),
+    ("UCX tag on its memory", "ucx:tag,allocated", Role::Peer(Library)),
+    ("UCX am on its memory", "ucx:am,allocated", Role::Peer(Library)),
+];
 
 pub fn size_name(size: usize) -> String {
     match size {
@@ -22,93 +33,73 @@ pub fn size_name(size: usize) -> String {
     }
 }
 
-/// How microseconds for one message are shown.
-#[derive(Clone, Copy)]
-enum Figure {
-    Latency,
-    Rate,
-    Bandwidth,
+fn transfer(programs: &Programs, job: Job, contenders: impl IntoIterator<Item = Contender>) -> Planned<'_> {
+    let Job { transport, pattern, size } = job;
+    let (kind, unit, figure): (_, _, fn(usize, f64) -> f64) = match pattern {
+        PingPong => ("ping-pong", "µs", |_, microseconds| microseconds),
+        Stream => ("stream", "GB/s", |size, microseconds| size as f64 / microseconds / 1e3),
+    };
+    let planned = Planned::new(format!("{transport} {kind}, {}", size_name(size)), unit)
+        .repeated(if transport == "tcp" || size <= LARGEST_UNSTEADY { UNSTEADY_REPEATS } else { 1 });
+    contenders.into_iter().fold(planned, |planned, (name, contender, role)| {
+        planned.with(name, role, move || Ok(figure(size, programs.transfer(contender, job)?)))
+    })
 }
 
-impl Figure {
-    fn of(self, size: usize, microseconds: Result<f64>) -> Result<f64> {
-        microseconds.map(|microseconds| match self {
-            Self::Latency => microseconds,
-            Self::Rate => 1.0 / microseconds,
-            Self::Bandwidth => size as f64 / microseconds / 1e3,
-        })
-    }
-}
-
-/// Ours, through both APIs, beside whichever peers have the test.
-fn transfer(programs: &Programs, job: Job, figure: Figure, target: Target) -> Planned<'_> {
-    let Job { transport, test, size } = job;
-    let (op, ucx_tests): (_, &[_]) = match test {
-        Test::SendLatency => ("send", &[("UCX tag", "tag_lat"), ("UCX am", "ucp_am_lat")]),
-        Test::SendStream => ("send", &[("UCX tag", "tag_bw"), ("UCX am", "ucp_am_bw")]),
-        Test::WriteLatency => ("write", &[("UCX put", "ucp_put_lat")]),
-        Test::WriteStream => ("write", &[]),
-        Test::ReadStream => ("read", &[]),
+fn on_shm(programs: &Programs, pattern: Pattern, size: usize) -> Planned<'_> {
+    let (usual, on_heap) = match pattern {
+        PingPong => (AtLeastAsFast(1.0), AtLeastAsFast(1.0)),
+        Stream => (AtLeast(1.0), AtLeast(if size >= 32 << 10 { 1.2 } else { 1.0 })),
     };
-    let (kind, unit) = match figure {
-        Figure::Latency => ("latency", "µs"),
-        Figure::Rate => ("rate", "million/s"),
-        Figure::Bandwidth => ("bandwidth", "GB/s"),
-    };
-    let mut planned = Planned::new(format!("{transport} {op} {kind}, {}", size_name(size)), unit, target)
-        .repeated(if transport == "tcp" || size <= LARGEST_UNSTEADY { UNSTEADY_REPEATS } else { 1 })
-        .with(OURS, move || figure.of(size, programs.ours(job)));
-    if ucx_tests.is_empty() {
-        return planned.with("memcpy", move || figure.of(size, scale::memcpy(size)));
-    }
-    planned = planned.with(OURS_IN_C, move || figure.of(size, programs.ours_in_c(job)));
-    for (name, ucx_test) in ucx_tests {
-        planned = planned.with(name, move || figure.of(size, programs.ucx(job, ucx_test)));
-    }
-    // libfabric's benchmark has only a ping-pong of sends, from which it also derives its bandwidth.
-    if test == Test::WriteLatency {
-        return planned;
-    }
-    planned.with("libfabric", move || figure.of(size, programs.libfabric(Job { test: Test::SendLatency, ..job })))
+    let ours = [
+        ("Rust, library memory", "rust:shm", Role::Ours(Library, usual)),
+        ("Rust, heap", "rust-heap:shm", Role::Ours(Heap, on_heap)),
+        ("C, heap", "dat:shm", Role::Ours(Heap, on_heap)),
+    ];
+    let lists = ("Rust, lists of 16", "rust-lists:shm", Role::Ours(Library, AtLeast(1.5)));
+    let lists = (pattern == Stream && size <= 64).then_some(lists);
+    let limit = if size <= LARGEST_UNSTEADY { ("bare lines", "memory") } else { ("memcpy", "memcpy") };
+    let contenders = ours.into_iter().chain(lists).chain(SHM_PEERS).chain([(limit.0, limit.1, Role::Limit)]);
+    let plot = if pattern == PingPong { "latency" } else { "bandwidth" };
+    transfer(programs, Job { transport: "shm", pattern, size }, contenders).plotted(plot, size)
 }
 
 pub fn on_this_host(programs: &Programs) -> Vec<Planned<'_>> {
-    use Figure::{Bandwidth, Latency, Rate};
-    let row = |transport, test, size, figure, target| transfer(programs, Job { transport, test, size }, figure, target);
-    let mut plan = vec![
-        row("shm", Test::SendLatency, 8, Latency, AtMost(0.9)).plotted("latency", 8),
-        row("shm", Test::WriteLatency, 8, Latency, AtMost(0.9)),
-        row("shm", Test::SendStream, 8, Rate, AtLeast(1.1)),
+    let mut plan = Vec::new();
+    for pattern in [PingPong, Stream] {
+        plan.extend(SIZES.map(|size| on_shm(programs, pattern, size)));
+    }
+    let writes = [
+        ("C, writes to the heap", "dat:write:shm", Role::ours(AtLeastAsFast(0.5))),
+        ("our sends", "dat:shm", Role::PEER),
     ];
-    plan.extend(SIZES.map(|size| row("shm", Test::SendLatency, size, Latency, AtMost(1.0)).plotted("latency", size)));
-    plan.extend(SIZES.map(|size| {
-        let target = AtLeast(if size == MIB { 1.3 } else { 1.0 });
-        row("shm", Test::SendStream, size, Bandwidth, target).plotted("bandwidth", size)
-    }));
-    plan.extend([
-        row("shm", Test::WriteStream, MIB, Bandwidth, AtLeast(0.9)),
-        row("shm", Test::ReadStream, MIB, Bandwidth, AtLeast(0.9)),
-        row("tcp", Test::SendLatency, 8, Latency, AtMost(0.95)),
-        row("tcp", Test::SendStream, 8, Rate, AtLeast(1.2)),
-        row("tcp", Test::SendStream, MIB, Bandwidth, AtLeast(1.0)),
-    ]);
+    plan.push(transfer(programs, Job { transport: "shm", pattern: PingPong, size: 8 }, writes));
+    for (pattern, size, target) in [(PingPong, 8, AtLeastAsFast(0.9)), (Stream, MIB, AtLeast(0.9))] {
+        let ours = Role::ours(target);
+        let contenders = [("Rust", "rust:tcp", ours), ("C", "dat:tcp", ours), ("plain socket", "socket", Role::PEER)];
+        plan.push(transfer(programs, Job { transport: "tcp", pattern, size }, contenders));
+    }
     for name in ["shm", "tcp"] {
         plan.extend([
-            Planned::new(format!("{name} latency with 1,000 idle endpoints"), "µs", AtMost(1.3))
-                .with(OURS, move || scale::latency_beside_idle(name, 1000))
-                .with("none idle", move || scale::latency_beside_idle(name, 0)),
-            Planned::new(format!("{name} time per connection at 10,000"), "µs", AtMost(1.3))
-                .with(OURS, move || scale::connection_cost(name, 10_000).map(|cost| cost.microseconds))
-                .with("at 1,000", move || scale::connection_cost(name, 1000).map(|cost| cost.microseconds)),
-            Planned::new(format!("{name} memory per idle endpoint"), "KiB", AtMost(1.0))
-                .with(OURS, move || scale::connection_cost(name, 10_000).map(|cost| cost.resident_kib))
-                .with("the budget", || Ok(32.0)),
+            Planned::new(format!("{name} latency with 1,000 idle endpoints"), "µs")
+                .with(OURS, Role::ours(AtMost(1.3)), move || scale::latency_beside_idle(name, 1000))
+                .with("none idle", Role::PEER, move || scale::latency_beside_idle(name, 0)),
+            Planned::new(format!("{name} time per connection at 10,000"), "µs")
+                .with(OURS, Role::ours(AtMost(1.3)), move || {
+                    scale::connection_cost(name, 10_000).map(|cost| cost.microseconds)
+                })
+                .with("at 1,000", Role::PEER, move || scale::connection_cost(name, 1000).map(|cost| cost.microseconds)),
+            Planned::new(format!("{name} memory per idle endpoint"), "KiB")
+                .with(OURS, Role::ours(AtMost(1.0)), move || {
+                    scale::connection_cost(name, 10_000).map(|cost| cost.resident_kib)
+                })
+                .with("the budget", Role::PEER, || Ok(32.0)),
         ]);
     }
     plan.push(
-        Planned::new("mock rate of two threads", "million/s", AtLeast(1.7))
-            .with(OURS, || scale::threads(2))
-            .with("one thread", || scale::threads(1)),
+        Planned::new("mock rate of two threads", "million/s")
+            .with(OURS, Role::ours(AtLeast(1.7)), || scale::threads(2))
+            .with("one thread", Role::PEER, || scale::threads(1)),
     );
     plan
 }

@@ -8,13 +8,20 @@ use anyhow::Result;
 use crate::comparison::Comparison;
 use crate::plan::size_name;
 
-const COLOURS: [&str; 5] = ["#0b62d6", "#7fb2f0", "#d9661f", "#e8b04a", "#3a9b57"];
+/// The contenders that are drawn, with their colours.
+const LINES: [(&str, &str); 6] = [
+    ("Rust, library memory", "#0b62d6"),
+    ("C, heap", "#7fb2f0"),
+    ("UCX tag on its memory", "#8c3b0b"),
+    ("UCX tag", "#d9661f"),
+    ("UCX am", "#e8b04a"),
+    ("libfabric", "#3a9b57"),
+];
 /// The plotting area's left, right, top and bottom.
 const FRAME: [f64; 4] = [60.0, 580.0, 40.0, 340.0];
 
 pub fn draw_all(results: &[Comparison], folder: &Path) -> Result<()> {
-    for (plot, title) in
-        [("latency", "shm send latency, lower is better"), ("bandwidth", "shm send bandwidth, higher is better")]
+    for (plot, title) in [("latency", "shm ping-pong, lower is better"), ("bandwidth", "shm stream, higher is better")]
     {
         let points: Vec<_> =
             results.iter().filter_map(|row| row.point.filter(|at| at.0 == plot).map(|at| (at.1, row))).collect();
@@ -34,9 +41,9 @@ fn draw(title: &str, points: &[(usize, &Comparison)]) -> Result<String> {
     let y = |value: f64| bottom - (bottom - top) * (value.log10() - low) / (high - low);
 
     let mut svg = String::from(
-        r#"<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 720 380" font-family="sans-serif" font-size="12">"#,
+        r#"<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 780 380" font-family="sans-serif" font-size="12">"#,
     );
-    writeln!(svg, r#"<rect width="720" height="380" fill="white"/>"#)?;
+    writeln!(svg, r#"<rect width="780" height="380" fill="white"/>"#)?;
     writeln!(svg, r#"<text x="{left}" y="22" font-size="14">{title} ({})</text>"#, points[0].1.unit)?;
     for value in (low as i32..=high as i32).map(|decade| 10f64.powi(decade)) {
         writeln!(svg, r##"<path d="M{left} {:.1}H{right}" stroke="#ddd"/>"##, y(value))?;
@@ -51,14 +58,13 @@ fn draw(title: &str, points: &[(usize, &Comparison)]) -> Result<String> {
             size_name(*size)
         )?;
     }
-    for (index, (series, colour)) in points[0].1.series.iter().zip(COLOURS).enumerate() {
-        let line = points
-            .iter()
-            .filter_map(|(size, row)| Some(format!("{:.1},{:.1}", x(*size), y(row.find(&series.name)?.median()))));
+    for (index, (name, colour)) in LINES.into_iter().enumerate() {
+        let line =
+            points.iter().filter_map(|(size, row)| Some(format!("{:.1},{:.1}", x(*size), y(row.find(name)?.median()))));
         let (line, key) = (line.collect::<Vec<_>>().join(" "), top + 20.0 * index as f64);
         writeln!(svg, r#"<polyline points="{line}" fill="none" stroke="{colour}" stroke-width="2"/>"#)?;
         writeln!(svg, r#"<path d="M{} {key}h18" stroke="{colour}" stroke-width="3"/>"#, right + 20.0)?;
-        writeln!(svg, r#"<text x="{}" y="{}">{}</text>"#, right + 44.0, key + 4.0, series.name)?;
+        writeln!(svg, r#"<text x="{}" y="{}">{}</text>"#, right + 44.0, key + 4.0, name)?;
     }
     Ok(svg + "</svg>\n")
 }

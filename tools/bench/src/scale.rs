@@ -1,6 +1,5 @@
 //! What happens as endpoints and threads are added.
 
-use std::hint::black_box;
 use std::io::{BufRead, BufReader};
 use std::process::{Command, Stdio};
 use std::sync::Barrier;
@@ -31,21 +30,6 @@ fn on_cpu<'scope, T: Send + 'scope>(
         work()
     });
     || running.join().map_err(|_| anyhow!("a thread panicked"))?
-}
-
-/// Microseconds for one copy, from two sources in turn as `udapl perf` has them at this size.
-pub fn memcpy(size: usize) -> Result<f64> {
-    thread::scope(|scope| {
-        on_cpu(scope, 1, || {
-            let (sources, mut target) = ([vec![1u8; size], vec![2u8; size]], vec![3u8; size]);
-            let (start, mut copies) = (Instant::now(), 0);
-            while start.elapsed() < TIMED {
-                black_box(&mut target).copy_from_slice(&sources[copies % 2]);
-                copies += 1;
-            }
-            Ok(start.elapsed().as_secs_f64() * 1e6 / copies as f64)
-        })()
-    })
 }
 
 struct Side {

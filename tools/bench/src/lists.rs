@@ -1,0 +1,1 @@
+pub const LIST_LEN: usize = 16;
