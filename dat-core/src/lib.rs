@@ -45,7 +45,7 @@ pub use adapter::{Adapter, AdapterOptions};
 pub use address::{Address, FabricAddress};
 pub use attributes::{Abilities, Attributes, Limits};
 pub use counters::Counters;
-pub use endpoint::{Close, Endpoint, EndpointConfig, EndpointShape, EndpointStatus, EpState};
+pub use endpoint::{Close, Endpoint, EndpointConfig, EndpointShape, EndpointStatus, EpState, RecvRequest, WorkRequest};
 pub use error::{Error, OpenError, Refused, Result};
 pub use event::{
     AsyncError, AsyncKind, BindCompletion, Completion, ConnChange, ConnEvent, DatagramLink, Event, Streams,
@@ -61,10 +61,6 @@ pub use work::{DATAGRAM_HEADER_LEN, DatagramPeer, DtoStatus, Op, PostFlags, Work
 
 /// For memory that the consumer owns. These serve the `unsafe` methods, which the C library is built on.
 pub mod raw {
-    #[doc(hidden)]
-    pub use crate::endpoint::PlainPost;
     pub use crate::memory::Region;
-    #[doc(hidden)]
-    pub use crate::queue::{NextPlain, PlainCompletion};
     pub use crate::work::Segment;
 }

@@ -45,7 +45,7 @@ pub(crate) struct SharedCore {
 struct State {
     live: Option<(Arc<dyn provider::Srq>, Hold<ZoneCore>)>,
     /// Cookies and buffers. Endpoints use them in any order.
-    slots: slab::Slab<(u64, Buffers, u64)>,
+    slots: slab::Slab<(u64, Buffers)>,
     depth: u32,
     low_watermark: u32,
     watermark_armed: bool,
@@ -73,7 +73,7 @@ impl SharedRecvQueue {
     /// Posts a receive.
     pub fn post_recv(&self, buffers: impl Into<Buffers>, cookie: u64) -> Result<(), Refused> {
         let mut buffers = buffers.into();
-        let segments = buffers.segments(true);
+        let segments = smallvec::SmallVec::<[Segment; 8]>::from_slice(buffers.segments(true));
         // SAFETY: the segments are the buffers, which the queue owns until the completion.
         unsafe { self.post(&segments, &mut buffers, cookie) }.map_err(|why| Refused { why, buffers })
     }
@@ -99,7 +99,7 @@ impl SharedRecvQueue {
             }
             // SAFETY: the caller vouches for the segments.
             unsafe { provider.post(state.slots.vacant_key() as u32, segments) }?;
-            state.slots.insert((cookie, std::mem::take(buffers), Segment::total(segments)));
+            state.slots.insert((cookie, std::mem::take(buffers)));
             Ok(())
         })
     }
@@ -167,8 +167,8 @@ impl SharedCore {
         state.live.as_ref().map(|(provider, _)| (provider.clone(), state.depth)).ok_or_else(|| self.header.freed())
     }
 
-    /// Frees the slot of a completed receive, and returns its cookie, buffers and size.
-    pub fn take(&self, slot: u32) -> Option<(u64, Buffers, u64)> {
+    /// Frees the slot of a completed receive, and returns its cookie and buffers.
+    pub fn take(&self, slot: u32) -> Option<(u64, Buffers)> {
         let mut state = self.state.lock();
         let taken = state.slots.try_remove(slot as usize);
         self.check_watermark(&mut state);

@@ -33,8 +33,8 @@ mod modelled {
             self.0.lock().unwrap()
         }
 
-        pub(crate) fn lock_quickly(&self, _: bool) -> Option<MutexGuard<'_, T>> {
-            Some(self.lock())
+        pub(crate) fn lock_biased(&self) -> MutexGuard<'_, T> {
+            self.lock()
         }
     }
 
@@ -68,8 +68,8 @@ mod modelled {
             self.0.lock()
         }
 
-        pub(crate) fn lock_quickly(&self, _: bool) -> Option<MutexGuard<'_, T>> {
-            Some(self.lock())
+        pub(crate) fn lock_biased(&self) -> MutexGuard<'_, T> {
+            self.lock()
         }
 
         pub(crate) fn sleep<'a>(&'a self, guard: MutexGuard<'a, T>, _: Option<Instant>) -> MutexGuard<'a, T> {

@@ -97,6 +97,11 @@ bitflags::bitflags! {
     }
 }
 
+impl PostFlags {
+    /// Marks what [`Endpoint::inject`](crate::Endpoint::inject) posts. It is cleared from a consumer's own flags.
+    pub(crate) const INJECTED: Self = Self::from_bits_retain(1 << 31);
+}
+
 /// Why an operation failed. Any cause but [`Flushed`](Self::Flushed) also breaks the connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, thiserror::Error)]
 #[non_exhaustive]
@@ -157,8 +162,12 @@ pub struct Segment {
 
 impl Segment {
     /// The bytes in a list of segments.
-    #[inline]
+    #[inline(always)]
     pub fn total(segments: &[Self]) -> u64 {
-        segments.iter().map(|segment| u64::from(segment.len)).sum()
+        match segments {
+            // The compiler's loop is made for long lists.
+            [only] => only.len.into(),
+            _ => segments.iter().map(|segment| u64::from(segment.len)).sum(),
+        }
     }
 }

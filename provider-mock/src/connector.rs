@@ -64,9 +64,4 @@ impl Connector<MockLink> for MockConnector {
     fn injected_failure(&self) -> Option<DtoStatus> {
         self.fate.as_ref().map_or_else(|| self.port.take_failure(), |fate| fate.lock().take())
     }
-
-    #[inline]
-    fn plans_failures(&self) -> bool {
-        self.fate.is_some() || self.port.plans_failures()
-    }
 }

@@ -1,10 +1,9 @@
 //! One side of a wire, as its queue pair uses it.
 
-use std::ptr::NonNull;
 use std::sync::Arc;
 use std::time::Duration;
 
-use soft::{CloseFrame, Down, Frame, Glance, Kind, Link, NeedsMore, Put, Spans};
+use soft::{CloseFrame, Down, Frame, Link, Spans};
 
 use crate::wire::{State, Wire};
 
@@ -14,13 +13,11 @@ pub struct MockLink {
     /// Whether a message with no receive waits in the pipe. Otherwise it is refused and sent again, as by a card.
     holds: bool,
     unflushed: bool,
-    /// The payload that was last glanced at. The peer may move the pipe's own bytes.
-    shown: Vec<u8>,
 }
 
 impl MockLink {
     pub fn new(wire: Arc<Wire>, side: usize, holds: bool) -> Self {
-        Self { wire, side, holds, unflushed: false, shown: Vec::new() }
+        Self { wire, side, holds, unflushed: false }
     }
 
     fn write(&self, state: &mut State, payload: Spans<'_>) -> usize {
@@ -41,6 +38,7 @@ impl MockLink {
 
 impl Link for MockLink {
     const ACK_TIMEOUT: Duration = Duration::from_micros(100);
+    const COUNTS_IN_FLIGHT: bool = true;
 
     fn begin(&mut self, frame: &Frame, payload: Spans<'_>, _lasting: bool) -> Option<usize> {
         let state = &mut *self.wire.lock();
@@ -53,31 +51,6 @@ impl Link for MockLink {
         }
         self.unflushed = true;
         Some(self.write(state, payload))
-    }
-
-    fn put_message(&mut self, ack: u32, payload: Spans<'_>, in_flight: u32) -> Put {
-        // Only this side writes to the pipe, so its room can only grow.
-        if !self.wire.lock().pipes[1 - self.side].takes_whole(payload.len()) {
-            return Put::Nothing;
-        }
-        let frame = Frame { ack, operand: in_flight.into(), ..Frame::new(Kind::Send, payload.len() as u32) };
-        self.begin(&frame, payload, false).map_or(Put::Nothing, |_| Put::Copied)
-    }
-
-    fn glance(&mut self) -> Result<Option<Glance>, NeedsMore> {
-        if !self.wire.has_input(self.side) {
-            return Ok(None);
-        }
-        let state = self.wire.lock();
-        let common = |(frame, _): &(&Frame, _)| matches!(frame.kind, Kind::Ack | Kind::Send);
-        let (frame, payload) = state.pipes[self.side].peek().filter(common).ok_or(NeedsMore)?;
-        payload.clone_into(&mut self.shown);
-        let message = (frame.kind == Kind::Send).then(|| (NonNull::from(&self.shown[..]).cast(), frame.len));
-        Ok(Some(Glance { ack: frame.ack, message, in_flight: frame.operand as u32, mark: frame.payload_len() }))
-    }
-
-    fn pass_over(&mut self, len: u32) -> bool {
-        matches!(self.next(), Ok(Some(_))) && (len == 0 || self.skip(len as usize).is_ok())
     }
 
     fn resume(&mut self, payload: Spans<'_>) -> usize {

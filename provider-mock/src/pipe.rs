@@ -42,10 +42,6 @@ impl Pipe {
         self.room - self.unread_bytes() - HEADER_LEN * self.frames.len()
     }
 
-    pub fn takes_whole(&self, payload: usize) -> bool {
-        self.free() >= HEADER_LEN + payload
-    }
-
     pub fn push_header(&mut self, frame: &Frame) -> bool {
         let fits = self.free() >= HEADER_LEN;
         if fits {
@@ -64,13 +60,6 @@ impl Pipe {
         part.append_to(&mut self.bytes);
         self.written.bytes += part.len() as u64;
         part.len()
-    }
-
-    /// The next frame and its payload, if all of both has arrived.
-    pub fn peek(&self) -> Option<(&Frame, &[u8])> {
-        let frame = self.frames.front().filter(|_| self.read.frames < self.arrived.frames)?;
-        let arrived = &self.bytes[self.bytes.len() - self.unread_bytes()..][..self.arrived_bytes()];
-        Some((frame, arrived.get(..frame.payload_len() as usize)?))
     }
 
     pub fn pop_header(&mut self) -> Result<Option<Frame>, Down> {

@@ -1,15 +1,13 @@
 //! What must hold for the ring's reader, whatever is in the segment. The seeded test and the fuzz target run this.
 
 use std::collections::VecDeque;
-use std::ptr::NonNull;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use soft::{Frame, Kind, Spans};
 
-use crate::hatch::{self, Hatch};
-use crate::loan::Loan;
-use crate::ring::{Corrupt, MAX_RECORD_PAYLOAD, Reader, Whole, Writer};
+use crate::inline_slot::{self, InlineWriter};
+use crate::ring::{Corrupt, MAX_RECORD_PAYLOAD, Reader, Writer};
 use crate::segment::Segment;
 
 struct Sides {
@@ -17,13 +15,13 @@ struct Sides {
     far: Segment,
     writer: Writer,
     reader: Reader,
-    hatches: [Hatch; 2],
+    inline: InlineWriter,
     /// What has been written and not read, until the segment is corrupted.
     expected: Option<VecDeque<(Frame, Vec<u8>)>>,
 }
 
 /// Runs the script that `input` describes, in steps of four bytes: the peer writes a record or any byte, or this side
-/// reads. Until a byte has been corrupted, the reader gets exactly what was written. It never leaves the segment.
+/// reads. Until a byte has been corrupted, the reader gets exactly what was written. After that, it does not crash.
 ///
 /// # Panics
 ///
@@ -31,15 +29,15 @@ struct Sides {
 pub fn ring(input: &[u8]) {
     let (near, file) = Segment::create().expect("a segment");
     let far = Segment::join(&file).expect("a segment");
-    let (writer, reader, hatches) = Default::default();
-    let mut sides = Sides { near, far, writer, reader, hatches, expected: Some(VecDeque::new()) };
+    let (writer, reader, inline) = (Writer::default(), Reader::new(&far), InlineWriter::default());
+    let mut sides = Sides { near, far, writer, reader, inline, expected: Some(VecDeque::new()) };
     for &[step, value, low, high] in input.as_chunks().0 {
         let number = usize::from(u16::from_le_bytes([low, high]));
         match step % 16 {
             0..=4 => sides.write(value, number >> (step >> 4)),
-            5 => sides.write_in_hatch(value),
+            5 => sides.write_inline(value),
             6 => sides.corrupt(step >> 4, number, value),
-            _ if sides.read(step & 1 == 0).is_ok() => {}
+            _ if sides.read().is_ok() => {}
             _ => return assert!(sides.expected.is_none(), "a sound ring was taken for corrupt"),
         }
     }
@@ -67,73 +65,41 @@ impl Sides {
         });
     }
 
-    fn write_in_hatch(&mut self, seed: u8) {
+    fn write_inline(&mut self, seed: u8) {
         if self.expected.as_ref().is_none_or(VecDeque::is_empty) {
-            let len = usize::from(seed) % (hatch::MAX_PAYLOAD + 1);
+            let len = usize::from(seed) % (inline_slot::MAX_PAYLOAD + 1);
             Spans::with_words(&words(seed, len), |payload| {
-                self.hatches[0].put(&self.near, self.writer.records(), 0, payload.first(len));
+                self.inline.write(&self.near, self.writer.records(), 0, payload.first(len));
                 self.expect(Frame::new(Kind::Send, len as u32), payload.first(len));
             });
         }
     }
 
-    /// Changes a byte of the hatch, of the reader's position, of the cells, or most often of the slot that is read next.
+    /// Changes a byte of the inline slot, of the reader's position, of the ring, or most often of the next header.
     fn corrupt(&mut self, target: u8, at: usize, value: u8) {
         let words: &[AtomicU64] = match target {
-            0 => self.near.our_hatch(),
-            1 => &self.far.ours().consumed.0,
-            2 => &self.near.our_rings().cells.0,
-            _ => crate::ring::slot(self.near.our_rings(), self.reader.records()),
+            0 => self.near.our_inline_slot(),
+            1 => std::slice::from_ref(&self.far.ours().consumed.0),
+            2 => &self.near.our_ring().0,
+            _ => &self.near.our_ring().record(self.reader.position())[..2],
         };
         words[at / 8 % words.len()].fetch_xor(u64::from(value) << (at % 8 * 8), Relaxed);
         self.expected = None;
     }
 
-    /// Copies out bytes that the reader has shown.
-    fn shown(&self, start: NonNull<u8>, len: u32) -> Vec<u8> {
-        let (rings, hatch) = (self.far.their_rings(), self.far.their_hatch());
-        let within = |area: &[AtomicU64]| {
-            let range = area.as_ptr_range();
-            range.start.addr() <= start.addr().get() && start.addr().get() + len as usize <= range.end.addr()
-        };
-        assert!(within(&rings.slots.0) || within(&rings.cells.0) || within(hatch), "a payload lies outside the rings");
-        // SAFETY: the bytes lie in the segment, as was just checked, and no other thread has it.
-        unsafe { std::slice::from_raw_parts(start.as_ptr(), len as usize) }.to_vec()
-    }
-
-    /// Takes one record: where it lies if `in_place` and it is whole, and otherwise by copying.
-    fn take(&mut self, in_place: bool) -> Result<Option<(Frame, Vec<u8>)>, Corrupt> {
-        let far = self.far.clone();
-        let look = self.reader.look(&far);
-        let send = |ack, len| Frame { ack, ..Frame::new(Kind::Send, len) };
-        if let Some(note) = self.hatches[1].peek(&far, self.reader.records())? {
-            self.hatches[1].take();
-            return Ok(Some((send(note.ack, note.len), self.shown(note.start, note.len))));
-        }
-        if in_place && look.is_written()? {
-            let whole = look.short_send().map(|(start, len)| Whole::Send { start, len, cells: 0 });
-            match whole.unwrap_or_else(|| self.reader.whole(&far, &look)) {
-                Whole::Send { start, len, cells } => {
-                    let bytes = self.shown(start, len);
-                    self.reader.pass_over(&far, cells);
-                    return Ok(Some((send(look.ack(), len), bytes)));
-                }
-                Whole::Lent { loan, .. } => drop(Loan::decode(loan)?),
-                Whole::Ack | Whole::Other => {}
-            }
-        }
-        let Some(record) = self.reader.next(&far, &look)? else { return Ok(None) };
-        while record.lent && self.reader.unread() > 0 {
-            self.reader.read_word(&far)?;
+    fn take(&mut self) -> Result<Option<(Frame, Vec<u8>)>, Corrupt> {
+        let Some(record) = self.reader.next()? else { return Ok(None) };
+        while record.rendezvous && self.reader.unread() > 0 {
+            self.reader.read_word()?;
         }
         let mut bytes = vec![0; self.reader.unread()];
-        let len = Spans::with_bytes(&mut bytes, |into| self.reader.read(&far, into));
-        assert_eq!((len, self.reader.unread()), (bytes.len(), 0));
+        let len = Spans::with_bytes(&mut bytes, |into| self.reader.read(into));
+        assert!(len == bytes.len() && len <= MAX_RECORD_PAYLOAD && self.reader.unread() == 0);
         Ok(Some((record.frame.ok_or(Corrupt)?, bytes)))
     }
 
-    fn read(&mut self, in_place: bool) -> Result<(), Corrupt> {
-        let taken = self.take(in_place)?;
+    fn read(&mut self) -> Result<(), Corrupt> {
+        let taken = self.take()?;
         self.expected.iter_mut().for_each(|expected| assert_eq!(taken, expected.pop_front()));
         Ok(())
     }

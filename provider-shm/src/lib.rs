@@ -8,18 +8,19 @@
 
 mod access;
 mod arena;
+mod descriptor;
 mod fencing;
 #[cfg(any(test, feature = "fuzzing"))]
 #[doc(hidden)]
 pub mod fuzzing;
 mod grants;
-mod hatch;
+mod inline_slot;
 mod link;
-mod loan;
 mod mapping;
 mod medium;
 mod name;
 mod peer;
+mod polling_peer;
 mod process;
 mod reach;
 mod ring;

@@ -1,4 +1,4 @@
-//! The side that copies: writes, reads and atomics under the peer's grants, and fetches of what the peer has lent.
+//! The side that copies: writes, reads and atomics under the peer's grants, and fetches of rendezvous payloads.
 //!
 //! It goes through a mapping of the peer's arena, or through the kernel's copy calls. A path that fails, for whatever
 //! reason, is given up for the rest of the connection, and the peer is told to use the ring in its place.
@@ -11,10 +11,11 @@ use std::sync::atomic::{AtomicU8, AtomicU64};
 use soft::{Frame, Kind, Spans};
 
 use crate::access::{Accessor, FETCH, MAX_ACCESS, Vector};
+use crate::descriptor::Descriptor;
 use crate::grants::Offer;
-use crate::loan::Loan;
 use crate::peer::{Mapped, Peer, Views};
-use crate::segment::{COPY_CALLS, MAPPING, NOT_IN_ARENA, Segment};
+use crate::polling_peer::{self, PollingPeer};
+use crate::segment::{COPY_CALLS, MAPPING, NOT_IN_ARENA, POLLING, Segment};
 
 pub struct Reach {
     pub peer: Arc<Peer>,
@@ -24,6 +25,7 @@ pub struct Reach {
     paths: u32,
     /// The last grant that was used, if all of it lies in one mapping.
     last: Option<(Offer, Mapped)>,
+    pub polling_peer: PollingPeer,
 }
 
 fn is_atomic(request: &Frame) -> bool {
@@ -40,7 +42,14 @@ impl Reach {
     pub fn new(segment: &Segment, peer: Arc<Peer>) -> Self {
         let paths = MAPPING | if peer.allows_copy_calls() { COPY_CALLS } else { 0 };
         segment.ours().paths.0.store(paths, Relaxed);
-        Self { views: Views::new(peer.clone()), peer, accessor: Accessor::default(), paths, last: None }
+        Self {
+            views: Views::new(peer.clone()),
+            peer,
+            accessor: Accessor::default(),
+            paths,
+            last: None,
+            polling_peer: PollingPeer::default(),
+        }
     }
 
     /// Whether the peer has cancelled a write or an atomic too late for this side to know if it took effect. Any other
@@ -100,33 +109,28 @@ impl Reach {
         false
     }
 
-    /// Shows where a short loan can be read until [`end_fetch`](Self::end_fetch), if it lies in the arena.
-    #[inline(always)]
-    pub fn begin_fetch(&mut self, segment: &Segment, loan: Loan) -> Option<*mut u8> {
-        let start = self.map(segment, loan.offset, loan.len as usize)?;
-        self.accessor.begin(segment, FETCH, loan.address, loan.len as usize);
-        if is_open(segment) {
-            return Some(start);
-        }
-        self.end_fetch(segment);
-        None
+    /// Clears the mark, whatever it holds by now.
+    pub fn close(&mut self, segment: &Segment) {
+        self.accessor.end(segment);
     }
 
-    /// Returns whether what was read counts.
-    #[inline(always)]
-    pub fn end_fetch(&mut self, segment: &Segment) -> bool {
-        self.accessor.end(segment)
-    }
-
-    /// Fills `into` from a loan of the same length, which is at most [`MAX_ACCESS`]. Returns whether it could.
-    pub fn fetch(&mut self, segment: &Segment, loan: Loan, into: Spans<'_>) -> bool {
-        if let Some(source) = self.begin_fetch(segment, loan) {
+    /// Fills `into` from a descriptor of the same length, which is at most [`MAX_ACCESS`]. Returns whether it could.
+    pub fn fetch(&mut self, segment: &Segment, descriptor: Descriptor, into: Spans<'_>) -> bool {
+        if let Some(source) = self.map(segment, descriptor.offset, descriptor.len as usize) {
+            self.accessor.begin(segment, FETCH, descriptor.address, descriptor.len as usize);
             // SAFETY: that many bytes are mapped at `source`, and `into` was given to be filled.
-            unsafe { into.copy_from(source) };
-            return self.end_fetch(segment);
+            let copied = is_open(segment).then(|| unsafe { into.copy_from(source) });
+            return self.accessor.end(segment) && copied.is_some();
         }
         let read = |peer: &Peer, remote: &[Vector; 2]| peer.read(remote, into);
-        is_open(segment) && self.call(segment, (FETCH, loan.address, into.len()), || is_open(segment), read)
+        is_open(segment) && self.call(segment, (FETCH, descriptor.address, into.len()), || is_open(segment), read)
+    }
+
+    /// Whether the peer's consumer is likely to take a request of this length from the ring at once.
+    pub fn expects_poll(&self, segment: &Segment, len: u32) -> bool {
+        len <= polling_peer::MAX_LEN
+            && self.polling_peer.is_likely()
+            && segment.theirs().wake_state.0.load(Relaxed) == POLLING
     }
 
     /// The grant under which [`place`](Self::place) would carry out a request.
@@ -134,7 +138,9 @@ impl Reach {
         let offer = Offer::find(segment, request.key);
         let offer = offer.filter(|offer| offer.allows(request) && !self.accessor.is_cancelled)?;
         let is_usable = match offer.offset_of(request.address) {
-            NOT_IN_ARENA => self.paths & COPY_CALLS != 0 && !is_atomic(request),
+            NOT_IN_ARENA => {
+                self.paths & COPY_CALLS != 0 && !is_atomic(request) && !self.expects_poll(segment, request.len)
+            }
             offset => {
                 self.paths & MAPPING != 0 && (!is_atomic(request) || (request.len == 8 && offset.is_multiple_of(8)))
             }
@@ -176,6 +182,7 @@ impl Reach {
     fn place_part(&mut self, segment: &Segment, offer: &Offer, request: &Frame, local: Spans<'_>) -> bool {
         if offer.offset == NOT_IN_ARENA {
             let copy = if request.kind == Kind::Read { Peer::read } else { Peer::write };
+            self.polling_peer.count_copy_call();
             let range = (request.key, request.address, local.len());
             return self.call(segment, range, || offer.stands(segment), |peer, remote| copy(peer, remote, local));
         }

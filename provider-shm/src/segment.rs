@@ -11,15 +11,10 @@ use dat_core::{Error, Result};
 
 use crate::access::AccessMark;
 use crate::mapping::{self, Mapping};
+use crate::ring::Ring;
 
 pub const VERSION: u8 = 2;
 
-pub const CELL: usize = 64;
-/// Processors fetch lines in pairs, so a slot of one line would share its fate with another.
-pub const SLOT: usize = 2 * CELL;
-pub const AREA_BYTES: usize = 128 * 1024;
-pub const CELLS: u64 = (AREA_BYTES / CELL) as u64;
-pub const SLOTS: u64 = (AREA_BYTES / SLOT) as u64;
 pub const GRANT_SLOTS: usize = 128;
 
 /// Keeps values with different writers apart, by the pair of lines that processors fetch together.
@@ -30,9 +25,9 @@ pub struct Line<T>(pub T);
 #[repr(C)]
 pub struct Status {
     /// Whether it needs waking. The other side reads this after each write, so it changes seldom.
-    pub attention: Line<AtomicU32>,
-    /// The slots and the cells that it has read, ever.
-    pub consumed: Line<[AtomicU64; 2]>,
+    pub wake_state: Line<AtomicU32>,
+    /// The bytes that it has taken from the other side's ring, ever.
+    pub consumed: Line<AtomicU64>,
     /// 0 until it closes.
     pub close_frame: Line<AtomicU64>,
     /// The ways into the other side's memory that work for it: [`COPY_CALLS`] and [`MAPPING`].
@@ -42,6 +37,11 @@ pub struct Status {
     /// Changes whenever its thread looks at the link.
     pub heartbeat: Line<AtomicU32>,
 }
+
+/// The values of [`Status::wake_state`].
+pub const POLLING: u32 = 0;
+pub const ARMED: u32 = 1;
+pub const SIGNALLED: u32 = 2;
 
 pub const COPY_CALLS: u32 = 1;
 pub const MAPPING: u32 = 2;
@@ -67,25 +67,16 @@ pub fn checksum(words: &[u64]) -> u64 {
         .fold(0x7564_6170_6c21, |sum: u64, word| (sum ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(29))
 }
 
-#[repr(C, align(4096))]
-pub struct Area(pub [AtomicU64; AREA_BYTES / 8]);
+/// One side's half of the [inline slot](crate::inline_slot): a header, and the payload.
+pub type InlineHalf = [AtomicU64; 4];
 
-#[repr(C)]
-pub struct Rings {
-    pub slots: Area,
-    pub cells: Area,
-}
-
-/// One side's half of the [hatch](crate::hatch): a header, and the payload.
-pub type HatchHalf = [AtomicU64; CELL / 16];
-
-/// Index 0 of each pair belongs to the side that accepted. A side writes its own rings and grants.
+/// Index 0 of each pair belongs to the side that accepted. A side writes its own ring and grants.
 #[repr(C)]
 struct Layout {
     status: [Status; 2],
-    hatch: Line<[HatchHalf; 2]>,
+    inline_slot: Line<[InlineHalf; 2]>,
     grants: [Grants; 2],
-    rings: [Rings; 2],
+    rings: [Ring; 2],
 }
 
 type Grants = [GrantSlot; GRANT_SLOTS];
@@ -94,9 +85,9 @@ type Grants = [GrantSlot; GRANT_SLOTS];
 #[derive(Clone)]
 pub struct Segment {
     status: [NonNull<Status>; 2],
-    hatch: [NonNull<HatchHalf>; 2],
+    inline_slot: [NonNull<InlineHalf>; 2],
     grants: [NonNull<Grants>; 2],
-    rings: [NonNull<Rings>; 2],
+    rings: [NonNull<Ring>; 2],
     _mapping: Arc<Mapping>,
 }
 
@@ -128,7 +119,7 @@ impl Segment {
         let layout: &Layout = unsafe { mapping.start().cast().as_ref() };
         Ok(Self {
             status: sides.map(|side| NonNull::from(&layout.status[side])),
-            hatch: sides.map(|side| NonNull::from(&layout.hatch.0[side])),
+            inline_slot: sides.map(|side| NonNull::from(&layout.inline_slot.0[side])),
             grants: sides.map(|side| NonNull::from(&layout.grants[side])),
             rings: sides.map(|side| NonNull::from(&layout.rings[side])),
             _mapping: Arc::new(mapping),
@@ -141,43 +132,43 @@ impl Segment {
         unsafe { part.as_ref() }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn ours(&self) -> &Status {
         self.part(self.status[0])
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn theirs(&self) -> &Status {
         self.part(self.status[1])
     }
 
-    #[inline]
-    pub fn our_hatch(&self) -> &HatchHalf {
-        self.part(self.hatch[0])
+    #[inline(always)]
+    pub fn our_inline_slot(&self) -> &InlineHalf {
+        self.part(self.inline_slot[0])
     }
 
-    #[inline]
-    pub fn their_hatch(&self) -> &HatchHalf {
-        self.part(self.hatch[1])
+    #[inline(always)]
+    pub fn their_inline_slot(&self) -> &InlineHalf {
+        self.part(self.inline_slot[1])
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn our_grants(&self) -> &Grants {
         self.part(self.grants[0])
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn their_grants(&self) -> &Grants {
         self.part(self.grants[1])
     }
 
-    #[inline]
-    pub fn our_rings(&self) -> &Rings {
+    #[inline(always)]
+    pub fn our_ring(&self) -> &Ring {
         self.part(self.rings[0])
     }
 
-    #[inline]
-    pub fn their_rings(&self) -> &Rings {
+    #[inline(always)]
+    pub fn their_ring(&self) -> &Ring {
         self.part(self.rings[1])
     }
 }

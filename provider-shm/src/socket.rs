@@ -99,7 +99,7 @@ impl Socket {
     }
 
     /// Wakes the peer's thread. A full socket has wake-ups enough, and a closed one is noticed by reading.
-    pub fn ring(&self) {
+    pub fn wake_peer(&self) {
         let _ = net::send(&self.descriptor, &[0], SendFlags::NOSIGNAL);
     }
 

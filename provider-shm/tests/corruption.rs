@@ -12,8 +12,8 @@ use udapl_provider_shm as shm;
 const TIME_LIMIT: Option<Duration> = Some(Duration::from_secs(30));
 const GUARD: u8 = 0xa5;
 const LEN: usize = 8192;
-/// The size of each of the four rings that end a segment.
-const AREA: usize = 128 * 1024;
+/// The size of each of the two rings that end a segment, with its spare room.
+const AREA: usize = 276 * 1024;
 
 struct Side {
     zone: Zone,
@@ -118,12 +118,11 @@ fn corruption_reaches_no_other_memory_and_no_other_connection() {
             }
             // With no receive posted yet, the round's frames still lie in the ring.
             for _ in 0..round * 8 {
-                let ring = segment.1 - random.usize(1..=4) * AREA;
+                let ring = segment.1 - random.usize(1..=2) * AREA;
                 let offset = if random.u8(..8) == 0 {
-                    random.usize(1536..segment.1 - 4 * AREA)
+                    random.usize(1536..segment.1 - 2 * AREA)
                 } else {
-                    // The first slots lie 101 apart, in a group of 256.
-                    ring + random.usize(..16) * 101 % 256 * 128 + random.usize(..64)
+                    ring + random.usize(..1024)
                 };
                 scribble(segment, offset, random.u8(..));
             }

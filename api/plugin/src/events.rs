@@ -1,9 +1,9 @@
 //! From the core's events to `DAT_EVENT`.
 
+use std::mem::ManuallyDrop;
 use std::ptr;
 
 use dat_abi::*;
-use dat_core::raw::PlainCompletion;
 use dat_core::{
     AsyncError, AsyncKind, Completion, ConnChange, ConnEvent, ConnRequest, DtoStatus, Endpoint, EpState, Event, Op,
 };
@@ -14,28 +14,7 @@ use crate::handle::{Ref, from_context};
 use crate::objects::{Cr, Ep, Evd, StableData};
 use crate::{calls, export};
 
-const _: () = assert!(
-    Op::Send as u32 == DAT_DTO_SEND
-        && Op::Write as u32 == DAT_DTO_RDMA_WRITE
-        && Op::Read as u32 == DAT_DTO_RDMA_READ
-        && Op::Receive as u32 == DAT_DTO_RECEIVE
-);
-
-/// Hands a plain completion, taken from `evd`, to the consumer. It has no buffer, since C posts none.
-#[inline(always)]
-pub fn deliver_plain(evd: &Ref<Evd>, done: &PlainCompletion, out: &Output<DAT_EVENT>) {
-    let data = DAT_DTO_COMPLETION_EVENT_DATA {
-        ep_handle: from_context(done.endpoint.context),
-        user_cookie: done.cookie,
-        status: DAT_DTO_SUCCESS,
-        transfered_length: done.len,
-        operation: done.op as u32,
-        rmr_context: 0,
-    };
-    write_completion(evd, data, out);
-}
-
-/// Going field by field spares a plain completion the extension's 64 bytes.
+/// Going field by field spares most completions the extension's 64 bytes.
 #[inline(always)]
 fn write_completion(evd: &Ref<Evd>, data: DAT_DTO_COMPLETION_EVENT_DATA, out: &Output<DAT_EVENT>) {
     let out = out.as_ptr();
@@ -47,6 +26,7 @@ fn write_completion(evd: &Ref<Evd>, data: DAT_DTO_COMPLETION_EVENT_DATA, out: &O
     }
 }
 
+#[inline(always)]
 fn deliver_completion(evd: &Ref<Evd>, done: &Completion, out: &Output<DAT_EVENT>) {
     let (operation, extension) = describe(done);
     let data = DAT_DTO_COMPLETION_EVENT_DATA {
@@ -117,11 +97,19 @@ fn failed_status(status: DtoStatus) -> DAT_DTO_COMPLETION_STATUS {
 }
 
 /// Hands any event, taken from `evd`, to the consumer.
-#[inline(never)]
+#[inline(always)]
 pub fn deliver(evd: &Ref<Evd>, event: Event, target: &Output<DAT_EVENT>) {
+    match event {
+        // C posts no buffers, so there is nothing to drop.
+        Event::Completion(done) => deliver_completion(evd, &ManuallyDrop::new(done), target),
+        other => deliver_other(evd, other, target),
+    }
+}
+
+#[inline(never)]
+fn deliver_other(evd: &Ref<Evd>, event: Event, target: &Output<DAT_EVENT>) {
     let mut out = DAT_EVENT { evd_handle: evd.handle(), ..Default::default() };
     match event {
-        Event::Completion(done) => return deliver_completion(evd, &done, target),
         Event::Bound(bound) => {
             out.event_number = DAT_RMR_BIND_COMPLETION_EVENT;
             out.event_data.rmr_completion_event_data = DAT_RMR_BIND_COMPLETION_EVENT_DATA {

@@ -65,12 +65,14 @@ fn explain(field: &str, code: DAT_RETURN) -> DAT_RETURN {
 #[inline(always)]
 pub fn answer(field: &'static str, body: impl FnOnce() -> Result) -> DAT_RETURN {
     crate::threads::prepare();
-    let code = || match body() {
-        Ok(()) => DAT_SUCCESS,
-        Err(Failure(code)) if code.get() & EXPLAINED == 0 => code.get(),
-        Err(Failure(code)) => explain(field, code.get() & !EXPLAINED),
-    };
-    contain(code)
+    contain(
+        #[inline(always)]
+        || match body() {
+            Ok(()) => DAT_SUCCESS,
+            Err(Failure(code)) if code.get() & EXPLAINED == 0 => code.get(),
+            Err(Failure(code)) => explain(field, code.get() & !EXPLAINED),
+        },
+    )
 }
 
 /// Turns a panic into a return code.

@@ -17,7 +17,6 @@ mod heap;
 mod instance;
 mod logger;
 mod objects;
-mod short_cuts;
 mod table;
 mod threads;
 

@@ -8,7 +8,7 @@ use dat_abi::*;
 use dat_core::{Adapter, AdapterOptions, OpenError};
 use parking_lot::Mutex;
 
-use crate::{calls, failure, short_cuts};
+use crate::{calls, failure};
 
 /// Opens the adapter of a name.
 pub type Opener = fn(&str, &AdapterOptions) -> Result<Adapter, OpenError>;
@@ -51,32 +51,12 @@ impl Table {
     }
 }
 
-/// The answer of a function's short cut, if it has one.
-macro_rules! short_cut {
-    (ep_post_send_func $arguments:tt) => { short_cuts::send $arguments };
-    (ep_post_recv_func $arguments:tt) => { short_cuts::receive $arguments };
-    (ep_post_rdma_write_func $arguments:tt) => { short_cuts::write $arguments };
-    (ep_post_rdma_read_func $arguments:tt) => { short_cuts::read $arguments };
-    (evd_dequeue_func $arguments:tt) => { short_cuts::dequeue $arguments };
-    ($field:ident $arguments:tt) => { None };
-}
-
 macro_rules! entry_points {
     ($($field:ident $export:tt $kind:ident ($($argument:ident: $type:ty),*);)*) => {
         fn functions(device_name: *const c_char) -> DAT_PROVIDER {
             $(unsafe extern "C" fn $field($($argument: $type),*) -> DAT_RETURN {
-                #[inline(never)]
-                unsafe extern "C" fn in_general($($argument: $type),*) -> DAT_RETURN {
-                    // SAFETY: a consumer passes what the standard asks for, which is what `calls` relies on.
-                    failure::answer(stringify!($field), || unsafe { calls::$field($($argument),*) })
-                }
-                // SAFETY: as above.
-                unsafe {
-                    match failure::contain(#[inline(always)] || short_cut!($field($($argument),*))) {
-                        Some(code) => code,
-                        None => in_general($($argument),*),
-                    }
-                }
+                // SAFETY: a consumer passes what the standard asks for, which is what `calls` relies on.
+                failure::answer(stringify!($field), #[inline(always)] || unsafe { calls::$field($($argument),*) })
             })*
             DAT_PROVIDER { device_name, extension: std::ptr::null_mut(), $($field: Some($field)),* }
         }

@@ -3,7 +3,7 @@
 mod config;
 mod connect;
 mod post;
-mod short_cut;
+mod posting;
 mod transport;
 mod work_queue;
 
@@ -14,7 +14,7 @@ use std::sync::{Arc, Weak};
 use config::Parts;
 pub use config::{EndpointConfig, EndpointShape};
 use connect::Attempt;
-pub use short_cut::PlainPost;
+pub use post::{RecvRequest, WorkRequest};
 use transport::Transport;
 pub(crate) use work_queue::{Side, WorkQueue};
 
@@ -111,7 +111,7 @@ struct Control {
     transport: Option<Transport>,
     /// Earlier ones that failed to close, and so may still use the memory that was posted on them.
     unclosed: Vec<Arc<dyn provider::Ep>>,
-    /// Numbers transports and attempts, so that news of an earlier one is ignored.
+    /// Numbers transports and attempts, so that a report on an earlier one is ignored.
     serial: u64,
     /// A reliable endpoint has one from its connect or accept to its end; a datagram one has one per pending peer.
     attempts: BTreeMap<u64, Box<Attempt>>,
@@ -275,9 +275,10 @@ impl Object for EndpointCore {
         let Some(this) = self.this.upgrade() else { return };
         let mut control = self.control.lock();
         let parts = std::mem::take(&mut control.parts);
+        let inject_buffers = std::mem::take(&mut self.work_queue(Side::Requests).lock().inject_buffers);
         this.install(&mut control, None);
         drop(control);
-        drop(parts);
+        drop((inject_buffers, parts));
     }
 
     fn counters(&self) -> Counters {

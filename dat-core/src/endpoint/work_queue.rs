@@ -1,18 +1,18 @@
 //! An endpoint's posted work: the cookies and buffers of one direction, oldest first.
 
+use std::collections::VecDeque;
 use std::mem::ManuallyDrop;
 use std::sync::Arc;
 
 use super::EndpointCore;
 use super::config::Parts;
-use super::short_cut::ShortCut;
 use crate::error::at_most;
 use crate::memory::{PendingBind, ZoneCore};
-use crate::object::Header;
-use crate::provider::{self, Fifo, Success, WorkId};
-use crate::queue::PlainCompletion;
+use crate::provider::{self, Fifo, WorkId};
 use crate::shared_recv::SharedCore;
-use crate::{BindCompletion, Buffers, Completion, Counters, DtoStatus, Error, Event, Op, Origin, Result};
+use crate::{
+    BindCompletion, Buffer, Buffers, Completion, Counters, DtoStatus, Error, Event, Op, Origin, PostFlags, Result,
+};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Side {
@@ -25,19 +25,32 @@ impl Side {
     pub const BOTH: [Self; 2] = [Self::Requests, Self::Receives];
 }
 
-/// No completion that [`WorkQueue::retire_plain`] is given has this id.
-pub(super) const NOT_PLAIN: WorkId = WorkId(u64::MAX);
+/// When the end of some work makes an event.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Report {
+    Always,
+    OnFailure,
+    Never,
+}
+
+impl Report {
+    #[inline(always)]
+    pub fn of(flags: PostFlags) -> Self {
+        match flags {
+            _ if flags.contains(PostFlags::INJECTED) => Self::Never,
+            _ if flags.contains(PostFlags::SUPPRESS) => Self::OnFailure,
+            _ => Self::Always,
+        }
+    }
+}
 
 pub(super) struct Slot {
-    /// Its id, if its success needs only to be counted and handed to the consumer.
-    pub plain_id: WorkId,
     pub cookie: u64,
     pub buffers: Buffers,
-    pub bind: Option<Box<PendingBind>>,
     /// The bytes in its segments.
     pub len: u32,
     pub op: Op,
-    pub suppress: bool,
+    pub report: Report,
 }
 
 /// What harvesting finds out about the connection.
@@ -53,35 +66,37 @@ pub(super) enum Finding {
 
 #[derive(Default)]
 pub(crate) struct WorkQueue {
-    /// The provider's endpoint while posts may go straight to it. Otherwise they take the endpoint's control lock.
+    /// The provider's endpoint while the connection is established. Otherwise posts take the endpoint's control lock.
     open: Option<Arc<dyn provider::Ep>>,
-    pub(super) short_cut: ShortCut,
+    /// The slots that posts may fill without that lock: `depth` while it is open, but for the time of a bind.
+    open_depth: usize,
     pub(super) slots: Fifo<Slot>,
+    /// One for each slot that is a bind.
+    binds: VecDeque<PendingBind>,
     /// The base of this queue's ids, while it is attached to an event queue.
     base: WorkId,
     attached: bool,
+    /// Whether a success with the oldest slot's id ends that slot. It does not if receives are shared, nor once work has
+    /// failed or come out of order: then only a flush ends slots.
+    in_order: bool,
     epoch: u64,
     depth: u32,
     max_segments: u32,
-    pub(super) max_message: u32,
     pub(super) datagram: bool,
     pub(super) may_read: bool,
-    pub(super) zone: Option<Arc<ZoneCore>>,
+    zone: Option<Arc<ZoneCore>>,
     shared: Option<Arc<SharedCore>>,
     pub(super) draining: bool,
     pub(super) saw_data: bool,
     /// The first operation on this transport that failed by itself. Unless it was a shared receive, it has the oldest
     /// slot until the flush.
     pub(super) failure: Option<(Op, DtoStatus)>,
-    /// Set once work has failed or completions have stopped being in order, after which only a flush ends slots.
-    halted: bool,
-    /// Set while a bind is with the provider and this queue's lock is not held. Other posts then wait for the
-    /// endpoint's control lock, which keeps them in order.
-    binding: bool,
     /// Shared receives that the provider has failed, which wait for the flush.
     pub(super) failed_shared: Vec<(Slot, DtoStatus)>,
     /// The buffers of flushed work that a provider's endpoint has not let go of.
     pub(super) withheld: Vec<ManuallyDrop<Buffers>>,
+    /// Those of injected messages that have ended, for later ones.
+    pub(super) inject_buffers: Vec<Buffer>,
     pub(super) counters: Counters,
 }
 
@@ -96,40 +111,26 @@ impl WorkQueue {
         (self.datagram, self.may_read) = (shape.datagram, shape.max_reads_out > 0);
         self.zone = parts.zone.as_deref().cloned();
         (self.base, self.attached, self.epoch) = (base.unwrap_or_default(), base.is_some(), epoch);
-        self.max_message = self.zone.as_ref().map_or(0, |zone| zone.header.adapter.limits().max_message);
-        (self.draining, self.saw_data, self.halted, self.failure) = (false, false, false, None);
+        self.in_order = self.attached && self.shared.is_none();
+        (self.draining, self.saw_data, self.failure) = (false, false, None);
+        self.inject_buffers.drain(..).for_each(Buffer::release_later);
         self.set_open(None);
     }
 
-    #[inline]
-    pub(super) fn open(&self) -> Option<&dyn provider::Ep> {
-        self.open.as_deref().filter(|_| !self.binding)
+    #[inline(always)]
+    pub(super) fn provider(&self) -> Option<&dyn provider::Ep> {
+        self.open.as_deref()
+    }
+
+    /// Whether it has a provider, and room for `count` posts, at least 1, that may go straight there.
+    #[inline(always)]
+    pub(super) fn is_open_to(&self, count: usize) -> bool {
+        self.slots.len() + count.max(1) <= self.open_depth
     }
 
     pub(super) fn set_open(&mut self, provider: Option<Arc<dyn provider::Ep>>) {
+        self.open_depth = provider.as_ref().map_or(0, |_| self.depth as usize);
         self.open = provider;
-        self.review_short_cuts();
-    }
-
-    fn review_short_cuts(&mut self) {
-        let takes_posts = !self.halted && !self.datagram && self.max_segments > 0;
-        self.short_cut = ShortCut::new(self.open.as_ref().filter(|_| takes_posts), self.depth, &self.slots);
-        for index in 0..self.slots.len() {
-            self.slots[index].plain_id = self.plain_id(&self.slots[index], index);
-        }
-    }
-
-    #[inline]
-    fn plain_id(&self, slot: &Slot, index: usize) -> WorkId {
-        // A queue that is open is attached, has no shared receives, and is not draining.
-        let plain = (self.open.is_some() && !self.halted && !slot.suppress && !slot.buffers.is_list())
-            && matches!(slot.op, Op::Send | Op::Write | Op::Read | Op::Receive);
-        if plain { self.id(index) } else { NOT_PLAIN }
-    }
-
-    #[inline]
-    pub fn owns(&self, id: WorkId) -> bool {
-        self.attached && self.base == id.queue()
     }
 
     /// Its place in its event queue.
@@ -138,171 +139,175 @@ impl WorkQueue {
     }
 
     /// The id of the slot at `index`.
-    #[inline]
+    #[inline(always)]
     pub(super) fn id(&self, index: usize) -> WorkId {
         self.base.numbered(self.slots.number(index))
     }
 
-    /// What [`retire`](Self::retire) does, if `done` ends the oldest slot and that is plain.
+    /// The id for a post that `ahead` others come before, if there is room for it.
     #[inline(always)]
-    pub fn retire_plain(&mut self, endpoint: &Header, done: Success) -> Option<PlainCompletion> {
-        self.slots.front().filter(|slot| slot.plain_id == done.id)?;
-        // A plain slot owns nothing but its one buffer.
-        let mut slot = ManuallyDrop::new(self.slots.pop_front()?);
-        let (cookie, op, mut len, mut buffer) = (slot.cookie, slot.op, slot.len, slot.buffers.take_only());
-        // SAFETY: only slots of the first four kinds have a plain id, and a `Success` never has the id `NOT_PLAIN`.
-        unsafe { std::hint::assert_unchecked(op as u8 <= Op::Receive as u8) };
-        if op == Op::Receive {
-            len = done.len;
-            buffer.as_mut().map(|buffer| buffer.filled(len));
-        }
-        self.count(op, len);
-        Some(PlainCompletion { endpoint: endpoint.origin(), cookie, op, len, buffer: ManuallyDrop::new(buffer) })
-    }
-
-    #[inline]
-    fn count(&mut self, op: Op, len: u32) {
-        let traffic = &mut self.counters.work[op as usize];
-        traffic.completed += 1;
-        traffic.bytes += u64::from(len);
-    }
-
-    /// The id for the next post, if there is room for it.
-    #[inline]
-    pub(super) fn admit(&self, segments: usize) -> Result<WorkId> {
+    pub(super) fn admit(&self, ahead: usize, segments: usize) -> Result<WorkId> {
         at_most("the segment count", segments as u64, self.max_segments)?;
-        if self.slots.len() >= self.depth as usize {
+        let index = self.slots.len() + ahead;
+        if index >= self.depth as usize {
             return Err(Error::QueueFull { depth: self.depth });
         }
-        Ok(self.id(self.slots.len()))
+        Ok(self.id(index))
     }
 
-    #[inline]
-    pub(super) fn push(&mut self, mut slot: Slot) {
+    #[inline(always)]
+    pub(super) fn push(&mut self, slot: Slot) {
         self.counters.work[slot.op as usize].posted += 1;
-        slot.plain_id = self.plain_id(&slot, self.slots.len());
         self.slots.push_back(slot);
-        self.short_cut.make_room(&self.slots);
     }
 
     /// Queues a bind before the provider has it, since its completion may be harvested as soon as the provider does.
-    pub(super) fn begin_bind(&mut self, slot: Slot) {
+    /// Other posts then wait for the endpoint's control lock, which keeps them in order.
+    pub(super) fn begin_bind(&mut self, slot: Slot, bind: PendingBind) {
         self.push(slot);
-        self.binding = true;
-        self.short_cut.suspend();
+        self.binds.push_back(bind);
+        self.open_depth = 0;
     }
 
     /// Lets other posts in again, and takes the bind back unless the provider `accepted` it.
     pub(super) fn end_bind(&mut self, accepted: bool) {
-        if !accepted && self.slots.pop_back().is_some() {
+        if !accepted && self.binds.pop_back().and(self.slots.pop_back()).is_some() {
             self.counters.work[Op::Bind as usize].posted -= 1;
         }
-        self.binding = false;
-        self.short_cut.make_room(&self.slots);
+        let provider = self.open.take();
+        self.set_open(provider);
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn receive_op(&self) -> Op {
         if self.datagram { Op::DatagramReceive } else { Op::Receive }
     }
 
-    /// Ends the slot that a completion names, and delivers its event unless that is suppressed.
-    #[inline]
-    pub fn retire(
+    #[inline(always)]
+    fn is_next(&self, id: WorkId) -> bool {
+        self.in_order && id == self.id(0) && !self.slots.is_empty()
+    }
+
+    /// Ends the slot that a completion names, and has `deliver` take its event, if it has one.
+    #[inline(always)]
+    pub fn retire<T>(
         &mut self,
         endpoint: &Arc<EndpointCore>,
-        done: &provider::Completion,
-        deliver: &mut impl FnMut(Event),
-    ) {
-        if let Err(status) = done.result {
-            return self.note_failure(endpoint, done.id, status);
+        done: provider::Completion,
+        deliver: &mut impl FnMut(Event) -> T,
+    ) -> Option<T> {
+        let provider::Completion { id, result, immediate, invalidated, .. } = done;
+        if !(result.is_ok() && self.is_next(id) || self.find_slot(endpoint, id, result)) {
+            return None;
         }
-        let Some(mut slot) = self.take(endpoint, done.id) else { return };
-        if matches!(slot.op, Op::Receive | Op::DatagramReceive) {
-            self.received(endpoint, &mut slot, done);
+        let Slot { cookie, mut buffers, mut len, mut op, report } = self.slots.pop_front()?;
+        if matches!(op, Op::Receive | Op::DatagramReceive) {
+            len = done.len;
+            match immediate {
+                Some(_) => op = Op::ReceiveImmediate,
+                None => buffers.filled(len),
+            }
+        }
+        if self.open.is_none() || invalidated.is_some() {
+            self.note_effects(endpoint, op, invalidated);
+        }
+        let traffic = &mut self.counters.work[op as usize];
+        (traffic.completed, traffic.bytes) = (traffic.completed + 1, traffic.bytes + u64::from(len));
+        let (endpoint, result, len) = (endpoint.header.origin(), Ok(()), len as usize);
+        if op == Op::Bind {
+            let window = self.binds.pop_front()?.finish(true);
+            return (report == Report::Always)
+                .then(|| deliver(Event::Bound(BindCompletion { endpoint, window, cookie, result })));
+        }
+        if report != Report::Always {
+            self.release(buffers, report);
+            return None;
+        }
+        Some(deliver(Event::Completion(Completion {
+            endpoint,
+            cookie,
+            op,
+            result,
+            len,
+            immediate,
+            invalidated,
+            buffers,
+        })))
+    }
+
+    /// Deals with all but a success of the oldest slot. Returns whether it has made that of it, as for a shared receive.
+    ///
+    /// A failure has the connection ended, and leaves the work for the flush: a peer may use its buffers until the
+    /// provider's endpoint has closed. Flushed work may even be posted again, if this was a refused connect.
+    #[cold]
+    #[inline(never)]
+    fn find_slot(&mut self, endpoint: &EndpointCore, id: WorkId, result: Result<(), DtoStatus>) -> bool {
+        if !self.attached || self.base != id.queue() {
+            return false;
+        }
+        let finding = match result {
+            Err(DtoStatus::Flushed) => Finding::Flushing,
+            Err(_) if self.shared.is_some() || self.is_next(id) => Finding::Failed,
+            _ => Finding::OutOfOrder,
+        };
+        let fault = result.err().filter(|_| matches!(finding, Finding::Failed));
+        let Some(shared) = &self.shared else {
+            if std::mem::take(&mut self.in_order) {
+                self.failure = fault.map(|status| (self.slots[0].op, status));
+                endpoint.report(self.epoch, finding);
+            }
+            return false;
+        };
+        let Some((cookie, buffers)) = shared.take(id.slot()) else { return false };
+        let slot = Slot { cookie, buffers, len: 0, op: self.receive_op(), report: Report::Always };
+        match result {
+            Ok(()) => self.slots.push_front(slot),
+            Err(status) => {
+                self.failure = self.failure.or(fault.map(|status| (slot.op, status)));
+                self.failed_shared.push((slot, status));
+                endpoint.report(self.epoch, finding);
+            }
+        }
+        result.is_ok()
+    }
+
+    /// What a success means for a window, or for a connection that is not established.
+    #[inline(never)]
+    fn note_effects(&mut self, endpoint: &EndpointCore, op: Op, invalidated: Option<u32>) {
+        if matches!(op, Op::Receive | Op::DatagramReceive | Op::ReceiveImmediate) {
+            invalidated.zip(self.zone.as_ref()).inspect(|(key, zone)| zone.invalidated(*key));
+            if self.open.is_none() && !std::mem::replace(&mut self.saw_data, true) {
+                endpoint.report(self.epoch, Finding::DataArrived);
+            }
         } else if self.draining && self.slots.is_empty() {
             endpoint.report(self.epoch, Finding::Drained);
         }
-        self.count(slot.op, slot.len);
-        if slot.suppress {
-            slot.bind.map(|bind| bind.finish(true));
-            slot.buffers.release_later();
-        } else {
-            deliver(slot.into_event(endpoint.header.origin(), done));
-        }
     }
 
-    #[inline]
-    fn take(&mut self, endpoint: &Arc<EndpointCore>, id: WorkId) -> Option<Slot> {
-        if let Some(shared) = &self.shared {
-            let (cookie, buffers, len) = shared.take(id.slot())?;
-            let len = len.try_into().unwrap_or(u32::MAX);
-            let op = self.receive_op();
-            return Some(Slot { plain_id: NOT_PLAIN, cookie, buffers, bind: None, len, op, suppress: false });
-        }
-        if !self.is_next(id) {
-            self.halt(endpoint, Finding::OutOfOrder);
-            return None;
-        }
-        self.slots.pop_front()
-    }
-
-    #[inline]
-    fn is_next(&self, id: WorkId) -> bool {
-        !self.halted && id == self.id(0) && !self.slots.is_empty()
-    }
-
-    #[cold]
-    fn halt(&mut self, endpoint: &EndpointCore, finding: Finding) {
-        if !std::mem::replace(&mut self.halted, true) {
-            self.review_short_cuts();
-            endpoint.report(self.epoch, finding);
-        }
-    }
-
-    /// Has the connection ended, and leaves the work for the flush: a peer may use its buffers until the provider's
-    /// endpoint has closed. Flushed work may even be posted again, if this was a refused connect.
-    #[cold]
-    fn note_failure(&mut self, endpoint: &Arc<EndpointCore>, id: WorkId, status: DtoStatus) {
-        let finding = if status == DtoStatus::Flushed { Finding::Flushing } else { Finding::Failed };
-        if self.shared.is_some() {
-            let Some(slot) = self.take(endpoint, id) else { return };
-            if status != DtoStatus::Flushed {
-                self.failure.get_or_insert((slot.op, status));
-            }
-            self.failed_shared.push((slot, status));
-            endpoint.report(self.epoch, finding);
-        } else if status == DtoStatus::Flushed {
-            self.halt(endpoint, finding);
-        } else if self.is_next(id) {
-            self.failure = Some((self.slots[0].op, status));
-            self.halt(endpoint, finding);
-        } else {
-            self.halt(endpoint, Finding::OutOfOrder);
-        }
-    }
-
-    #[inline]
-    fn received(&mut self, endpoint: &Arc<EndpointCore>, slot: &mut Slot, done: &provider::Completion) {
-        if done.immediate.is_some() {
-            (slot.op, slot.len) = (Op::ReceiveImmediate, done.len);
-        } else {
-            slot.len = done.len;
-            slot.buffers.filled(done.len);
-        }
-        if let (Some(key), Some(zone)) = (done.invalidated, &self.zone) {
-            zone.invalidated(key);
-        }
-        if self.open.is_none() && !std::mem::replace(&mut self.saw_data, true) {
-            endpoint.report(self.epoch, Finding::DataArrived);
+    /// Takes the buffers of work that ends with no event.
+    #[inline(never)]
+    fn release(&mut self, mut buffers: Buffers, report: Report) {
+        match report {
+            Report::Never => self.inject_buffers.extend(buffers.pop()),
+            _ => buffers.release_later(),
         }
     }
 
     #[cold]
-    pub(super) fn fail(&mut self, endpoint: Origin, mut slot: Slot, status: DtoStatus) -> Event {
+    pub(super) fn fail(
+        &mut self,
+        endpoint: Origin,
+        Slot { cookie, buffers, op, .. }: Slot,
+        status: DtoStatus,
+    ) -> Event {
         *if status == DtoStatus::Flushed { &mut self.counters.flushed } else { &mut self.counters.failed } += 1;
-        slot.len = 0;
-        slot.into_event(endpoint, &provider::Completion::new(WorkId::default(), Err(status)))
+        let (result, immediate, invalidated) = (Err(status), None, None);
+        match (op == Op::Bind).then(|| self.binds.pop_front()).flatten() {
+            Some(bind) => Event::Bound(BindCompletion { endpoint, window: bind.finish(false), cookie, result }),
+            None => {
+                Event::Completion(Completion { endpoint, cookie, op, result, len: 0, immediate, invalidated, buffers })
+            }
+        }
     }
 
     /// Ends the work that failed with its own status, and the rest as flushed. Unless the provider has `released` their
@@ -317,25 +322,12 @@ impl WorkQueue {
             if !released {
                 self.withheld.push(ManuallyDrop::new(std::mem::take(&mut slot.buffers)));
             }
-            deliver(self.fail(endpoint.header.origin(), slot, status));
-        }
-        self.attached = false;
-    }
-}
-
-impl Slot {
-    #[inline]
-    fn into_event(self, endpoint: Origin, done: &provider::Completion) -> Event {
-        let Self { cookie, buffers, bind, len, op, .. } = self;
-        let &provider::Completion { result, immediate, invalidated, .. } = done;
-        match bind {
-            Some(bind) => {
-                Event::Bound(BindCompletion { endpoint, window: bind.finish(result.is_ok()), cookie, result })
-            }
-            None => {
-                let len = len as usize;
-                Event::Completion(Completion { endpoint, cookie, op, result, len, immediate, invalidated, buffers })
+            let report = slot.report;
+            match self.fail(endpoint.header.origin(), slot, status) {
+                Event::Completion(injected) if report == Report::Never => injected.buffers.release_later(),
+                event => deliver(event),
             }
         }
+        (self.attached, self.in_order) = (false, false);
     }
 }

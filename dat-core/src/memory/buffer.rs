@@ -6,8 +6,6 @@ use std::ops::{Deref, DerefMut};
 use std::ptr;
 use std::sync::Arc;
 
-use smallvec::SmallVec;
-
 use super::Zone;
 use super::block::{Block, RecordPointer};
 use crate::Result;
@@ -78,7 +76,7 @@ impl Buffer {
     }
 
     /// Drops it under a queue's lock, where its registration must not be revoked.
-    fn release_later(self) {
+    pub(crate) fn release_later(self) {
         let mut this = ManuallyDrop::new(self);
         // SAFETY: the buffer is neither used nor dropped again.
         let record = unsafe { ManuallyDrop::take(&mut this.0) };
@@ -169,8 +167,29 @@ impl fmt::Debug for Pool {
 pub struct Buffers {
     // At most one of the two is set. Plain fields stay in registers on the hot path, where an enum would not.
     one: Option<Buffer>,
-    #[allow(clippy::box_collection, reason = "every post and completion moves this, so it is kept to one word")]
-    many: Option<Box<Vec<Buffer>>>,
+    many: Option<Box<List>>,
+}
+
+struct List {
+    buffers: Vec<Buffer>,
+    /// Room for their segments, so that a post allocates nothing.
+    segments: Vec<Segment>,
+}
+
+impl List {
+    #[inline(never)]
+    fn segments(&mut self, whole: bool) -> &[Segment] {
+        self.segments.clear();
+        self.segments.extend(self.buffers.iter().map(|buffer| *buffer.segment(whole)));
+        &self.segments
+    }
+
+    #[inline(never)]
+    fn filled(&mut self, mut len: u32) {
+        for buffer in &mut self.buffers {
+            len -= buffer.filled(len);
+        }
+    }
 }
 
 impl Buffers {
@@ -183,32 +202,12 @@ impl Buffers {
     /// Removes the last buffer, which is usually the only one.
     #[inline]
     pub fn pop(&mut self) -> Option<Buffer> {
-        self.one.take().or_else(|| self.many.as_mut()?.pop())
+        self.one.take().or_else(|| self.many.as_mut()?.buffers.pop())
     }
 
     /// The buffers as a vector.
     pub fn into_vec(self) -> Vec<Buffer> {
-        self.many.map_or_else(|| self.one.into_iter().collect(), |many| *many)
-    }
-
-    /// The lone buffer, if that is all there is.
-    #[inline(always)]
-    pub(crate) fn into_only(self) -> Result<Buffer, Self> {
-        match self {
-            Self { one: Some(buffer), many: None } => Ok(buffer),
-            other => Err(other),
-        }
-    }
-
-    #[inline(always)]
-    pub(crate) fn is_list(&self) -> bool {
-        self.many.is_some()
-    }
-
-    /// Takes the lone buffer, if there is one.
-    #[inline(always)]
-    pub(crate) fn take_only(&mut self) -> Option<Buffer> {
-        self.one.take()
+        self.many.map_or_else(|| self.one.into_iter().collect(), |many| many.buffers)
     }
 
     /// Drops them under a queue's lock, where no registration must be revoked.
@@ -219,15 +218,22 @@ impl Buffers {
         }
     }
 
-    /// The buffers' capacities if `whole`, else their lengths.
-    pub(crate) fn segments(&self, whole: bool) -> SmallVec<[Segment; 8]> {
-        self.iter().map(|buffer| *buffer.segment(whole)).collect()
+    /// The buffers' capacities if `whole`, else their lengths. The segments stay where they are when this value moves.
+    #[inline(always)]
+    pub(crate) fn segments(&mut self, whole: bool) -> &[Segment] {
+        match (&self.one, &mut self.many) {
+            (Some(buffer), _) => std::slice::from_ref(buffer.segment(whole)),
+            (None, many) => many.as_mut().map_or(&[], |many| many.segments(whole)),
+        }
     }
 
     /// Sets the lengths after `len` bytes were scattered over the buffers.
-    pub(crate) fn filled(&mut self, mut len: u32) {
-        for buffer in self.iter_mut() {
-            len -= buffer.filled(len);
+    #[inline(always)]
+    pub(crate) fn filled(&mut self, len: u32) {
+        match (&mut self.one, &mut self.many) {
+            (Some(buffer), _) => _ = buffer.filled(len),
+            (None, Some(many)) => many.filled(len),
+            (None, None) => {}
         }
     }
 }
@@ -237,14 +243,14 @@ impl Deref for Buffers {
 
     #[inline]
     fn deref(&self) -> &[Buffer] {
-        self.many.as_deref().map_or(self.one.as_slice(), Vec::as_slice)
+        self.many.as_deref().map_or(self.one.as_slice(), |many| &many.buffers)
     }
 }
 
 impl DerefMut for Buffers {
     #[inline]
     fn deref_mut(&mut self) -> &mut [Buffer] {
-        self.many.as_deref_mut().map_or(self.one.as_mut_slice(), Vec::as_mut_slice)
+        self.many.as_deref_mut().map_or(self.one.as_mut_slice(), |many| &mut many.buffers)
     }
 }
 
@@ -270,7 +276,8 @@ impl From<Buffer> for Buffers {
 
 impl From<Vec<Buffer>> for Buffers {
     fn from(buffers: Vec<Buffer>) -> Self {
-        Self { one: None, many: Some(Box::new(buffers)) }
+        let segments = Vec::with_capacity(buffers.len());
+        Self { one: None, many: Some(Box::new(List { buffers, segments })) }
     }
 }
 

@@ -38,7 +38,7 @@ impl<T> Fifo<T> {
     }
 
     #[inline(always)]
-    pub(crate) fn capacity(&self) -> usize {
+    fn capacity(&self) -> usize {
         self.places.len()
     }
 
@@ -60,6 +60,12 @@ impl<T> Fifo<T> {
         (!self.is_empty()).then(|| &self[0])
     }
 
+    /// The newest value.
+    #[inline(always)]
+    pub fn back(&self) -> Option<&T> {
+        Some(&self[self.len().checked_sub(1)?])
+    }
+
     /// The values, oldest first.
     pub fn iter(&self) -> impl Iterator<Item = &T> {
         (0..self.len()).map(|index| &self[index])
@@ -71,22 +77,14 @@ impl<T> Fifo<T> {
         if self.len() == self.capacity() {
             self.grow();
         }
-        // SAFETY: there is room now.
-        unsafe { self.push_into_room(value) };
-    }
-
-    /// # Safety
-    ///
-    /// The length is below the capacity.
-    #[inline(always)]
-    pub(crate) unsafe fn push_into_room(&mut self, value: T) {
         let tail = self.tail;
         // SAFETY: there is a free place, so the index is in bounds.
         unsafe { self.places.get_unchecked_mut(tail & self.mask) }.write(value);
         self.tail = tail.wrapping_add(1);
     }
 
-    pub(crate) fn push_front(&mut self, value: T) {
+    /// Adds a value before the oldest.
+    pub fn push_front(&mut self, value: T) {
         if self.len() == self.capacity() {
             self.grow();
         }
@@ -119,8 +117,7 @@ impl<T> Fifo<T> {
         let (capacity, head) = ((2 * self.len()).max(4), self.head);
         let mut larger = Self { places: Box::new_uninit_slice(capacity), mask: capacity - 1, head, tail: head };
         while let Some(value) = self.pop_front() {
-            // SAFETY: it has more places than there are values.
-            unsafe { larger.push_into_room(value) };
+            larger.push_back(value);
         }
         *self = larger;
     }

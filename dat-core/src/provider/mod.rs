@@ -15,8 +15,8 @@
 //!
 //! # Reporting
 //!
-//! Completions are polled. All other news goes to a sink ([`ConnSink`], [`ListenerSink`], [`FaultSink`], [`Cno`],
-//! [`Host`]). A sink only queues the news, so call it from any thread and under any lock; news for an object that has
+//! Completions are polled. All other events go to a sink ([`ConnSink`], [`ListenerSink`], [`FaultSink`], [`Cno`],
+//! [`Host`]). A sink only queues its event, so call it from any thread and under any lock; an event for an object that has
 //! gone is dropped. The core acts on it when its current call into the provider returns, or in [`Host::run`], which
 //! the provider's thread calls after each pass **with no lock held**.
 //!
@@ -35,11 +35,13 @@
 //!
 //! These, [`Ep::bind`] and [`Ep::disconnect`] may wait briefly for a peer, since the core holds no lock across them but
 //! the object's own and, for a bind, the window's. A wait still keeps the calling thread from other connections, and
-//! holds up the adapter's news if that thread is acting on some, or if some is for this endpoint.
+//! holds up the adapter's events if that thread is acting on one, or if one is for this endpoint.
 
 mod admission;
+mod compat;
 mod env;
 mod fifo;
+mod list;
 pub(crate) mod lock;
 mod memory;
 mod progress;
@@ -53,9 +55,11 @@ use std::time::Instant;
 
 #[doc(hidden)]
 pub use admission::{Admission, SocketQuota};
+pub use compat::{First, ShortCuts};
 pub use env::env_number;
 pub use fifo::Fifo;
 pub use inventory;
+pub use list::{ListResult, MAX_LIST, RecvEntry, SendEntry, post_each};
 #[doc(hidden)]
 pub use lock::{Lock, LockGuard};
 pub use memory::{Memory, heap_memory};
@@ -63,8 +67,7 @@ pub use progress::{Poller, ProgressThread};
 pub use sinks::{ConnSink, End, FaultSink, Host, Incoming, ListenerSink};
 pub(crate) use sinks::{FaultTarget, Reporter};
 pub use timers::{TimerKey, Timers};
-pub(crate) use work::Success;
-pub use work::{Completion, Completions, First, WorkId};
+pub use work::{Completion, Completions, WorkId};
 
 pub use crate::work::Segment;
 use crate::{Access, Address, Attributes, EndpointShape, Error, OpenError, PostFlags, Result, Work};
@@ -214,9 +217,7 @@ pub trait Evd: Send {
     /// Hands over waiting completions without blocking: any number, but at least one if there is one.
     fn poll(&mut self, out: &mut Completions);
 
-    /// As [`poll`](Self::poll), but it may return the oldest completion in place of adding it to `out`, which is empty.
-    /// That saves the consumer some instructions.
-    #[inline]
+    /// The core no longer calls this.
     fn poll_first(&mut self, out: &mut Completions) -> First {
         self.poll(out);
         First::NONE
@@ -308,7 +309,28 @@ pub trait Ep: Send + Sync {
     /// As for [`post`](Self::post).
     unsafe fn post_recv(&self, id: WorkId, segments: &[Segment]) -> Result<()>;
 
-    /// Quicker ways to make the commonest posts, if it has any.
+    /// Queues from 1 to [`MAX_LIST`] requests. The core makes every post through this, so override it if a list can
+    /// share a lock or a doorbell.
+    ///
+    /// # Safety
+    ///
+    /// As for [`post`](Self::post).
+    unsafe fn post_list(&self, list: &[SendEntry<'_>]) -> ListResult {
+        // SAFETY: the caller's promise.
+        post_each(list, |it| unsafe { self.post(it.id, it.work, it.segments, it.flags & PostFlags::all()) })
+    }
+
+    /// The same for receives.
+    ///
+    /// # Safety
+    ///
+    /// As for [`post`](Self::post).
+    unsafe fn post_recv_list(&self, list: &[RecvEntry<'_>]) -> ListResult {
+        // SAFETY: the caller's promise.
+        post_each(list, |it| unsafe { self.post_recv(it.id, it.segments) })
+    }
+
+    /// The core no longer calls this.
     fn short_cuts(&self) -> Option<&dyn ShortCuts> {
         None
     }
@@ -328,29 +350,6 @@ pub trait Ep: Send + Sync {
     fn close(&self) -> Result<()> {
         Ok(())
     }
-}
-
-/// Posts of one segment with no flags, on a reliable endpoint that is connected.
-///
-/// Each either does what [`Ep::post`] or [`Ep::post_recv`] would, reports to no sink and returns true, or leaves the
-/// work for that call and returns false.
-///
-/// # Safety
-///
-/// Each needs the promise that [`Ep::post`] needs.
-#[allow(clippy::missing_safety_doc, reason = "the trait states it once")]
-pub trait ShortCuts: Send + Sync {
-    /// Queues a receive.
-    unsafe fn receive(&self, id: WorkId, segment: &Segment) -> bool;
-
-    /// Queues a send.
-    unsafe fn send(&self, id: WorkId, segment: &Segment) -> bool;
-
-    /// Queues a write to the peer's `address`.
-    unsafe fn write(&self, id: WorkId, segment: &Segment, address: u64, key: u32) -> bool;
-
-    /// Queues a read from the peer's `address`.
-    unsafe fn read(&self, id: WorkId, segment: &Segment, address: u64, key: u32) -> bool;
 }
 
 /// A listening qualifier. Dropping it stops the listening, and leaves its requests and connections alone.

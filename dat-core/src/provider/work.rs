@@ -76,138 +76,30 @@ impl Completion {
     }
 }
 
-/// A completion that succeeded with no extra data, as nearly all do.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Success {
-    pub id: WorkId,
-    pub len: u32,
-}
-
-/// The result of [`Evd::poll_first`](super::Evd::poll_first): a success with no extra data, or nothing.
-#[derive(Clone, Copy, Debug)]
-pub struct First(Success);
-
-impl First {
-    /// Nothing.
-    pub const NONE: Self = Self(Success { id: WorkId(u64::MAX), len: 0 });
-
-    /// The same as [`Completion::received`]. For a request, `len` is ignored.
-    #[inline(always)]
-    pub fn success(id: WorkId, len: u32) -> Self {
-        Self(Success { id, len })
-    }
-
-    #[inline(always)]
-    pub(crate) fn get(self) -> Option<Success> {
-        (self.0.id.0.cast_signed() >= 0).then_some(self.0)
-    }
-}
-
 /// Where a poll puts completions.
 #[derive(Debug, Default)]
-pub struct Completions {
-    /// All of them, in order. Each [`First::NONE`] stands for the next of `unusual`.
-    order: Fifo<First>,
-    unusual: Fifo<Completion>,
-}
+pub struct Completions(pub(crate) Fifo<Completion>);
 
 impl Completions {
     /// Adds the next completion.
     #[inline(always)]
     pub fn push(&mut self, completion: Completion) {
-        let first = First::success(completion.id, completion.len);
-        match completion {
-            Completion { result: Ok(()), immediate: None, invalidated: None, .. } => self.order.push_back(first),
-            _ => self.push_unusual(completion),
-        }
-    }
-
-    #[inline(never)]
-    fn push_unusual(&mut self, completion: Completion) {
-        self.order.push_back(First::NONE);
-        self.unusual.push_back(completion);
+        self.0.push_back(completion);
     }
 
     /// Whether there are none.
     #[inline(always)]
     pub fn is_empty(&self) -> bool {
-        self.order.is_empty()
+        self.0.is_empty()
     }
 
     /// Moves all of `other`'s completions behind these, and returns whether there were any.
     #[inline(always)]
     pub fn append(&mut self, other: &mut Self) -> bool {
-        let Some(first) = other.order.pop_front() else { return false };
-        self.order.push_back(first);
-        if !other.is_empty() || first.get().is_none() {
-            self.append_rest(other);
+        let had_any = !other.is_empty();
+        while let Some(completion) = other.0.pop_front() {
+            self.push(completion);
         }
-        true
-    }
-
-    #[inline(never)]
-    fn append_rest(&mut self, other: &mut Self) {
-        while let Some(first) = other.order.pop_front() {
-            self.order.push_back(first);
-        }
-        while let Some(completion) = other.unusual.pop_front() {
-            self.unusual.push_back(completion);
-        }
-    }
-
-    pub(crate) fn len(&self) -> usize {
-        self.order.len()
-    }
-
-    #[inline]
-    pub(crate) fn next_id(&self) -> Option<WorkId> {
-        let First(Success { id, .. }) = *self.order.front()?;
-        Some(self.unusual.front().filter(|_| id == First::NONE.0.id).map_or(id, |unusual| unusual.id))
-    }
-
-    #[inline]
-    pub(crate) fn pop(&mut self) -> Option<Completion> {
-        let First(Success { id, len }) = self.order.pop_front()?;
-        let unusual = if id == First::NONE.0.id { self.unusual.pop_front() } else { None };
-        unusual.or(Some(Completion::received(id, len)))
-    }
-
-    #[inline(always)]
-    pub(crate) fn pop_success(&mut self) -> Option<Success> {
-        let success = self.order.front()?.get()?;
-        self.order.pop_front();
-        Some(success)
-    }
-
-    #[cold]
-    pub(crate) fn put_back(&mut self, success: Success) {
-        self.order.push_front(First(success));
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn plain_and_unusual_completions_keep_their_order() {
-        let all: Vec<_> = (0..40)
-            .map(|number| match number % 5 {
-                1 => Completion::new(WorkId(number), Err(DtoStatus::Transport)),
-                2 => Completion { immediate: Some(7), ..Completion::received(WorkId(number), 1) },
-                _ => Completion::received(WorkId(number), number as u32),
-            })
-            .collect();
-        let (mut early, mut late) = (Completions::default(), Completions::default());
-        all[..13].iter().for_each(|completion| early.push(*completion));
-        all[13..].iter().for_each(|completion| late.push(*completion));
-        assert!(early.append(&mut late) && late.is_empty());
-        for expected in all {
-            let success = early.pop_success();
-            assert_eq!(success.is_some(), !matches!(expected.id.0 % 5, 1 | 2));
-            success.into_iter().for_each(|success| early.put_back(success));
-            assert_eq!((early.next_id(), early.pop()), (Some(expected.id), Some(expected)));
-        }
-        assert!(early.is_empty());
+        had_any
     }
 }

@@ -2,11 +2,12 @@
 
 use std::any::Any;
 use std::collections::{BTreeMap, VecDeque};
+use std::ops::ControlFlow::{self, Break, Continue};
 use std::sync::Arc;
 
 use super::{Health, QueueCore, State};
 use crate::endpoint::{EndpointCore, Side};
-use crate::provider::{self, Completions, Reporter, Success, WorkId};
+use crate::provider::{self, Completions, Reporter, WorkId};
 use crate::{AsyncKind, Error, Event, Result};
 
 /// The provider's completion queue, and the work queues that feed it.
@@ -38,37 +39,20 @@ struct Place {
     indexed: VecDeque<u64>,
 }
 
-#[derive(Clone, Copy)]
-pub(super) struct Owners<'a>(&'a [Place]);
-
-impl<'a> Owners<'a> {
-    /// The work queue that `id` may belong to.
-    #[inline(always)]
-    pub fn get(self, id: WorkId) -> Option<&'a (Arc<EndpointCore>, Side)> {
-        self.0.get(id.place())?.queue.as_ref()
-    }
-}
-
 impl Sources {
     pub fn has_provider(&self) -> bool {
         self.provider.is_some()
     }
 
-    /// Whether the oldest completion is the backlog's or the provider's, and only pollers need it.
-    #[inline]
-    pub fn is_only_polled(&self) -> bool {
-        !self.armed && self.draining == 0 && self.indexed.is_empty()
-    }
-
-    /// Whether there is a completion, polling if none is left from before.
-    #[inline]
-    fn has_completion(&mut self) -> bool {
-        !self.backlog.is_empty() || !self.indexed.is_empty() || self.poll()
+    /// Whether someone who is not polling needs the completions.
+    #[inline(always)]
+    pub fn is_armed(&self) -> bool {
+        self.armed
     }
 
     /// Moves the backlog into the index, but for the completions of work queues that have gone.
     fn index_backlog(&mut self) {
-        while let Some(completion) = self.backlog.pop() {
+        while let Some(completion) = self.backlog.0.pop_front() {
             let index = completion.id.place();
             if let Some(place) = self.places.get_mut(index)
                 && place.queue.is_some()
@@ -86,31 +70,52 @@ impl Sources {
         self.indexed.remove(&self.places.get_mut(place)?.indexed.pop_front()?)
     }
 
-    /// Takes the next completion if it is a plain success. Any other is left at the front of the backlog.
-    #[inline(always)]
-    pub fn take_success(&mut self) -> Option<Success> {
-        if self.backlog.is_empty()
-            && let Some(success) = self.provider.as_mut()?.poll_first(&mut self.backlog).get()
-        {
-            return Some(success);
+    /// Puts the oldest indexed completion back at the front of the backlog.
+    #[cold]
+    #[inline(never)]
+    fn restore_indexed(&mut self) {
+        if let Some((_, completion)) = self.indexed.pop_first() {
+            self.places[completion.id.place()].indexed.pop_front();
+            self.backlog.0.push_front(completion);
         }
-        self.backlog.pop_success()
-    }
-
-    /// The backlog, and the work queues that it is for.
-    #[inline(always)]
-    pub fn split(&mut self) -> (&mut Completions, Owners<'_>) {
-        (&mut self.backlog, Owners(&self.places))
     }
 
     /// Returns whether the provider had anything.
-    #[inline]
+    #[inline(always)]
     fn poll(&mut self) -> bool {
-        let before = self.backlog.len();
+        let before = self.backlog.0.len();
         if let Some(provider) = &mut self.provider {
             provider.poll(&mut self.backlog);
         }
-        self.backlog.len() > before
+        self.backlog.0.len() > before
+    }
+
+    /// Turns completions into events for `deliver`, oldest first, until it breaks or there are no more.
+    ///
+    /// Once it has delivered any, it does not poll again. Until then it does, since suppressed work makes no event.
+    #[inline(always)]
+    pub fn retire<T>(&mut self, mut deliver: impl FnMut(Event) -> ControlFlow<T>) -> ControlFlow<T> {
+        let mut has_delivered = false;
+        loop {
+            let has_indexed = !self.indexed.is_empty();
+            if has_indexed {
+                self.restore_indexed();
+            } else if self.backlog.is_empty() && !has_delivered {
+                self.poll();
+            }
+            let Some(mut done) = self.backlog.0.pop_front() else { return Continue(()) };
+            let Some(Place { queue: Some((endpoint, side)), .. }) = self.places.get(done.id.place()) else { continue };
+            let mut work = endpoint.work_queue(*side).lock_biased();
+            loop {
+                if let Some(flow) = work.retire(endpoint, done, &mut deliver) {
+                    flow?;
+                    has_delivered = true;
+                }
+                let follows = self.backlog.0.front().is_some_and(|next| next.id.queue() == done.id.queue());
+                let Some(next) = (follows && !has_indexed).then(|| self.backlog.0.pop_front()).flatten() else { break };
+                done = next;
+            }
+        }
     }
 }
 
@@ -230,7 +235,7 @@ impl QueueCore {
         };
         let mut work = endpoint.work_queue(side).lock();
         while let Some(completion) = work.place().and_then(|place| state.sources.take_indexed(place)) {
-            work.retire(endpoint, &completion, &mut deliver);
+            work.retire(endpoint, completion, &mut deliver);
         }
         work.flush(endpoint, released, &mut deliver);
         drop(work);
@@ -244,56 +249,16 @@ impl QueueCore {
     }
 
     /// Queues completions as events while there is room, and returns whether it queued any.
-    #[inline]
     pub(super) fn harvest(&self, state: &mut State) -> bool {
-        let before = state.events.len();
-        // Suppressed work makes no event, so a poll that found only that does not show that the provider is empty.
-        while state.events.len() == before && !state.is_full() {
-            if !state.sources.has_completion() {
-                return false;
-            }
-            if state.sources.indexed.is_empty() { Self::retire_backlog(state) } else { Self::retire_indexed(state) }
-        }
-        state.events.len() > before
-    }
-
-    #[cold]
-    fn retire_indexed(state: &mut State) {
         let State { events, capacity, sources, .. } = state;
-        while events.len() < *capacity
-            && let Some((_, completion)) = sources.indexed.pop_first()
-        {
-            let place = &mut sources.places[completion.id.place()];
-            place.indexed.pop_front();
-            let Some((endpoint, side)) = &place.queue else { continue };
-            let mut work = endpoint.work_queue(*side).lock();
-            if work.owns(completion.id) {
-                work.retire(endpoint, &completion, &mut |event| events.push_back(event));
-            }
+        let before = events.len();
+        if before < *capacity {
+            _ = sources.retire(|event| {
+                events.push_back(event);
+                if events.len() < *capacity { Continue(()) } else { Break(()) }
+            });
         }
-    }
-
-    fn retire_backlog(state: &mut State) {
-        let State { events, capacity, sources, .. } = state;
-        let (backlog, owners) = sources.split();
-        while events.len() < *capacity
-            && let Some(first) = backlog.next_id()
-        {
-            let Some((endpoint, side)) = owners.get(first) else {
-                backlog.pop();
-                continue;
-            };
-            let mut work = endpoint.work_queue(*side).lock();
-            let ours = work.owns(first);
-            while events.len() < *capacity
-                && backlog.next_id().is_some_and(|id| id.queue() == first.queue())
-                && let Some(completion) = backlog.pop()
-            {
-                if ours {
-                    work.retire(endpoint, &completion, &mut |event| events.push_back(event));
-                }
-            }
-        }
+        events.len() > before
     }
 
     fn harvest_and_announce(&self, state: &mut State) {

@@ -4,7 +4,6 @@
 //! dropped outside them all, since dropping a request calls the provider and may end an endpoint.
 
 mod harvest;
-mod short_cut;
 mod wait;
 
 use std::collections::VecDeque;
@@ -12,7 +11,6 @@ use std::sync::{Arc, Weak};
 use std::task::Waker;
 
 use harvest::Sources;
-pub use short_cut::{NextPlain, PlainCompletion};
 
 use crate::adapter::AdapterCore;
 use crate::dispatch::DeferredCalls;
@@ -59,9 +57,6 @@ pub(crate) struct QueueCore {
 
 #[derive(Default)]
 struct State {
-    /// Whether [`EventQueue::next_plain`] may hand out completions: no event is ahead of them, and nobody else must hear
-    /// of them. All other code clears it when it takes the lock.
-    only_polled: bool,
     events: VecDeque<Event>,
     capacity: usize,
     health: Health,
@@ -230,9 +225,7 @@ impl QueueCore {
 
     #[inline]
     fn lock(&self) -> MutexGuard<'_, State> {
-        let mut state = self.state.lock();
-        state.only_polled = false;
-        state
+        self.state.lock()
     }
 
     fn require(&self, streams: Streams) -> Result<()> {

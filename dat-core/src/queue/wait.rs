@@ -1,9 +1,10 @@
 //! How events get out. The waiter does the work: it polls, spins, yields, arms, polls again, and only then sleeps.
 
+use std::ops::ControlFlow::{Break, Continue};
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
-use super::{EventQueue, Health, NextPlain, QueueCore, State, Waiter};
+use super::{EventQueue, Health, QueueCore, State, Waiter};
 use crate::error::one_to;
 use crate::sync::{self, MutexGuard};
 use crate::{Error, Event, Result};
@@ -19,23 +20,50 @@ impl EventQueue {
     /// Removes the oldest event, if there is one. It never blocks.
     #[inline(always)]
     pub fn try_next(&self) -> Result<Option<Event>> {
-        match self.next_plain(false) {
-            NextPlain::Completion(done) => Ok(Some(Event::Completion(done.into()))),
-            NextPlain::Nothing => Ok(None),
-            NextPlain::Other => self.0.try_next(),
+        self.try_next_with(|event| event)
+    }
+
+    /// As [`try_next`](Self::try_next), but `convert` takes the event. It gets an [`Event::Completion`] or an
+    /// [`Event::Bound`] under the queue's lock, and must then neither call the library nor drop a buffer.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn try_next_with<T>(&self, mut convert: impl FnMut(Event) -> T) -> Result<Option<T>> {
+        let core = &**self.0;
+        let mut state = core.state.lock_biased();
+        if !state.is_pass_through() {
+            return core.dequeue_now(state).map(|event| event.map(convert));
         }
+        let found = state.sources.retire(
+            #[inline(always)]
+            |event| Break(convert(event)),
+        );
+        state.counters.events += u64::from(found.is_break());
+        drop(state);
+        core.deferred.dispatch();
+        Ok(found.break_value())
     }
 
     /// Removes some of the oldest events, at least one if there is one, and adds them to `events`. It never blocks. With
     /// much work in flight, this costs less for each event than [`try_next`](Self::try_next).
     pub fn try_next_many(&self, events: &mut Vec<Event>) -> Result<()> {
-        if self.0.take_plain_ones(events) {
-            return Ok(());
-        }
-        self.0.read_now(|state| {
-            events.extend(self.0.dequeue(state));
-            (0..state.events.len()).for_each(|_| events.extend(self.0.pop(state)));
-        })
+        let (core, before) = (&**self.0, events.len());
+        let mut state = core.state.lock_biased();
+        let result = if state.is_pass_through() {
+            _ = state.sources.retire::<()>(
+                #[inline(always)]
+                |event| Continue(events.push(event)),
+            );
+            state.counters.events += (events.len() - before) as u64;
+            Ok(())
+        } else {
+            core.check_readable(&state).map(|()| {
+                events.extend(core.dequeue(&mut state));
+                (0..state.events.len()).for_each(|_| events.extend(core.pop(&mut state)));
+            })
+        };
+        drop(state);
+        core.deferred.dispatch();
+        result
     }
 
     /// Removes the oldest event, waiting for one if need be. With no `timeout` it waits without limit.
@@ -61,27 +89,17 @@ impl EventQueue {
 }
 
 impl State {
-    fn is_only_polled(&self) -> bool {
-        self.events.is_empty()
-            && self.health == Health::Sound
-            && self.waiter.is_none()
-            && self.notifier.is_none()
-            && self.tasks.is_empty()
-            && self.sources.is_only_polled()
+    /// Whether completions can go straight to a poller: no event is ahead of them, and nobody else must hear of them.
+    #[inline(always)]
+    fn is_pass_through(&self) -> bool {
+        self.events.is_empty() && self.health == Health::Sound && self.waiter.is_none() && !self.sources.is_armed()
     }
 }
 
 impl QueueCore {
     #[inline(never)]
-    fn try_next(&self) -> Result<Option<Event>> {
-        self.read_now(|state| self.dequeue(state))
-    }
-
-    #[inline(always)]
-    fn read_now<T>(&self, read: impl FnOnce(&mut State) -> T) -> Result<T> {
-        let mut state = self.lock();
-        let result = self.check_readable(&state).map(|()| read(&mut state));
-        state.only_polled = state.is_only_polled();
+    fn dequeue_now(&self, mut state: MutexGuard<'_, State>) -> Result<Option<Event>> {
+        let result = self.check_readable(&state).map(|()| self.dequeue(&mut state));
         drop(state);
         self.header.adapter.settled(result)
     }

@@ -1,7 +1,6 @@
 //! Frames over the rings, with large payloads left where they are for the peer to fetch in one copy.
 
-mod loans;
-mod short_cuts;
+mod rendezvous;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -10,22 +9,18 @@ use std::sync::atomic::fence;
 use std::time::{Duration, Instant};
 
 use soft::sockets::ReactorHandle;
-use soft::{CloseFrame, Down, Frame, Glance, Grant, Kind, Link, Liveness, NeedsMore, PendingAccess, Put, Spans};
+use soft::{CloseFrame, Down, Frame, Grant, Kind, Link, Liveness, PendingAccess, Spans};
 
 use crate::arena::Locator;
+use crate::descriptor::Descriptor;
 use crate::fencing::{Grantor, Owner, Pending};
-use crate::hatch::{Hatch, Note};
-use crate::loan::Loan;
+use crate::inline_slot::{self, InlineWriter};
 use crate::peer::Peer;
+use crate::polling_peer;
 use crate::reach::Reach;
 use crate::ring::{Corrupt, Reader, Record, Writer};
-use crate::segment::Segment;
+use crate::segment::{ARMED, POLLING, SIGNALLED, Segment};
 use crate::socket::Socket;
-
-/// The values of `attention`.
-const POLLING: u32 = 0;
-const ARMED: u32 = 1;
-const RUNG: u32 = 2;
 
 const CLOSED: u64 = 1 << 63;
 
@@ -33,19 +28,16 @@ pub struct ShmLink {
     segment: Segment,
     writer: Writer,
     reader: Reader,
-    hatch: Hatch,
+    inline: InlineWriter,
     /// Whether anything was written since the last flush, and since the last urgent one.
     unflushed: bool,
-    unurged: bool,
-    /// What has not been read of a message that `next` took from the hatch.
-    note: Vec<u8>,
+    unsignalled: bool,
     /// The bytes of the current frame's payload that are still to come.
     owed: usize,
-    borrowed: VecDeque<Loan>,
-    /// Whether the loans cannot be fetched, and whether a glance has shown one that is still marked as being fetched.
+    fetches: VecDeque<Descriptor>,
+    /// Whether `fetches` cannot be made.
     out_of_reach: bool,
-    shows_loan: bool,
-    lending: Vec<u64>,
+    descriptors: Vec<u64>,
     locator: Locator,
     reach: Reach,
     grantor: Arc<Grantor>,
@@ -53,10 +45,12 @@ pub struct ShmLink {
     socket: Socket,
     handle: ReactorHandle,
     liveness: Liveness,
-    /// The peer's heartbeat, and the records taken from it, at the last tick.
+    /// The peer's heartbeat, and the bytes taken from it, at the last tick.
     last_heard: Option<(u32, u64)>,
     /// Why the peer is taken to have gone, though it has written no close frame.
     lost: Option<Box<Down>>,
+    /// Whether the reader has seen that nothing more will be written.
+    has_ended: bool,
 }
 
 impl From<Corrupt> for Down {
@@ -77,18 +71,16 @@ impl ShmLink {
         Self {
             reach: Reach::new(&segment, peer.clone()),
             grantor: owner.add_link(segment.clone(), peer),
+            reader: Reader::new(&segment),
             segment,
             writer: Writer::default(),
-            reader: Reader::default(),
-            hatch: Hatch::default(),
+            inline: InlineWriter::default(),
             unflushed: false,
-            unurged: false,
-            note: Vec::new(),
+            unsignalled: false,
             owed: 0,
-            borrowed: VecDeque::new(),
+            fetches: VecDeque::new(),
             out_of_reach: false,
-            shows_loan: false,
-            lending: Vec::new(),
+            descriptors: Vec::new(),
             locator: owner.arena.locator(),
             pending: None,
             socket,
@@ -96,6 +88,7 @@ impl ShmLink {
             liveness,
             last_heard: None,
             lost: None,
+            has_ended: false,
         }
     }
 
@@ -108,9 +101,10 @@ impl ShmLink {
     }
 
     /// Wakes the peer's thread, unless that has been done already.
-    fn ring(&self) {
-        if self.segment.theirs().attention.0.swap(RUNG, SeqCst) != RUNG {
-            self.socket.ring();
+    #[inline(never)]
+    fn wake_peer(&self) {
+        if self.segment.theirs().wake_state.0.swap(SIGNALLED, SeqCst) != SIGNALLED {
+            self.socket.wake_peer();
         }
     }
 
@@ -120,7 +114,7 @@ impl ShmLink {
     }
 
     /// Why nothing more will be written to the ring, if that is so.
-    #[inline]
+    #[inline(never)]
     fn check_open(&self) -> Result<(), Down> {
         match self.segment.theirs().close_frame.0.load(Acquire) {
             _ if self.writer.corrupt => Err(Corrupt.into()),
@@ -134,52 +128,38 @@ impl ShmLink {
 
     #[inline(always)]
     fn wrote(&mut self) {
-        (self.unflushed, self.unurged) = (true, true);
+        (self.unflushed, self.unsignalled) = (true, true);
     }
 
-    /// Takes the next record, or the message in the hatch if that comes first.
-    #[inline]
-    fn take_record(&mut self) -> Result<Option<Record>, Corrupt> {
-        let look = self.reader.look(&self.segment);
-        let Some(Note { ack, start, len }) = self.hatch.peek(&self.segment, self.reader.records())? else {
-            return self.reader.next(&self.segment, &look);
-        };
-        self.note.resize(len as usize, 0);
-        // SAFETY: the hatch has `len` bytes at `start`, and the vector has just been given as many.
-        unsafe { start.as_ptr().copy_to(self.note.as_mut_ptr(), len as usize) };
-        self.hatch.take();
-        Ok(Some(Record { frame: Some(Frame { ack, ..Frame::new(Kind::Send, len) }), lent: false }))
-    }
-
-    #[inline]
+    #[inline(always)]
     fn next_record(&mut self) -> Result<Option<Record>, Down> {
-        if let Some(record) = self.take_record()? {
-            return Ok(Some(record));
-        }
-        match self.check_open() {
-            Ok(()) => Ok(None),
-            // The peer's last records may have landed between the two looks.
-            Err(down) => self.take_record()?.ok_or(down).map(Some),
+        loop {
+            // The peer's last records are sure to be seen by a look that follows the sight of its close frame.
+            let was_open = !self.has_ended;
+            match self.reader.next()? {
+                None if was_open && !self.is_open() => self.has_ended = true,
+                None if !was_open => return self.check_open().map(|()| None),
+                record => return Ok(record),
+            }
         }
     }
 
-    /// Uses up `len` bytes of the message from the hatch.
-    fn take_note(&mut self, len: usize) -> usize {
-        self.owed -= len;
-        self.note.drain(..len).len()
-    }
-
-    /// Takes up to `len` bytes of payload from the ring, and returns how many. `take` is told how many came before.
-    #[inline]
-    fn take_inline(&mut self, len: usize, take: impl Fn(&mut Reader, &Segment, usize) -> usize) -> Result<usize, Down> {
-        let mut done = take(&mut self.reader, &self.segment, 0);
+    /// Takes the rest of `len` bytes of payload, `done` of which came from the current record, and returns how many there
+    /// were. `take` is told how many came before.
+    #[inline(never)]
+    fn take_later_records(
+        &mut self,
+        mut done: usize,
+        len: usize,
+        take: impl Fn(&mut Reader, usize) -> usize,
+    ) -> Result<usize, Down> {
         while done < len
             && let Some(record) = self.next_record()?
         {
             if record.frame.is_some() || !(1..=self.owed - done).contains(&self.reader.unread()) {
                 return Err(Corrupt.into());
             }
-            done += take(&mut self.reader, &self.segment, done);
+            done += take(&mut self.reader, done);
         }
         self.owed -= done;
         Ok(done)
@@ -190,38 +170,32 @@ impl Link for ShmLink {
     /// Longer than a polling peer takes to answer, and near what waking its thread costs.
     const ACK_TIMEOUT: Duration = Duration::from_micros(50);
     const RENDEZVOUS_FROM: usize = 4096;
+    const COUNTS_IN_FLIGHT: bool = true;
 
-    #[inline]
+    #[inline(always)]
     fn begin(&mut self, frame: &Frame, payload: Spans<'_>, lasting: bool) -> Option<usize> {
         // A request that may have taken effect must not be repeated through the ring.
         if self.reach.is_fenced() && frame.kind.right().is_some() {
             return None;
         }
-        if lasting && payload.len() >= Self::RENDEZVOUS_FROM && self.describe(payload) {
-            Spans::with_words(&self.lending, |words| self.writer.write(&self.segment, Some(frame), words, true))?;
-            self.wrote();
-            return Some(payload.len());
-        }
-        let written = self.writer.write(&self.segment, Some(frame), payload, false)?;
+        let len = payload.len();
+        // The copies of `payload` that are made for calls keep the other branches from putting it in memory.
+        let written = if frame.kind == Kind::Send && frame.operand == 0 && len <= inline_slot::MAX_PAYLOAD {
+            self.inline.write(&self.segment, self.writer.records(), frame.ack, payload);
+            len
+        } else if lasting
+            && len >= Self::RENDEZVOUS_FROM
+            && let Some(had_room) = self.write_rendezvous(frame, payload.first(len))
+        {
+            had_room.then_some(len)?
+        } else {
+            self.writer.write(&self.segment, Some(frame), payload, false)?
+        };
         self.wrote();
-        Some(if written < payload.len() { written + self.resume(payload.after(written)) } else { written })
+        Some(if written < len { written + self.resume(payload.after(written)) } else { written })
     }
 
-    #[inline(always)]
-    fn put_message(&mut self, ack: u32, payload: Spans<'_>, in_flight: u32) -> Put {
-        self.put_whole(ack, payload, in_flight)
-    }
-
-    #[inline(always)]
-    fn glance(&mut self) -> Result<Option<Glance>, NeedsMore> {
-        self.show_whole()
-    }
-
-    #[inline(always)]
-    fn pass_over(&mut self, mark: u32) -> bool {
-        self.take_whole(mark)
-    }
-
+    #[inline(never)]
     fn resume(&mut self, payload: Spans<'_>) -> usize {
         let mut done = 0;
         while done < payload.len()
@@ -236,44 +210,43 @@ impl Link for ShmLink {
     #[inline(always)]
     fn flush(&mut self, urgent: bool) {
         // Asking again would show the peer nothing new.
-        let urgent = urgent && std::mem::take(&mut self.unurged);
+        let urgent = urgent && std::mem::take(&mut self.unsignalled);
         if !(self.unflushed || self.reader.made_room || urgent) {
             return;
         }
         (self.unflushed, self.reader.made_room) = (false, false);
         // Pairs with the fence in `set_armed`: either the peer sees the records, or this sees that it is armed.
         fence(SeqCst);
-        if urgent || self.segment.theirs().attention.0.load(Relaxed) == ARMED {
-            self.ring();
+        if urgent || self.segment.theirs().wake_state.0.load(Relaxed) == ARMED {
+            self.wake_peer();
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn next(&mut self) -> Result<Option<Frame>, Down> {
-        self.end_shown_loan();
         let Some(record) = self.next_record()? else { return Ok(None) };
         let frame = record.frame.ok_or(Corrupt)?;
         self.owed = frame.payload_len() as usize;
-        if record.lent {
-            self.take_loans()?;
+        if record.rendezvous {
+            self.take_descriptors()?;
         } else if self.reader.unread() > self.owed {
             return Err(Corrupt.into());
         }
         Ok(Some(frame))
     }
 
-    #[inline]
+    #[inline(always)]
     fn read(&mut self, into: Spans<'_>) -> Result<usize, Down> {
-        if !self.borrowed.is_empty() {
+        let done = self.reader.read(into);
+        if done == into.len() {
+            self.owed -= done;
+            return Ok(done);
+        }
+        let into = into.first(into.len());
+        if !self.fetches.is_empty() {
             return self.fetch(into);
         }
-        if !self.note.is_empty() {
-            let into = into.first(self.note.len());
-            // SAFETY: the note has that many bytes, and `into` was given to be filled.
-            unsafe { into.copy_from(self.note.as_ptr()) };
-            return Ok(self.take_note(into.len()));
-        }
-        self.take_inline(into.len(), |reader, segment, done| reader.read(segment, into.after(done)))
+        self.take_later_records(done, into.len(), move |reader, done| reader.read(into.after(done)))
     }
 
     fn needs_resend(&mut self) -> bool {
@@ -281,13 +254,11 @@ impl Link for ShmLink {
     }
 
     fn skip(&mut self, len: usize) -> Result<usize, Down> {
-        if !self.borrowed.is_empty() {
-            return Ok(self.skip_loans(len));
+        if !self.fetches.is_empty() {
+            return Ok(self.skip_fetches(len));
         }
-        if !self.note.is_empty() {
-            return Ok(self.take_note(len.min(self.note.len())));
-        }
-        self.take_inline(len, |reader, segment, done| reader.advance(segment, len - done))
+        let done = self.reader.skip(len);
+        self.take_later_records(done, len, |reader, done| reader.skip(len - done))
     }
 
     fn can_hold(&mut self) -> bool {
@@ -295,13 +266,13 @@ impl Link for ShmLink {
     }
 
     fn set_armed(&mut self, armed: bool) {
-        let attention = &self.segment.ours().attention.0;
+        let wake_state = &self.segment.ours().wake_state.0;
         if armed {
-            attention.store(ARMED, SeqCst);
+            wake_state.store(ARMED, SeqCst);
             fence(SeqCst);
         } else {
-            // If it has been rung meanwhile, the thread is coming and will reset it.
-            let _ = attention.compare_exchange(ARMED, POLLING, SeqCst, SeqCst);
+            // If it has been signalled meanwhile, the thread is coming and will reset it.
+            let _ = wake_state.compare_exchange(ARMED, POLLING, SeqCst, SeqCst);
         }
     }
 
@@ -316,7 +287,7 @@ impl Link for ShmLink {
             None => self.handle.recall(),
         }
         self.beat();
-        self.segment.ours().attention.0.store(POLLING, SeqCst);
+        self.segment.ours().wake_state.0.store(POLLING, SeqCst);
         fence(SeqCst);
     }
 
@@ -324,10 +295,10 @@ impl Link for ShmLink {
     fn tick(&mut self, now: Instant) -> bool {
         self.beat();
         self.grantor.arena().release_holds();
-        let signs = Some((self.segment.theirs().heartbeat.0.load(Relaxed), self.reader.records()));
+        let signs = Some((self.segment.theirs().heartbeat.0.load(Relaxed), self.reader.position()));
         match self.liveness.tick(std::mem::replace(&mut self.last_heard, signs) != signs) {
             _ if self.reach.peer.process.has_exited(now) => self.lose_peer(Down::Gone),
-            Ok(true) => self.ring(),
+            Ok(true) => self.wake_peer(),
             Ok(false) => {}
             Err(silent) => self.lose_peer(silent),
         }
@@ -343,6 +314,14 @@ impl Link for ShmLink {
         self.lost.is_none() && self.reach.place(&self.segment, request, local)
     }
 
+    fn expects_poll(&mut self, len: u32) -> Option<Duration> {
+        self.reach.expects_poll(&self.segment, len).then_some(polling_peer::WAIT)
+    }
+
+    fn note_poll(&mut self, came: bool) {
+        self.reach.polling_peer.note_poll(came);
+    }
+
     /// If the peer fenced it by closing, the request is flushed with the rest.
     fn is_fenced(&self) -> bool {
         self.reach.is_fenced() && self.is_open()
@@ -350,7 +329,7 @@ impl Link for ShmLink {
 
     fn grant(&mut self, grant: &Grant) {
         let paths = self.peer_paths();
-        self.grantor.grant(grant, || loans::locate(&mut self.locator, paths, grant.address, grant.len));
+        self.grantor.grant(grant, || rendezvous::locate(&mut self.locator, paths, grant.address, grant.len));
     }
 
     fn revoke(&mut self, key: u32) -> bool {
@@ -365,8 +344,7 @@ impl Link for ShmLink {
     fn close(&mut self, close_frame: CloseFrame) -> bool {
         let word = CLOSED | u64::from(close_frame.fault_number()) << 32 | u64::from(close_frame.ack);
         self.segment.ours().close_frame.0.store(word, SeqCst);
-        // Whatever this side's mark holds by now, no copy is behind it.
-        self.reach.end_fetch(&self.segment);
+        self.reach.close(&self.segment);
         self.handle.close(&mut self.socket);
         self.socket.shut_down();
         self.grantor.arena().release_holds();

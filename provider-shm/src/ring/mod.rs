@@ -1,108 +1,76 @@
-//! Records from one writer to one reader, in a ring of slots, with a ring of cells for payloads that a slot cannot hold.
+//! Records from one writer to one reader, packed densely so that short messages share cache lines.
 //!
-//! A slot's first word holds a stamp made from its position, and is written last, so the reader polls the very line that
-//! brings it a small message. Payload follows the header if all of it fits. If not, it takes the next cells, and may wrap.
+//! A record is a header word, four more words if it is extended, and its payload, padded to a word. The writer clears
+//! the next record's header before it writes this one's, so the reader polls the very line that brings it a message.
+//! A record never wraps: one that starts near the ring's end runs on into spare room behind it.
 //!
-//! | Word | Low half | High half |
-//! |---|---|---|
-//! | 0 | stamp | kind (8 bits; 0 continues a frame), whether it is lent (1), the requests in flight before it (7), payload bytes in this record (16) |
-//! | 1 | ack | length |
-//! | 2 to 5, unless the kind is short | key, address, operand, swap | |
+//! | Bits of the header | Hold |
+//! |---|---|
+//! | 0 to 31 | The acknowledgement |
+//! | 32 to 35 | The kind; 0 continues a frame's payload |
+//! | 36 | Whether it is extended: by the frame's length and key, address, operand and swap |
+//! | 37 | Whether the payload is rendezvous descriptors |
+//! | 38 to 44 | For a send, the requests in flight before it |
+//! | 45 to 59 | The payload's bytes in this record. Unless it is extended, that is the frame's length |
+//! | 60 to 63 | A stamp: 8, plus the number of earlier records modulo 8 |
 
 mod reader;
 mod writer;
 
 use std::sync::atomic::AtomicU64;
 
-pub use reader::{Reader, Record, Whole};
+pub use reader::{Reader, Record};
 pub use writer::Writer;
 
-use crate::segment::{AREA_BYTES, Area, CELL, Rings, SLOT, SLOTS};
-
-const SHORT_HEADER: usize = 16;
-const LONG_HEADER: usize = 48;
-/// The longest send that lies in its slot.
-pub const SLOT_PAYLOAD: usize = SLOT - SHORT_HEADER;
+pub const RING_BYTES: usize = 256 * 1024;
 /// Small enough that the reader copies one record out while the writer copies the next in.
 pub const MAX_RECORD_PAYLOAD: usize = 16 * 1024;
+const WORD: usize = 8;
+const EXTENDED_HEADER: usize = 5 * WORD;
 
-/// Where a record's first word counts the requests in flight, and the most that it can say.
-const IN_FLIGHT_SHIFT: u32 = 41;
-const MAX_IN_FLIGHT: u32 = 127;
+const KIND_SHIFT: u32 = 32;
+const EXTENDED: u64 = 1 << 36;
+const RENDEZVOUS: u64 = 1 << 37;
+const IN_FLIGHT_SHIFT: u32 = 38;
+const MAX_IN_FLIGHT: u64 = 127;
+const LEN_SHIFT: u32 = 45;
+const STAMP_SHIFT: u32 = 60;
+
+#[repr(C, align(4096))]
+pub struct Ring(pub [AtomicU64; (RING_BYTES + EXTENDED_HEADER + MAX_RECORD_PAYLOAD) / WORD]);
+
+impl Ring {
+    /// The start of the record that follows `position` bytes. The longest one fits behind it.
+    #[inline(always)]
+    pub fn record(&self, position: u64) -> &[AtomicU64] {
+        &self.0[position as usize % RING_BYTES / WORD..][..(EXTENDED_HEADER + MAX_RECORD_PAYLOAD) / WORD]
+    }
+}
 
 /// The ring holds what no writer could have put there.
 #[derive(Debug)]
 pub struct Corrupt;
 
-/// The slots and the cells that have been used, ever.
+/// The bytes and the records that have been used, ever.
 #[derive(Clone, Copy, Default)]
 struct Position {
-    slots: u64,
-    cells: u64,
+    bytes: u64,
+    records: u64,
 }
 
-type Slot = [AtomicU64; SLOT / 8];
-
-#[inline(always)]
-fn stamp(position: u64) -> u32 {
-    position as u32 | 1 << 31
-}
-
-/// Where a slot starts. Neighbours lie pages apart: in a row, the reader's processor would prefetch the slots that the
-/// writer has [claimed](Writer::claim_ahead). They are shuffled in groups, so that a quiet connection touches few pages.
-#[inline(always)]
-fn slot_offset(position: u64) -> usize {
-    const GROUP: u64 = 256;
-    const STRIDE: u64 = 101;
-    (position % SLOTS / GROUP * GROUP + position.wrapping_mul(STRIDE) % GROUP) as usize * SLOT
-}
-
-#[inline(always)]
-pub fn slot(rings: &Rings, position: u64) -> &Slot {
-    &rings.slots.0.as_chunks().0[slot_offset(position) / SLOT]
-}
-
-/// The cells that a record takes.
-#[inline(always)]
-fn cells_for(header: usize, payload: usize) -> u64 {
-    if header + payload <= SLOT { 0 } else { payload.div_ceil(CELL) as u64 }
-}
-
-/// A record's first word, but for the stamp and the requests in flight.
-#[inline(always)]
-fn description(kind: u8, lent: bool, payload: usize) -> u64 {
-    u64::from(kind) << 32 | u64::from(lent) << 40 | (payload as u64) << 48
-}
-
-/// Where a payload starts.
-#[derive(Clone, Copy, Default)]
-struct Place {
-    in_cells: bool,
-    offset: usize,
-}
-
-impl Place {
+impl Position {
     #[inline(always)]
-    fn of(position: Position, header: usize, payload: usize) -> Self {
-        let in_cells = cells_for(header, payload) > 0;
-        let offset =
-            if in_cells { (position.cells as usize).wrapping_mul(CELL) } else { slot_offset(position.slots) + header };
-        Self { in_cells, offset: offset % AREA_BYTES }
+    fn stamp(self) -> u64 {
+        8 | (self.records % 8)
     }
 
-    /// The two stretches that `len` bytes occupy, where `len` is at most an area's size: the first, its length, and the
-    /// second.
     #[inline(always)]
-    fn stretches(self, rings: &Rings, len: usize) -> (*mut u8, usize, *mut u8) {
-        let area: &Area = if self.in_cells { &rings.cells } else { &rings.slots };
-        let (start, offset) = (area.0.as_ptr().cast::<u8>().cast_mut(), self.offset % AREA_BYTES);
-        (start.wrapping_add(offset), len.min(AREA_BYTES - offset), start)
+    fn after(self, header: usize, payload: usize) -> Self {
+        Self { bytes: self.bytes + (header + payload.next_multiple_of(WORD)) as u64, records: self.records + 1 }
     }
 }
 
-#[test]
-fn one_lap_uses_each_slot_once() {
-    let mut offsets: Vec<_> = (5..5 + SLOTS).map(slot_offset).collect();
-    offsets.sort_unstable();
-    assert!(offsets.into_iter().eq((0..AREA_BYTES).step_by(SLOT)));
+#[inline(always)]
+fn payload_of(record: &[AtomicU64], header: usize) -> *mut u8 {
+    record.as_ptr().cast::<u8>().cast_mut().wrapping_add(header)
 }

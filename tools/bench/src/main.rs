@@ -41,6 +41,9 @@ struct Options {
     /// Prints microseconds for one message of one contender: CONTENDER PATTERN SIZE COUNT
     #[arg(long, hide = true, num_args = 4)]
     run: Vec<String>,
+    /// Posts lists for a profiler: ADAPTER COUNT
+    #[arg(long, hide = true, num_args = 2)]
+    lists: Vec<String>,
     #[command(flatten)]
     programs: Programs,
 }
@@ -55,6 +58,9 @@ fn main() -> Result<()> {
             (Pattern::from_str(pattern, false).map_err(|why| anyhow!(why))?, &options.programs.channels);
         println!("{}", transfer::run(contender, pattern, size.parse()?, count.parse()?, channels)?);
         return Ok(());
+    }
+    if let [name, count] = &options.lists[..] {
+        return lists::run(name, count.parse()?);
     }
     let wanted = |name: &str| options.only.is_empty() || options.only.iter().any(|word| name.contains(word));
     let mut results = Vec::new();

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 
-use dat_core::provider::{self, Cno, Completions, First};
+use dat_core::provider::{self, Cno, Completions};
 use parking_lot::Mutex;
 
 use crate::{Link, QueuePair};
@@ -89,22 +89,12 @@ impl<L: Link> provider::Evd for CompletionQueue<L> {
         self.slot.clone()
     }
 
-    #[inline(never)]
     fn poll(&mut self, out: &mut Completions) {
-        self.visit(IDLE_POLLS, |listed, slot, limit| listed.pair.poll(slot, listed.polling, out, limit));
-    }
-
-    fn poll_first(&mut self, out: &mut Completions) -> First {
-        // One connection needs no loop, which would take the registers that its messages can use.
-        match &self.listed[..] {
-            [Listed { pair, polling }] if !self.slot.has_added.load(SeqCst) => {
-                if !pair.poll(&self.slot, *polling, out, u32::MAX) {
-                    self.listed.clear();
-                }
-            }
-            _ => self.poll(out),
-        }
-        First::NONE
+        self.visit(
+            IDLE_POLLS,
+            #[inline(always)]
+            |listed, slot, limit| listed.pair.poll(slot, listed.polling, out, limit),
+        );
     }
 
     fn arm(&mut self) {

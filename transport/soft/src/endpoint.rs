@@ -2,12 +2,14 @@
 
 use std::sync::Arc;
 
-use dat_core::provider::{self, Bind, ConnSink, Segment, ShortCuts, Window as _, WorkId, downcast};
-use dat_core::{Address, DatagramPeer, DtoStatus, PostFlags, Result, Work};
+use dat_core::provider::{
+    self, Bind, ConnSink, ListResult, RecvEntry, Segment, SendEntry, Window as _, WorkId, downcast, post_each,
+};
+use dat_core::{Address, DtoStatus, Error, PostFlags, Result, Work};
 
 use crate::engine::{Request, Stage};
 use crate::keys::{Binding, Window};
-use crate::{Frame, Kind, Link, Nic, QueuePair};
+use crate::{Frame, Link, Nic, QueuePair};
 
 /// Where a connect goes.
 #[derive(Clone, Copy, Debug)]
@@ -44,8 +46,8 @@ pub trait Connector<L>: Send + Sync + 'static {
         None
     }
 
-    /// Whether [`injected_failure`](Self::injected_failure) must be asked about the next request.
-    #[inline]
+    /// Nothing calls this any more.
+    #[doc(hidden)]
     fn plans_failures(&self) -> bool {
         false
     }
@@ -58,41 +60,17 @@ pub(crate) struct Endpoint<L, C> {
 }
 
 impl<L: Link, C: Connector<L>> Endpoint<L, C> {
-    #[inline(always)]
-    fn place(&self, id: WorkId, request: &Frame, segment: &Segment) -> bool {
-        !self.connector.plans_failures()
-            && self.pair.post_steady(
-                #[inline(always)]
-                |engine, link| engine.place_steady(link, id, request, segment),
-            )
-    }
-
     #[inline(never)]
-    fn send_datagram(&self, id: WorkId, peer: DatagramPeer, segments: &[Segment]) -> Result<()> {
-        let route = self.nic.route_to(peer)?;
-        let bytes = self.pair.take_datagram(id, segments, self.connector.injected_failure());
-        if let Some((route, bytes)) = route.zip(bytes) {
-            route.forward_datagram(peer.queue_pair, bytes);
-        }
-        Ok(())
-    }
-}
-
-impl<L: Link, C: Connector<L>> ShortCuts for Endpoint<L, C> {
-    unsafe fn receive(&self, id: WorkId, segment: &Segment) -> bool {
-        self.pair.post_spare_recv(id, segment)
-    }
-
-    unsafe fn send(&self, id: WorkId, segment: &Segment) -> bool {
-        !self.connector.plans_failures() && self.pair.post_steady(|engine, link| engine.send_steady(link, id, segment))
-    }
-
-    unsafe fn write(&self, id: WorkId, segment: &Segment, address: u64, key: u32) -> bool {
-        self.place(id, &Frame { address, key, ..Frame::new(Kind::Write, segment.len) }, segment)
-    }
-
-    unsafe fn read(&self, id: WorkId, segment: &Segment, address: u64, key: u32) -> bool {
-        self.place(id, &Frame { address, key, ..Frame::new(Kind::Read, segment.len) }, segment)
+    fn send_datagrams(&self, list: &[SendEntry<'_>]) -> ListResult {
+        post_each(list, |entry| {
+            let Work::SendTo(peer) = *entry.work else { return Err(Error::Unsupported("this operation")) };
+            let route = self.nic.route_to(peer)?;
+            let bytes = self.pair.take_datagram(entry.id, entry.segments, self.connector.injected_failure());
+            if let Some((route, bytes)) = route.zip(bytes) {
+                route.forward_datagram(peer.queue_pair, bytes);
+            }
+            Ok(())
+        })
     }
 }
 
@@ -106,23 +84,32 @@ impl<L: Link, C: Connector<L>> provider::Ep for Endpoint<L, C> {
     }
 
     unsafe fn post(&self, id: WorkId, work: &Work, segments: &[Segment], flags: PostFlags) -> Result<()> {
-        if let Work::SendTo(peer) = work {
-            return self.send_datagram(id, *peer, segments);
-        }
-        let frame = Frame::for_work(work, Segment::total(segments) as u32)?;
-        let stage = self.connector.injected_failure().map_or(Stage::Queued, |status| Stage::Ended(Err(status)));
-        let request = Request::new(id, frame, segments, flags.contains(PostFlags::FENCE), stage);
-        self.pair.post(&mut self.pair.state.lock(), request);
-        Ok(())
+        // SAFETY: the caller's promise.
+        unsafe { self.post_list(&[SendEntry::new(id, work, segments, flags)]) }.map_err(|(_, why)| why)
     }
 
     unsafe fn post_recv(&self, id: WorkId, segments: &[Segment]) -> Result<()> {
-        self.pair.post_recv(id, segments);
-        Ok(())
+        // SAFETY: the caller's promise.
+        unsafe { self.post_recv_list(&[RecvEntry::new(id, segments)]) }.map_err(|(_, why)| why)
     }
 
-    fn short_cuts(&self) -> Option<&dyn ShortCuts> {
-        Some(self)
+    unsafe fn post_list(&self, list: &[SendEntry<'_>]) -> ListResult {
+        if self.pair.is_datagram() {
+            return self.send_datagrams(list);
+        }
+        self.pair.post(&mut self.pair.state.lock_biased(), |engine| {
+            post_each(list, |&SendEntry { id, work, segments, len, flags, .. }| {
+                let frame = Frame::for_work(work, len)?;
+                let stage = self.connector.injected_failure().map_or(Stage::Queued, |status| Stage::Ended(Err(status)));
+                engine.queue(Request::new(id, frame, segments, flags.contains(PostFlags::FENCE), stage));
+                Ok(())
+            })
+        })
+    }
+
+    unsafe fn post_recv_list(&self, list: &[RecvEntry<'_>]) -> ListResult {
+        self.pair.post_receives(list);
+        Ok(())
     }
 
     /// No earlier request of this side can depend on a window, so a bind takes effect at once and only completes in turn.

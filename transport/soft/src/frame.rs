@@ -17,7 +17,7 @@ pub enum Kind {
     Restart,
     /// The data of the oldest unanswered read, or the old value of an atomic, in the responder's byte order.
     Response,
-    /// A message for the next receive.
+    /// A message for the next receive. `operand` counts the earlier requests in flight, if the link carries it.
     Send,
     /// A send that also revokes the window `key`.
     SendInvalidate,
@@ -110,7 +110,7 @@ impl Frame {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn for_work(work: &Work, len: u32) -> Result<Self> {
         let at = |kind, memory: RemoteMemory, operand| Self {
             key: memory.key,

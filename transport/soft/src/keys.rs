@@ -17,6 +17,7 @@ use parking_lot::Mutex;
 
 use crate::fencing::Unfenced;
 use crate::shared_queue::SharedQueue;
+use crate::spans::Segments;
 
 /// What a key allows.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -105,7 +106,7 @@ impl provider::Zone for Zone {
     unsafe fn register(&self, address: *mut u8, len: usize, access: Access) -> Result<Arc<dyn provider::Region>> {
         let mut regions = self.0.regions.lock();
         regions.try_reserve(1).map_err(|_| Error::os("registering memory", io::ErrorKind::OutOfMemory))?;
-        // Two busy keys with one place in a queue pair's cache would keep each other off the short cuts.
+        // Two busy keys with one place in a queue pair's cache would keep evicting each other.
         let collides = |key| regions.len() < CACHED / 2 && regions.keys().any(|other| place(*other) == place(key));
         let key = self.0.draw(|key| regions.contains_key(&key) || collides(key));
         let grant = Grant { key, access, address: address.expose_provenance() as u64, len: len as u64 };
@@ -190,16 +191,20 @@ impl KeyCache {
     }
 
     /// A region's grant, or one that allows nothing.
-    #[inline]
+    #[inline(always)]
     fn region(&mut self, key: u32) -> &Grant {
-        let slot = place(key);
-        if self.cache[slot].key != key {
-            self.cache[slot] = self.look_up(key).unwrap_or_default();
+        if self.cache[place(key)].key != key {
+            self.load(key);
         }
-        &self.cache[slot]
+        &self.cache[place(key)]
     }
 
     #[cold]
+    #[inline(never)]
+    fn load(&mut self, key: u32) {
+        self.cache[place(key)] = self.look_up(key).unwrap_or_default();
+    }
+
     fn look_up(&self, key: u32) -> Option<Grant> {
         let mut regions = self.zone.regions.lock();
         let Registration { grant, users } = regions.get_mut(&key)?;
@@ -214,19 +219,23 @@ impl KeyCache {
         Some(*grant)
     }
 
-    /// Whether a key that was used lately gives this right to the segment.
+    /// Whether every segment that has bytes lies in a region with this right.
     #[inline(always)]
-    pub fn recently_allowed(&self, segment: &Segment, right: Access) -> bool {
-        let grant = &self.cache[place(segment.key)];
-        grant.key == segment.key && grant.allows(segment.address, segment.len, right)
+    pub fn allows_local(&mut self, segments: &Segments, right: Access) -> bool {
+        match segments {
+            Segments::One(segment) => self.allows_segment(segment, right),
+            Segments::Other(all) => self.allows_all(all, right),
+        }
     }
 
-    /// Whether every segment that has bytes lies in a region with this right.
-    #[inline]
-    pub fn allows_local(&mut self, segments: &[Segment], right: Access) -> bool {
-        segments
-            .iter()
-            .all(|segment| segment.len == 0 || self.region(segment.key).allows(segment.address, segment.len, right))
+    #[inline(never)]
+    pub fn allows_all(&mut self, segments: &[Segment], right: Access) -> bool {
+        segments.iter().all(|segment| self.allows_segment(segment, right))
+    }
+
+    #[inline(always)]
+    fn allows_segment(&mut self, segment: &Segment, right: Access) -> bool {
+        segment.len == 0 || self.region(segment.key).allows(segment.address, segment.len, right)
     }
 
     /// The grant that lets the peer do this, if there is one.

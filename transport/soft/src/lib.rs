@@ -6,6 +6,7 @@
 //! A request completes when the peer has carried it out and says so. Whoever polls a completion queue runs the queue
 //! pairs that feed it. When nobody can be counted on to poll, the link is armed, and the provider's thread runs it.
 
+mod compat;
 mod completion_queue;
 mod endpoint;
 mod engine;
@@ -20,11 +21,13 @@ mod shared_queue;
 pub mod sockets;
 mod spans;
 
+#[doc(hidden)]
+pub use compat::{Farewell, Glance, NeedsMore, Put};
 pub use endpoint::{Connector, Dial};
 pub use fencing::PendingAccess;
 pub use frame::{Frame, Kind};
 pub use keys::Grant;
-pub use link::{CloseFrame, Down, Glance, Link, NeedsMore, Put, STREAM_DEPTH};
+pub use link::{CloseFrame, Down, Link, STREAM_DEPTH};
 pub use liveness::Liveness;
 pub use nic::{ABILITIES, Nic};
 pub use queue_pair::QueuePair;

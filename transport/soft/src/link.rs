@@ -1,15 +1,15 @@
 //! What carries frames between two queue pairs.
 
-use std::ptr::NonNull;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use dat_core::DtoStatus;
 
+use crate::compat::{Glance, NeedsMore, Put};
 use crate::fencing::UnknownAccess;
 use crate::{Frame, Grant, PendingAccess, Spans};
 
-/// A side's last word.
+/// The last frame that a side sends.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct CloseFrame {
     /// How many of the other side's requests it carried out, modulo 2^32.
@@ -58,46 +58,22 @@ pub enum Down {
 /// A peer with this many requests in flight is streaming.
 pub const STREAM_DEPTH: u32 = 8;
 
-/// A link's next frame, which is an [`Ack`](crate::Kind::Ack) or a [`Send`](crate::Kind::Send) that has arrived whole.
-#[derive(Clone, Copy, Debug)]
-pub struct Glance {
-    /// Its acknowledgement.
-    pub ack: u32,
-    /// A send's payload and its length. It can be read until the link's next call.
-    pub message: Option<(NonNull<u8>, u32)>,
-    /// What its sender gave [`Link::put_message`] as `in_flight`, or less.
-    pub in_flight: u32,
-    /// The link's own note, for [`Link::pass_over`].
-    pub mark: u32,
-}
-
-/// The next frame, or the link's state, takes [`Link::next`].
-#[derive(Clone, Copy, Debug)]
-pub struct NeedsMore;
-
-/// What [`Link::put_message`] did.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Put {
-    /// Nothing.
-    Nothing,
-    /// It wrote the frame and its payload.
-    Copied,
-    /// It wrote the frame, and left the payload for the peer to fetch.
-    Lent,
-}
-
 /// An ordered, reliable stream of frames in each direction. Every call is made under the queue pair's lock, and
 /// none blocks. A link that can no longer write just takes nothing, and says why when it is next read.
 pub trait Link: Send + 'static {
     /// How long a polling requester waits for an acknowledgement before it makes an urgent [`flush`](Self::flush).
-    const ACK_TIMEOUT: Duration = Duration::ZERO;
+    const ACK_TIMEOUT: Duration = Self::PATIENCE;
 
-    /// Whether the provider [watchdog checks](crate::QueuePair::check_progress) it while it is unarmed, so that blocked work need not
-    /// arm it.
-    const HAS_WATCHDOG: bool = false;
+    /// Whether the provider's watchdog [checks](crate::QueuePair::check_progress) it while it is unarmed, so that
+    /// blocked work need not arm it.
+    const HAS_WATCHDOG: bool = Self::AUDITED;
 
     /// The shortest payload that [`begin`](Self::begin) may leave for the peer to fetch.
-    const RENDEZVOUS_FROM: usize = usize::MAX;
+    const RENDEZVOUS_FROM: usize = Self::LENDS_FROM;
+
+    /// Whether it carries the `operand` of a [`Send`](crate::Kind::Send), and needs no event to be read again after a
+    /// poll. Then a poll need not look for a second message behind a lone one.
+    const COUNTS_IN_FLIGHT: bool = false;
 
     /// Writes a header and as much of its payload as fits. Returns how much that was, or `None` if it wrote nothing.
     ///
@@ -111,24 +87,6 @@ pub trait Link: Send + 'static {
     /// Makes what has been written visible, and wakes the peer if its link is armed. If `urgent`, the peer must act
     /// even if its link is not armed and its consumer makes no call.
     fn flush(&mut self, urgent: bool);
-
-    /// A short cut for [`begin`](Self::begin): writes a whole [`Send`](crate::Kind::Send) with a lasting payload, or
-    /// nothing. `in_flight` earlier requests have not been acknowledged.
-    fn put_message(&mut self, _ack: u32, _payload: Spans<'_>, _in_flight: u32) -> Put {
-        Put::Nothing
-    }
-
-    /// A short cut for [`next`](Self::next) and [`read`](Self::read): shows the next frame, and takes nothing. `None`
-    /// says that no frame has arrived, and that the link is up.
-    fn glance(&mut self) -> Result<Option<Glance>, NeedsMore> {
-        Err(NeedsMore)
-    }
-
-    /// Takes the frame that [`glance`](Self::glance) has just shown with this mark. It returns false, and leaves the
-    /// frame, if the peer has taken the payload back, so that what was read of it is worthless.
-    fn pass_over(&mut self, _mark: u32) -> bool {
-        false
-    }
 
     /// Takes the next header. The last frame's payload has been read or skipped.
     fn next(&mut self) -> Result<Option<Frame>, Down>;
@@ -178,6 +136,15 @@ pub trait Link: Send + 'static {
         false
     }
 
+    /// How long a post should wait for the peer's consumer to take a request of `len` bytes in a poll, if at all. That
+    /// spares an urgent [`flush`](Self::flush).
+    fn expects_poll(&mut self, _len: u32) -> Option<Duration> {
+        None
+    }
+
+    /// Says whether the poll that it [expected](Self::expects_poll) came.
+    fn note_poll(&mut self, _came: bool) {}
+
     /// Whether the peer has fenced off a [`place`](Self::place) that may have taken effect all the same. That request
     /// must fail, and not be sent.
     fn is_fenced(&self) -> bool {
@@ -199,5 +166,25 @@ pub trait Link: Send + 'static {
     /// The peer's copy that has just made [`revoke`](Self::revoke) or [`close`](Self::close) return false.
     fn pending_access(&mut self) -> Option<Arc<dyn PendingAccess>> {
         Some(Arc::new(UnknownAccess))
+    }
+
+    // The rest keeps release 1's links compiling. The constants are those above, and nothing calls the methods.
+    #[doc(hidden)]
+    const PATIENCE: Duration = Duration::ZERO;
+    #[doc(hidden)]
+    const AUDITED: bool = false;
+    #[doc(hidden)]
+    const LENDS_FROM: usize = usize::MAX;
+    #[doc(hidden)]
+    fn put_message(&mut self, _ack: u32, _payload: Spans<'_>, _in_flight: u32) -> Put {
+        Put::Nothing
+    }
+    #[doc(hidden)]
+    fn glance(&mut self) -> Result<Option<Glance>, NeedsMore> {
+        Err(NeedsMore)
+    }
+    #[doc(hidden)]
+    fn pass_over(&mut self, _mark: u32) -> bool {
+        false
     }
 }

@@ -11,7 +11,7 @@ use crate::keys::Dependant;
 use crate::spans::Segments;
 
 pub(crate) struct Receive {
-    /// In a shared queue, just the slot.
+    /// In a shared queue only its slot counts.
     pub id: WorkId,
     pub segments: Segments,
 }

@@ -29,15 +29,21 @@ impl<'a> Spans<'a> {
         Self { rest: segments, len: len as usize, ..Spans::EMPTY }.next_segment()
     }
 
-    /// The first `len` bytes of one segment, which has at least that many.
+    /// The first `len` bytes of a post's segments, which have at least that many.
     ///
     /// # Safety
     ///
     /// As for [`new`](Self::new).
     #[inline(always)]
-    pub(crate) unsafe fn of(segment: &Segment, len: u32) -> Self {
-        let (start, len) = (ptr::with_exposed_provenance_mut(segment.address as usize), len as usize);
-        Self { start, contiguous: len, rest: &[], len }
+    pub(crate) unsafe fn of(segments: &'a Segments, len: u32) -> Self {
+        match segments {
+            Segments::One(only) => {
+                let (start, len) = (ptr::with_exposed_provenance_mut(only.address as usize), len as usize);
+                Self { start, contiguous: len, rest: &[], len }
+            }
+            // SAFETY: the caller's promise.
+            Segments::Other(all) => unsafe { Self::new(all, len) },
+        }
     }
 
     /// The address of the first byte, if the rest follow it.
@@ -53,14 +59,14 @@ impl<'a> Spans<'a> {
         Self { start, contiguous: first.len as usize, rest, len: self.len }
     }
 
-    /// Lends the bytes of a link's own words, to be read.
+    /// Passes the bytes of a link's own words, to be read.
     pub fn with_words<T>(words: &[u64], read: impl FnOnce(Spans<'_>) -> T) -> T {
         let segments = keyless(words.as_ptr().cast(), size_of_val(words));
         // SAFETY: the segment is `words`, which is borrowed for the whole call.
         read(unsafe { Spans::new(&segments, segments[0].len) })
     }
 
-    /// Lends bytes of a link's own, fewer than 4 GiB, to be filled.
+    /// Passes bytes of a link's own, fewer than 4 GiB, to be filled.
     pub fn with_bytes<T>(bytes: &mut [u8], fill: impl FnOnce(Spans<'_>) -> T) -> T {
         let segments = keyless(bytes.as_mut_ptr(), bytes.len());
         // SAFETY: the segment lies in `bytes`, which is borrowed for the whole call.
@@ -121,13 +127,19 @@ impl<'a> Spans<'a> {
     #[inline(always)]
     fn each_piece(self, mut visit: impl FnMut(*mut u8, usize, usize)) {
         if self.len > self.contiguous {
-            self.pieces().fold(0, |before, (start, len)| {
-                visit(start, len, before);
-                before + len
-            });
+            // A copy that is made here keeps the other branch from putting this value in memory.
+            Self::each_of_many(Self { len: self.len, ..self }, visit);
         } else {
             visit(self.start, self.len, 0);
         }
+    }
+
+    #[inline(never)]
+    fn each_of_many(self, mut visit: impl FnMut(*mut u8, usize, usize)) {
+        self.pieces().fold(0, |before, (start, len)| {
+            visit(start, len, before);
+            before + len
+        });
     }
 
     /// Copies all the bytes out.
@@ -138,7 +150,7 @@ impl<'a> Spans<'a> {
     #[inline(always)]
     pub unsafe fn copy_to(self, to: *mut u8) {
         // SAFETY: the piece is valid by this type's promise, and `to` by the caller's.
-        self.each_piece(|piece, len, before| unsafe { copy(piece, to.add(before), len) });
+        self.each_piece(move |piece, len, before| unsafe { copy(piece, to.add(before), len) });
     }
 
     /// Fills all the bytes.
@@ -149,7 +161,7 @@ impl<'a> Spans<'a> {
     #[inline(always)]
     pub unsafe fn copy_from(self, from: *const u8) {
         // SAFETY: the piece is valid by this type's promise, and `from` by the caller's.
-        self.each_piece(|piece, len, before| unsafe { copy(from.add(before), piece, len) });
+        self.each_piece(move |piece, len, before| unsafe { copy(from.add(before), piece, len) });
     }
 
     /// The last `N` bytes, followed by zeros if there are fewer.
@@ -204,9 +216,13 @@ pub(crate) enum Segments {
 }
 
 impl From<&[Segment]> for Segments {
-    #[inline]
+    #[inline(always)]
     fn from(segments: &[Segment]) -> Self {
-        if let [one] = segments { Self::One(*one) } else { Self::Other(segments.into()) }
+        #[inline(never)]
+        fn boxed(segments: &[Segment]) -> Box<[Segment]> {
+            segments.into()
+        }
+        if let [one] = segments { Self::One(*one) } else { Self::Other(boxed(segments)) }
     }
 }
 

@@ -5,15 +5,18 @@ use std::mem::MaybeUninit;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use dat_core::provider::{Bind, ConnSink, Ep, Request, Segment, ShortCuts, Window, WorkId, downcast};
+use dat_core::provider::{
+    Bind, ConnSink, Ep, ListResult, MAX_LIST, RecvEntry, Request, Segment, SendEntry, Window, WorkId, downcast,
+    post_each,
+};
 use dat_core::{Address, Error, PostFlags, RemoteMemory, Result, Work};
 use ibverbs_sys::ibv_wr_opcode::*;
-use ibverbs_sys::{ibv_send_flags, ibv_send_wr};
+use ibverbs_sys::{ibv_recv_wr, ibv_send_flags, ibv_send_wr};
 
 use crate::adapter::EndpointCm;
 use crate::error::check;
 use crate::queue_pair::QueuePair;
-use crate::raw::{NOTHING, Poster, QUEUE_KEY, without_empty};
+use crate::raw::{NOTHING, Poster, QUEUE_KEY, has_empty, receive_request, without_empty};
 use crate::window::MemoryWindow;
 
 pub(crate) struct Endpoint {
@@ -44,20 +47,6 @@ fn send_flags(flags: PostFlags) -> u32 {
         | flag(PostFlags::FENCE, ibv_send_flags::IBV_SEND_FENCE)
 }
 
-#[inline]
-fn aim(request: &mut ibv_send_wr, target: &RemoteMemory) {
-    request.wr.rdma.remote_addr = target.address;
-    request.wr.rdma.rkey = target.key;
-}
-
-#[inline]
-fn aim_atomic(request: &mut ibv_send_wr, target: &RemoteMemory, compare_or_add: u64, swap: u64) {
-    request.wr.atomic.remote_addr = target.address;
-    request.wr.atomic.rkey = target.key;
-    request.wr.atomic.compare_add = compare_or_add;
-    request.wr.atomic.swap = swap;
-}
-
 impl Endpoint {
     pub fn new(queue_pair: Arc<QueuePair>, connector: Arc<dyn EndpointCm>) -> Self {
         Self { poster: queue_pair.qp.copy_poster(), queue_pair, connector }
@@ -76,118 +65,107 @@ impl Endpoint {
         len.wrapping_sub(1) < self.queue_pair.max_inline.load(Ordering::Relaxed)
     }
 
+    /// Fills in the fields of a request that its opcode gives a meaning. Only the driver reads it.
+    ///
     /// # Safety
-    /// As for [`Ep::post`].
-    unsafe fn submit(&self, id: WorkId, work: &Work, segments: &[Segment], flags: PostFlags) -> Result<()> {
-        // SAFETY: zero is valid for every field. `Default` gives the same, but through a call and a copy.
-        let mut request: ibv_send_wr = unsafe { std::mem::zeroed() };
-        request.wr_id = id.0;
-        let segments = &*without_empty(segments);
-        request.sg_list = if segments.is_empty() { &NOTHING } else { segments }.as_ptr().cast_mut().cast();
-        request.num_sge = segments.len() as c_int;
-        request.send_flags = send_flags(flags);
+    /// `request` can be written.
+    #[inline(always)]
+    unsafe fn describe(&self, entry: &SendEntry<'_>, request: *mut ibv_send_wr) -> Result<()> {
+        let SendEntry { id, work, segments, len, flags, .. } = *entry;
+        let mut send_flags = ibv_send_flags::IBV_SEND_SIGNALED.0;
+        if flags.intersects(PostFlags::SOLICITED | PostFlags::FENCE) {
+            send_flags = self.optional_flags(flags);
+        }
+        // SAFETY: each line only writes a field.
+        let (opcode, sends_data) = unsafe {
+            let aim =
+                |at: &RemoteMemory| ((*request).wr.rdma.remote_addr, (*request).wr.rdma.rkey) = (at.address, at.key);
+            let aim_atomic = |at: &RemoteMemory, compare_or_add, swap| {
+                ((*request).wr.atomic.remote_addr, (*request).wr.atomic.rkey) = (at.address, at.key);
+                ((*request).wr.atomic.compare_add, (*request).wr.atomic.swap) = (compare_or_add, swap);
+            };
+            match work {
+                Work::Send => (IBV_WR_SEND, true),
+                Work::SendWithInvalidate(key) => {
+                    (*request).__bindgen_anon_1.invalidate_rkey = *key;
+                    (IBV_WR_SEND_WITH_INV, true)
+                }
+                Work::SendTo(peer) => {
+                    (*request).wr.ud.ah = self.queue_pair.peers.handle(peer.route)?;
+                    ((*request).wr.ud.remote_qpn, (*request).wr.ud.remote_qkey) = (peer.queue_pair, QUEUE_KEY);
+                    (IBV_WR_SEND, true)
+                }
+                Work::Write(target) => {
+                    aim(target);
+                    (IBV_WR_RDMA_WRITE, true)
+                }
+                Work::WriteWithImmediate(target, value) => {
+                    aim(target);
+                    // Not in network order: the original uDAPL sends it as it lies in memory.
+                    (*request).__bindgen_anon_1.imm_data = *value;
+                    (IBV_WR_RDMA_WRITE_WITH_IMM, true)
+                }
+                Work::Read(source) => {
+                    aim(source);
+                    (IBV_WR_RDMA_READ, false)
+                }
+                Work::FetchAdd(word, addend) => {
+                    aim_atomic(word, *addend, 0);
+                    (IBV_WR_ATOMIC_FETCH_AND_ADD, false)
+                }
+                Work::CompareSwap { at, expected, new } => {
+                    aim_atomic(at, *expected, *new);
+                    (IBV_WR_ATOMIC_CMP_AND_SWP, false)
+                }
+                _ => return Err(Error::Unsupported("this operation")),
+            }
+        };
+        if sends_data && self.goes_inline(len) {
+            send_flags |= ibv_send_flags::IBV_SEND_INLINE.0;
+        }
+        let list = if segments.is_empty() { &NOTHING } else { segments }.as_ptr().cast_mut().cast();
+        // SAFETY: as above.
+        unsafe {
+            ((*request).wr_id, (*request).opcode, (*request).send_flags) = (id.0, opcode, send_flags);
+            ((*request).sg_list, (*request).num_sge) = (list, segments.len() as c_int);
+        }
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn optional_flags(&self, flags: PostFlags) -> u32 {
         if flags.contains(PostFlags::FENCE) {
             self.queue_pair.quirks().warn_of_fence();
         }
-        let sends_data;
-        (request.opcode, sends_data) = match work {
-            Work::Send => (IBV_WR_SEND, true),
-            Work::SendWithInvalidate(key) => {
-                request.__bindgen_anon_1.invalidate_rkey = *key;
-                (IBV_WR_SEND_WITH_INV, true)
-            }
-            Work::SendTo(peer) => {
-                request.wr.ud.ah = self.queue_pair.peers.handle(peer.route)?;
-                request.wr.ud.remote_qpn = peer.queue_pair;
-                request.wr.ud.remote_qkey = QUEUE_KEY;
-                (IBV_WR_SEND, true)
-            }
-            Work::Write(target) => {
-                aim(&mut request, target);
-                (IBV_WR_RDMA_WRITE, true)
-            }
-            Work::WriteWithImmediate(target, value) => {
-                aim(&mut request, target);
-                // Not in network order: the original uDAPL sends it as it lies in memory.
-                request.__bindgen_anon_1.imm_data = *value;
-                (IBV_WR_RDMA_WRITE_WITH_IMM, true)
-            }
-            Work::Read(source) => {
-                aim(&mut request, source);
-                (IBV_WR_RDMA_READ, false)
-            }
-            Work::FetchAdd(word, addend) => {
-                aim_atomic(&mut request, word, *addend, 0);
-                (IBV_WR_ATOMIC_FETCH_AND_ADD, false)
-            }
-            Work::CompareSwap { at, expected, new } => {
-                aim_atomic(&mut request, at, *expected, *new);
-                (IBV_WR_ATOMIC_CMP_AND_SWP, false)
-            }
-            _ => return Err(Error::Unsupported("this operation")),
-        };
-        if sends_data && u32::try_from(Segment::total(segments)).is_ok_and(|len| self.goes_inline(len)) {
-            request.send_flags |= ibv_send_flags::IBV_SEND_INLINE.0;
-        }
-        // SAFETY: the queue pair is held, its zone holds any address handle, and the caller vouches for the segments.
-        match unsafe { self.poster.send(&mut request) } {
-            0 => Ok(()),
-            code => self.queue_pair.send_refused(code),
-        }
+        send_flags(flags)
     }
 
+    /// Posts one at a time a list that has an empty segment or a request that cannot be described.
+    ///
     /// # Safety
     /// As for [`Ep::post`].
-    #[inline(always)]
-    unsafe fn submit_plain(&self, id: WorkId, opcode: Type, segment: &Segment, target: Option<(u64, u32)>) -> bool {
-        if segment.len == 0 {
-            return false;
-        }
-        let inline = opcode != IBV_WR_RDMA_READ && self.goes_inline(segment.len);
-        let flags = ibv_send_flags::IBV_SEND_SIGNALED.0 | if inline { ibv_send_flags::IBV_SEND_INLINE.0 } else { 0 };
-        let mut room = MaybeUninit::<ibv_send_wr>::uninit();
-        let request = room.as_mut_ptr();
-        // SAFETY: the fields that are left out mean nothing for these opcodes on a reliable queue pair, and only the driver
-        // reads the request. The queue pair is held, and the caller vouches for the segment.
-        let code = unsafe {
-            ((*request).wr_id, (*request).next) = (id.0, std::ptr::null_mut());
-            ((*request).sg_list, (*request).num_sge) = (std::ptr::from_ref(segment).cast_mut().cast(), 1);
-            ((*request).opcode, (*request).send_flags) = (opcode, flags);
-            if let Some(target) = target {
-                ((*request).wr.rdma.remote_addr, (*request).wr.rdma.rkey) = target;
-            }
-            self.poster.send(request)
-        };
-        code == 0 || self.plain_post_refused(code)
-    }
-
-    /// The core then posts again, and so finds the error.
     #[cold]
     #[inline(never)]
-    fn plain_post_refused(&self, code: c_int) -> bool {
-        self.queue_pair.send_refused(code).is_ok()
-    }
-}
-
-impl ShortCuts for Endpoint {
-    unsafe fn receive(&self, id: WorkId, segment: &Segment) -> bool {
-        // SAFETY: the queue pair is held, and the caller vouches for the segment, which is not empty.
-        segment.len > 0 && unsafe { self.poster.receive_as_given(id.0, std::slice::from_ref(segment)) == 0 }
-    }
-
-    unsafe fn send(&self, id: WorkId, segment: &Segment) -> bool {
-        // SAFETY: the caller vouches for the segment.
-        unsafe { self.submit_plain(id, IBV_WR_SEND, segment, None) }
+    unsafe fn post_singly(&self, list: &[SendEntry<'_>]) -> ListResult {
+        post_each(list, |entry| {
+            let (segments, mut request) = (without_empty(entry.segments), ibv_send_wr::default());
+            // SAFETY: the queue pair is held, its zone holds any address handle, and the caller vouches for the segments.
+            unsafe {
+                self.describe(&SendEntry::new(entry.id, entry.work, &segments, entry.flags), &mut request)?;
+                self.queue_pair.send(&mut request)
+            }
+        })
     }
 
-    unsafe fn write(&self, id: WorkId, segment: &Segment, address: u64, key: u32) -> bool {
-        // SAFETY: the caller vouches for the segment.
-        unsafe { self.submit_plain(id, IBV_WR_RDMA_WRITE, segment, Some((address, key))) }
-    }
-
-    unsafe fn read(&self, id: WorkId, segment: &Segment, address: u64, key: u32) -> bool {
-        // SAFETY: the caller vouches for the segment.
-        unsafe { self.submit_plain(id, IBV_WR_RDMA_READ, segment, Some((address, key))) }
+    /// The same for receives with an empty segment, or with none.
+    ///
+    /// # Safety
+    /// As for [`Ep::post`].
+    #[cold]
+    #[inline(never)]
+    unsafe fn post_recv_singly(&self, list: &[RecvEntry<'_>]) -> ListResult {
+        // SAFETY: the caller's promise.
+        post_each(list, |entry| unsafe { self.post_recv(entry.id, entry.segments) })
     }
 }
 
@@ -210,12 +188,49 @@ impl Ep for Endpoint {
     }
 
     unsafe fn post(&self, id: WorkId, work: &Work, segments: &[Segment], flags: PostFlags) -> Result<()> {
-        // SAFETY: the caller vouches for the segments.
-        unsafe { self.submit(id, work, segments, flags) }
+        // SAFETY: the caller's promise.
+        unsafe { self.post_list(&[SendEntry::new(id, work, segments, flags)]) }.map_err(|(_, why)| why)
     }
 
-    fn short_cuts(&self) -> Option<&dyn ShortCuts> {
-        Some(self)
+    unsafe fn post_list(&self, list: &[SendEntry<'_>]) -> ListResult {
+        assert!((1..=MAX_LIST).contains(&list.len()));
+        let mut room = MaybeUninit::<[ibv_send_wr; MAX_LIST]>::uninit();
+        let first = room.as_mut_ptr().cast::<ibv_send_wr>();
+        // SAFETY: there is room for the list. The queue pair is held, its zone holds any address handle, and the caller
+        // vouches for the segments.
+        let posted = unsafe {
+            let mut request = first;
+            for entry in list {
+                if has_empty(entry.segments) || self.describe(entry, request).is_err() {
+                    return self.post_singly(list);
+                }
+                (*request).next = request.add(1);
+                request = request.add(1);
+            }
+            (*request.sub(1)).next = std::ptr::null_mut();
+            self.poster.send_chain(first, list.len())
+        };
+        posted.or_else(|(index, code)| self.queue_pair.send_refused(code).map_err(|why| (index, why)))
+    }
+
+    unsafe fn post_recv_list(&self, list: &[RecvEntry<'_>]) -> ListResult {
+        assert!((1..=MAX_LIST).contains(&list.len()));
+        let mut room = MaybeUninit::<[ibv_recv_wr; MAX_LIST]>::uninit();
+        let first = room.as_mut_ptr().cast::<ibv_recv_wr>();
+        // SAFETY: there is room for the list, the queue pair is held, and the caller vouches for the segments.
+        let result = unsafe {
+            let mut request = first;
+            for entry in list {
+                if entry.segments.is_empty() || has_empty(entry.segments) {
+                    return self.post_recv_singly(list);
+                }
+                request.write(ibv_recv_wr { next: request.add(1), ..receive_request(entry.id.0, entry.segments) });
+                request = request.add(1);
+            }
+            (*request.sub(1)).next = std::ptr::null_mut();
+            self.poster.receive_chain(first, list.len())
+        };
+        result.or_else(|(index, code)| posted(code, || self.queue_pair.shape.max_receives).map_err(|why| (index, why)))
     }
 
     unsafe fn post_recv(&self, id: WorkId, segments: &[Segment]) -> Result<()> {

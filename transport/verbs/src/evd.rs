@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use std::mem::MaybeUninit;
 use std::sync::Arc;
 
-use dat_core::provider::{Cno, Completion, Completions, Evd, First, WorkId};
+use dat_core::provider::{Cno, Completion, Completions, Evd, WorkId};
 use dat_core::{DtoStatus, Result};
 use ibverbs_sys::ibv_wc_status::*;
 use ibverbs_sys::{ibv_wc, ibv_wc_flags};
@@ -51,30 +51,27 @@ impl Attachment {
         }
     }
 
-    /// Passes on what a poll found. A full batch of our own work does not show that the queue is empty, so it polls on.
-    #[inline(never)]
-    fn hand_over(&self, entries: &[ibv_wc], out: &mut Completions) {
-        let (mut room, mut entries) = (MaybeUninit::uninit(), entries);
-        loop {
-            let mut hidden = 0;
-            for entry in entries {
-                if is_plain(entry) {
-                    out.push(Completion::received(WorkId(entry.wr_id()), entry.len() as u32));
-                } else if let Some(completion) = self.unusual(entry) {
-                    out.push(completion);
-                } else {
-                    hidden += 1;
-                }
+    /// Polls once. Returns whether the batch was full of our own work, which does not show that the queue is empty.
+    #[inline(always)]
+    fn poll_batch(&self, cq: &Cq, out: &mut Completions) -> bool {
+        let (mut room, mut hidden) = (MaybeUninit::uninit(), 0);
+        for entry in cq.poll::<BATCH>(&mut room) {
+            if is_plain(entry) {
+                out.push(Completion::received(WorkId(entry.wr_id()), entry.len() as u32));
+            } else {
+                hidden += usize::from(!self.push_unusual(entry, out));
             }
-            if hidden < BATCH {
-                return;
-            }
-            entries = self.cq.poll::<BATCH>(&mut room);
         }
+        hidden == BATCH
+    }
+
+    /// Returns whether the core must hear of it.
+    #[inline(never)]
+    fn push_unusual(&self, entry: &ibv_wc, out: &mut Completions) -> bool {
+        self.unusual(entry).map(|completion| out.push(completion)).is_some()
     }
 
     /// Handles all but a plain success of the core's own work.
-    #[inline(never)]
     fn unusual(&self, entry: &ibv_wc) -> Option<Completion> {
         let status = entry.error().map(|(status, _)| status);
         let id = match entry.wr_id() {
@@ -147,12 +144,12 @@ impl CompletionQueue {
 
     /// Passes on what the outgrown queues have, and destroys those that will get no more.
     #[cold]
+    #[inline(never)]
     fn poll_outgrown(&mut self, out: &mut Completions) {
         self.outgrown.retain_mut(|attachment| {
-            let (is_unused, mut room) = (Arc::get_mut(attachment).is_some(), MaybeUninit::uninit());
-            let entries = attachment.cq.poll::<BATCH>(&mut room);
-            attachment.hand_over(entries, out);
-            !(is_unused && entries.is_empty())
+            let (is_unused, mut found) = (Arc::get_mut(attachment).is_some(), Completions::default());
+            while attachment.poll_batch(&attachment.cq, &mut found) {}
+            out.append(&mut found) || !is_unused
         });
     }
 }
@@ -178,23 +175,7 @@ impl Evd for CompletionQueue {
         if !self.outgrown.is_empty() {
             self.poll_outgrown(out);
         }
-        self.attachment.hand_over(self.cq.poll::<BATCH>(&mut MaybeUninit::uninit()), out);
-    }
-
-    fn poll_first(&mut self, out: &mut Completions) -> First {
-        if !self.outgrown.is_empty() {
-            self.poll(out);
-            return First::NONE;
-        }
-        let mut room = MaybeUninit::uninit();
-        let entries = self.cq.poll::<BATCH>(&mut room);
-        if entries.len() == 1 && is_plain(&entries[0]) {
-            return First::success(WorkId(entries[0].wr_id()), entries[0].len() as u32);
-        }
-        if !entries.is_empty() {
-            self.attachment.hand_over(entries, out);
-        }
-        First::NONE
+        while self.attachment.poll_batch(&self.cq, out) {}
     }
 
     fn arm(&mut self) {

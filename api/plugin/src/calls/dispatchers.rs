@@ -81,9 +81,13 @@ pub unsafe fn evd_create_func(
 pub unsafe fn evd_dequeue_func(evd: DAT_HANDLE, event: *mut DAT_EVENT) -> Result {
     // SAFETY: the contract.
     let (evd, out) = unsafe { (Ref::<Evd>::get(evd)?, Output::new(event, 2)?) };
-    let event = evd.queue.try_next()?.ok_or_else(|| Failure::routine(evd.found_empty()))?;
+    // Delivering a completion or a bind's only writes it out, so that can be done under the queue's lock.
+    let delivered = evd.queue.try_next_with(
+        #[inline(always)]
+        |event| events::deliver(&evd, event, &out),
+    );
+    delivered?.ok_or_else(|| Failure::routine(evd.found_empty()))?;
     evd.fruitful_dequeues.add();
-    events::deliver(&evd, event, &out);
     Ok(())
 }
 

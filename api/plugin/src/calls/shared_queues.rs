@@ -4,7 +4,7 @@ use dat_abi::*;
 use dat_core::{SharedRecvQueue, Zone};
 
 use super::retire_if_freed;
-use super::transfers::{refused, segments};
+use super::transfers::segments;
 use crate::arguments::{Output, count, input, to_count};
 use crate::failure::{Blame, Result};
 use crate::handle::{Ref, from_context};
@@ -37,7 +37,7 @@ pub unsafe fn srq_post_recv_func(
     // SAFETY: by the contract the segments are valid, and the standard has the consumer leave them alone.
     unsafe {
         let srq = Ref::<SharedRecvQueue>::get(srq)?;
-        srq.post_recv_raw(&segments(&srq, count, local, 2)?, cookie).map_err(refused)
+        srq.post_recv_raw(&segments(&srq, count, local, 2)?, cookie).map_err(Into::into)
     }
 }
 

@@ -64,20 +64,27 @@ pub(super) unsafe fn remote_argument(remote: *const DAT_RMR_TRIPLET, position: u
 
 #[inline(always)]
 pub(super) unsafe fn post(
-    ep: &Ep,
+    ep: &Ref<Ep>,
     work: &Work,
     local: &[Segment],
     cookie: DAT_CONTEXT,
     flags: DAT_COMPLETION_FLAGS,
 ) -> Result {
     // SAFETY: by the contract the segments are valid, and the standard has the consumer leave them alone.
-    unsafe { ep.endpoint.post_raw(work, local, cookie, post_flags(flags)) }.map_err(refused)
+    unsafe { ep.endpoint.post_raw(work, local, cookie, post_flags(flags)) }
+        .map_err(|error| refused(ep, work, local, error))
 }
 
+/// The standard has a code of its own for a message that is too long.
 #[cold]
-pub(super) fn refused(error: Error) -> Failure {
+#[inline(never)]
+fn refused(ep: &Ref<Ep>, work: &Work, local: &[Segment], error: Error) -> Failure {
+    let limits = &ep.instance().adapter.attributes().limits;
+    let longest = if matches!(work, Work::SendTo(_)) { limits.mtu } else { limits.max_message };
+    // A list that is past its own limit may not be read.
+    let is_too_long = |size| local.len() <= limits.max_segments as usize && size == Segment::total(local);
     match error {
-        Error::TooLarge { what: "the message" | "the datagram", .. } => {
+        Error::TooLarge { size, .. } if size > longest.into() && is_too_long(size) => {
             Failure::new(DAT_LENGTH_ERROR, DAT_NO_SUBTYPE, error)
         }
         _ => error.into(),
@@ -127,7 +134,7 @@ pub unsafe fn ep_post_recv_func(
     // SAFETY: as in `post`.
     unsafe {
         let ep = Ref::<Ep>::get(ep)?;
-        ep.endpoint.post_recv_raw(&segments(&ep, count, local, 2)?, cookie).map_err(refused)
+        Ok(ep.endpoint.post_recv_raw(&segments(&ep, count, local, 2)?, cookie)?)
     }
 }
 

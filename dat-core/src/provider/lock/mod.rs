@@ -96,21 +96,11 @@ impl<T> Lock<T> {
 
     /// Takes it for a post or a poll, which counts towards the favour.
     #[inline(always)]
-    pub fn lock_habitually(&self) -> LockGuard<'_, T> {
+    pub fn lock_biased(&self) -> LockGuard<'_, T> {
         self.guard(match self.door.enter_by_favour() {
             Some(seat) => Some(seat),
             None => self.door.enter(true),
         })
-    }
-
-    /// As [`lock_habitually`](Self::lock_habitually), unless the caller wants it `only_by_favour`, which takes no call.
-    #[inline(always)]
-    pub(crate) fn lock_quickly(&self, only_by_favour: bool) -> Option<LockGuard<'_, T>> {
-        if only_by_favour {
-            self.door.enter_by_favour().map(|seat| self.guard(Some(seat)))
-        } else {
-            Some(self.lock_habitually())
-        }
     }
 
     /// Takes it unless another thread is seen to hold it.

@@ -7,8 +7,8 @@ use super::*;
 /// Takes the lock until this thread has its favour, on systems that can give that.
 fn earn_favour<T>(lock: &Lock<T>) -> bool {
     prepare();
-    (0..HIGHEST_PRICE).for_each(|_| drop(lock.lock_habitually()));
-    let favoured = lock.lock_quickly(true).is_some();
+    (0..HIGHEST_PRICE).for_each(|_| drop(lock.lock_biased()));
+    let favoured = lock.door.enter_by_favour().map(Seat::leave).is_some();
     assert_eq!(favoured, system::can_fence_all_threads());
     favoured
 }
@@ -18,11 +18,11 @@ fn the_favour_follows_the_thread_that_does_the_work() {
     let lock = Lock::new(());
     prepare();
     (0..HIGHEST_PRICE).for_each(|_| drop(lock.lock()));
-    assert!(lock.lock_quickly(true).is_none());
+    assert!(lock.door.enter_by_favour().is_none());
     for _ in 0..3 {
         earn_favour(&lock);
         thread::scope(|scope| scope.spawn(|| earn_favour(&lock)).join().unwrap());
-        assert!(lock.lock_quickly(true).is_none());
+        assert!(lock.door.enter_by_favour().is_none());
     }
 }
 
@@ -32,7 +32,7 @@ fn a_held_lock_lets_nobody_in_not_even_its_holder() {
     earn_favour(&lock);
     thread::scope(|scope| {
         let guard = lock.lock();
-        assert!(lock.lock_quickly(true).is_none() && lock.try_lock().is_none());
+        assert!(lock.door.enter_by_favour().is_none() && lock.try_lock().is_none());
         let other = scope.spawn(|| (lock.lock(), released.load(SeqCst)).1);
         thread::sleep(Duration::from_millis(20));
         released.store(true, SeqCst);
@@ -54,7 +54,7 @@ fn a_thread_that_cuts_in_on_the_favourite_loses_no_update() {
             while let index = current.load(Relaxed)
                 && let Some(lock) = locks.get(index)
             {
-                add(lock.lock_habitually());
+                add(lock.lock_biased());
                 turns[index] += 1;
                 // This store misses the cache, and so holds back the next mark.
                 favourite.store(if turns[index] > FIRST_PRICE { index } else { usize::MAX }, Relaxed);
@@ -76,7 +76,7 @@ fn two_threads_take_turns_through_a_monitor() {
     let play = |side| {
         for round in 0..2000 {
             if round % 100 == 0 {
-                (0..HIGHEST_PRICE).for_each(|_| drop(turns.lock_habitually()));
+                (0..HIGHEST_PRICE).for_each(|_| drop(turns.lock_biased()));
             }
             let mut turn = turns.lock();
             while *turn % 2 != side {

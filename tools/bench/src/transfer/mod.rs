@@ -190,6 +190,7 @@ pub fn run(contender: &str, pattern: Pattern, size: usize, count: usize, channel
         "memory" => time(memory.channel(setup, pattern), setup, pattern, count),
         "socket" => time(bare::Socket::connect(setup)?, setup, pattern, count),
         "rust" => time(rust_api::OnBuffers::open(variant, setup)?, setup, pattern, count),
+        "rust-lists" => time(rust_api::InLists::open(variant, setup)?, setup, pattern, count),
         "rust-heap" => time(rust_api::OnHeap::open(variant, setup)?, setup, pattern, count),
         "dat" | "ucx" | "fabric" => {
             time(c_library::Library::open(&channels.join(format!("{kind}.so")), variant, setup)?, setup, pattern, count)

@@ -5,10 +5,12 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 use udapl::raw::{Region, Segment};
 use udapl::{
-    Access, Buffer, Completion, ConnChange, Endpoint, EndpointConfig, Event, EventQueue, Op, PostFlags, Work, Zone,
+    Access, Buffer, Completion, ConnChange, Endpoint, EndpointConfig, Event, EventQueue, Op, PostFlags, RecvRequest,
+    Work, WorkRequest, Zone,
 };
 
 use super::{Channel, Setup, heap_slots};
+use crate::lists::LIST_LEN;
 
 const TIME_LIMIT: Option<Duration> = Some(Duration::from_secs(60));
 
@@ -101,6 +103,54 @@ impl Channel for OnBuffers {
     #[inline(always)]
     fn poll(&mut self) -> Result<()> {
         self.connection.poll(|side, done| self.buffers[side][done.cookie as usize] = done.buffers.pop())
+    }
+}
+
+/// As [`OnBuffers`], but work is posted when there is a list of it, or when the loop waits.
+pub struct InLists {
+    single: OnBuffers,
+    sends: Vec<WorkRequest>,
+    receives: Vec<RecvRequest>,
+}
+
+impl InLists {
+    pub(super) fn open(name: &str, setup: &Setup) -> Result<Self> {
+        Ok(Self { single: OnBuffers::open(name, setup)?, sends: Vec::new(), receives: Vec::new() })
+    }
+
+    fn post(&mut self) -> Result<()> {
+        self.single.connection.endpoint.post_list(&mut self.sends)?;
+        Ok(self.single.connection.endpoint.post_recv_list(&mut self.receives)?)
+    }
+}
+
+impl Channel for InLists {
+    #[inline(always)]
+    fn outgoing(&mut self, slot: usize) -> Option<&mut [u8]> {
+        self.single.outgoing(slot)
+    }
+
+    #[inline(always)]
+    fn send(&mut self, slot: usize) -> Result<()> {
+        self.sends.push(WorkRequest::new(Work::Send, self.single.take(0, slot)?, slot as u64));
+        if self.sends.len() == LIST_LEN { self.post() } else { Ok(()) }
+    }
+
+    #[inline(always)]
+    fn incoming(&mut self, slot: usize) -> Option<&[u8]> {
+        self.single.incoming(slot)
+    }
+
+    #[inline(always)]
+    fn receive(&mut self, slot: usize) -> Result<()> {
+        self.receives.push(RecvRequest::new(self.single.take(1, slot)?, slot as u64));
+        if self.receives.len() == LIST_LEN { self.post() } else { Ok(()) }
+    }
+
+    #[inline(always)]
+    fn poll(&mut self) -> Result<()> {
+        self.post()?;
+        self.single.poll()
     }
 }
 

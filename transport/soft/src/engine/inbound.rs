@@ -5,16 +5,17 @@ use std::sync::atomic::{AtomicU64, Ordering, fence};
 use dat_core::provider::Segment;
 use dat_core::{Access, DtoStatus, Limits};
 
-use super::outbound::Response;
-use super::{Engine, MAX_READS, Pass, Rnr, Stage, Step, broken, max_message, nonsense, remote_segment};
+use super::outbound::Reply;
+use super::{Caller, Engine, MAX_READS, Pass, Rnr, Stage, Step, broken, max_message, nonsense, remote_segment};
 use crate::spans::keyless;
-use crate::{Down, Frame, Kind, Link, Spans};
+use crate::{Down, Frame, Kind, Link, STREAM_DEPTH, Spans};
 
 /// One pass takes at most this many frames, or about this many bytes, before other connections get a turn.
-pub(super) const PASS_FRAMES: u32 = 32;
+const PASS_FRAMES: u32 = 32;
 const PASS_BYTES: usize = 1 << 20;
-/// Acknowledgement waits for a reply to ride on, but not past this many requests or a message of this size.
-pub(super) const ACK_EVERY: u32 = 8;
+/// Acknowledgement waits for a reply to ride on, but not past a message of this size, nor past this many requests or
+/// half of those in flight: each costs the peer a cache miss, and with half of its window left it is not waiting.
+const ACK_EVERY: u32 = 8;
 const ACK_AT_ONCE_BYTES: u32 = 4096;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,51 +30,74 @@ pub(super) enum Inbound {
 }
 
 /// Reads into `target` from `done` on, and returns the new `done`.
-#[inline]
-fn fill<L: Link>(link: &mut L, target: Spans<'_>, mut done: usize, last_byte_last: bool) -> Result<usize, Down> {
-    let body = target.len().saturating_sub(last_byte_last.into());
+#[inline(always)]
+fn fill<L: Link>(link: &mut L, target: Spans<'_>, done: usize) -> Result<usize, Down> {
+    let rest = if done == 0 { target } else { target.after(done) };
+    Ok(if rest.is_empty() { done } else { done + link.read(rest)? })
+}
+
+/// The same for a write. Consumers spin on its last byte, so that lands last.
+fn fill_in_order<L: Link>(link: &mut L, target: Spans<'_>, done: usize) -> Result<usize, Down> {
+    let body = target.len().saturating_sub(1);
+    let done = fill(link, target.first(body), done)?;
     if done < body {
-        done += link.read(target.first(body).after(done))?;
+        return Ok(done);
     }
-    if done == body && done < target.len() {
-        // Consumers spin on the last byte, and a large copy may use stores that only a full fence orders.
-        fence(Ordering::SeqCst);
-        done += link.read(target.after(done))?;
-    }
-    Ok(done)
+    // A large copy may use stores that only a full fence orders.
+    fence(Ordering::SeqCst);
+    fill(link, target, done)
 }
 
 impl Engine {
-    #[inline]
-    pub(super) fn receive<L: Link>(&mut self, link: &mut L) -> Step<Pass> {
+    #[inline(always)]
+    pub(super) fn receive<L: Link>(&mut self, link: &mut L, caller: Caller) -> Step<Pass> {
         let (mut steps, mut bytes) = (0, 0);
         while steps < PASS_FRAMES && bytes < PASS_BYTES {
-            let inbound = self.inbound;
-            let moved = match inbound {
+            let moved = match self.inbound {
                 Inbound::Idle => match link.next().map_err(|down| self.link_down(down))? {
-                    Some(frame) => Some(self.arrived(link, &frame)?),
+                    Some(frame) => Some(self.arrived(link, frame)?),
                     None => None,
                 },
-                Inbound::Held(frame) if self.claim() => {
-                    // The requester has been waiting, and may have spent its one call for attention.
-                    self.owes_ack = true;
-                    Some(self.start(link, &frame)?)
-                }
-                Inbound::Held(_) => None,
-                Inbound::Filling(frame, done) => match self.continue_frame(link, &frame, done)? {
-                    0 => link.needs_resend().then(|| self.refuse()).map(|()| 0),
-                    moved => Some(moved),
-                },
-                Inbound::Skipping(left) => {
-                    let skipped = link.skip(left).map_err(|down| self.link_down(down))?;
-                    self.skip(left - skipped);
-                    Some(skipped).filter(|skipped| *skipped > 0)
-                }
+                _ => self.resume(link)?,
             };
             let Some(moved) = moved else { return Ok(Pass { moved: steps > 0, unfinished: false }) };
             (steps, bytes) = (steps + 1, bytes + moved);
+            if L::COUNTS_IN_FLIGHT && self.is_last_expected(caller) {
+                return Ok(Pass { moved: true, unfinished: false });
+            }
         }
         Ok(Pass { moved: true, unfinished: true })
+    }
+
+    /// Whether a poll should end with what it has, since looking for another frame would only cost a cache miss.
+    #[inline(always)]
+    fn is_last_expected(&self, caller: Caller) -> bool {
+        let Caller::Poller { idle, awaits } = caller else { return false };
+        (self.peer_in_flight == 0 || (idle > 0 && self.peer_in_flight < STREAM_DEPTH))
+            && (awaits[0] && !self.done[0].is_empty() || awaits[1] && !self.done[1].is_empty())
+    }
+
+    /// Goes on with a frame that had to wait. Returns how much payload it took in, or `None` if it must still wait.
+    #[inline(never)]
+    fn resume<L: Link>(&mut self, link: &mut L) -> Step<Option<usize>> {
+        let inbound = self.inbound;
+        Ok(match inbound {
+            Inbound::Held(frame) if self.claim() => {
+                // The requester has been waiting, and may have spent its one wake-up.
+                self.owes_ack = true;
+                Some(self.continue_frame(link, &frame, 0)?)
+            }
+            Inbound::Idle | Inbound::Held(_) => None,
+            Inbound::Filling(frame, done) => match self.continue_frame(link, &frame, done)? {
+                0 => link.needs_resend().then(|| self.refuse()).map(|()| 0),
+                moved => Some(moved),
+            },
+            Inbound::Skipping(left) => {
+                let skipped = link.skip(left).map_err(|down| self.link_down(down))?;
+                self.skip(left - skipped);
+                Some(skipped).filter(|skipped| *skipped > 0)
+            }
+        })
     }
 
     pub(super) fn skip(&mut self, left: usize) {
@@ -81,14 +105,26 @@ impl Engine {
     }
 
     /// Handles a new header, and returns how much payload it took in.
-    #[inline]
-    fn arrived<L: Link>(&mut self, link: &mut L, frame: &Frame) -> Step<usize> {
+    #[inline(always)]
+    fn arrived<L: Link>(&mut self, link: &mut L, frame: Frame) -> Step<usize> {
         self.take_ack(frame.ack)?;
         if frame.len > max_message() {
             return nonsense("a frame is longer than any message");
         }
         match frame.kind {
-            Kind::Ack => {}
+            Kind::Ack => Ok(0),
+            Kind::Send if self.rnr == Rnr::None && self.delivery.is_none() && self.claim() => {
+                self.peer_in_flight = frame.operand as u32;
+                self.take_message(link, frame.len, None, 0)
+            }
+            // A copy that is made here keeps the other arms from putting the frame in memory.
+            _ => self.dispatch(link, &Frame { kind: frame.kind, ..frame }),
+        }
+    }
+
+    #[inline(never)]
+    fn dispatch<L: Link>(&mut self, link: &mut L, frame: &Frame) -> Step<usize> {
+        match frame.kind {
             Kind::NotReady => self.paused = true,
             Kind::Ready if self.paused => self.must_restart = true,
             Kind::Restart if self.rnr == Rnr::AwaitsRestart => self.rnr = Rnr::None,
@@ -101,21 +137,18 @@ impl Engine {
             Kind::Datagram => return self.continue_frame(link, frame, 0),
             _ if self.rnr != Rnr::None => self.skip(frame.payload_len() as usize),
             kind if kind.takes_receive() && !self.claim() => self.inbound = Inbound::Held(*frame),
-            _ => return self.start(link, frame),
+            kind if kind.is_answered() => self.answer(link, frame)?,
+            _ => return self.continue_frame(link, frame, 0),
         }
         Ok(0)
     }
 
-    /// Starts on a request that has its receive, if it needs one.
-    #[inline]
-    fn start<L: Link>(&mut self, link: &mut L, frame: &Frame) -> Step<usize> {
-        if !frame.kind.is_answered() {
-            return self.continue_frame(link, frame, 0);
-        }
-        if self.responses.len() >= MAX_READS {
+    /// Carries out an atomic, or queues the response to a read.
+    fn answer<L: Link>(&mut self, link: &mut L, frame: &Frame) -> Step<()> {
+        if self.replies.len() >= MAX_READS {
             return nonsense("it has too many reads in flight");
         }
-        if let Some(limit) = self.max_reads_in.take_if(|limit| self.responses.len() >= *limit) {
+        if let Some(limit) = self.max_reads_in.take_if(|limit| self.replies.len() >= *limit) {
             log::warn!(
                 "the peer has more reads and atomics in flight than this endpoint's max_reads_in of {limit}; that works \
                  here, but would break the connection on an RDMA card"
@@ -125,15 +158,15 @@ impl Engine {
             return nonsense("an atomic is not on 8 aligned bytes");
         }
         self.check_remote(link, frame)?;
-        self.responses.push_back(if frame.kind == Kind::Read {
-            Response::Read(*frame)
+        self.replies.push_back(if frame.kind == Kind::Read {
+            Reply::Read(*frame)
         } else {
             // SAFETY: the word is aligned, and lies in registered memory that grants atomics.
             let word = unsafe { AtomicU64::from_ptr(std::ptr::with_exposed_provenance_mut(frame.address as usize)) };
-            Response::Atomic(frame.apply(word).to_ne_bytes())
+            Reply::Atomic(frame.apply(word).to_ne_bytes())
         });
         self.executed = self.executed.wrapping_add(1);
-        Ok(0)
+        Ok(())
     }
 
     fn check_remote<L: Link>(&mut self, link: &mut L, frame: &Frame) -> Step<()> {
@@ -147,39 +180,75 @@ impl Engine {
         Ok(())
     }
 
-    /// Takes in more of a frame's payload, and finishes the frame if that is all of it. Keys are checked each time,
-    /// since they may be revoked in between.
-    #[inline]
+    /// Takes in more of a send, `before` bytes of which are in the oldest receive, and finishes it if that is all. Keys
+    /// are checked each time, since they may be revoked in between.
+    #[inline(always)]
+    fn take_message<L: Link>(&mut self, link: &mut L, len: u32, invalidate: Option<u32>, before: usize) -> Step<usize> {
+        self.check_receive(len)?;
+        // SAFETY: the receive is writable and holds the payload, as was just checked.
+        let target = unsafe { Spans::of(&self.receives[0].segments, len) };
+        let done = fill(link, target, before).map_err(|down| self.link_down(down))?;
+        if done < len as usize {
+            let kind = invalidate.map_or(Kind::Send, |_| Kind::SendInvalidate);
+            self.inbound = Inbound::Filling(Frame { key: invalidate.unwrap_or(0), ..Frame::new(kind, len) }, done);
+            return Ok(done - before);
+        }
+        if let Some(key) = invalidate {
+            if !self.keys.has_window(key) || !link.revoke(key) {
+                let cause = format!("the peer tried to invalidate key {key:#x}, which is no window of its");
+                return broken(cause, Some(DtoStatus::RemoteAccess));
+            }
+            self.keys.forget(key);
+        }
+        self.complete_receive(|done| (done.len, done.invalidated) = (len, invalidate));
+        self.count_executed(len);
+        Ok(done - before)
+    }
+
+    /// As [`take_message`](Self::take_message), for any frame that has a payload or takes a receive.
     fn continue_frame<L: Link>(&mut self, link: &mut L, frame: &Frame, before: usize) -> Step<usize> {
+        self.inbound = Inbound::Idle;
         let single;
-        let (segments, last_byte_last): (&[Segment], bool) = match frame.kind {
+        let segments: &[Segment] = match frame.kind {
             Kind::Send | Kind::SendInvalidate => {
-                self.check_receive(frame.len)?;
-                (self.claimed.as_ref().map_or(&[], |receive| &receive.segments), false)
+                return self.take_message(link, frame.len, (frame.kind != Kind::Send).then_some(frame.key), before);
             }
             Kind::Response => {
                 self.check_response(frame.len)?;
-                (&self.requests[0].segments, false)
+                &self.requests[0].segments
             }
             Kind::Datagram => {
                 self.datagram_in.resize(frame.len as usize, 0);
                 single = keyless(self.datagram_in.as_mut_ptr(), self.datagram_in.len());
-                (&single, false)
+                &single
             }
             _ => {
                 self.check_remote(link, frame)?;
                 single = remote_segment(frame);
-                (&single, true)
+                &single
             }
         };
         // SAFETY: each arm has checked that the segments are writable and hold the payload.
         let target = unsafe { Spans::new(segments, frame.payload_len()) };
-        let done = fill(link, target, before, last_byte_last).map_err(|down| self.link_down(down))?;
-        if done < frame.payload_len() as usize {
-            self.inbound = Inbound::Filling(*frame, done);
-        } else {
-            self.inbound = Inbound::Idle;
-            self.finish(link, frame)?;
+        let filled =
+            if frame.kind.right().is_some() { fill_in_order(link, target, before) } else { fill(link, target, before) };
+        let done = filled.map_err(|down| self.link_down(down))?;
+        match frame.kind {
+            _ if done < frame.payload_len() as usize => self.inbound = Inbound::Filling(*frame, done),
+            Kind::Response => {
+                self.requests[0].stage = Stage::Ended(Ok(()));
+                self.reads_out -= 1;
+                self.complete()?;
+            }
+            Kind::Datagram => self.delivery.iter().for_each(|deliver| deliver(frame.key, &self.datagram_in)),
+            kind => {
+                if kind.takes_receive() {
+                    self.complete_receive(|done| (done.len, done.immediate) = (frame.len, Some(frame.operand as u32)));
+                }
+                self.count_executed(frame.len);
+                // The requester may be waiting for this inside its post.
+                self.owes_ack |= L::COUNTS_IN_FLIGHT;
+            }
         }
         Ok(done - before)
     }
@@ -199,34 +268,10 @@ impl Engine {
         broken("memory was freed while it was being read into", None)
     }
 
-    #[inline]
-    fn finish<L: Link>(&mut self, link: &mut L, frame: &Frame) -> Step<()> {
-        match frame.kind {
-            Kind::Response => {
-                self.requests[0].stage = Stage::Ended(Ok(()));
-                self.reads_out -= 1;
-                return self.complete();
-            }
-            Kind::Datagram => {
-                self.delivery.iter().for_each(|deliver| deliver(frame.key, &self.datagram_in));
-                return Ok(());
-            }
-            Kind::Send => self.complete_receive(|done| done.len = frame.len),
-            Kind::SendInvalidate => {
-                if !self.keys.has_window(frame.key) || !link.revoke(frame.key) {
-                    let cause = format!("the peer tried to invalidate key {:#x}, which is no window of its", frame.key);
-                    return broken(cause, Some(DtoStatus::RemoteAccess));
-                }
-                self.keys.forget(frame.key);
-                self.complete_receive(|done| (done.len, done.invalidated) = (frame.len, Some(frame.key)));
-            }
-            Kind::WriteImmediate | Kind::Immediate => {
-                self.complete_receive(|done| (done.len, done.immediate) = (frame.len, Some(frame.operand as u32)));
-            }
-            _ => {}
-        }
+    #[inline(always)]
+    fn count_executed(&mut self, len: u32) {
         self.executed = self.executed.wrapping_add(1);
-        self.owes_ack |= frame.len >= ACK_AT_ONCE_BYTES || self.executed.wrapping_sub(self.told) >= ACK_EVERY;
-        Ok(())
+        let unacknowledged = self.executed.wrapping_sub(self.told);
+        self.owes_ack |= len >= ACK_AT_ONCE_BYTES || unacknowledged >= ACK_EVERY.max(self.peer_in_flight / 2);
     }
 }

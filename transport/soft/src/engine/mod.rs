@@ -1,13 +1,12 @@
 //! One side of a connection: the requester, the responder, and the frames that they share a link for.
 //!
 //! Requests are numbered implicitly, and every frame acknowledges those that its sender has carried out. A message
-//! that finds no receive stays in the link if nothing behind it is needed. Otherwise it is refused as a card would
-//! refuse it, and sent again later, so that it never blocks an acknowledgement, a response or the link's end.
+//! that finds no receive stays in the link if nothing behind it is needed. Otherwise it gets an RNR NAK, as from a card,
+//! and is sent again later, so that it never blocks an acknowledgement, a response or the link's end.
 
 mod inbound;
 mod outbound;
 mod receives;
-mod steady;
 
 use std::collections::VecDeque;
 use std::sync::Weak;
@@ -15,13 +14,13 @@ use std::sync::Weak;
 use dat_core::provider::{Completion, Completions, End, Fifo, Segment, WorkId};
 use dat_core::{DtoStatus, Limits};
 use inbound::Inbound;
-use outbound::{Outbound, Response};
-pub(crate) use steady::Steady;
+use outbound::Outbound;
+pub(crate) use outbound::Reply;
 
 use crate::keys::{Dependant, KeyCache};
 use crate::shared_queue::{Receive, SharedQueue};
 use crate::spans::Segments;
-use crate::{CloseFrame, Down, Frame, Link};
+use crate::{CloseFrame, Down, Frame, Link, STREAM_DEPTH};
 
 /// Indexes the two directions of a queue pair.
 pub(crate) const REQUESTS: usize = 0;
@@ -29,20 +28,21 @@ pub(crate) const RECEIVES: usize = 1;
 
 /// The most reads and atomics that may be unanswered. A peer that asks for more is broken.
 const MAX_READS: usize = 64;
+/// A stream is taken to have paused, and is acknowledged in full, after this many polls that found nothing.
+const STREAM_PAUSE_POLLS: u32 = 32;
 
 pub(crate) struct Request {
     id: WorkId,
     pub frame: Frame,
     segments: Segments,
     fenced: bool,
-    /// The link's short cut left its payload for the peer to fetch, however short that is.
-    lent: bool,
     stage: Stage,
 }
 
 impl Request {
+    #[inline(always)]
     pub fn new(id: WorkId, frame: Frame, segments: &[Segment], fenced: bool, stage: Stage) -> Self {
-        Self { id, frame, segments: segments.into(), fenced, lent: false, stage }
+        Self { id, frame, segments: segments.into(), fenced, stage }
     }
 }
 
@@ -69,6 +69,14 @@ fn broken<T>(cause: impl Into<String>, fault: Option<DtoStatus>) -> Step<T> {
     Err(Box::new(Stop { end: End::Broken(cause.into()), fault }))
 }
 
+#[cold]
+#[inline(never)]
+fn request_failed(status: DtoStatus) -> Step<()> {
+    broken(format!("a request failed: {status}"), None)
+}
+
+#[cold]
+#[inline(never)]
 fn nonsense<T>(what: &str) -> Step<T> {
     broken(format!("the peer broke the protocol: {what}"), None)
 }
@@ -106,10 +114,10 @@ pub(crate) struct Engine {
     pub frozen: bool,
     outbound: Outbound,
 
+    /// The oldest is for the message that is arriving, or for the next. With a shared queue it is the only one, and was
+    /// taken from there for that message.
     pub receives: Fifo<Receive>,
     pub shared: Option<Shared>,
-    /// The receive for the message that is arriving or about to.
-    pub claimed: Option<Receive>,
     inbound: Inbound,
     /// The peer's requests that have been carried out, and how many it has been told of.
     executed: u32,
@@ -122,27 +130,39 @@ pub(crate) struct Engine {
     rnr_needs_receive: bool,
     /// Where the peer's requests stood at the last tick, if a shared receive was claimed then.
     at_last_tick: Option<(u32, usize)>,
-    responses: VecDeque<Response>,
+    pub replies: VecDeque<Reply>,
     /// The unanswered reads and atomics that a card would take, until the consumer has been warned of more.
     pub max_reads_in: Option<usize>,
 
     pub delivery: Option<Delivery>,
-    pub datagrams_out: VecDeque<(u32, Vec<u8>)>,
     datagram_in: Vec<u8>,
 
     /// Whether the peer must act on what was written, even with no call from its consumer.
     pub urgent: bool,
 }
 
-/// How far a refused request has got.
+/// How far the receiver-not-ready exchange for a refused request has got.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 enum Rnr {
     #[default]
     None,
-    OwesNotReady,
-    AwaitsReceive,
-    OwesReady,
     AwaitsRestart,
+    AwaitsReceive,
+    OwesNotReady,
+    OwesReady,
+}
+
+/// Who runs the engine.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Caller {
+    /// A consumer that will soon poll again or post a reply, so that acknowledging and refusing can be put off.
+    Poller {
+        /// How many of its polls in a row have found nothing.
+        idle: u32,
+        /// The sides whose completions may end the pass: those that it polls, if its polls alone run the link.
+        awaits: [bool; 2],
+    },
+    Other,
 }
 
 /// What a pass over the link achieved.
@@ -172,7 +192,6 @@ impl Engine {
             outbound: Outbound::Idle,
             receives: Fifo::default(),
             shared: None,
-            claimed: None,
             inbound: Inbound::Idle,
             executed: 0,
             told: 0,
@@ -181,46 +200,64 @@ impl Engine {
             rnr: Rnr::None,
             rnr_needs_receive: false,
             at_last_tick: None,
-            responses: VecDeque::new(),
+            replies: VecDeque::new(),
             max_reads_in: None,
             delivery: None,
-            datagrams_out: VecDeque::new(),
             datagram_in: Vec::new(),
             urgent: false,
         }
     }
 
-    /// Reads what has arrived, and writes what can leave. A consumer that is `polling` will soon be back or post a
-    /// reply, so it puts off acknowledging and refusing.
-    #[inline]
-    pub fn run<L: Link>(&mut self, link: &mut L, polling: bool) -> Step<Pass> {
-        let mut pass = self.receive(link)?;
-        let lenient = polling && pass.moved;
-        while !lenient && self.must_refuse(link) {
-            self.refuse();
-            pass = Pass { moved: true, ..self.receive(link)? };
+    #[inline(always)]
+    pub fn queue(&mut self, request: Request) {
+        self.requests.push_back(request);
+    }
+
+    /// Reads what has arrived, and writes what can leave.
+    #[inline(always)]
+    pub fn run<L: Link>(&mut self, link: &mut L, caller: Caller) -> Step<Pass> {
+        let mut pass = self.receive(link, caller)?;
+        let (is_busy, is_in_stream) = match caller {
+            Caller::Poller { idle, .. } => {
+                (pass.moved, idle < STREAM_PAUSE_POLLS && self.peer_in_flight >= STREAM_DEPTH)
+            }
+            Caller::Other => (false, false),
+        };
+        if !is_busy && self.is_holding() {
+            pass = self.refuse_what_blocks(link, pass)?;
         }
-        self.owes_ack |= !lenient && self.executed != self.told;
+        self.owes_ack |= !(is_busy || is_in_stream && !self.is_holding()) && self.executed != self.told;
         if self.has_output() {
-            pass.moved |= self.transmit(link)?;
+            pass.moved |= self.transmit_apart(link)?;
         }
         Ok(pass)
     }
 
-    #[inline]
+    #[cold]
+    #[inline(never)]
+    fn refuse_what_blocks<L: Link>(&mut self, link: &mut L, mut pass: Pass) -> Step<Pass> {
+        while self.must_refuse(link) {
+            self.refuse();
+            pass = Pass { moved: true, ..self.receive(link, Caller::Other)? };
+        }
+        Ok(pass)
+    }
+
+    /// Whether a frame must leave before the next request can.
+    #[inline(always)]
+    fn owes_frames(&self) -> bool {
+        self.must_restart | !self.replies.is_empty() | matches!(self.rnr, Rnr::OwesNotReady | Rnr::OwesReady)
+    }
+
+    #[inline(always)]
     fn has_output(&self) -> bool {
-        self.owes_ack
-            || self.must_restart
-            || self.started < self.requests.len()
-            || !self.responses.is_empty()
-            || !self.datagrams_out.is_empty()
-            || matches!(self.rnr, Rnr::OwesNotReady | Rnr::OwesReady)
+        self.owes_ack | (self.started < self.requests.len()) | self.owes_frames()
     }
 
     /// Whether work would stall if the consumer made no further call.
-    #[inline]
+    #[inline(always)]
     pub fn is_blocked(&self) -> bool {
-        self.has_output() || self.reads_out > 0
+        self.has_output() | (self.reads_out > 0)
     }
 
     /// Names the requests that await acknowledgement, if any do, so that a change in them can be noticed.
@@ -230,23 +267,23 @@ impl Engine {
     }
 
     /// Whether the peer may still fetch any memory.
-    pub fn may_have_lent<L: Link>(&self) -> bool {
+    pub fn may_be_fetched<L: Link>(&self) -> bool {
         L::RENDEZVOUS_FROM < usize::MAX && self.sent != self.acked
     }
 
     /// Whether the peer may still fetch memory under this key. It looks only at requests that have left. Once the
     /// acknowledgements have been read, those are bounded by the link's room, however deep the queue is.
-    pub fn has_lent<L: Link>(&self, key: u32) -> bool {
+    pub fn is_fetched_under<L: Link>(&self, key: u32) -> bool {
         self.requests.iter().take(self.started).any(|request| {
             matches!(request.stage, Stage::Sent(number) if !self.is_acked(number))
-                && (request.lent || request.frame.payload_len() as usize >= L::RENDEZVOUS_FROM)
+                && request.frame.payload_len() as usize >= L::RENDEZVOUS_FROM
                 && request.segments.iter().any(|segment| segment.key == key)
         })
     }
 
     /// Forgets the work that has not completed, which the core flushes.
     pub fn discard_work(&mut self) {
-        (self.requests, self.receives, self.claimed, self.started) = Default::default();
+        (self.requests, self.receives, self.started) = Default::default();
     }
 
     pub fn close_frame(&self, fault: Option<DtoStatus>) -> CloseFrame {
@@ -258,7 +295,7 @@ impl Engine {
         (self.acked.wrapping_sub(number) as i32) > 0
     }
 
-    #[inline]
+    #[inline(always)]
     fn take_ack(&mut self, ack: u32) -> Step<()> {
         if ack == self.acked {
             return Ok(());
@@ -271,7 +308,7 @@ impl Engine {
     }
 
     /// Completes requests that are over, in order.
-    #[inline]
+    #[inline(always)]
     fn complete(&mut self) -> Step<()> {
         while let Some(request) = self.requests.front() {
             let result = match request.stage {
@@ -283,7 +320,7 @@ impl Engine {
             self.requests.pop_front();
             self.started = self.started.saturating_sub(1);
             if let Err(status) = result {
-                return broken(format!("a request failed: {status}"), None);
+                return request_failed(status);
             }
         }
         Ok(())
@@ -297,6 +334,7 @@ impl Engine {
     }
 
     #[cold]
+    #[inline(never)]
     fn link_down(&mut self, down: Down) -> Box<Stop> {
         let end = match down {
             Down::Closed(CloseFrame { ack, fault }) => match (self.take_ack(ack), fault) {

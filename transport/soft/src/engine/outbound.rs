@@ -11,14 +11,16 @@ use crate::{Frame, Kind, Link, Spans};
 pub(super) enum Outbound {
     Idle,
     Request(usize),
-    Response(usize),
-    Datagram(usize),
+    Reply(usize),
 }
 
-pub(super) enum Response {
+/// A frame that is not one of this side's requests.
+pub(crate) enum Reply {
     /// The request, whose key is checked again for each piece, since it may be revoked in between.
     Read(Frame),
     Atomic([u8; 8]),
+    /// On a route, which carries nothing else: a datagram, with its queue pair's number.
+    Datagram(u32, Vec<u8>),
 }
 
 /// How far one frame got.
@@ -29,7 +31,7 @@ enum Written {
     All,
 }
 
-#[inline]
+#[inline(always)]
 fn write<L: Link>(link: &mut L, frame: &Frame, payload: Spans<'_>, done: Option<usize>, lasting: bool) -> Written {
     let done = match done {
         Some(done) => Some(done + link.resume(payload.after(done))),
@@ -44,45 +46,51 @@ fn write<L: Link>(link: &mut L, frame: &Frame, payload: Spans<'_>, done: Option<
 
 impl Engine {
     /// Writes all that can leave, and returns whether any frame did.
-    #[inline]
+    #[inline(always)]
     pub fn transmit<L: Link>(&mut self, link: &mut L) -> Step<bool> {
         let mut moved = false;
-        while self.has_output() && self.write_one(link)? {
+        if self.outbound != Outbound::Idle || self.owes_frames() {
+            moved = self.write_owed(link)?;
+            if self.outbound != Outbound::Idle || self.owes_frames() {
+                return Ok(moved);
+            }
+        }
+        while self.started < self.requests.len() && self.start_request(link)? {
             moved = true;
         }
-        Ok(moved)
+        Ok(moved | (self.owes_ack && self.outbound == Outbound::Idle && self.write_bare(link, Kind::Ack)))
+    }
+
+    /// The same, for callers that seldom need it.
+    #[inline(never)]
+    pub(super) fn transmit_apart<L: Link>(&mut self, link: &mut L) -> Step<bool> {
+        self.transmit(link)
     }
 
     /// Writes what fits of the responses that are owed, so that reads before a faulty request still succeed.
     pub fn answer_before_closing<L: Link>(&mut self, link: &mut L) {
         self.frozen = true;
-        if !self.responses.is_empty() {
+        if !self.replies.is_empty() {
             // The connection is stopping whatever this finds.
-            let _ = self.transmit(link);
+            let _ = self.transmit_apart(link);
         }
     }
 
-    #[inline]
-    fn write_one<L: Link>(&mut self, link: &mut L) -> Step<bool> {
-        match self.outbound {
-            Outbound::Request(done) => return self.write_request(link, Some(done)),
-            Outbound::Response(done) => return self.write_response(link, Some(done)),
-            Outbound::Datagram(done) => return Ok(self.write_datagram(link, Some(done))),
-            Outbound::Idle => {}
+    /// Finishes the frame that is partly written, and writes those that come before any request.
+    #[inline(never)]
+    fn write_owed<L: Link>(&mut self, link: &mut L) -> Step<bool> {
+        let mut moved = false;
+        while match self.outbound {
+            Outbound::Request(done) => self.resume_request(link, done)?,
+            Outbound::Reply(done) => self.write_reply(link, Some(done))?,
+            Outbound::Idle if self.must_restart || matches!(self.rnr, Rnr::OwesNotReady | Rnr::OwesReady) => {
+                self.write_flow_control(link)
+            }
+            Outbound::Idle => !self.replies.is_empty() && self.write_reply(link, None)?,
+        } {
+            moved = true;
         }
-        if self.must_restart || matches!(self.rnr, Rnr::OwesNotReady | Rnr::OwesReady) {
-            return Ok(self.write_flow_control(link));
-        }
-        if !self.responses.is_empty() {
-            return self.write_response(link, None);
-        }
-        if !self.datagrams_out.is_empty() {
-            return Ok(self.write_datagram(link, None));
-        }
-        if self.started < self.requests.len() && !self.frozen && self.start_request(link)? {
-            return Ok(true);
-        }
-        Ok(self.owes_ack && self.outbound == Outbound::Idle && self.write_bare(link, Kind::Ack))
+        Ok(moved)
     }
 
     #[inline]
@@ -91,7 +99,7 @@ impl Engine {
     }
 
     /// Records how far a frame got, and returns whether it is whole. If it is not, only the peer can make room.
-    #[inline]
+    #[inline(always)]
     fn record(&mut self, written: Written, fresh: bool, part: fn(usize) -> Outbound) -> bool {
         self.outbound = match written {
             Written::Nothing => {
@@ -108,7 +116,8 @@ impl Engine {
         self.outbound == Outbound::Idle
     }
 
-    pub(super) fn write_bare<L: Link>(&mut self, link: &mut L, kind: Kind) -> bool {
+    #[inline(never)]
+    fn write_bare<L: Link>(&mut self, link: &mut L, kind: Kind) -> bool {
         let written = write(link, &self.stamped(Frame::new(kind, 0)), Spans::EMPTY, None, false);
         self.record(written, true, |_| Outbound::Idle)
     }
@@ -147,78 +156,84 @@ impl Engine {
         self.woken_through = None;
     }
 
-    fn write_response<L: Link>(&mut self, link: &mut L, done: Option<usize>) -> Step<bool> {
-        let source = match self.responses.front() {
-            Some(Response::Read(read))
+    fn write_reply<L: Link>(&mut self, link: &mut L, done: Option<usize>) -> Step<bool> {
+        let (kind, key, source) = match self.replies.front() {
+            Some(Reply::Read(read))
                 if read.len == 0
                     || self.keys.remote(read.key, read.address, read.len, Access::REMOTE_READ).is_some() =>
             {
-                remote_segment(read)
+                (Kind::Response, 0, remote_segment(read))
             }
-            Some(Response::Atomic(old)) => keyless(old.as_ptr(), old.len()),
+            Some(Reply::Atomic(old)) => (Kind::Response, 0, keyless(old.as_ptr(), old.len())),
+            Some(Reply::Datagram(number, bytes)) => (Kind::Datagram, *number, keyless(bytes.as_ptr(), bytes.len())),
             _ => return broken("memory was revoked while the peer was reading it", Some(DtoStatus::BadResponse)),
         };
         // SAFETY: the source is memory whose key was just checked, or the queued value itself.
         let payload = unsafe { Spans::new(&source, source[0].len) };
-        let written = write(link, &self.stamped(Frame::new(Kind::Response, source[0].len)), payload, done, false);
-        let whole = self.record(written, done.is_none(), Outbound::Response);
+        let written =
+            write(link, &self.stamped(Frame { key, ..Frame::new(kind, source[0].len) }), payload, done, false);
+        let whole = self.record(written, done.is_none(), Outbound::Reply);
         if whole {
-            self.responses.pop_front();
+            self.replies.pop_front();
         }
         Ok(whole)
     }
 
-    fn write_datagram<L: Link>(&mut self, link: &mut L, done: Option<usize>) -> bool {
-        let Some((key, bytes)) = self.datagrams_out.front() else { return false };
-        let source = keyless(bytes.as_ptr(), bytes.len());
-        // SAFETY: the source is the queued datagram.
-        let payload = unsafe { Spans::new(&source, source[0].len) };
-        let frame = self.stamped(Frame { key: *key, ..Frame::new(Kind::Datagram, source[0].len) });
-        let whole = self.record(write(link, &frame, payload, done, false), done.is_none(), Outbound::Datagram);
-        if whole {
-            self.datagrams_out.pop_front();
-        }
-        whole
-    }
-
-    /// Starts the next request, or finds that it must wait.
-    #[inline]
+    /// Starts the next request, and returns whether the one after it may follow.
+    #[inline(always)]
     fn start_request<L: Link>(&mut self, link: &mut L) -> Step<bool> {
-        let may_bypass = self.reads_out == 0 && !self.is_before_barrier();
-        let request = &mut self.requests[self.started];
-        let kind = request.frame.kind;
-        match request.stage {
-            Stage::Ended(Ok(())) => return self.advance(),
-            Stage::Ended(Err(_)) => return self.complete().map(|()| false),
-            _ if self.paused || (request.fenced && self.reads_out > 0) => return Ok(false),
-            _ => {}
+        let request = &self.requests[self.started];
+        if self.frozen || request.stage != Stage::Queued || self.paused || (request.fenced && self.reads_out > 0) {
+            return self.pass_request();
         }
+        let kind = request.frame.kind;
         let right = if kind.is_answered() { Access::LOCAL_WRITE } else { Access::empty() };
         if !self.keys.allows_local(&request.segments, right) {
-            request.stage = Stage::Ended(Err(DtoStatus::LocalProtection));
-            return self.complete().map(|()| false);
+            return self.end_request(Err(DtoStatus::LocalProtection));
         }
-        if kind.right().is_some() {
-            // SAFETY: the segments' keys were just checked.
-            let local = unsafe { Spans::new(&request.segments, request.frame.len) };
-            if may_bypass && link.place(&request.frame, local) {
-                if kind != Kind::WriteImmediate {
-                    request.stage = Stage::Ended(Ok(()));
-                    return self.advance();
-                }
-                request.frame.kind = Kind::Immediate;
-            } else if link.is_fenced() {
-                request.stage = Stage::Ended(Err(DtoStatus::RemoteAccess));
-                return self.complete().map(|()| false);
-            } else if !may_bypass && link.reaches(&request.frame) {
-                // Sending it would keep the link busy, and so keep every later request from the direct path as well.
-                return Ok(false);
+        if kind.right().is_some()
+            && let Some(may_follow) = self.try_direct(link)?
+        {
+            return Ok(may_follow);
+        }
+        Ok(self.write_request(link, None))
+    }
+
+    /// Deals with a next request that must wait, or that is over without being sent.
+    #[inline(never)]
+    fn pass_request(&mut self) -> Step<bool> {
+        match self.requests[self.started].stage {
+            Stage::Ended(result) if !self.frozen => self.end_request(result),
+            _ => Ok(false),
+        }
+    }
+
+    #[inline(never)]
+    fn end_request(&mut self, result: Result<(), DtoStatus>) -> Step<bool> {
+        self.requests[self.started].stage = Stage::Ended(result);
+        self.started += usize::from(result.is_ok());
+        self.complete().map(|()| result.is_ok())
+    }
+
+    /// Has the link carry out a write, read or atomic without the peer. Gives `None` if a frame must leave now.
+    #[inline(never)]
+    fn try_direct<L: Link>(&mut self, link: &mut L) -> Step<Option<bool>> {
+        let may_bypass = self.reads_out == 0 && !self.is_before_barrier();
+        let request = &mut self.requests[self.started];
+        // SAFETY: the caller has just checked the segments' keys.
+        let local = unsafe { Spans::of(&request.segments, request.frame.len) };
+        if may_bypass && link.place(&request.frame, local) {
+            if request.frame.kind != Kind::WriteImmediate {
+                return self.end_request(Ok(())).map(Some);
             }
+            request.frame.kind = Kind::Immediate;
+        } else if link.is_fenced() {
+            return self.end_request(Err(DtoStatus::RemoteAccess)).map(Some);
+        } else if !may_bypass && link.reaches(&request.frame) {
+            // Sending it would keep the link busy, and so keep every later request from the direct path as well.
+            return Ok(Some(false));
         }
-        if kind.is_answered() && self.reads_out >= self.max_reads_out {
-            return Ok(false);
-        }
-        self.write_request(link, None)
+        Ok((request.frame.kind.is_answered() && self.reads_out >= self.max_reads_out).then_some(false))
     }
 
     #[inline]
@@ -227,40 +242,42 @@ impl Engine {
         self.barrier.wrapping_sub(self.acked).wrapping_sub(1) < self.sent.wrapping_sub(self.acked)
     }
 
-    #[inline]
-    fn advance(&mut self) -> Step<bool> {
-        self.started += 1;
-        self.complete().map(|()| true)
-    }
-
-    #[inline]
-    fn write_request<L: Link>(&mut self, link: &mut L, done: Option<usize>) -> Step<bool> {
-        let executed = self.executed;
-        let request = &mut self.requests[self.started];
-        if done.is_some() && !self.keys.allows_local(&request.segments, Access::empty()) {
+    fn resume_request<L: Link>(&mut self, link: &mut L, done: usize) -> Step<bool> {
+        if !self.keys.allows_local(&self.requests[self.started].segments, Access::empty()) {
             if self.started == 0 {
                 self.fail_oldest(DtoStatus::LocalProtection);
             }
             return broken("memory was freed while it was being sent", None);
         }
-        request.frame.ack = executed;
-        // SAFETY: the segments' keys were checked above or in `start_request`, under the lock that is still held.
-        let payload = unsafe { Spans::new(&request.segments, request.frame.payload_len()) };
-        let written = write(link, &request.frame, payload, done, true);
+        Ok(self.write_request(link, Some(done)))
+    }
+
+    /// Returns whether all of the next request is written. Its keys have just been checked.
+    #[inline(always)]
+    fn write_request<L: Link>(&mut self, link: &mut L, done: Option<usize>) -> bool {
+        let request = &mut self.requests[self.started];
         let kind = request.frame.kind;
+        request.frame.ack = self.executed;
+        if L::COUNTS_IN_FLIGHT && kind == Kind::Send {
+            request.frame.operand = self.sent.wrapping_sub(self.acked).into();
+        }
+        // SAFETY: the segments' keys were checked under the lock that is still held.
+        let payload = unsafe { Spans::of(&request.segments, request.frame.payload_len()) };
+        let written = write(link, &request.frame, payload, done, true);
         if !matches!(written, Written::Nothing) {
             request.stage = Stage::Sent(self.sent);
         }
         if !self.record(written, done.is_none(), Outbound::Request) {
-            return Ok(false);
+            return false;
         }
         self.started += 1;
         self.sent = self.sent.wrapping_add(1);
         if kind != Kind::Immediate {
             self.barrier = self.sent;
         }
-        self.reads_out += usize::from(kind.is_answered());
-        self.urgent |= kind.right().is_some();
-        Ok(true)
+        if kind.right().is_some() {
+            (self.reads_out, self.urgent) = (self.reads_out + usize::from(kind.is_answered()), true);
+        }
+        true
     }
 }

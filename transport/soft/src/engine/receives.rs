@@ -46,8 +46,8 @@ impl Engine {
             return;
         }
         let is_ready = match &mut self.shared {
-            _ if !self.rnr_needs_receive || self.claimed.is_some() => true,
-            None => !self.receives.is_empty(),
+            _ if !self.rnr_needs_receive || !self.receives.is_empty() => true,
+            None => false,
             Some(shared) => {
                 let has_receive = shared.queue.has_receive((!shared.waiting).then_some(&shared.waiter));
                 shared.waiting |= !has_receive;
@@ -59,26 +59,24 @@ impl Engine {
         }
     }
 
-    /// Makes sure that a receive is claimed, if there is any.
-    #[inline]
+    /// Whether there is a receive for the next message. It takes one from the shared queue if need be.
+    #[inline(always)]
     pub fn claim(&mut self) -> bool {
-        if self.claimed.is_none() {
-            self.claimed = match &mut self.shared {
-                None => self.receives.pop_front(),
-                Some(shared) => {
-                    let receive = shared.queue.take((!shared.waiting).then_some(&shared.waiter));
-                    shared.waiting |= receive.is_none();
-                    receive
-                }
-            };
-        }
-        self.claimed.is_some()
+        !self.receives.is_empty() || self.claim_shared()
+    }
+
+    #[inline(never)]
+    fn claim_shared(&mut self) -> bool {
+        let Some(shared) = &mut self.shared else { return false };
+        let receive = shared.queue.take((!shared.waiting).then_some(&shared.waiter));
+        shared.waiting |= receive.is_none();
+        receive.map(|it| self.receives.push_back(Receive { id: shared.base.with_slot(it.id.0 as u32), ..it })).is_some()
     }
 
     /// Gives up the claimed receive, if it is a shared one. The caller restores it once it holds no lock.
     pub fn release_shared(&mut self) -> Option<(SharedQueue, Receive)> {
         let queue = self.shared.as_ref()?.queue.clone();
-        Some((queue, self.claimed.take()?))
+        Some((queue, self.receives.pop_front()?))
     }
 
     /// Counts a tick. Returns whether a request has held a shared receive since the last one, with no headway, while
@@ -89,7 +87,7 @@ impl Engine {
             Inbound::Filling(frame, done) if frame.kind.takes_receive() => done,
             _ => 0,
         };
-        let now = self.claimed.is_some().then_some((self.executed, filled));
+        let now = (!self.receives.is_empty()).then_some((self.executed, filled));
         std::mem::replace(&mut self.at_last_tick, now) == now && now.is_some() && shared.queue.is_wanted()
     }
 
@@ -111,26 +109,32 @@ impl Engine {
     }
 
     /// Checks that the claimed receive can take `len` bytes, and fails it if not.
-    #[inline]
+    #[inline(always)]
     pub fn check_receive(&mut self, len: u32) -> Step<()> {
-        let segments = self.claimed.as_ref().map_or(&[][..], |receive| &receive.segments);
+        let segments = &self.receives[0].segments;
         let room = Segment::total(segments);
+        if room >= len.into() && self.keys.allows_local(segments, Access::LOCAL_WRITE) {
+            return Ok(());
+        }
+        self.fail_receive(len, room)
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn fail_receive(&mut self, len: u32, room: u64) -> Step<()> {
         let (status, cause) = if room < len.into() {
             (DtoStatus::LocalLength, format!("a message of {len} bytes did not fit a receive of {room}"))
-        } else if !self.keys.allows_local(segments, Access::LOCAL_WRITE) {
-            (DtoStatus::LocalProtection, format!("a receive failed: {}", DtoStatus::LocalProtection))
         } else {
-            return Ok(());
+            (DtoStatus::LocalProtection, format!("a receive failed: {}", DtoStatus::LocalProtection))
         };
         self.complete_receive(|completion| completion.result = Err(status));
         broken(cause, Some(DtoStatus::RemoteResponder))
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn complete_receive(&mut self, describe: impl FnOnce(&mut Completion)) {
-        let Some(receive) = self.claimed.take() else { return };
-        let id = self.shared.as_ref().map_or(receive.id, |shared| shared.base.with_slot(receive.id.0 as u32));
-        let mut completion = Completion::new(id, Ok(()));
+        let Some(receive) = self.receives.pop_front() else { return };
+        let mut completion = Completion::new(receive.id, Ok(()));
         describe(&mut completion);
         self.done[RECEIVES].push(completion);
     }

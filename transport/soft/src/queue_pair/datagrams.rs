@@ -4,7 +4,7 @@ use dat_core::provider::{Completion, Segment, WorkId};
 use dat_core::{Access, DATAGRAM_HEADER_LEN, DtoStatus};
 
 use super::QueuePair;
-use crate::engine::REQUESTS;
+use crate::engine::{Caller, REQUESTS, Reply};
 use crate::{Link, Spans};
 
 /// The datagrams that may wait for room in a link. Past that they are dropped, as on any fabric.
@@ -19,7 +19,7 @@ impl<L: Link> QueuePair<L> {
         injected: Option<DtoStatus>,
     ) -> Option<Vec<u8>> {
         let state = &mut *self.state.lock();
-        let allowed = state.engine.keys.allows_local(segments, Access::empty());
+        let allowed = state.engine.keys.allows_all(segments, Access::empty());
         let result = injected.or((!allowed).then_some(DtoStatus::LocalProtection)).map_or(Ok(()), Err);
         let bytes = result.is_ok().then(|| {
             let mut bytes = Vec::new();
@@ -35,11 +35,11 @@ impl<L: Link> QueuePair<L> {
     /// Sends a datagram along this route.
     pub(crate) fn forward_datagram(&self, number: u32, bytes: Vec<u8>) {
         let state = &mut *self.state.lock();
-        if state.engine.datagrams_out.len() >= MAX_WAITING_DATAGRAMS {
+        if state.engine.replies.len() >= MAX_WAITING_DATAGRAMS {
             return log::debug!("dropping a datagram: {MAX_WAITING_DATAGRAMS} are waiting for the peer");
         }
-        state.engine.datagrams_out.push_back((number, bytes));
-        self.run(state, false);
+        state.engine.replies.push_back(Reply::Datagram(number, bytes));
+        self.run(state, Caller::Other);
         self.settle(state, None);
     }
 
@@ -51,7 +51,7 @@ impl<L: Link> QueuePair<L> {
             return;
         }
         // A failed receive is enough to make the core break the endpoint.
-        if let (Ok(()), Some(receive)) = (engine.check_receive(len), &engine.claimed) {
+        if let (Ok(()), Some(receive)) = (engine.check_receive(len), engine.receives.front()) {
             // SAFETY: the receive's keys and size were just checked, and each source has the bytes that it is read for.
             unsafe {
                 let target = Spans::new(&receive.segments, len);

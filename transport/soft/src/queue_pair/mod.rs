@@ -16,7 +16,7 @@ use ack_timer::AckTimer;
 use dat_core::provider::{ConnSink, End, Lock};
 
 use crate::completion_queue::{CqHandle, Listed};
-use crate::engine::{Engine, Pass, REQUESTS, Stop};
+use crate::engine::{Caller, Engine, Pass, REQUESTS, Stop};
 use crate::keys::{Dependant, KeyCache, Keys};
 use crate::{Link, PendingAccess};
 
@@ -39,8 +39,9 @@ pub(crate) struct State<L> {
     stopped: bool,
     listed: [bool; 2],
     link_armed: bool,
-    /// The link is unarmed and the engine steady, so that a short cut needs no settling.
-    steady: bool,
+    /// Whether the module's rule left the link to pollers when it was last applied. Of the rule's conditions, only
+    /// blocked work can arise without its being applied again.
+    attended: bool,
     /// Polls since anything happened.
     idle: u32,
     polled: bool,
@@ -70,7 +71,7 @@ impl<L: Link> QueuePair<L> {
                 stopped: false,
                 listed: [false; 2],
                 link_armed: false,
-                steady: false,
+                attended: false,
                 idle: 0,
                 polled: false,
                 spared_link: false,
@@ -114,8 +115,8 @@ impl<L: Link> QueuePair<L> {
         let state = &mut *self.state.lock();
         let Some(link) = &mut state.link else { return };
         link.woken();
-        state.link_armed = false;
-        self.run(state, false);
+        (state.link_armed, state.attended) = (false, false);
+        self.run(state, Caller::Other);
         self.settle(state, None);
     }
 
@@ -138,12 +139,12 @@ impl<L: Link> QueuePair<L> {
     }
 
     /// For links whose peer cannot wake them while they are unarmed: arms the link if no poll has come since the last
-    /// audit. Returns whether it is still unarmed, and so needs another.
+    /// check. Returns whether it is still unarmed, and so needs another.
     pub fn check_progress(&self) -> bool {
         // A lock that is held shows a consumer at work, and waiting for it would only slow that consumer.
         let Some(mut state) = self.state.try_lock() else { return true };
         if !std::mem::take(&mut state.polled) {
-            state.unpolled = true;
+            (state.unpolled, state.attended) = (true, false);
             self.settle(&mut state, None);
         }
         state.link.is_some() && !state.link_armed
@@ -156,10 +157,15 @@ impl<L: Link> QueuePair<L> {
         self.settle(state, None);
     }
 
-    #[inline]
-    fn run(&self, state: &mut State<L>, polling: bool) -> Pass {
+    #[inline(never)]
+    fn run(&self, state: &mut State<L>, caller: Caller) -> Pass {
+        self.run_inline(state, caller)
+    }
+
+    #[inline(always)]
+    fn run_inline(&self, state: &mut State<L>, caller: Caller) -> Pass {
         let Some(link) = &mut state.link else { return Pass::default() };
-        let pass = state.engine.run(link, polling).unwrap_or_else(|stop| {
+        let pass = state.engine.run(link, caller).unwrap_or_else(|stop| {
             self.stop(state, *stop);
             Pass::default()
         });
@@ -167,14 +173,14 @@ impl<L: Link> QueuePair<L> {
             self.wake_up(state);
         }
         // What is left has had its wake-up already, and will cause no other.
-        if pass.unfinished && (state.link_armed || !polling) {
+        if pass.unfinished && (state.link_armed || caller == Caller::Other) {
             state.link.iter_mut().for_each(L::recall);
         }
         pass
     }
 
     /// Lists it in all its completion queues.
-    #[inline]
+    #[inline(always)]
     fn wake_up(&self, state: &mut State<L>) {
         state.idle = 0;
         if state.listed != [true; 2] && !state.stopped {
@@ -200,6 +206,7 @@ impl<L: Link> QueuePair<L> {
 
     fn mark(&self, state: &mut State<L>, slot: &CqHandle<L>, listed: bool) {
         (0..2).filter(|side| self.feeds(*side, slot)).for_each(|side| state.listed[side] = listed);
+        state.attended = false;
     }
 
     #[inline]
@@ -224,8 +231,18 @@ impl<L: Link> QueuePair<L> {
     }
 
     /// Restores the module's rule after any change, and flushes the link.
-    #[inline]
+    #[inline(always)]
     fn settle(&self, state: &mut State<L>, polled: Option<&CqHandle<L>>) {
+        if !state.attended || state.engine.is_blocked() {
+            self.apply_rule(state, polled);
+        }
+        if let Some(link) = &mut state.link {
+            link.flush(std::mem::take(&mut state.engine.urgent));
+        }
+    }
+
+    #[inline(never)]
+    fn apply_rule(&self, state: &mut State<L>, polled: Option<&CqHandle<L>>) {
         self.announce(state, polled);
         let attended = !state.unpolled
             && state.engine.delivery.is_none()
@@ -240,11 +257,7 @@ impl<L: Link> QueuePair<L> {
         {
             (state.engine.urgent, state.engine.woken_through) = (true, Some(newest));
         }
-        if let Some(link) = &mut state.link {
-            link.flush(std::mem::take(&mut state.engine.urgent));
-        }
-        // Arming a completion queue settles each of its queue pairs again, and so ends this.
-        state.steady = attended && state.link.is_some() && state.engine.is_steady();
+        state.attended = attended && state.link.is_some();
     }
 
     #[cold]
@@ -254,7 +267,7 @@ impl<L: Link> QueuePair<L> {
         state.link_armed = armed;
         if armed {
             // Arming covers only later frames.
-            self.run(state, false);
+            self.run(state, Caller::Other);
             self.announce(state, polled);
         }
     }

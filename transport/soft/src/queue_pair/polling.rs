@@ -5,7 +5,7 @@ use dat_core::provider::Completions;
 use super::{QueuePair, State};
 use crate::Link;
 use crate::completion_queue::CqHandle;
-use crate::engine::{Engine, RECEIVES, REQUESTS, Steady};
+use crate::engine::{Caller, Engine, RECEIVES, REQUESTS};
 
 /// Moves the completions of the sides that are being polled, and returns whether there were any.
 #[inline(always)]
@@ -18,47 +18,20 @@ impl<L: Link> QueuePair<L> {
     /// Runs it for a poll of `slot`, where the sides that it is `polling` complete. Returns whether it stays listed there.
     #[inline(always)]
     pub(crate) fn poll(&self, slot: &CqHandle<L>, polling: [bool; 2], out: &mut Completions, idle_limit: u32) -> bool {
-        let state = &mut *self.state.lock_habitually();
-        state.polled = true;
-        if state.steady
-            && let Some(link) = &mut state.link
-        {
-            // A look would take a cache line from a peer that is about to answer. Every other poll must look, though.
-            state.spared_link = hand_over(&mut state.engine, polling, out) && !state.spared_link;
-            if state.spared_link {
-                return true;
-            }
-            match state.engine.poll_steady(link, out, polling, state.idle) {
-                Steady::Moved => {
-                    state.idle = 0;
-                    return true;
-                }
-                Steady::Idle if state.idle < idle_limit => {
-                    state.idle += 1;
-                    if state.ack_timer.is_spent::<L>(&mut state.engine) {
-                        link.flush(true);
-                    }
-                    return true;
-                }
-                _ => {}
-            }
+        let state = &mut *self.state.lock_biased();
+        (state.polled, state.unpolled) = (true, false);
+        // A look would take a cache line from a peer that is about to answer. Every other poll must look, though.
+        state.spared_link = hand_over(&mut state.engine, polling, out) && state.attended && !state.spared_link;
+        if state.spared_link {
+            return true;
         }
-        self.poll_in_general(state, slot, out, idle_limit)
-    }
-
-    #[inline(never)]
-    fn poll_in_general(
-        &self,
-        state: &mut State<L>,
-        slot: &CqHandle<L>,
-        out: &mut Completions,
-        idle_limit: u32,
-    ) -> bool {
-        (state.unpolled, state.idle) = (false, state.idle.saturating_add(1));
-        self.run(state, true);
-        state.engine.urgent |= state.ack_timer.is_spent::<L>(&mut state.engine);
+        let caller = Caller::Poller { idle: state.idle, awaits: polling.map(|side| side && state.attended) };
+        state.idle = state.idle.saturating_add(1);
+        if !self.run_inline(state, caller).moved {
+            state.engine.urgent |= state.ack_timer.is_spent::<L>(&mut state.engine);
+        }
         self.settle(state, Some(slot));
-        hand_over(&mut state.engine, [self.feeds(0, slot), self.feeds(1, slot)], out);
+        hand_over(&mut state.engine, polling, out);
         let stays = state.idle <= idle_limit && state.link.is_some();
         if !stays {
             self.leave(state, slot);
@@ -69,6 +42,7 @@ impl<L: Link> QueuePair<L> {
     /// Settles it for a completion queue that has been armed, and returns whether it stays listed there.
     pub(crate) fn arm(&self, slot: &CqHandle<L>, idle_limit: u32) -> bool {
         let state = &mut *self.state.lock();
+        state.attended = false;
         self.settle(state, Some(slot));
         let waiting = (0..2).any(|side| self.feeds(side, slot) && !state.engine.done[side].is_empty());
         let stays = waiting || state.idle <= idle_limit;
@@ -80,6 +54,7 @@ impl<L: Link> QueuePair<L> {
 
     /// Gives up its entry in a list. If arming the link then finds work, it joins the list anew.
     #[cold]
+    #[inline(never)]
     fn leave(&self, state: &mut State<L>, slot: &CqHandle<L>) {
         self.mark(state, slot, false);
         self.settle(state, None);

@@ -6,7 +6,7 @@ use dat_core::Result;
 use dat_core::provider::End;
 
 use super::{QueuePair, State};
-use crate::engine::{Engine, Stop};
+use crate::engine::{Caller, Engine, Stop};
 use crate::{Link, PendingAccess};
 
 /// Bounds what is read from a peer that keeps writing.
@@ -19,8 +19,9 @@ fn record_access(engine: &Engine, link: &mut impl Link) -> Option<Arc<dyn Pendin
 
 impl<L: Link> QueuePair<L> {
     #[cold]
+    #[inline(never)]
     pub(super) fn stop(&self, state: &mut State<L>, stop: Stop) {
-        (state.stopped, state.steady) = (true, false);
+        (state.stopped, state.attended) = (true, false);
         if let Some(mut link) = state.link.take() {
             if stop.fault.is_some() {
                 state.engine.answer_before_closing(&mut link);
@@ -38,7 +39,7 @@ impl<L: Link> QueuePair<L> {
 
     fn take_what_has_arrived(&self, state: &mut State<L>) {
         for _ in 0..FINAL_PASSES {
-            if !self.run(state, false).unfinished {
+            if !self.run(state, Caller::Other).unfinished {
                 break;
             }
         }
@@ -70,9 +71,9 @@ impl<L: Link> QueuePair<L> {
     }
 
     pub(super) fn revoke(&self, state: &mut State<L>, key: u32) {
-        if state.link.is_some() && state.engine.may_have_lent::<L>() {
+        if state.link.is_some() && state.engine.may_be_fetched::<L>() {
             self.take_what_has_arrived(state);
-            if state.engine.has_lent::<L>(key) {
+            if state.engine.is_fetched_under::<L>(key) {
                 let end = End::Broken("memory was freed while it was being sent".into());
                 self.stop(state, Stop { end, fault: None });
             }

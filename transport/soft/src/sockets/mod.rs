@@ -22,6 +22,10 @@ pub use handshake::{HandshakeMessage, Verb};
 use mio::Interest;
 use mio::event::Source;
 
+/// Their names in release 1.
+#[doc(hidden)]
+pub use {HandshakeMessage as Greeting, ReactorHandle as Ticket};
+
 use crate::Link;
 
 /// A kind of socket, and the link that it turns into. No method blocks.

@@ -8,7 +8,7 @@ mod segments;
 pub(crate) use completion::{Channel, Cq};
 pub(crate) use memory::{Ah, Mr, Mw, Pd};
 pub(crate) use queue_pair::{Poster, QUEUE_KEY, Qp, QpParents, SharedQueue};
-pub(crate) use segments::{NOTHING, without_empty};
+pub(crate) use segments::{NOTHING, has_empty, receive_request, without_empty};
 
 /// A pointer to an object of libibverbs.
 pub(crate) struct Handle<T>(std::ptr::NonNull<T>);

@@ -29,31 +29,58 @@ pub(crate) struct Poster {
     receive: unsafe extern "C" fn(*mut ibv_qp, *mut ibv_recv_wr, *mut *mut ibv_recv_wr) -> c_int,
 }
 
+/// The index of the request that a driver refused, and its code.
+pub(crate) type Refused = (usize, c_int);
+
+/// Has `post` post a chain of requests that lie in a row. A driver that names none of them has refused them all.
+#[inline(always)]
+fn post_chain<T>(first: *mut T, len: usize, post: impl FnOnce(*mut T, &mut *mut T) -> c_int) -> Result<(), Refused> {
+    let mut refused = first;
+    match post(first, &mut refused) {
+        0 => Ok(()),
+        code => Err((
+            Some(refused.addr().wrapping_sub(first.addr()) / size_of::<T>()).filter(|at| *at < len).unwrap_or(0),
+            code,
+        )),
+    }
+}
+
 impl Poster {
     /// # Safety
-    /// The queue pair is alive, and the device may use what `request` names until it completes.
-    #[inline]
+    /// The queue pair is alive, `first` starts a chain of `len` requests that lie in a row, and the device may use what
+    /// they name until they complete.
+    #[inline(always)]
+    pub unsafe fn send_chain(&self, first: *mut ibv_send_wr, len: usize) -> Result<(), Refused> {
+        // SAFETY: the caller's promise.
+        post_chain(first, len, |first, refused| unsafe { (self.send)(self.queue_pair.as_ptr(), first, refused) })
+    }
+
+    /// # Safety
+    /// As for [`Poster::send_chain`].
+    #[inline(always)]
+    pub unsafe fn receive_chain(&self, first: *mut ibv_recv_wr, len: usize) -> Result<(), Refused> {
+        // SAFETY: the caller's promise.
+        post_chain(first, len, |first, refused| unsafe { (self.receive)(self.queue_pair.as_ptr(), first, refused) })
+    }
+
+    /// Returns 0 or a code for [`check`].
+    ///
+    /// # Safety
+    /// As for [`Poster::send_chain`], with a chain of one.
     pub unsafe fn send(&self, request: *mut ibv_send_wr) -> c_int {
-        let mut refused = MaybeUninit::uninit();
         // SAFETY: the caller's promise.
-        unsafe { (self.send)(self.queue_pair.as_ptr(), request, refused.as_mut_ptr()) }
+        unsafe { self.send_chain(request, 1) }.map_or_else(|(_, code)| code, |()| 0)
     }
 
+    /// The same for a receive, whose segments may be empty.
+    ///
     /// # Safety
-    /// As for [`Poster::send`].
-    #[inline]
+    /// The queue pair is alive, and the device may write to the segments until the receive completes.
     pub unsafe fn receive(&self, id: u64, segments: &[Segment]) -> c_int {
-        // SAFETY: the caller's promise.
-        post_receive(segments, |segments| unsafe { self.receive_as_given(id, segments) })
-    }
-
-    /// # Safety
-    /// As for [`Poster::send`], and the device takes these segments as they are.
-    #[inline]
-    pub unsafe fn receive_as_given(&self, id: u64, segments: &[Segment]) -> c_int {
-        let mut refused = MaybeUninit::uninit();
-        // SAFETY: the caller's promise.
-        unsafe { (self.receive)(self.queue_pair.as_ptr(), &mut receive_request(id, segments), refused.as_mut_ptr()) }
+        post_receive(segments, |segments| {
+            // SAFETY: the caller's promise.
+            unsafe { self.receive_chain(&mut receive_request(id, segments), 1) }.map_or_else(|(_, code)| code, |()| 0)
+        })
     }
 }
 

@@ -19,16 +19,23 @@ const _: () = {
 pub(crate) static NOTHING: [Segment; 1] = [Segment { address: 0, len: 0, key: 0 }];
 
 /// InfiniBand devices read a segment's length of 0 as 2 GiB.
-#[inline]
+#[inline(always)]
+pub(crate) fn has_empty(segments: &[Segment]) -> bool {
+    match segments {
+        [only] => only.len == 0,
+        _ => segments.iter().any(|segment| segment.len == 0),
+    }
+}
+
 pub(crate) fn without_empty(segments: &[Segment]) -> Cow<'_, [Segment]> {
-    if segments.iter().all(|segment| segment.len > 0) {
+    if !has_empty(segments) {
         return Cow::Borrowed(segments);
     }
     segments.iter().filter(|segment| segment.len > 0).copied().collect()
 }
 
 #[inline]
-pub(super) fn receive_request(id: u64, segments: &[Segment]) -> ibv_recv_wr {
+pub(crate) fn receive_request(id: u64, segments: &[Segment]) -> ibv_recv_wr {
     ibv_recv_wr {
         wr_id: id,
         next: ptr::null_mut(),

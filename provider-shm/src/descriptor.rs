@@ -1,29 +1,29 @@
-//! How a payload that the peer is to fetch is described to it.
+//! Rendezvous descriptors: how a payload that the peer is to fetch is described to it.
 
 use crate::ring::Corrupt;
 use crate::segment::checksum;
 
-/// In the ring a loan is its three fields and their checksum.
-pub const LOAN_WORDS: usize = 4;
+/// In the ring a descriptor is its three fields and their checksum.
+pub const DESCRIPTOR_WORDS: usize = 4;
 
-/// A piece of a lent payload.
+/// A piece of a payload that stays in its sender's memory.
 #[derive(Clone, Copy)]
-pub struct Loan {
+pub struct Descriptor {
     pub address: u64,
     /// The place in the arena, or `NOT_IN_ARENA`.
     pub offset: u64,
     pub len: u64,
 }
 
-impl Loan {
+impl Descriptor {
     #[inline(always)]
-    pub fn encode(self) -> [u64; LOAN_WORDS] {
+    pub fn encode(self) -> [u64; DESCRIPTOR_WORDS] {
         let Self { address, offset, len } = self;
         [address, offset, len, checksum(&[address, offset, len])]
     }
 
     #[inline(always)]
-    pub fn decode([address, offset, len, check]: [u64; LOAN_WORDS]) -> Result<Self, Corrupt> {
+    pub fn decode([address, offset, len, check]: [u64; DESCRIPTOR_WORDS]) -> Result<Self, Corrupt> {
         if check == checksum(&[address, offset, len]) && len > 0 {
             Ok(Self { address, offset, len })
         } else {
