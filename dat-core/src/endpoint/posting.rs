@@ -185,9 +185,13 @@ impl EndpointCore {
         // SAFETY: the caller's promise, and a queue that is open has a provider.
         let hand_over =
             |queue: &WorkQueue, list: &[E]| unsafe { E::hand_over(list, queue.provider().unwrap_unchecked()) };
-        let result = queue.post(list, self.header.adapter.attributes(), hand_over, own);
+        if let Err(refusal) = queue.post(list, self.header.adapter.attributes(), hand_over, own) {
+            drop(queue);
+            return self.header.adapter.settled(Err(refusal));
+        }
         drop(queue);
-        self.header.adapter.settled(result)
+        self.header.adapter.dispatch();
+        Ok(())
     }
 
     /// Handles a queue with too little room, and every state but connected. Those need locks that come before the work

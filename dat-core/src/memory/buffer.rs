@@ -167,7 +167,22 @@ impl fmt::Debug for Pool {
 pub struct Buffers {
     // At most one of the two is set. Plain fields stay in registers on the hot path, where an enum would not.
     one: Option<Buffer>,
-    many: Option<Box<List>>,
+    many: Option<BoxedList>,
+}
+
+/// Its drop is a call of its own, so that dropping [`Buffers`] is small enough to be inlined.
+struct BoxedList(ManuallyDrop<Box<List>>);
+
+impl Drop for BoxedList {
+    #[inline(always)]
+    fn drop(&mut self) {
+        #[cold]
+        #[inline(never)]
+        #[allow(clippy::boxed_local, reason = "it frees the box too")]
+        fn free(_: Box<List>) {}
+        // SAFETY: the field is not used again.
+        free(unsafe { ManuallyDrop::take(&mut self.0) });
+    }
 }
 
 struct List {
@@ -202,12 +217,12 @@ impl Buffers {
     /// Removes the last buffer, which is usually the only one.
     #[inline]
     pub fn pop(&mut self) -> Option<Buffer> {
-        self.one.take().or_else(|| self.many.as_mut()?.buffers.pop())
+        self.one.take().or_else(|| self.many.as_mut()?.0.buffers.pop())
     }
 
     /// The buffers as a vector.
     pub fn into_vec(self) -> Vec<Buffer> {
-        self.many.map_or_else(|| self.one.into_iter().collect(), |many| many.buffers)
+        self.many.map_or_else(|| self.one.into_iter().collect(), |mut many| std::mem::take(&mut many.0.buffers))
     }
 
     /// Drops them under a queue's lock, where no registration must be revoked.
@@ -223,7 +238,7 @@ impl Buffers {
     pub(crate) fn segments(&mut self, whole: bool) -> &[Segment] {
         match (&self.one, &mut self.many) {
             (Some(buffer), _) => std::slice::from_ref(buffer.segment(whole)),
-            (None, many) => many.as_mut().map_or(&[], |many| many.segments(whole)),
+            (None, many) => many.as_mut().map_or(&[], |many| many.0.segments(whole)),
         }
     }
 
@@ -232,7 +247,7 @@ impl Buffers {
     pub(crate) fn filled(&mut self, len: u32) {
         match (&mut self.one, &mut self.many) {
             (Some(buffer), _) => _ = buffer.filled(len),
-            (None, Some(many)) => many.filled(len),
+            (None, Some(many)) => many.0.filled(len),
             (None, None) => {}
         }
     }
@@ -243,14 +258,14 @@ impl Deref for Buffers {
 
     #[inline]
     fn deref(&self) -> &[Buffer] {
-        self.many.as_deref().map_or(self.one.as_slice(), |many| &many.buffers)
+        self.many.as_ref().map_or(self.one.as_slice(), |many| &many.0.buffers)
     }
 }
 
 impl DerefMut for Buffers {
     #[inline]
     fn deref_mut(&mut self) -> &mut [Buffer] {
-        self.many.as_deref_mut().map_or(self.one.as_mut_slice(), |many| &mut many.buffers)
+        self.many.as_mut().map_or(self.one.as_mut_slice(), |many| &mut many.0.buffers)
     }
 }
 
@@ -277,7 +292,7 @@ impl From<Buffer> for Buffers {
 impl From<Vec<Buffer>> for Buffers {
     fn from(buffers: Vec<Buffer>) -> Self {
         let segments = Vec::with_capacity(buffers.len());
-        Self { one: None, many: Some(Box::new(List { buffers, segments })) }
+        Self { one: None, many: Some(BoxedList(ManuallyDrop::new(Box::new(List { buffers, segments })))) }
     }
 }
 

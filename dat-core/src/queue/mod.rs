@@ -6,7 +6,6 @@
 mod harvest;
 mod wait;
 
-use std::collections::VecDeque;
 use std::sync::{Arc, Weak};
 use std::task::Waker;
 
@@ -17,6 +16,7 @@ use crate::dispatch::DeferredCalls;
 use crate::error::one_to;
 use crate::notifier::NotifierCore;
 use crate::object::{Handle, Header, Hold, Object, identity};
+use crate::provider::Fifo;
 use crate::sync::{Monitor, MutexGuard};
 use crate::{Adapter, AsyncError, AsyncKind, Counters, Error, Event, Limits, Notifier, ObjectKind, Result, Streams};
 
@@ -57,7 +57,7 @@ pub(crate) struct QueueCore {
 
 #[derive(Default)]
 struct State {
-    events: VecDeque<Event>,
+    events: Fifo<Event>,
     capacity: usize,
     health: Health,
     unwaitable: bool,

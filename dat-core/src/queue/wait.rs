@@ -1,5 +1,6 @@
 //! How events get out. The waiter does the work: it polls, spins, yields, arms, polls again, and only then sleeps.
 
+use std::mem::ManuallyDrop;
 use std::ops::ControlFlow::{Break, Continue};
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
@@ -35,12 +36,13 @@ impl EventQueue {
         }
         let found = state.sources.retire(
             #[inline(always)]
-            |event| Break(convert(event)),
+            // With nothing to drop on unwinding, the value can stay in registers.
+            |event| Break(ManuallyDrop::new(convert(event))),
         );
         state.counters.events += u64::from(found.is_break());
         drop(state);
         core.deferred.dispatch();
-        Ok(found.break_value())
+        Ok(found.break_value().map(ManuallyDrop::into_inner))
     }
 
     /// Removes some of the oldest events, at least one if there is one, and adds them to `events`. It never blocks. With
@@ -48,22 +50,27 @@ impl EventQueue {
     pub fn try_next_many(&self, events: &mut Vec<Event>) -> Result<()> {
         let (core, before) = (&**self.0, events.len());
         let mut state = core.state.lock_biased();
-        let result = if state.is_pass_through() {
-            _ = state.sources.retire::<()>(
-                #[inline(always)]
-                |event| Continue(events.push(event)),
-            );
-            state.counters.events += (events.len() - before) as u64;
-            Ok(())
-        } else {
-            core.check_readable(&state).map(|()| {
-                events.extend(core.dequeue(&mut state));
-                (0..state.events.len()).for_each(|_| events.extend(core.pop(&mut state)));
-            })
-        };
+        if !state.is_pass_through() {
+            return core.dequeue_all(state, events);
+        }
+        // Room comes first, so that each event is built where it stays.
+        events.reserve(1);
+        _ = state.sources.retire::<()>(
+            #[inline(always)]
+            |event| {
+                // SAFETY: there is room for one more, which is counted once it is written.
+                unsafe {
+                    events.as_mut_ptr().add(events.len()).write(event);
+                    events.set_len(events.len() + 1);
+                }
+                events.reserve(1);
+                Continue(())
+            },
+        );
+        state.counters.events += (events.len() - before) as u64;
         drop(state);
         core.deferred.dispatch();
-        result
+        Ok(())
     }
 
     /// Removes the oldest event, waiting for one if need be. With no `timeout` it waits without limit.
@@ -100,6 +107,16 @@ impl QueueCore {
     #[inline(never)]
     fn dequeue_now(&self, mut state: MutexGuard<'_, State>) -> Result<Option<Event>> {
         let result = self.check_readable(&state).map(|()| self.dequeue(&mut state));
+        drop(state);
+        self.header.adapter.settled(result)
+    }
+
+    #[inline(never)]
+    fn dequeue_all(&self, mut state: MutexGuard<'_, State>, events: &mut Vec<Event>) -> Result<()> {
+        let result = self.check_readable(&state).map(|()| {
+            events.extend(self.dequeue(&mut state));
+            (0..state.events.len()).for_each(|_| events.extend(self.pop(&mut state)));
+        });
         drop(state);
         self.header.adapter.settled(result)
     }

@@ -185,7 +185,7 @@ impl Link for ShmLink {
             len
         } else if lasting
             && len >= Self::RENDEZVOUS_FROM
-            && let Some(had_room) = self.write_rendezvous(frame, payload.first(len))
+            && let Some(had_room) = self.write_rendezvous(Frame { kind: frame.kind, ..*frame }, payload.first(len))
         {
             had_room.then_some(len)?
         } else {
@@ -247,6 +247,11 @@ impl Link for ShmLink {
             return self.fetch(into);
         }
         self.take_later_records(done, into.len(), move |reader, done| reader.read(into.after(done)))
+    }
+
+    #[inline(always)]
+    fn has_caught_up(&self) -> bool {
+        self.reader.has_caught_up
     }
 
     fn needs_resend(&mut self) -> bool {

@@ -32,9 +32,9 @@ impl ShmLink {
     /// Writes a frame whose payload the peer is to fetch, and returns whether there was room. It gives `None` if the
     /// payload had better be copied.
     #[inline(never)]
-    pub(super) fn write_rendezvous(&mut self, frame: &Frame, payload: Spans<'_>) -> Option<bool> {
+    pub(super) fn write_rendezvous(&mut self, frame: Frame, payload: Spans<'_>) -> Option<bool> {
         (self.describe(payload) && size_of_val(&self.descriptors[..]) <= MAX_RECORD_PAYLOAD).then(|| {
-            let write = |words: Spans<'_>| self.writer.write(&self.segment, Some(frame), words, true);
+            let write = |words: Spans<'_>| self.writer.write(&self.segment, Some(&frame), words, true);
             Spans::with_words(&self.descriptors, write).is_some()
         })
     }

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use soft::{Frame, Kind, Spans};
+use soft::{Frame, Kind, STREAM_DEPTH, Spans};
 
 use super::{Corrupt, EXTENDED, EXTENDED_HEADER, IN_FLIGHT_SHIFT, KIND_SHIFT, LEN_SHIFT, MAX_IN_FLIGHT};
 use super::{MAX_RECORD_PAYLOAD, Position, RENDEZVOUS, RING_BYTES, STAMP_SHIFT, WORD, payload_of};
@@ -30,6 +30,8 @@ pub struct Reader {
     left: usize,
     /// Room has been reported that the writer may be waiting for.
     pub made_room: bool,
+    /// The last record was a streamed one with none behind it.
+    pub has_caught_up: bool,
 
     segment: Segment,
 }
@@ -47,6 +49,7 @@ impl Reader {
             at: std::ptr::dangling(),
             left: 0,
             made_room: false,
+            has_caught_up: false,
             segment: segment.clone(),
         }
     }
@@ -68,7 +71,7 @@ impl Reader {
         // This load comes first, so that an inline message that was written before the record is sure to be seen.
         let first = record[0].load(Acquire);
         if let Some((ack, start, len)) = self.inline.take(&self.segment, self.position.records)? {
-            (self.at, self.left) = (start, len as usize);
+            (self.at, self.left, self.has_caught_up) = (start, len as usize, false);
             return Ok(Some(Record { frame: Some(Frame { ack, ..Frame::new(Kind::Send, len) }), rendezvous: false }));
         }
         if first == 0 {
@@ -90,6 +93,9 @@ impl Reader {
         }
         (self.at, self.left) = (payload_of(record, header), len);
         self.position = self.position.after(header, len);
+        // A later look would find the next record written whenever the reader is in step with the writer.
+        self.has_caught_up = first >> IN_FLIGHT_SHIFT & MAX_IN_FLIGHT >= STREAM_DEPTH.into()
+            && self.segment.their_ring().record(self.position.bytes)[0].load(Relaxed) == 0;
         self.skip(0);
         Ok(Some(Record { frame, rendezvous: first & RENDEZVOUS != 0 }))
     }

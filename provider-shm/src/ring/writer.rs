@@ -1,5 +1,6 @@
 //! The side that fills a ring.
 
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use soft::{Frame, Kind, Spans};
@@ -7,6 +8,24 @@ use soft::{Frame, Kind, Spans};
 use super::{EXTENDED, EXTENDED_HEADER, IN_FLIGHT_SHIFT, KIND_SHIFT, LEN_SHIFT, MAX_IN_FLIGHT, MAX_RECORD_PAYLOAD};
 use super::{Position, RENDEZVOUS, RING_BYTES, STAMP_SHIFT, WORD, payload_of};
 use crate::segment::Segment;
+
+const LINE: usize = 64;
+/// The reader's cache has the lines of the last lap. Each post ends with a fence, which would wait for every line to come
+/// back, so they are asked for this far ahead.
+const PREFETCH_AHEAD: usize = 1024;
+/// For a longer payload the processor does that by itself.
+const PREFETCH_UP_TO: usize = 4096;
+
+#[inline(always)]
+fn prefetch_for_writing(word: &AtomicU64) {
+    // SAFETY: a prefetch changes nothing that a program can see. The x86-64 processors that lack this one ignore it.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        std::arch::asm!("prefetchw [{}]", in(reg) word.as_ptr(), options(nostack, readonly, preserves_flags));
+        #[cfg(target_arch = "aarch64")]
+        std::arch::asm!("prfm pstl1keep, [{}]", in(reg) word.as_ptr(), options(nostack, readonly, preserves_flags));
+    }
+}
 
 #[derive(Default)]
 pub struct Writer {
@@ -68,11 +87,19 @@ impl Writer {
         }
         if let Some(frame) = extension {
             let fields = [u64::from(frame.len) | u64::from(frame.key) << 32, frame.address, frame.operand, frame.swap];
-            record[1..].iter().zip(fields).for_each(|(word, field)| word.store(field, Relaxed));
+            (0..fields.len()).for_each(|index| record[1 + index].store(fields[index], Relaxed));
             first |= EXTENDED | if rendezvous { RENDEZVOUS } else { 0 };
         }
         ring.record(next.bytes)[0].store(0, Relaxed);
         record[0].store(first, Release);
+        if len <= PREFETCH_UP_TO {
+            let ahead = PREFETCH_AHEAD.max(len + LINE) as u64;
+            let (mut at, end) = ((self.position.bytes + ahead).next_multiple_of(LINE as u64), next.bytes + ahead);
+            while at < end {
+                prefetch_for_writing(&ring.record(at)[0]);
+                at += LINE as u64;
+            }
+        }
         self.position = next;
         Some(len)
     }

@@ -9,7 +9,7 @@ use dat_core::{Address, DtoStatus, Error, PostFlags, Result, Work};
 
 use crate::engine::{Request, Stage};
 use crate::keys::{Binding, Window};
-use crate::{Frame, Link, Nic, QueuePair};
+use crate::{Frame, Kind, Link, Nic, QueuePair};
 
 /// Where a connect goes.
 #[derive(Clone, Copy, Debug)]
@@ -98,13 +98,15 @@ impl<L: Link, C: Connector<L>> provider::Ep for Endpoint<L, C> {
             return self.send_datagrams(list);
         }
         self.pair.post(&mut self.pair.state.lock_biased(), |engine| {
-            post_each(list, |&SendEntry { id, work, segments, len, flags, .. }| {
-                let frame = Frame::for_work(work, len)?;
-                let stage = self.connector.injected_failure().map_or(Stage::Queued, |status| Stage::Ended(Err(status)));
-                engine.queue(Request::new(id, frame, segments, flags.contains(PostFlags::FENCE), stage));
-                Ok(())
-            })
-        })
+            for &SendEntry { id, work, segments, len, flags, .. } in list {
+                let frame = Frame::for_work(work, len);
+                let failure = self.connector.injected_failure().or(frame.is_none().then_some(DtoStatus::LocalEndpoint));
+                let stage = failure.map_or(Stage::Queued, |status| Stage::Ended(Err(status)));
+                let frame = frame.unwrap_or(Frame::new(Kind::Ack, 0));
+                engine.requests.push_back(Request::new(id, frame, segments, flags.contains(PostFlags::FENCE), stage));
+            }
+        });
+        Ok(())
     }
 
     unsafe fn post_recv_list(&self, list: &[RecvEntry<'_>]) -> ListResult {

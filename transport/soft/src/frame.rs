@@ -1,6 +1,6 @@
 //! What queue pairs say to each other. Each link has its own encoding.
 
-use dat_core::{Access, Error, RemoteMemory, Result, Work};
+use dat_core::{Access, RemoteMemory, Work};
 use zerocopy::TryFromBytes;
 
 /// What a frame is. The numbers are part of the links' wire formats.
@@ -110,15 +110,16 @@ impl Frame {
         }
     }
 
+    /// Gives `None` for work that no frame carries.
     #[inline(always)]
-    pub(crate) fn for_work(work: &Work, len: u32) -> Result<Self> {
+    pub(crate) fn for_work(work: &Work, len: u32) -> Option<Self> {
         let at = |kind, memory: RemoteMemory, operand| Self {
             key: memory.key,
             address: memory.address,
             operand,
             ..Self::new(kind, len)
         };
-        Ok(match *work {
+        Some(match *work {
             Work::Send => Self::new(Kind::Send, len),
             Work::SendWithInvalidate(key) => Self { key, ..Self::new(Kind::SendInvalidate, len) },
             Work::Write(to) => at(Kind::Write, to, 0),
@@ -128,7 +129,7 @@ impl Frame {
             Work::CompareSwap { at: word, expected, new } => {
                 Self { swap: new, ..at(Kind::CompareSwap, word, expected) }
             }
-            _ => return Err(Error::Unsupported("this operation")),
+            _ => return None,
         })
     }
 

@@ -91,6 +91,12 @@ pub trait Link: Send + 'static {
     /// Takes the next header. The last frame's payload has been read or skipped.
     fn next(&mut self) -> Result<Option<Frame>, Down>;
 
+    /// Whether the frame that [`next`](Self::next) last took was the newest of a stream when it took it. A reader that
+    /// goes on then takes from the sender the very cache line that it is writing.
+    fn has_caught_up(&self) -> bool {
+        false
+    }
+
     /// Fills the start of `into` with payload that has arrived, and returns how much. `into` is not empty, and is no
     /// longer than the rest of the payload.
     fn read(&mut self, into: Spans<'_>) -> Result<usize, Down>;

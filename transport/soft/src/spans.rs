@@ -29,23 +29,6 @@ impl<'a> Spans<'a> {
         Self { rest: segments, len: len as usize, ..Spans::EMPTY }.next_segment()
     }
 
-    /// The first `len` bytes of a post's segments, which have at least that many.
-    ///
-    /// # Safety
-    ///
-    /// As for [`new`](Self::new).
-    #[inline(always)]
-    pub(crate) unsafe fn of(segments: &'a Segments, len: u32) -> Self {
-        match segments {
-            Segments::One(only) => {
-                let (start, len) = (ptr::with_exposed_provenance_mut(only.address as usize), len as usize);
-                Self { start, contiguous: len, rest: &[], len }
-            }
-            // SAFETY: the caller's promise.
-            Segments::Other(all) => unsafe { Self::new(all, len) },
-        }
-    }
-
     /// The address of the first byte, if the rest follow it.
     #[inline(always)]
     pub fn address(&self) -> Option<u64> {
@@ -213,6 +196,25 @@ unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
 pub(crate) enum Segments {
     One(Segment),
     Other(Box<[Segment]>),
+}
+
+impl Segments {
+    /// Calls `copy` with the first `len` bytes. It is compiled apart for a lone segment, which needs no loop.
+    ///
+    /// # Safety
+    ///
+    /// There are that many, and they are valid during the call.
+    #[inline(always)]
+    pub unsafe fn with_spans<T>(&self, len: u32, copy: impl FnOnce(Spans<'_>) -> T) -> T {
+        match self {
+            Self::One(only) => {
+                let (start, len) = (ptr::with_exposed_provenance_mut(only.address as usize), len as usize);
+                copy(Spans { start, contiguous: len, rest: &[], len })
+            }
+            // SAFETY: the caller's promise.
+            Self::Other(all) => copy(unsafe { Spans::new(all, len) }),
+        }
+    }
 }
 
 impl From<&[Segment]> for Segments {

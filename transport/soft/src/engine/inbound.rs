@@ -6,7 +6,7 @@ use dat_core::provider::Segment;
 use dat_core::{Access, DtoStatus, Limits};
 
 use super::outbound::Reply;
-use super::{Caller, Engine, MAX_READS, Pass, Rnr, Stage, Step, broken, max_message, nonsense, remote_segment};
+use super::{Engine, MAX_READS, Pass, Poll, Rnr, Stage, Step, broken, max_message, nonsense, remote_segment};
 use crate::spans::keyless;
 use crate::{Down, Frame, Kind, Link, STREAM_DEPTH, Spans};
 
@@ -50,19 +50,19 @@ fn fill_in_order<L: Link>(link: &mut L, target: Spans<'_>, done: usize) -> Resul
 
 impl Engine {
     #[inline(always)]
-    pub(super) fn receive<L: Link>(&mut self, link: &mut L, caller: Caller) -> Step<Pass> {
+    pub(super) fn receive<L: Link>(&mut self, link: &mut L, poll: &mut Option<&mut Poll<'_>>) -> Step<Pass> {
         let (mut steps, mut bytes) = (0, 0);
         while steps < PASS_FRAMES && bytes < PASS_BYTES {
             let moved = match self.inbound {
                 Inbound::Idle => match link.next().map_err(|down| self.link_down(down))? {
-                    Some(frame) => Some(self.arrived(link, frame)?),
+                    Some(frame) => Some(self.arrived(link, frame, poll)?),
                     None => None,
                 },
                 _ => self.resume(link)?,
             };
             let Some(moved) = moved else { return Ok(Pass { moved: steps > 0, unfinished: false }) };
             (steps, bytes) = (steps + 1, bytes + moved);
-            if L::COUNTS_IN_FLIGHT && self.is_last_expected(caller) {
+            if L::COUNTS_IN_FLIGHT && poll.as_deref().is_some_and(|poll| self.is_last_expected(link, poll)) {
                 return Ok(Pass { moved: true, unfinished: false });
             }
         }
@@ -71,10 +71,13 @@ impl Engine {
 
     /// Whether a poll should end with what it has, since looking for another frame would only cost a cache miss.
     #[inline(always)]
-    fn is_last_expected(&self, caller: Caller) -> bool {
-        let Caller::Poller { idle, awaits } = caller else { return false };
-        (self.peer_in_flight == 0 || (idle > 0 && self.peer_in_flight < STREAM_DEPTH))
-            && (awaits[0] && !self.done[0].is_empty() || awaits[1] && !self.done[1].is_empty())
+    fn is_last_expected<L: Link>(&self, link: &L, poll: &Poll<'_>) -> bool {
+        let is_last = match self.peer_in_flight {
+            0 => true,
+            1..STREAM_DEPTH => poll.idle > 0,
+            _ => link.has_caught_up(),
+        };
+        is_last && poll.has_found && poll.may_stop
     }
 
     /// Goes on with a frame that had to wait. Returns how much payload it took in, or `None` if it must still wait.
@@ -106,8 +109,8 @@ impl Engine {
 
     /// Handles a new header, and returns how much payload it took in.
     #[inline(always)]
-    fn arrived<L: Link>(&mut self, link: &mut L, frame: Frame) -> Step<usize> {
-        self.take_ack(frame.ack)?;
+    fn arrived<L: Link>(&mut self, link: &mut L, frame: Frame, poll: &mut Option<&mut Poll<'_>>) -> Step<usize> {
+        self.take_ack(frame.ack, poll)?;
         if frame.len > max_message() {
             return nonsense("a frame is longer than any message");
         }
@@ -115,7 +118,7 @@ impl Engine {
             Kind::Ack => Ok(0),
             Kind::Send if self.rnr == Rnr::None && self.delivery.is_none() && self.claim() => {
                 self.peer_in_flight = frame.operand as u32;
-                self.take_message(link, frame.len, None, 0)
+                self.take_message(link, frame.len, None, 0, poll)
             }
             // A copy that is made here keeps the other arms from putting the frame in memory.
             _ => self.dispatch(link, &Frame { kind: frame.kind, ..frame }),
@@ -183,11 +186,24 @@ impl Engine {
     /// Takes in more of a send, `before` bytes of which are in the oldest receive, and finishes it if that is all. Keys
     /// are checked each time, since they may be revoked in between.
     #[inline(always)]
-    fn take_message<L: Link>(&mut self, link: &mut L, len: u32, invalidate: Option<u32>, before: usize) -> Step<usize> {
+    fn take_message<L: Link>(
+        &mut self,
+        link: &mut L,
+        len: u32,
+        invalidate: Option<u32>,
+        before: usize,
+        poll: &mut Option<&mut Poll<'_>>,
+    ) -> Step<usize> {
         self.check_receive(len)?;
         // SAFETY: the receive is writable and holds the payload, as was just checked.
-        let target = unsafe { Spans::of(&self.receives[0].segments, len) };
-        let done = fill(link, target, before).map_err(|down| self.link_down(down))?;
+        let filled = unsafe {
+            self.receives[0].segments.with_spans(
+                len,
+                #[inline(always)]
+                |target| fill(link, target, before),
+            )
+        };
+        let done = filled.map_err(|down| self.link_down(down))?;
         if done < len as usize {
             let kind = invalidate.map_or(Kind::Send, |_| Kind::SendInvalidate);
             self.inbound = Inbound::Filling(Frame { key: invalidate.unwrap_or(0), ..Frame::new(kind, len) }, done);
@@ -200,7 +216,7 @@ impl Engine {
             }
             self.keys.forget(key);
         }
-        self.complete_receive(|done| (done.len, done.invalidated) = (len, invalidate));
+        self.complete_receive(poll, |done| (done.len, done.invalidated) = (len, invalidate));
         self.count_executed(len);
         Ok(done - before)
     }
@@ -211,7 +227,13 @@ impl Engine {
         let single;
         let segments: &[Segment] = match frame.kind {
             Kind::Send | Kind::SendInvalidate => {
-                return self.take_message(link, frame.len, (frame.kind != Kind::Send).then_some(frame.key), before);
+                return self.take_message(
+                    link,
+                    frame.len,
+                    (frame.kind != Kind::Send).then_some(frame.key),
+                    before,
+                    &mut None,
+                );
             }
             Kind::Response => {
                 self.check_response(frame.len)?;
@@ -238,12 +260,14 @@ impl Engine {
             Kind::Response => {
                 self.requests[0].stage = Stage::Ended(Ok(()));
                 self.reads_out -= 1;
-                self.complete()?;
+                self.complete(&mut None)?;
             }
             Kind::Datagram => self.delivery.iter().for_each(|deliver| deliver(frame.key, &self.datagram_in)),
             kind => {
                 if kind.takes_receive() {
-                    self.complete_receive(|done| (done.len, done.immediate) = (frame.len, Some(frame.operand as u32)));
+                    self.complete_receive(&mut None, |done| {
+                        (done.len, done.immediate) = (frame.len, Some(frame.operand as u32))
+                    });
                 }
                 self.count_executed(frame.len);
                 // The requester may be waiting for this inside its post.

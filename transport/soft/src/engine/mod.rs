@@ -123,7 +123,7 @@ pub(crate) struct Engine {
     executed: u32,
     told: u32,
     /// The requests that the peer had in flight at its last message, if the link says.
-    peer_in_flight: u32,
+    pub peer_in_flight: u32,
     pub owes_ack: bool,
     rnr: Rnr,
     /// Whether the request that was last refused needs a receive. If not, it was only its payload that was out of reach.
@@ -152,17 +152,16 @@ enum Rnr {
     OwesReady,
 }
 
-/// Who runs the engine.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Caller {
-    /// A consumer that will soon poll again or post a reply, so that acknowledging and refusing can be put off.
-    Poller {
-        /// How many of its polls in a row have found nothing.
-        idle: u32,
-        /// The sides whose completions may end the pass: those that it polls, if its polls alone run the link.
-        awaits: [bool; 2],
-    },
-    Other,
+/// A pass for a consumer. It will soon poll again or post a reply, so acknowledging and refusing can be put off.
+pub(crate) struct Poll<'a> {
+    /// Where the completions of the `sides` that it polls go.
+    pub out: &'a mut Completions,
+    pub sides: [bool; 2],
+    /// How many of its polls in a row have found nothing.
+    pub idle: u32,
+    /// Whether its polls alone run the link, so that a pass may leave frames for the next.
+    pub may_stop: bool,
+    pub has_found: bool,
 }
 
 /// What a pass over the link achieved.
@@ -208,21 +207,25 @@ impl Engine {
         }
     }
 
+    /// Passes on a completion, behind any that wait.
     #[inline(always)]
-    pub fn queue(&mut self, request: Request) {
-        self.requests.push_back(request);
+    fn report(&mut self, side: usize, completion: Completion, poll: &mut Option<&mut Poll<'_>>) {
+        match poll {
+            Some(poll) if poll.sides[side] && self.done[side].is_empty() => {
+                poll.out.push(completion);
+                poll.has_found = true;
+            }
+            _ => self.done[side].push(completion),
+        }
     }
 
     /// Reads what has arrived, and writes what can leave.
     #[inline(always)]
-    pub fn run<L: Link>(&mut self, link: &mut L, caller: Caller) -> Step<Pass> {
-        let mut pass = self.receive(link, caller)?;
-        let (is_busy, is_in_stream) = match caller {
-            Caller::Poller { idle, .. } => {
-                (pass.moved, idle < STREAM_PAUSE_POLLS && self.peer_in_flight >= STREAM_DEPTH)
-            }
-            Caller::Other => (false, false),
-        };
+    pub fn run<L: Link>(&mut self, link: &mut L, mut poll: Option<&mut Poll<'_>>) -> Step<Pass> {
+        let mut pass = self.receive(link, &mut poll)?;
+        let is_busy = poll.is_some() && pass.moved;
+        let is_in_stream =
+            poll.is_some_and(|poll| poll.idle < STREAM_PAUSE_POLLS) && self.peer_in_flight >= STREAM_DEPTH;
         if !is_busy && self.is_holding() {
             pass = self.refuse_what_blocks(link, pass)?;
         }
@@ -238,7 +241,7 @@ impl Engine {
     fn refuse_what_blocks<L: Link>(&mut self, link: &mut L, mut pass: Pass) -> Step<Pass> {
         while self.must_refuse(link) {
             self.refuse();
-            pass = Pass { moved: true, ..self.receive(link, Caller::Other)? };
+            pass = Pass { moved: true, ..self.receive(link, &mut None)? };
         }
         Ok(pass)
     }
@@ -296,7 +299,7 @@ impl Engine {
     }
 
     #[inline(always)]
-    fn take_ack(&mut self, ack: u32) -> Step<()> {
+    fn take_ack(&mut self, ack: u32, poll: &mut Option<&mut Poll<'_>>) -> Step<()> {
         if ack == self.acked {
             return Ok(());
         }
@@ -304,19 +307,19 @@ impl Engine {
             return nonsense("it acknowledged a request that was not sent");
         }
         self.acked = ack;
-        self.complete()
+        self.complete(poll)
     }
 
     /// Completes requests that are over, in order.
     #[inline(always)]
-    fn complete(&mut self) -> Step<()> {
+    fn complete(&mut self, poll: &mut Option<&mut Poll<'_>>) -> Step<()> {
         while let Some(request) = self.requests.front() {
             let result = match request.stage {
                 Stage::Sent(number) if self.is_acked(number) && !request.frame.kind.is_answered() => Ok(()),
                 Stage::Ended(result) if self.started > 0 || result.is_err() => result,
                 _ => break,
             };
-            self.done[REQUESTS].push(Completion::new(request.id, result));
+            self.report(REQUESTS, Completion::new(request.id, result), poll);
             self.requests.pop_front();
             self.started = self.started.saturating_sub(1);
             if let Err(status) = result {
@@ -337,7 +340,7 @@ impl Engine {
     #[inline(never)]
     fn link_down(&mut self, down: Down) -> Box<Stop> {
         let end = match down {
-            Down::Closed(CloseFrame { ack, fault }) => match (self.take_ack(ack), fault) {
+            Down::Closed(CloseFrame { ack, fault }) => match (self.take_ack(ack, &mut None), fault) {
                 (Err(stop), _) => return stop,
                 (Ok(()), None) => End::Disconnected,
                 (Ok(()), Some(DtoStatus::BadResponse)) => {

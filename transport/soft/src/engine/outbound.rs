@@ -186,17 +186,15 @@ impl Engine {
         if self.frozen || request.stage != Stage::Queued || self.paused || (request.fenced && self.reads_out > 0) {
             return self.pass_request();
         }
-        let kind = request.frame.kind;
-        let right = if kind.is_answered() { Access::LOCAL_WRITE } else { Access::empty() };
-        if !self.keys.allows_local(&request.segments, right) {
+        if request.frame.kind != Kind::Send {
+            return self.start_keyed(link);
+        }
+        let frame =
+            Frame { operand: self.sent.wrapping_sub(self.acked).into(), ..Frame::new(Kind::Send, request.frame.len) };
+        if !self.keys.allows_local(&request.segments, Access::empty()) {
             return self.end_request(Err(DtoStatus::LocalProtection));
         }
-        if kind.right().is_some()
-            && let Some(may_follow) = self.try_direct(link)?
-        {
-            return Ok(may_follow);
-        }
-        Ok(self.write_request(link, None))
+        Ok(self.write_request(link, frame, None))
     }
 
     /// Deals with a next request that must wait, or that is over without being sent.
@@ -212,28 +210,35 @@ impl Engine {
     fn end_request(&mut self, result: Result<(), DtoStatus>) -> Step<bool> {
         self.requests[self.started].stage = Stage::Ended(result);
         self.started += usize::from(result.is_ok());
-        self.complete().map(|()| result.is_ok())
+        self.complete(&mut None).map(|()| result.is_ok())
     }
 
-    /// Has the link carry out a write, read or atomic without the peer. Gives `None` if a frame must leave now.
+    /// Starts a request that names a key of the peer's. The link may carry it out without the peer.
     #[inline(never)]
-    fn try_direct<L: Link>(&mut self, link: &mut L) -> Step<Option<bool>> {
+    fn start_keyed<L: Link>(&mut self, link: &mut L) -> Step<bool> {
         let may_bypass = self.reads_out == 0 && !self.is_before_barrier();
         let request = &mut self.requests[self.started];
-        // SAFETY: the caller has just checked the segments' keys.
-        let local = unsafe { Spans::of(&request.segments, request.frame.len) };
-        if may_bypass && link.place(&request.frame, local) {
-            if request.frame.kind != Kind::WriteImmediate {
-                return self.end_request(Ok(())).map(Some);
-            }
-            request.frame.kind = Kind::Immediate;
-        } else if link.is_fenced() {
-            return self.end_request(Err(DtoStatus::RemoteAccess)).map(Some);
-        } else if !may_bypass && link.reaches(&request.frame) {
-            // Sending it would keep the link busy, and so keep every later request from the direct path as well.
-            return Ok(Some(false));
+        let kind = request.frame.kind;
+        let right = if kind.is_answered() { Access::LOCAL_WRITE } else { Access::empty() };
+        if !self.keys.allows_local(&request.segments, right) {
+            return self.end_request(Err(DtoStatus::LocalProtection));
         }
-        Ok((request.frame.kind.is_answered() && self.reads_out >= self.max_reads_out).then_some(false))
+        if kind.right().is_some() {
+            // SAFETY: the segments' keys were just checked.
+            if may_bypass && link.place(&request.frame, unsafe { Spans::new(&request.segments, request.frame.len) }) {
+                if kind != Kind::WriteImmediate {
+                    return self.end_request(Ok(()));
+                }
+                request.frame.kind = Kind::Immediate;
+            } else if link.is_fenced() {
+                return self.end_request(Err(DtoStatus::RemoteAccess));
+            } else if !may_bypass && link.reaches(&request.frame) {
+                // Sending it would keep the link busy, and so keep every later request from the direct path as well.
+                return Ok(false);
+            }
+        }
+        let frame = request.frame;
+        Ok(!(kind.is_answered() && self.reads_out >= self.max_reads_out) && self.write_request(link, frame, None))
     }
 
     #[inline]
@@ -249,21 +254,22 @@ impl Engine {
             }
             return broken("memory was freed while it was being sent", None);
         }
-        Ok(self.write_request(link, Some(done)))
+        Ok(self.write_request(link, self.requests[self.started].frame, Some(done)))
     }
 
     /// Returns whether all of the next request is written. Its keys have just been checked.
     #[inline(always)]
-    fn write_request<L: Link>(&mut self, link: &mut L, done: Option<usize>) -> bool {
+    fn write_request<L: Link>(&mut self, link: &mut L, frame: Frame, done: Option<usize>) -> bool {
+        let (kind, frame) = (frame.kind, self.stamped(frame));
         let request = &mut self.requests[self.started];
-        let kind = request.frame.kind;
-        request.frame.ack = self.executed;
-        if L::COUNTS_IN_FLIGHT && kind == Kind::Send {
-            request.frame.operand = self.sent.wrapping_sub(self.acked).into();
-        }
         // SAFETY: the segments' keys were checked under the lock that is still held.
-        let payload = unsafe { Spans::of(&request.segments, request.frame.payload_len()) };
-        let written = write(link, &request.frame, payload, done, true);
+        let written = unsafe {
+            request.segments.with_spans(
+                frame.payload_len(),
+                #[inline(always)]
+                |payload| write(link, &frame, payload, done, true),
+            )
+        };
         if !matches!(written, Written::Nothing) {
             request.stage = Stage::Sent(self.sent);
         }

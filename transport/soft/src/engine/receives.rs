@@ -7,7 +7,7 @@ use dat_core::provider::{Completion, Segment};
 use dat_core::{Access, DtoStatus};
 
 use super::inbound::Inbound;
-use super::{Engine, RECEIVES, Rnr, Step, broken};
+use super::{Engine, Poll, RECEIVES, Rnr, Step, broken};
 use crate::Link;
 use crate::shared_queue::{Receive, SharedQueue};
 
@@ -127,15 +127,15 @@ impl Engine {
         } else {
             (DtoStatus::LocalProtection, format!("a receive failed: {}", DtoStatus::LocalProtection))
         };
-        self.complete_receive(|completion| completion.result = Err(status));
+        self.complete_receive(&mut None, |completion| completion.result = Err(status));
         broken(cause, Some(DtoStatus::RemoteResponder))
     }
 
     #[inline(always)]
-    pub fn complete_receive(&mut self, describe: impl FnOnce(&mut Completion)) {
+    pub fn complete_receive(&mut self, poll: &mut Option<&mut Poll<'_>>, describe: impl FnOnce(&mut Completion)) {
         let Some(receive) = self.receives.pop_front() else { return };
         let mut completion = Completion::new(receive.id, Ok(()));
         describe(&mut completion);
-        self.done[RECEIVES].push(completion);
+        self.report(RECEIVES, completion, poll);
     }
 }

@@ -4,7 +4,7 @@ use dat_core::provider::{Completion, Segment, WorkId};
 use dat_core::{Access, DATAGRAM_HEADER_LEN, DtoStatus};
 
 use super::QueuePair;
-use crate::engine::{Caller, REQUESTS, Reply};
+use crate::engine::{REQUESTS, Reply};
 use crate::{Link, Spans};
 
 /// The datagrams that may wait for room in a link. Past that they are dropped, as on any fabric.
@@ -39,7 +39,7 @@ impl<L: Link> QueuePair<L> {
             return log::debug!("dropping a datagram: {MAX_WAITING_DATAGRAMS} are waiting for the peer");
         }
         state.engine.replies.push_back(Reply::Datagram(number, bytes));
-        self.run(state, Caller::Other);
+        self.run(state);
         self.settle(state, None);
     }
 
@@ -58,7 +58,7 @@ impl<L: Link> QueuePair<L> {
                 target.first(DATAGRAM_HEADER_LEN).copy_from([0; DATAGRAM_HEADER_LEN].as_ptr());
                 target.after(DATAGRAM_HEADER_LEN).copy_from(bytes.as_ptr());
             }
-            engine.complete_receive(|done| done.len = len);
+            engine.complete_receive(&mut None, |done| done.len = len);
         }
         self.announce(state, None);
     }

@@ -16,7 +16,7 @@ use ack_timer::AckTimer;
 use dat_core::provider::{ConnSink, End, Lock};
 
 use crate::completion_queue::{CqHandle, Listed};
-use crate::engine::{Caller, Engine, Pass, REQUESTS, Stop};
+use crate::engine::{Engine, Pass, Poll, REQUESTS, Stop};
 use crate::keys::{Dependant, KeyCache, Keys};
 use crate::{Link, PendingAccess};
 
@@ -47,6 +47,8 @@ pub(crate) struct State<L> {
     polled: bool,
     /// The last poll had completions waiting, and left the link alone.
     spared_link: bool,
+    /// Until when polls leave the link alone, to let a streaming peer get ahead.
+    hold_off: Option<Instant>,
     /// The consumer was found to have stopped polling.
     unpolled: bool,
     ack_timer: AckTimer,
@@ -75,6 +77,7 @@ impl<L: Link> QueuePair<L> {
                 idle: 0,
                 polled: false,
                 spared_link: false,
+                hold_off: None,
                 unpolled: false,
                 ack_timer: AckTimer::default(),
             };
@@ -116,7 +119,7 @@ impl<L: Link> QueuePair<L> {
         let Some(link) = &mut state.link else { return };
         link.woken();
         (state.link_armed, state.attended) = (false, false);
-        self.run(state, Caller::Other);
+        self.run(state);
         self.settle(state, None);
     }
 
@@ -158,14 +161,15 @@ impl<L: Link> QueuePair<L> {
     }
 
     #[inline(never)]
-    fn run(&self, state: &mut State<L>, caller: Caller) -> Pass {
-        self.run_inline(state, caller)
+    fn run(&self, state: &mut State<L>) -> Pass {
+        self.run_for(state, None)
     }
 
     #[inline(always)]
-    fn run_inline(&self, state: &mut State<L>, caller: Caller) -> Pass {
+    fn run_for(&self, state: &mut State<L>, poll: Option<&mut Poll<'_>>) -> Pass {
+        let is_poll = poll.is_some();
         let Some(link) = &mut state.link else { return Pass::default() };
-        let pass = state.engine.run(link, caller).unwrap_or_else(|stop| {
+        let pass = state.engine.run(link, poll).unwrap_or_else(|stop| {
             self.stop(state, *stop);
             Pass::default()
         });
@@ -173,7 +177,7 @@ impl<L: Link> QueuePair<L> {
             self.wake_up(state);
         }
         // What is left has had its wake-up already, and will cause no other.
-        if pass.unfinished && (state.link_armed || caller == Caller::Other) {
+        if pass.unfinished && (state.link_armed || !is_poll) {
             state.link.iter_mut().for_each(L::recall);
         }
         pass
@@ -267,7 +271,7 @@ impl<L: Link> QueuePair<L> {
         state.link_armed = armed;
         if armed {
             // Arming covers only later frames.
-            self.run(state, Caller::Other);
+            self.run(state);
             self.announce(state, polled);
         }
     }

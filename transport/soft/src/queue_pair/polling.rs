@@ -1,11 +1,18 @@
 //! What a completion queue asks of its queue pairs.
 
+use std::time::{Duration, Instant};
+
 use dat_core::provider::Completions;
 
 use super::{QueuePair, State};
 use crate::Link;
 use crate::completion_queue::CqHandle;
-use crate::engine::{Caller, Engine, RECEIVES, REQUESTS};
+use crate::engine::{Engine, Poll, RECEIVES, REQUESTS};
+
+/// After a poll has [caught up](Link::has_caught_up) with a stream, the next waits this long for each request in flight.
+/// That is far less than those take to send.
+const HOLD_OFF: Duration = Duration::from_nanos(8);
+const LONGEST_HOLD_OFF: Duration = Duration::from_micros(1);
 
 /// Moves the completions of the sides that are being polled, and returns whether there were any.
 #[inline(always)]
@@ -22,13 +29,15 @@ impl<L: Link> QueuePair<L> {
         (state.polled, state.unpolled) = (true, false);
         // A look would take a cache line from a peer that is about to answer. Every other poll must look, though.
         state.spared_link = hand_over(&mut state.engine, polling, out) && state.attended && !state.spared_link;
-        if state.spared_link {
+        if state.spared_link || state.hold_off.is_some_and(|until| state.attended && Instant::now() < until) {
             return true;
         }
-        let caller = Caller::Poller { idle: state.idle, awaits: polling.map(|side| side && state.attended) };
-        state.idle = state.idle.saturating_add(1);
-        if !self.run_inline(state, caller).moved {
+        let mut poll = Poll { out, sides: polling, idle: state.idle, may_stop: state.attended, has_found: false };
+        (state.idle, state.hold_off) = (state.idle.saturating_add(1), None);
+        if !self.run_for(state, Some(&mut poll)).moved {
             state.engine.urgent |= state.ack_timer.is_spent::<L>(&mut state.engine);
+        } else if state.link.as_ref().is_some_and(L::has_caught_up) {
+            state.hold_off = Some(Instant::now() + LONGEST_HOLD_OFF.min(HOLD_OFF * state.engine.peer_in_flight));
         }
         self.settle(state, Some(slot));
         hand_over(&mut state.engine, polling, out);

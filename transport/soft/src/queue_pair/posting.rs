@@ -3,10 +3,10 @@
 use std::time::Instant;
 
 use dat_core::DtoStatus;
-use dat_core::provider::{ListResult, RecvEntry, WorkId};
+use dat_core::provider::{RecvEntry, WorkId};
 
 use super::{QueuePair, State};
-use crate::engine::{Caller, Engine, Request, Stage};
+use crate::engine::{Engine, Request, Stage};
 use crate::shared_queue::Receive;
 use crate::{Frame, Kind, Link};
 
@@ -16,10 +16,10 @@ const LOOKS_PER_CLOCK: u32 = 16;
 impl<L: Link> QueuePair<L> {
     /// Has `queue` add requests, and then starts all that can leave, under one lock and with one flush.
     #[inline(always)]
-    pub(crate) fn post(&self, state: &mut State<L>, queue: impl FnOnce(&mut Engine) -> ListResult) -> ListResult {
+    pub(crate) fn post(&self, state: &mut State<L>, queue: impl FnOnce(&mut Engine)) {
         // Without a link the connection has ended, and the core is about to flush these.
-        let Some(link) = &mut state.link else { return Ok(()) };
-        let queued = queue(&mut state.engine);
+        let Some(link) = &mut state.link else { return };
+        queue(&mut state.engine);
         if let Err(stop) = state.engine.transmit(link) {
             self.stop(state, *stop);
         } else if state.engine.urgent || state.engine.is_holding() || state.engine.is_blocked() {
@@ -27,14 +27,13 @@ impl<L: Link> QueuePair<L> {
         }
         self.wake_up(state);
         self.settle(state, None);
-        queued
     }
 
     /// What has arrived may let blocked requests go on, or make it needless to wake the peer.
     #[inline(never)]
     fn follow_post(&self, state: &mut State<L>) {
         if state.engine.is_holding() || (!L::HAS_WATCHDOG && state.engine.is_blocked()) {
-            self.run(state, Caller::Other);
+            self.run(state);
         }
         let len = state.engine.requests.back().map_or(u32::MAX, |newest| newest.frame.len);
         if state.engine.urgent
@@ -47,7 +46,7 @@ impl<L: Link> QueuePair<L> {
             let is_over = |state: &State<L>| state.engine.requests.is_empty() || state.link.is_none();
             while !is_over(state) && Instant::now() < deadline {
                 for _ in 0..LOOKS_PER_CLOCK {
-                    if !is_over(state) && self.run(state, Caller::Other).moved {
+                    if !is_over(state) && self.run(state).moved {
                         state.link.iter_mut().for_each(|link| link.flush(false));
                     }
                 }
@@ -61,10 +60,7 @@ impl<L: Link> QueuePair<L> {
     /// Queues a request that is over already, to complete in its turn.
     pub(crate) fn post_ended(&self, state: &mut State<L>, id: WorkId, result: Result<(), DtoStatus>) {
         let request = Request::new(id, Frame::new(Kind::Ack, 0), &[], false, Stage::Ended(result));
-        _ = self.post(state, |engine| {
-            engine.queue(request);
-            Ok(())
-        });
+        self.post(state, |engine| engine.requests.push_back(request));
     }
 
     #[inline(always)]
@@ -81,7 +77,7 @@ impl<L: Link> QueuePair<L> {
     #[inline(never)]
     pub(super) fn use_receive(&self, state: &mut State<L>) {
         state.engine.review_rnr();
-        self.run(state, Caller::Other);
+        self.run(state);
         self.settle(state, None);
     }
 }

@@ -6,7 +6,7 @@ use dat_core::Result;
 use dat_core::provider::End;
 
 use super::{QueuePair, State};
-use crate::engine::{Caller, Engine, Stop};
+use crate::engine::{Engine, Stop};
 use crate::{Link, PendingAccess};
 
 /// Bounds what is read from a peer that keeps writing.
@@ -39,7 +39,7 @@ impl<L: Link> QueuePair<L> {
 
     fn take_what_has_arrived(&self, state: &mut State<L>) {
         for _ in 0..FINAL_PASSES {
-            if !self.run(state, Caller::Other).unfinished {
+            if !self.run(state).unfinished {
                 break;
             }
         }
