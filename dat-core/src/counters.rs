@@ -27,9 +27,11 @@ pub struct Counters {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(C)]
 pub(crate) struct Traffic {
-    pub posted: u64,
+    // Side by side, the two that a completion adds to would be added as one vector, which is slower.
     pub completed: u64,
+    pub posted: u64,
     pub bytes: u64,
 }
 

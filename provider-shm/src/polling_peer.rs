@@ -1,11 +1,11 @@
-//! Whether a short write or read of the peer's heap should go through the ring.
+//! Whether work on the heap should go through the ring, or by a copy call.
 //!
-//! A peer that is polling carries it out sooner than a system call does. One that is not must have its thread woken,
-//! which costs far more. So each time that the peer was not polling, more copy calls pass before the next try.
+//! The ring is faster while consumers poll. Where one does not, its thread must be woken, which costs far more than the
+//! call. So each time that a poll did not come, more copy calls pass before the next try.
 
 use std::time::Duration;
 
-/// Above this, the second copy costs as much as the system call.
+/// For a write or read above this, the round trip costs as much as the system call.
 pub const MAX_LEN: u32 = 4096;
 /// Several round trips between cores, and a few copy calls.
 pub const WAIT: Duration = Duration::from_micros(5);

@@ -42,6 +42,8 @@ pub struct Status {
 pub const POLLING: u32 = 0;
 pub const ARMED: u32 = 1;
 pub const SIGNALLED: u32 = 2;
+/// It is polling, or was, and has more to write than the ring had room for.
+pub const BLOCKED: u32 = 3;
 
 pub const COPY_CALLS: u32 = 1;
 pub const MAPPING: u32 = 2;

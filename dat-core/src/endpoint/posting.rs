@@ -85,7 +85,7 @@ impl Entry for SendEntry<'_> {
 
     #[inline(always)]
     fn slot(&self, _: &WorkQueue, Owned { cookie, buffers }: Owned) -> Slot {
-        Slot { cookie, buffers, len: self.len, op: self.work.op(), report: Report::of(self.flags) }
+        Slot { cookie, buffers, len: self.len, op: self.op, report: Report::of(self.flags) }
     }
 
     fn is_injected(&self) -> bool {

@@ -272,6 +272,7 @@ impl WorkQueue {
     }
 
     /// What a success means for a window, or for a connection that is not established.
+    #[cold]
     #[inline(never)]
     fn note_effects(&mut self, endpoint: &EndpointCore, op: Op, invalidated: Option<u32>) {
         if matches!(op, Op::Receive | Op::DatagramReceive | Op::ReceiveImmediate) {
@@ -285,6 +286,7 @@ impl WorkQueue {
     }
 
     /// Takes the buffers of work that ends with no event.
+    #[cold]
     #[inline(never)]
     fn release(&mut self, mut buffers: Buffers, report: Report) {
         match report {

@@ -199,6 +199,7 @@ impl List {
         &self.segments
     }
 
+    #[cold]
     #[inline(never)]
     fn filled(&mut self, mut len: u32) {
         for buffer in &mut self.buffers {

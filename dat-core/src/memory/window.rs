@@ -240,6 +240,7 @@ impl PendingBind {
     }
 
     /// Records the outcome, and names the window. A failure needs no record, since its connection has ended.
+    #[cold]
     pub fn finish(self, succeeded: bool) -> Origin {
         if let Some(state) = &mut *self.window.state.lock()
             && succeeded

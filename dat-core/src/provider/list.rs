@@ -1,7 +1,7 @@
 //! Lists of work, as the core hands them to a provider.
 
 use super::{Segment, WorkId};
-use crate::{Error, PostFlags, Result, Work};
+use crate::{Error, Op, PostFlags, Result, Work};
 
 /// The most entries in one list. The core posts a longer one in parts.
 pub const MAX_LIST: usize = 32;
@@ -20,19 +20,20 @@ pub struct SendEntry<'a> {
     pub len: u32,
     /// Its options. Ignore the bits that have no name.
     pub flags: PostFlags,
+    pub(crate) op: Op,
 }
 
 impl<'a> SendEntry<'a> {
     /// Describes a request.
     #[inline(always)]
     pub fn new(id: WorkId, work: &'a Work, segments: &'a [Segment], flags: PostFlags) -> Self {
-        Self { id, work, segments, len: Segment::total(segments) as u32, flags }
+        Self { id, work, segments, len: Segment::total(segments) as u32, flags, op: work.op() }
     }
 
     /// One that the core has yet to check, measure and number.
     #[inline(always)]
     pub(crate) fn unchecked(work: &'a Work, segments: &'a [Segment], flags: PostFlags) -> Self {
-        Self { id: WorkId::default(), work, segments, len: 0, flags }
+        Self { id: WorkId::default(), work, segments, len: 0, flags, op: work.op() }
     }
 }
 

@@ -1,5 +1,6 @@
 //! Frames over the rings, with large payloads left where they are for the peer to fetch in one copy.
 
+mod flow;
 mod rendezvous;
 
 use std::collections::VecDeque;
@@ -8,6 +9,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use std::sync::atomic::fence;
 use std::time::{Duration, Instant};
 
+use flow::Flow;
 use soft::sockets::ReactorHandle;
 use soft::{CloseFrame, Down, Frame, Grant, Kind, Link, Liveness, PendingAccess, Spans};
 
@@ -19,7 +21,7 @@ use crate::peer::Peer;
 use crate::polling_peer;
 use crate::reach::Reach;
 use crate::ring::{Corrupt, Reader, Record, Writer};
-use crate::segment::{ARMED, POLLING, SIGNALLED, Segment};
+use crate::segment::{ARMED, BLOCKED, POLLING, SIGNALLED, Segment};
 use crate::socket::Socket;
 
 const CLOSED: u64 = 1 << 63;
@@ -32,7 +34,12 @@ pub struct ShmLink {
     /// Whether anything was written since the last flush, and since the last urgent one.
     unflushed: bool,
     unsignalled: bool,
-    /// The bytes of the current frame's payload that are still to come.
+    /// Whether the last write found no room.
+    is_full: bool,
+    flow: Flow,
+    /// The length of the last frame that did not fit its first record, and the bytes of the current one that are in
+    /// later records or are yet to be fetched.
+    last_len: u32,
     owed: usize,
     fetches: VecDeque<Descriptor>,
     /// Whether `fetches` cannot be made.
@@ -77,6 +84,9 @@ impl ShmLink {
             inline: InlineWriter::default(),
             unflushed: false,
             unsignalled: false,
+            is_full: false,
+            flow: Flow::default(),
+            last_len: 0,
             owed: 0,
             fetches: VecDeque::new(),
             out_of_reach: false,
@@ -128,7 +138,30 @@ impl ShmLink {
 
     #[inline(always)]
     fn wrote(&mut self) {
-        (self.unflushed, self.unsignalled) = (true, true);
+        (self.unflushed, self.unsignalled, self.is_full) = (true, true, false);
+    }
+
+    #[inline(always)]
+    fn found_full<T>(&mut self) -> Option<T> {
+        self.is_full = true;
+        None
+    }
+
+    /// Begins a frame that may need more than a header word and one record.
+    #[inline(never)]
+    fn begin_any(&mut self, frame: Frame, payload: Spans<'_>, lasting: bool) -> Option<usize> {
+        // A request that may have taken effect must not be repeated through the ring.
+        if self.reach.is_fenced() && frame.kind.right().is_some() {
+            return None;
+        }
+        let len = payload.len();
+        let written = match (lasting && len >= Self::RENDEZVOUS_FROM).then(|| self.write_rendezvous(frame, payload)) {
+            Some(Some(had_room)) => had_room.then_some(len),
+            _ => self.writer.write(&self.segment, Some(&frame), payload, false),
+        };
+        let written = written.or_else(|| self.found_full())?;
+        self.wrote();
+        Some(if written < len { written + self.resume(payload.after(written)) } else { written })
     }
 
     #[inline(always)]
@@ -139,9 +172,25 @@ impl ShmLink {
             match self.reader.next()? {
                 None if was_open && !self.is_open() => self.has_ended = true,
                 None if !was_open => return self.check_open().map(|()| None),
+                None => {
+                    if self.segment.theirs().wake_state.0.load(SeqCst) == BLOCKED {
+                        self.wake_blocked_writer();
+                    }
+                    return Ok(None);
+                }
                 record => return Ok(record),
             }
         }
+    }
+
+    /// Notes a payload of `len` bytes that its first record does not hold.
+    #[inline(never)]
+    fn expect_more(&mut self, len: u32, rendezvous: bool) -> Result<(), Corrupt> {
+        (self.last_len, self.owed) = (len, len as usize);
+        if rendezvous {
+            return self.take_descriptors();
+        }
+        self.owed.checked_sub(self.reader.unread()).map(|owed| self.owed = owed).ok_or(Corrupt)
     }
 
     /// Takes the rest of `len` bytes of payload, `done` of which came from the current record, and returns how many there
@@ -156,12 +205,12 @@ impl ShmLink {
         while done < len
             && let Some(record) = self.next_record()?
         {
-            if record.frame.is_some() || !(1..=self.owed - done).contains(&self.reader.unread()) {
+            if record.frame.is_some() || !(1..=self.owed).contains(&self.reader.unread()) {
                 return Err(Corrupt.into());
             }
+            self.owed -= self.reader.unread();
             done += take(&mut self.reader, done);
         }
-        self.owed -= done;
         Ok(done)
     }
 }
@@ -170,29 +219,23 @@ impl Link for ShmLink {
     /// Longer than a polling peer takes to answer, and near what waking its thread costs.
     const ACK_TIMEOUT: Duration = Duration::from_micros(50);
     const RENDEZVOUS_FROM: usize = 4096;
+    const READER_WAKES_WRITER: bool = true;
     const COUNTS_IN_FLIGHT: bool = true;
 
     #[inline(always)]
     fn begin(&mut self, frame: &Frame, payload: Spans<'_>, lasting: bool) -> Option<usize> {
-        // A request that may have taken effect must not be repeated through the ring.
-        if self.reach.is_fenced() && frame.kind.right().is_some() {
-            return None;
-        }
         let len = payload.len();
-        // The copies of `payload` that are made for calls keep the other branches from putting it in memory.
-        let written = if frame.kind == Kind::Send && frame.operand == 0 && len <= inline_slot::MAX_PAYLOAD {
+        if frame.kind != Kind::Send || len >= Self::RENDEZVOUS_FROM || len != frame.len as usize {
+            // The copies that are made here keep the other branches from putting these in memory.
+            return self.begin_any(Frame { kind: frame.kind, ..*frame }, payload.first(len), lasting);
+        }
+        if frame.operand == 0 && len <= inline_slot::MAX_PAYLOAD {
             self.inline.write(&self.segment, self.writer.records(), frame.ack, payload);
-            len
-        } else if lasting
-            && len >= Self::RENDEZVOUS_FROM
-            && let Some(had_room) = self.write_rendezvous(Frame { kind: frame.kind, ..*frame }, payload.first(len))
-        {
-            had_room.then_some(len)?
-        } else {
-            self.writer.write(&self.segment, Some(frame), payload, false)?
-        };
+        } else if self.writer.write(&self.segment, Some(frame), payload, false).is_none() {
+            return self.found_full();
+        }
         self.wrote();
-        Some(if written < len { written + self.resume(payload.after(written)) } else { written })
+        Some(len)
     }
 
     #[inline(never)]
@@ -204,11 +247,16 @@ impl Link for ShmLink {
             done += written;
             self.wrote();
         }
+        self.is_full |= done < payload.len();
         done
     }
 
     #[inline(always)]
     fn flush(&mut self, urgent: bool) {
+        if self.is_full || self.flow.says_blocked {
+            self.note_fullness(urgent);
+        }
+        self.flow.is_serviced = false;
         // Asking again would show the peer nothing new.
         let urgent = urgent && std::mem::take(&mut self.unsignalled);
         if !(self.unflushed || self.reader.made_room || urgent) {
@@ -226,11 +274,8 @@ impl Link for ShmLink {
     fn next(&mut self) -> Result<Option<Frame>, Down> {
         let Some(record) = self.next_record()? else { return Ok(None) };
         let frame = record.frame.ok_or(Corrupt)?;
-        self.owed = frame.payload_len() as usize;
-        if record.rendezvous {
-            self.take_descriptors()?;
-        } else if self.reader.unread() > self.owed {
-            return Err(Corrupt.into());
+        if record.rendezvous || frame.payload_len() as usize != self.reader.unread() {
+            self.expect_more(frame.payload_len(), record.rendezvous)?;
         }
         Ok(Some(frame))
     }
@@ -239,7 +284,6 @@ impl Link for ShmLink {
     fn read(&mut self, into: Spans<'_>) -> Result<usize, Down> {
         let done = self.reader.read(into);
         if done == into.len() {
-            self.owed -= done;
             return Ok(done);
         }
         let into = into.first(into.len());
@@ -272,6 +316,7 @@ impl Link for ShmLink {
 
     fn set_armed(&mut self, armed: bool) {
         let wake_state = &self.segment.ours().wake_state.0;
+        (self.flow.is_armed, self.flow.says_blocked) = (armed, false);
         if armed {
             wake_state.store(ARMED, SeqCst);
             fence(SeqCst);
@@ -292,6 +337,7 @@ impl Link for ShmLink {
             None => self.handle.recall(),
         }
         self.beat();
+        self.note_service();
         self.segment.ours().wake_state.0.store(POLLING, SeqCst);
         fence(SeqCst);
     }

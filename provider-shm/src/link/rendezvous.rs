@@ -2,7 +2,7 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use soft::{Down, Frame, Spans};
+use soft::{Down, Frame, Kind, Spans};
 
 use super::ShmLink;
 use crate::access::MAX_ACCESS;
@@ -12,6 +12,7 @@ use crate::ring::{Corrupt, MAX_RECORD_PAYLOAD};
 use crate::segment::{COPY_CALLS, MAPPING, NOT_IN_ARENA};
 
 /// Below this, two copies through the ring beat the system call that fetches from the heap, even with a wait for room.
+/// So they do above it while both sides poll, since then both cores copy at once.
 const FETCH_HEAP_FROM: usize = 16 * 1024;
 
 /// The place in the arena, or `NOT_IN_ARENA`, at which a peer with these paths reaches some memory, if it can.
@@ -33,14 +34,15 @@ impl ShmLink {
     /// payload had better be copied.
     #[inline(never)]
     pub(super) fn write_rendezvous(&mut self, frame: Frame, payload: Spans<'_>) -> Option<bool> {
-        (self.describe(payload) && size_of_val(&self.descriptors[..]) <= MAX_RECORD_PAYLOAD).then(|| {
+        (self.describe(frame.kind, payload) && size_of_val(&self.descriptors[..]) <= MAX_RECORD_PAYLOAD).then(|| {
             let write = |words: Spans<'_>| self.writer.write(&self.segment, Some(&frame), words, true);
             Spans::with_words(&self.descriptors, write).is_some()
         })
     }
 
-    fn describe(&mut self, payload: Spans<'_>) -> bool {
-        let paths = self.peer_paths() & if payload.len() < FETCH_HEAP_FROM { MAPPING } else { MAPPING | COPY_CALLS };
+    fn describe(&mut self, kind: Kind, payload: Spans<'_>) -> bool {
+        let is_copied = payload.len() < FETCH_HEAP_FROM || (kind == Kind::Send && self.both_sides_poll());
+        let paths = self.peer_paths() & if is_copied { MAPPING } else { MAPPING | COPY_CALLS };
         self.descriptors.clear();
         payload.pieces().all(|(start, len)| {
             let (address, len) = (start.addr() as u64, len as u64);

@@ -66,7 +66,7 @@ impl Position {
 
     #[inline(always)]
     fn after(self, header: usize, payload: usize) -> Self {
-        Self { bytes: self.bytes + (header + payload.next_multiple_of(WORD)) as u64, records: self.records + 1 }
+        Self { bytes: self.bytes + ((header + payload + WORD - 1) & !(WORD - 1)) as u64, records: self.records + 1 }
     }
 }
 

@@ -67,6 +67,10 @@ impl Reader {
     /// Takes the next record, or the inline slot's message if that comes first. The last payload has been used up.
     #[inline(always)]
     pub fn next(&mut self) -> Result<Option<Record>, Corrupt> {
+        if self.position.bytes - self.reported >= REPORT_EVERY {
+            self.segment.ours().consumed.0.store(self.position.bytes, Release);
+            (self.reported, self.made_room) = (self.position.bytes, true);
+        }
         let record = self.segment.their_ring().record(self.position.bytes);
         // This load comes first, so that an inline message that was written before the record is sure to be seen.
         let first = record[0].load(Acquire);
@@ -96,7 +100,6 @@ impl Reader {
         // A later look would find the next record written whenever the reader is in step with the writer.
         self.has_caught_up = first >> IN_FLIGHT_SHIFT & MAX_IN_FLIGHT >= STREAM_DEPTH.into()
             && self.segment.their_ring().record(self.position.bytes)[0].load(Relaxed) == 0;
-        self.skip(0);
         Ok(Some(Record { frame, rendezvous: first & RENDEZVOUS != 0 }))
     }
 
@@ -121,10 +124,6 @@ impl Reader {
     pub fn skip(&mut self, len: usize) -> usize {
         let len = len.min(self.left);
         (self.at, self.left) = (self.at.wrapping_add(len), self.left - len);
-        if self.left == 0 && self.position.bytes - self.reported >= REPORT_EVERY {
-            self.segment.ours().consumed.0.store(self.position.bytes, Release);
-            (self.reported, self.made_room) = (self.position.bytes, true);
-        }
         len
     }
 }

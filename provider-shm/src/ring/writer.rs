@@ -93,10 +93,9 @@ impl Writer {
         ring.record(next.bytes)[0].store(0, Relaxed);
         record[0].store(first, Release);
         if len <= PREFETCH_UP_TO {
-            let ahead = PREFETCH_AHEAD.max(len + LINE) as u64;
-            let (mut at, end) = ((self.position.bytes + ahead).next_multiple_of(LINE as u64), next.bytes + ahead);
+            let (mut at, end) = (self.position.bytes, next.bytes);
             while at < end {
-                prefetch_for_writing(&ring.record(at)[0]);
+                prefetch_for_writing(&ring.record(at + PREFETCH_AHEAD.max(len + LINE) as u64)[0]);
                 at += LINE as u64;
             }
         }

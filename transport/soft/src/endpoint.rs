@@ -7,9 +7,8 @@ use dat_core::provider::{
 };
 use dat_core::{Address, DtoStatus, Error, PostFlags, Result, Work};
 
-use crate::engine::{Request, Stage};
 use crate::keys::{Binding, Window};
-use crate::{Frame, Kind, Link, Nic, QueuePair};
+use crate::{Link, Nic, QueuePair};
 
 /// Where a connect goes.
 #[derive(Clone, Copy, Debug)]
@@ -97,15 +96,16 @@ impl<L: Link, C: Connector<L>> provider::Ep for Endpoint<L, C> {
         if self.pair.is_datagram() {
             return self.send_datagrams(list);
         }
-        self.pair.post(&mut self.pair.state.lock_biased(), |engine| {
-            for &SendEntry { id, work, segments, len, flags, .. } in list {
-                let frame = Frame::for_work(work, len);
-                let failure = self.connector.injected_failure().or(frame.is_none().then_some(DtoStatus::LocalEndpoint));
-                let stage = failure.map_or(Stage::Queued, |status| Stage::Ended(Err(status)));
-                let frame = frame.unwrap_or(Frame::new(Kind::Ack, 0));
-                engine.requests.push_back(Request::new(id, frame, segments, flags.contains(PostFlags::FENCE), stage));
-            }
-        });
+        self.pair.post(
+            &mut self.pair.state.lock_biased(),
+            #[inline(always)]
+            |engine, link| {
+                list.iter().for_each(
+                    #[inline(always)]
+                    |entry| engine.post(link, entry, self.connector.injected_failure()),
+                )
+            },
+        );
         Ok(())
     }
 

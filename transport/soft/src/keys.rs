@@ -234,7 +234,7 @@ impl KeyCache {
     }
 
     #[inline(always)]
-    fn allows_segment(&mut self, segment: &Segment, right: Access) -> bool {
+    pub fn allows_segment(&mut self, segment: &Segment, right: Access) -> bool {
         segment.len == 0 || self.region(segment.key).allows(segment.address, segment.len, right)
     }
 

@@ -75,6 +75,10 @@ pub trait Link: Send + 'static {
     /// poll. Then a poll need not look for a second message behind a lone one.
     const COUNTS_IN_FLIGHT: bool = false;
 
+    /// Whether a reader that has emptied it wakes a writer that it had no room for. Then sends that wait for room need
+    /// neither arm it nor wake the reader, so two sides that poll pass a long message with no system call.
+    const READER_WAKES_WRITER: bool = false;
+
     /// Writes a header and as much of its payload as fits. Returns how much that was, or `None` if it wrote nothing.
     ///
     /// If `lasting`, the payload stays as it is until the frame is acknowledged or the link is closed, so the link

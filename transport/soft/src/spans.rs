@@ -29,6 +29,17 @@ impl<'a> Spans<'a> {
         Self { rest: segments, len: len as usize, ..Spans::EMPTY }.next_segment()
     }
 
+    /// The first `len` bytes of one segment, which has at least that many.
+    ///
+    /// # Safety
+    ///
+    /// As for [`new`](Self::new).
+    #[inline(always)]
+    pub(crate) unsafe fn of(segment: &Segment, len: u32) -> Self {
+        let (start, len) = (ptr::with_exposed_provenance_mut(segment.address as usize), len as usize);
+        Self { start, contiguous: len, rest: &[], len }
+    }
+
     /// The address of the first byte, if the rest follow it.
     #[inline(always)]
     pub fn address(&self) -> Option<u64> {
@@ -198,22 +209,9 @@ pub(crate) enum Segments {
     Other(Box<[Segment]>),
 }
 
-impl Segments {
-    /// Calls `copy` with the first `len` bytes. It is compiled apart for a lone segment, which needs no loop.
-    ///
-    /// # Safety
-    ///
-    /// There are that many, and they are valid during the call.
-    #[inline(always)]
-    pub unsafe fn with_spans<T>(&self, len: u32, copy: impl FnOnce(Spans<'_>) -> T) -> T {
-        match self {
-            Self::One(only) => {
-                let (start, len) = (ptr::with_exposed_provenance_mut(only.address as usize), len as usize);
-                copy(Spans { start, contiguous: len, rest: &[], len })
-            }
-            // SAFETY: the caller's promise.
-            Self::Other(all) => copy(unsafe { Spans::new(all, len) }),
-        }
+impl Default for Segments {
+    fn default() -> Self {
+        Self::One(Segment::default())
     }
 }
 

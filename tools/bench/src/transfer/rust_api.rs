@@ -44,15 +44,14 @@ impl Connection {
 
     /// Passes on each completion, with 0 for a send and 1 for a receive.
     #[inline(always)]
-    fn poll(&mut self, mut finish: impl FnMut(usize, &mut Completion)) -> Result<()> {
+    fn poll(&mut self, mut finish: impl FnMut(usize, Completion)) -> Result<()> {
         self.queue.try_next_many(&mut self.events)?;
-        for event in &mut self.events {
-            let Event::Completion(done @ Completion { result: Ok(()), .. }) = event else {
-                bail!("unexpected {event:?}")
-            };
-            finish((done.op == Op::Receive).into(), done);
+        for event in self.events.drain(..) {
+            match event {
+                Event::Completion(done) if done.result.is_ok() => finish((done.op == Op::Receive).into(), done),
+                other => bail!("unexpected {other:?}"),
+            }
         }
-        self.events.clear();
         Ok(())
     }
 }
@@ -102,7 +101,7 @@ impl Channel for OnBuffers {
 
     #[inline(always)]
     fn poll(&mut self) -> Result<()> {
-        self.connection.poll(|side, done| self.buffers[side][done.cookie as usize] = done.buffers.pop())
+        self.connection.poll(|side, mut done| self.buffers[side][done.cookie as usize] = done.buffers.pop())
     }
 }
 

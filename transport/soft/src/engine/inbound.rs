@@ -7,7 +7,8 @@ use dat_core::{Access, DtoStatus, Limits};
 
 use super::outbound::Reply;
 use super::{Engine, MAX_READS, Pass, Poll, Rnr, Stage, Step, broken, max_message, nonsense, remote_segment};
-use crate::spans::keyless;
+use crate::shared_queue::Receive;
+use crate::spans::{Segments, keyless};
 use crate::{Down, Frame, Kind, Link, STREAM_DEPTH, Spans};
 
 /// One pass takes at most this many frames, or about this many bytes, before other connections get a turn.
@@ -194,14 +195,14 @@ impl Engine {
         before: usize,
         poll: &mut Option<&mut Poll<'_>>,
     ) -> Step<usize> {
-        self.check_receive(len)?;
-        // SAFETY: the receive is writable and holds the payload, as was just checked.
-        let filled = unsafe {
-            self.receives[0].segments.with_spans(
-                len,
-                #[inline(always)]
-                |target| fill(link, target, before),
-            )
+        let filled = match self.receives.front() {
+            Some(&Receive { segments: Segments::One(only), .. })
+                if len <= only.len && self.keys.allows_segment(&only, Access::LOCAL_WRITE) =>
+            {
+                // SAFETY: the segment is writable and holds the payload, as was just checked.
+                fill(link, unsafe { Spans::of(&only, len) }, before)
+            }
+            _ => self.scatter(link, len, before)?,
         };
         let done = filled.map_err(|down| self.link_down(down))?;
         if done < len as usize {
@@ -219,6 +220,14 @@ impl Engine {
         self.complete_receive(poll, |done| (done.len, done.invalidated) = (len, invalidate));
         self.count_executed(len);
         Ok(done - before)
+    }
+
+    /// Fills a receive of any number of segments, or fails it.
+    #[inline(never)]
+    fn scatter<L: Link>(&mut self, link: &mut L, len: u32, before: usize) -> Step<Result<usize, Down>> {
+        self.check_receive(len)?;
+        // SAFETY: the receive is writable and holds the payload, as was just checked.
+        Ok(fill(link, unsafe { Spans::new(&self.receives[0].segments, len) }, before))
     }
 
     /// As [`take_message`](Self::take_message), for any frame that has a payload or takes a receive.

@@ -98,6 +98,8 @@ pub(crate) struct Engine {
     pub requests: Fifo<Request>,
     /// How many of `requests` have left, or needed not to.
     started: usize,
+    /// How many of the newest are sends.
+    newest_sends: usize,
     /// The number of the next request to be sent, and of the oldest that is not acknowledged.
     sent: u32,
     acked: u32,
@@ -139,6 +141,10 @@ pub(crate) struct Engine {
 
     /// Whether the peer must act on what was written, even with no call from its consumer.
     pub urgent: bool,
+    /// The link has had no room for something, and only the peer can make some.
+    pub found_link_full: bool,
+    /// Sends have waited too long for room since the last acknowledgement, so the peer's consumer is not polling.
+    pub peer_is_absent: bool,
 }
 
 /// How far the receiver-not-ready exchange for a refused request has got.
@@ -179,6 +185,7 @@ impl Engine {
             done: Default::default(),
             requests: Fifo::default(),
             started: 0,
+            newest_sends: 0,
             sent: 0,
             acked: 0,
             barrier: 0,
@@ -204,6 +211,8 @@ impl Engine {
             delivery: None,
             datagram_in: Vec::new(),
             urgent: false,
+            found_link_full: false,
+            peer_is_absent: false,
         }
     }
 
@@ -231,7 +240,7 @@ impl Engine {
         }
         self.owes_ack |= !(is_busy || is_in_stream && !self.is_holding()) && self.executed != self.told;
         if self.has_output() {
-            pass.moved |= self.transmit_apart(link)?;
+            pass.moved |= self.transmit(link)?;
         }
         Ok(pass)
     }
@@ -263,10 +272,23 @@ impl Engine {
         self.has_output() | (self.reads_out > 0)
     }
 
-    /// Names the requests that await acknowledgement, if any do, so that a change in them can be noticed.
+    /// Whether it is blocked only by sends that wait for room, and may count on [`Link::READER_WAKES_WRITER`].
+    pub fn awaits_reader<L: Link>(&self) -> bool {
+        L::READER_WAKES_WRITER
+            && (1..=self.newest_sends).contains(&(self.requests.len() - self.started))
+            && !(self.owes_frames() || self.reads_out > 0 || self.paused || self.peer_is_absent)
+    }
+
+    /// A number that changes when the peer acknowledges a request, or makes room for more of one.
+    pub fn headway(&self) -> u32 {
+        let written = if let Outbound::Request(done) = self.outbound { done as u32 } else { 0 };
+        self.acked.wrapping_add(written)
+    }
+
+    /// The number of the next request, if earlier ones await acknowledgement.
     #[inline]
-    pub fn awaited(&self) -> Option<(u32, u32)> {
-        (self.sent != self.acked && !self.paused).then_some((self.acked, self.sent))
+    pub fn awaited(&self) -> Option<u32> {
+        (self.sent != self.acked && !self.paused).then_some(self.sent)
     }
 
     /// Whether the peer may still fetch any memory.
@@ -306,7 +328,7 @@ impl Engine {
         if ack.wrapping_sub(self.acked) > self.sent.wrapping_sub(self.acked) {
             return nonsense("it acknowledged a request that was not sent");
         }
-        self.acked = ack;
+        (self.acked, self.peer_is_absent) = (ack, false);
         self.complete(poll)
     }
 

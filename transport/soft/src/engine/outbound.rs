@@ -1,8 +1,9 @@
 //! Writing: control frames first, then responses, then requests in order.
 
-use dat_core::{Access, DtoStatus};
+use dat_core::provider::{Segment, SendEntry};
+use dat_core::{Access, DtoStatus, PostFlags, Work};
 
-use super::{Engine, Rnr, Stage, Step, broken, remote_segment};
+use super::{Engine, Request, Rnr, Stage, Step, broken, remote_segment};
 use crate::spans::keyless;
 use crate::{Frame, Kind, Link, Spans};
 
@@ -45,8 +46,45 @@ fn write<L: Link>(link: &mut L, frame: &Frame, payload: Spans<'_>, done: Option<
 }
 
 impl Engine {
-    /// Writes all that can leave, and returns whether any frame did.
+    /// Adds a request, which is to fail if it has a `failure`. A send that nothing holds up starts at once, and the rest
+    /// is left for [`transmit`](Self::transmit).
     #[inline(always)]
+    pub fn post<L: Link>(&mut self, link: &mut L, entry: &SendEntry<'_>, failure: Option<DtoStatus>) {
+        let is_clear = !(self.has_output() | self.paused | self.frozen | entry.flags.contains(PostFlags::FENCE));
+        if let (Work::Send, [segment], None, true) = (entry.work, entry.segments, failure, is_clear) {
+            let segment = *segment;
+            let stage = self.start_send(link, &segment);
+            self.requests.push_back(Request::new(
+                entry.id,
+                Frame::new(Kind::Send, segment.len),
+                &[segment],
+                false,
+                stage,
+            ));
+            self.newest_sends = if matches!(stage, Stage::Ended(_)) { 0 } else { self.newest_sends + 1 };
+        } else {
+            self.queue_entry(entry, failure);
+        }
+    }
+
+    #[inline(never)]
+    fn queue_entry(&mut self, entry: &SendEntry<'_>, failure: Option<DtoStatus>) {
+        let frame = Frame::for_work(entry.work, entry.len);
+        let failure = failure.or(frame.is_none().then_some(DtoStatus::LocalEndpoint));
+        let (frame, stage) =
+            (frame.unwrap_or(Frame::new(Kind::Ack, 0)), failure.map_or(Stage::Queued, |it| Stage::Ended(Err(it))));
+        self.queue(Request::new(entry.id, frame, entry.segments, entry.flags.contains(PostFlags::FENCE), stage));
+    }
+
+    #[inline]
+    pub fn queue(&mut self, request: Request) {
+        let is_send = request.frame.kind == Kind::Send && request.stage == Stage::Queued;
+        self.newest_sends = if is_send { self.newest_sends + 1 } else { 0 };
+        self.requests.push_back(request);
+    }
+
+    /// Writes all that can leave, and returns whether any frame did.
+    #[inline(never)]
     pub fn transmit<L: Link>(&mut self, link: &mut L) -> Step<bool> {
         let mut moved = false;
         if self.outbound != Outbound::Idle || self.owes_frames() {
@@ -61,18 +99,12 @@ impl Engine {
         Ok(moved | (self.owes_ack && self.outbound == Outbound::Idle && self.write_bare(link, Kind::Ack)))
     }
 
-    /// The same, for callers that seldom need it.
-    #[inline(never)]
-    pub(super) fn transmit_apart<L: Link>(&mut self, link: &mut L) -> Step<bool> {
-        self.transmit(link)
-    }
-
     /// Writes what fits of the responses that are owed, so that reads before a faulty request still succeed.
     pub fn answer_before_closing<L: Link>(&mut self, link: &mut L) {
         self.frozen = true;
         if !self.replies.is_empty() {
             // The connection is stopping whatever this finds.
-            let _ = self.transmit_apart(link);
+            let _ = self.transmit(link);
         }
     }
 
@@ -98,12 +130,12 @@ impl Engine {
         Frame { ack: self.executed, ..frame }
     }
 
-    /// Records how far a frame got, and returns whether it is whole. If it is not, only the peer can make room.
+    /// Records how far a frame got, and returns whether it is whole.
     #[inline(always)]
     fn record(&mut self, written: Written, fresh: bool, part: fn(usize) -> Outbound) -> bool {
         self.outbound = match written {
             Written::Nothing => {
-                self.urgent = true;
+                self.found_link_full = true;
                 return false;
             }
             Written::Part(done) => part(done),
@@ -112,7 +144,7 @@ impl Engine {
         if fresh {
             (self.told, self.owes_ack) = (self.executed, false);
         }
-        self.urgent |= self.outbound != Outbound::Idle;
+        self.found_link_full |= self.outbound != Outbound::Idle;
         self.outbound == Outbound::Idle
     }
 
@@ -180,44 +212,15 @@ impl Engine {
     }
 
     /// Starts the next request, and returns whether the one after it may follow.
-    #[inline(always)]
     fn start_request<L: Link>(&mut self, link: &mut L) -> Step<bool> {
-        let request = &self.requests[self.started];
-        if self.frozen || request.stage != Stage::Queued || self.paused || (request.fenced && self.reads_out > 0) {
-            return self.pass_request();
+        let (index, may_bypass) = (self.started, self.reads_out == 0 && !self.is_before_barrier());
+        let request = &mut self.requests[index];
+        match request.stage {
+            _ if self.frozen => return Ok(false),
+            Stage::Ended(result) => return self.end_request(result),
+            _ if self.paused || (request.fenced && self.reads_out > 0) => return Ok(false),
+            _ => {}
         }
-        if request.frame.kind != Kind::Send {
-            return self.start_keyed(link);
-        }
-        let frame =
-            Frame { operand: self.sent.wrapping_sub(self.acked).into(), ..Frame::new(Kind::Send, request.frame.len) };
-        if !self.keys.allows_local(&request.segments, Access::empty()) {
-            return self.end_request(Err(DtoStatus::LocalProtection));
-        }
-        Ok(self.write_request(link, frame, None))
-    }
-
-    /// Deals with a next request that must wait, or that is over without being sent.
-    #[inline(never)]
-    fn pass_request(&mut self) -> Step<bool> {
-        match self.requests[self.started].stage {
-            Stage::Ended(result) if !self.frozen => self.end_request(result),
-            _ => Ok(false),
-        }
-    }
-
-    #[inline(never)]
-    fn end_request(&mut self, result: Result<(), DtoStatus>) -> Step<bool> {
-        self.requests[self.started].stage = Stage::Ended(result);
-        self.started += usize::from(result.is_ok());
-        self.complete(&mut None).map(|()| result.is_ok())
-    }
-
-    /// Starts a request that names a key of the peer's. The link may carry it out without the peer.
-    #[inline(never)]
-    fn start_keyed<L: Link>(&mut self, link: &mut L) -> Step<bool> {
-        let may_bypass = self.reads_out == 0 && !self.is_before_barrier();
-        let request = &mut self.requests[self.started];
         let kind = request.frame.kind;
         let right = if kind.is_answered() { Access::LOCAL_WRITE } else { Access::empty() };
         if !self.keys.allows_local(&request.segments, right) {
@@ -237,8 +240,13 @@ impl Engine {
                 return Ok(false);
             }
         }
-        let frame = request.frame;
-        Ok(!(kind.is_answered() && self.reads_out >= self.max_reads_out) && self.write_request(link, frame, None))
+        Ok(!(kind.is_answered() && self.reads_out >= self.max_reads_out) && self.write_queued(link, None))
+    }
+
+    fn end_request(&mut self, result: Result<(), DtoStatus>) -> Step<bool> {
+        self.requests[self.started].stage = Stage::Ended(result);
+        self.started += usize::from(result.is_ok());
+        self.complete(&mut None).map(|()| result.is_ok())
     }
 
     #[inline]
@@ -254,36 +262,48 @@ impl Engine {
             }
             return broken("memory was freed while it was being sent", None);
         }
-        Ok(self.write_request(link, self.requests[self.started].frame, Some(done)))
+        Ok(self.write_queued(link, Some(done)))
     }
 
     /// Returns whether all of the next request is written. Its keys have just been checked.
-    #[inline(always)]
-    fn write_request<L: Link>(&mut self, link: &mut L, frame: Frame, done: Option<usize>) -> bool {
-        let (kind, frame) = (frame.kind, self.stamped(frame));
-        let request = &mut self.requests[self.started];
+    #[inline(never)]
+    fn write_queued<L: Link>(&mut self, link: &mut L, done: Option<usize>) -> bool {
+        let index = self.started;
+        let (frame, segments) = (self.requests[index].frame, std::mem::take(&mut self.requests[index].segments));
         // SAFETY: the segments' keys were checked under the lock that is still held.
-        let written = unsafe {
-            request.segments.with_spans(
-                frame.payload_len(),
-                #[inline(always)]
-                |payload| write(link, &frame, payload, done, true),
-            )
-        };
-        if !matches!(written, Written::Nothing) {
-            request.stage = Stage::Sent(self.sent);
+        let stage = self.write_request(link, frame, unsafe { Spans::new(&segments, frame.payload_len()) }, done);
+        let request = &mut self.requests[index];
+        (request.segments, request.stage) = (segments, stage);
+        self.started > index
+    }
+
+    /// Starts a send that is about to be queued, and returns its stage.
+    #[inline(always)]
+    fn start_send<L: Link>(&mut self, link: &mut L, segment: &Segment) -> Stage {
+        if !self.keys.allows_segment(segment, Access::empty()) {
+            return Stage::Ended(Err(DtoStatus::LocalProtection));
         }
-        if !self.record(written, done.is_none(), Outbound::Request) {
-            return false;
+        // SAFETY: the segment's key was just checked.
+        self.write_request(link, Frame::new(Kind::Send, segment.len), unsafe { Spans::of(segment, segment.len) }, None)
+    }
+
+    /// Writes what fits of the next request, and returns its stage.
+    #[inline(always)]
+    fn write_request<L: Link>(&mut self, link: &mut L, frame: Frame, payload: Spans<'_>, done: Option<usize>) -> Stage {
+        let (kind, number, mut frame) = (frame.kind, self.sent, self.stamped(frame));
+        if kind == Kind::Send {
+            frame.operand = number.wrapping_sub(self.acked).into();
         }
-        self.started += 1;
-        self.sent = self.sent.wrapping_add(1);
-        if kind != Kind::Immediate {
-            self.barrier = self.sent;
+        let written = write(link, &frame, payload, done, true);
+        if self.record(written, done.is_none(), Outbound::Request) {
+            (self.started, self.sent) = (self.started + 1, number.wrapping_add(1));
+            if kind != Kind::Immediate {
+                self.barrier = self.sent;
+            }
+            if kind.right().is_some() {
+                (self.reads_out, self.urgent) = (self.reads_out + usize::from(kind.is_answered()), true);
+            }
         }
-        if kind.right().is_some() {
-            (self.reads_out, self.urgent) = (self.reads_out + usize::from(kind.is_answered()), true);
-        }
-        true
+        if matches!(written, Written::Nothing) { Stage::Queued } else { Stage::Sent(number) }
     }
 }

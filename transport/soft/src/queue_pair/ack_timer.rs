@@ -11,11 +11,11 @@ const POLLS_PER_LOOK: u32 = 32;
 /// Decides when a requester stops waiting for the peer's consumer to poll, and wakes the peer's thread.
 #[derive(Default)]
 pub(super) struct AckTimer {
-    /// The oldest unacknowledged request at the last look.
-    oldest: u32,
+    /// The engine's headway at the last look.
+    headway: u32,
     /// The polls that are to pass before the next look.
     blind_polls: u32,
-    /// When a look first found the same request as the one before, and the polls since.
+    /// When a look first found no headway since the one before, and the polls since.
     wait: Option<(Instant, u32)>,
     /// Whether the last wait showed a consumer that is spinning.
     spins: bool,
@@ -27,24 +27,25 @@ impl AckTimer {
     pub fn is_spent<L: Link>(&mut self, engine: &mut Engine) -> bool {
         match self.blind_polls.checked_sub(1) {
             Some(left) => self.blind_polls = left,
-            None => return self.look(L::ACK_TIMEOUT, engine),
+            None => return self.look::<L>(engine),
         }
         false
     }
 
     #[inline(never)]
-    fn look(&mut self, timeout: Duration, engine: &mut Engine) -> bool {
+    fn look<L: Link>(&mut self, engine: &mut Engine) -> bool {
         let polls = if self.spins { POLLS_PER_LOOK } else { 1 };
         self.blind_polls = polls - 1;
-        let Some((oldest, newest)) = engine.awaited().filter(|(_, newest)| engine.woken_through != Some(*newest))
-        else {
+        let awaits_reader = engine.awaits_reader::<L>();
+        if !awaits_reader && engine.awaited().is_none_or(|newest| engine.woken_through == Some(newest)) {
             return false;
-        };
-        let same = std::mem::replace(&mut self.oldest, oldest) == oldest;
+        }
+        let same = std::mem::replace(&mut self.headway, engine.headway()) == engine.headway();
         self.wait = self.wait.filter(|_| same);
-        let spent = timeout.is_zero() || (same && self.has_waited(timeout, polls, engine));
+        let spent = L::ACK_TIMEOUT.is_zero() || (same && self.has_waited(L::ACK_TIMEOUT, polls, engine));
         if spent {
-            (engine.woken_through, self.wait) = (Some(newest), None);
+            (engine.woken_through, self.wait) = (engine.awaited(), None);
+            engine.peer_is_absent |= awaits_reader;
         }
         spent
     }

@@ -1,7 +1,7 @@
 //! An engine with its link and its completion queues, and the rule for who runs it.
 //!
 //! The link is left unarmed only while the queue pair is listed in all its completion queues, none of those is armed,
-//! and no work is blocked. Then pollers run it, and the peer needs no system call to reach it.
+//! and no work is blocked but for sends that the reader will wake it for. Then pollers run it, and the peer needs no system call to reach it.
 
 mod ack_timer;
 mod datagrams;
@@ -119,6 +119,8 @@ impl<L: Link> QueuePair<L> {
         let Some(link) = &mut state.link else { return };
         link.woken();
         (state.link_armed, state.attended) = (false, false);
+        // The reader has given up waiting for this side's consumer.
+        state.unpolled |= state.engine.awaits_reader::<L>();
         self.run(state);
         self.settle(state, None);
     }
@@ -248,19 +250,22 @@ impl<L: Link> QueuePair<L> {
     #[inline(never)]
     fn apply_rule(&self, state: &mut State<L>, polled: Option<&CqHandle<L>>) {
         self.announce(state, polled);
+        let needs_thread = |engine: &Engine| engine.is_blocked() && !engine.awaits_reader::<L>();
         let attended = !state.unpolled
             && state.engine.delivery.is_none()
-            && (L::HAS_WATCHDOG || !state.engine.is_blocked())
+            && (L::HAS_WATCHDOG || !needs_thread(&state.engine))
             && (0..2).all(|side| self.is_polled(state, side));
         if attended == state.link_armed {
             self.set_armed(state, !attended, polled);
         }
-        if let Some((_, newest)) = state.engine.awaited()
+        if let Some(newest) = state.engine.awaited()
             && state.engine.woken_through != Some(newest)
-            && (state.unpolled || state.engine.is_blocked() || !self.is_polled(state, REQUESTS))
+            && (state.unpolled || needs_thread(&state.engine) || !self.is_polled(state, REQUESTS))
         {
             (state.engine.urgent, state.engine.woken_through) = (true, Some(newest));
         }
+        state.engine.urgent |=
+            std::mem::take(&mut state.engine.found_link_full) && !(attended && L::READER_WAKES_WRITER);
         state.attended = attended && state.link.is_some();
     }
 

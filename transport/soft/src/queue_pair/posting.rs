@@ -14,30 +14,40 @@ use crate::{Frame, Kind, Link};
 const LOOKS_PER_CLOCK: u32 = 16;
 
 impl<L: Link> QueuePair<L> {
-    /// Has `queue` add requests, and then starts all that can leave, under one lock and with one flush.
+    /// Has `add` post requests, and then starts all that can leave, under one lock and with one flush.
     #[inline(always)]
-    pub(crate) fn post(&self, state: &mut State<L>, queue: impl FnOnce(&mut Engine)) {
+    pub(crate) fn post(&self, state: &mut State<L>, add: impl FnOnce(&mut Engine, &mut L)) {
         // Without a link the connection has ended, and the core is about to flush these.
         let Some(link) = &mut state.link else { return };
-        queue(&mut state.engine);
-        if let Err(stop) = state.engine.transmit(link) {
+        add(&mut state.engine, link);
+        state.idle = 0;
+        if state.attended && !state.engine.is_holding() && !state.engine.is_blocked() {
+            link.flush(false);
+        } else {
+            self.start_queued(state);
+        }
+    }
+
+    #[inline(never)]
+    fn start_queued(&self, state: &mut State<L>) {
+        if let Some(Err(stop)) = state.link.as_mut().map(|link| state.engine.transmit(link)) {
             self.stop(state, *stop);
-        } else if state.engine.urgent || state.engine.is_holding() || state.engine.is_blocked() {
-            self.follow_post(state);
+        }
+        // What has arrived may let blocked requests go on.
+        if state.engine.is_holding() || (!L::HAS_WATCHDOG && state.engine.is_blocked()) {
+            self.run(state);
+        }
+        if state.engine.urgent {
+            self.await_poll(state);
         }
         self.wake_up(state);
         self.settle(state, None);
     }
 
-    /// What has arrived may let blocked requests go on, or make it needless to wake the peer.
-    #[inline(never)]
-    fn follow_post(&self, state: &mut State<L>) {
-        if state.engine.is_holding() || (!L::HAS_WATCHDOG && state.engine.is_blocked()) {
-            self.run(state);
-        }
+    /// Waits briefly for a peer that seems to be polling to take the newest request, which spares waking its thread.
+    fn await_poll(&self, state: &mut State<L>) {
         let len = state.engine.requests.back().map_or(u32::MAX, |newest| newest.frame.len);
-        if state.engine.urgent
-            && let Some(link) = &mut state.link
+        if let Some(link) = &mut state.link
             && let Some(limit) = link.expects_poll(len)
         {
             link.flush(false);
@@ -60,7 +70,7 @@ impl<L: Link> QueuePair<L> {
     /// Queues a request that is over already, to complete in its turn.
     pub(crate) fn post_ended(&self, state: &mut State<L>, id: WorkId, result: Result<(), DtoStatus>) {
         let request = Request::new(id, Frame::new(Kind::Ack, 0), &[], false, Stage::Ended(result));
-        self.post(state, |engine| engine.requests.push_back(request));
+        self.post(state, |engine, _| engine.queue(request));
     }
 
     #[inline(always)]
