@@ -11,19 +11,19 @@ use crate::segment::Segment;
 
 const LINE: usize = 64;
 /// The reader's cache has the lines of the last lap. Each post ends with a fence, which would wait for every line to come
-/// back, so they are asked for this far ahead.
-const PREFETCH_AHEAD: usize = 1024;
+/// back, so they are asked for this far ahead. Each is asked for many times, since the reader's prefetcher takes some back.
+const PREFETCH_AHEAD: usize = 512;
 /// For a longer payload the processor does that by itself.
 const PREFETCH_UP_TO: usize = 4096;
 
 #[inline(always)]
-fn prefetch_for_writing(word: &AtomicU64) {
+fn prefetch_for_writing(word: *const AtomicU64) {
     // SAFETY: a prefetch changes nothing that a program can see. The x86-64 processors that lack this one ignore it.
     unsafe {
         #[cfg(target_arch = "x86_64")]
-        std::arch::asm!("prefetchw [{}]", in(reg) word.as_ptr(), options(nostack, readonly, preserves_flags));
+        std::arch::asm!("prefetchw [{}]", in(reg) word, options(nostack, readonly, preserves_flags));
         #[cfg(target_arch = "aarch64")]
-        std::arch::asm!("prfm pstl1keep, [{}]", in(reg) word.as_ptr(), options(nostack, readonly, preserves_flags));
+        std::arch::asm!("prfm pstl1keep, [{}]", in(reg) word, options(nostack, readonly, preserves_flags));
     }
 }
 
@@ -92,11 +92,10 @@ impl Writer {
         }
         ring.record(next.bytes)[0].store(0, Relaxed);
         record[0].store(first, Release);
+        let following = ring.record(next.bytes);
         if len <= PREFETCH_UP_TO {
-            let (mut at, end) = (self.position.bytes, next.bytes);
-            while at < end {
-                prefetch_for_writing(&ring.record(at + PREFETCH_AHEAD.max(len + LINE) as u64)[0]);
-                at += LINE as u64;
+            for part in following.chunks_exact(PREFETCH_AHEAD / WORD).take(len / PREFETCH_AHEAD + 1) {
+                (1..=PREFETCH_AHEAD / LINE).for_each(|line| prefetch_for_writing(part.as_ptr().wrapping_byte_add(line * LINE)));
             }
         }
         self.position = next;

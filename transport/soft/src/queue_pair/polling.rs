@@ -10,9 +10,9 @@ use crate::completion_queue::CqHandle;
 use crate::engine::{Engine, Poll, RECEIVES, REQUESTS};
 
 /// After a poll has [caught up](Link::has_caught_up) with a stream, the next waits this long for each request in flight.
-/// That is far less than those take to send.
-const HOLD_OFF: Duration = Duration::from_nanos(8);
-const LONGEST_HOLD_OFF: Duration = Duration::from_micros(1);
+/// That is less than those take to send.
+const HOLD_OFF: Duration = Duration::from_nanos(20);
+const LONGEST_HOLD_OFF: Duration = Duration::from_nanos(2500);
 
 /// Moves the completions of the sides that are being polled, and returns whether there were any.
 #[inline(always)]
