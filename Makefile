@@ -1,6 +1,7 @@
 # `make help` lists the targets. Each file in tools/make/ adds targets of its own, and may extend these lists:
 #
-#   TEST_TARGETS     run by `make test`, with PROFILE=dev
+#   CHECK_TARGETS    run by `make check` and `make test`, with PROFILE=dev. They need no lab
+#   TEST_TARGETS     run by `make test` after those
 #   CI_TARGETS       run by `make ci` after those, with PROFILE=dev
 #   PACKAGES         Debian packages that the tests need
 #   SHIPPED_CRATES   what `make build` compiles in the release profile
@@ -27,7 +28,8 @@ SELECTION = $(if $(filter dev,$(PROFILE)),$(WORKSPACE) --all-targets,$(SHIPPED_C
 
 BUILD_PACKAGES := build-essential cmake libclang-dev pkg-config libibverbs-dev libnl-3-dev libnl-route-3-dev
 PACKAGES := shellcheck
-TEST_TARGETS := test-cargo test-loom
+CHECK_TARGETS := test-cargo test-loom
+TEST_TARGETS :=
 CI_TARGETS :=
 
 include $(sort $(wildcard tools/make/*.mk))
@@ -35,7 +37,7 @@ include $(sort $(wildcard tools/make/*.mk))
 LINT_TARGETS := lint-format lint-shell lint-clippy lint-doc
 RUN_TIMED = MAKE='$(MAKE) PROFILE=dev' tools/scripts/time-targets
 
-.PHONY: help build demo test lint ci build-packages packages test-cargo test-loom $(LINT_TARGETS)
+.PHONY: help build demo check test lint ci build-packages packages test-cargo test-loom $(LINT_TARGETS)
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  %-16s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -46,8 +48,11 @@ build: build-packages ## Compile the command and the libraries (PROFILE=dev: the
 demo: build ## Measure and verify transfers over shared memory
 	$(UDAPL) perf shm
 
-test: packages ## Run the lints and the tests, those in the RDMA lab included
-	@$(RUN_TIMED) $(LINT_TARGETS) build $(TEST_TARGETS)
+check: packages ## Run the lints, and the tests that need no lab
+	@$(RUN_TIMED) $(LINT_TARGETS) build $(CHECK_TARGETS)
+
+test: packages ## Run the lints and all the tests, those in the RDMA lab included
+	@$(RUN_TIMED) $(LINT_TARGETS) build $(CHECK_TARGETS) $(TEST_TARGETS)
 
 lint: build-packages ## Check formatting, shell scripts, clippy and rustdoc
 	@$(RUN_TIMED) $(LINT_TARGETS)

@@ -89,7 +89,6 @@ impl Adapter {
         options: &AdapterOptions,
         open: impl FnOnce(Host) -> Result<Box<dyn provider::Ia>, OpenError>,
     ) -> Result<Self, OpenError> {
-        provider::lock::prepare();
         let adapter = Self::of(&Arc::new(AdapterCore {
             id: ObjectId::next(),
             name: name.into(),

@@ -4,10 +4,49 @@
 mod real {
     pub(crate) use std::sync::atomic::AtomicBool;
 
-    pub(crate) use crate::provider::lock::{Lock as Mutex, LockGuard as MutexGuard, Monitor};
+    use std::time::Instant;
+
+    use parking_lot::Condvar;
+    pub(crate) use parking_lot::{Mutex, MutexGuard};
 
     /// Whether a waiter polls for a while before it sleeps.
     pub(crate) const SPINS: bool = true;
+
+    /// A mutex with a condition variable.
+    #[derive(Default)]
+    pub(crate) struct Monitor<T>(Mutex<T>, Condvar);
+
+    impl<T> Monitor<T> {
+        pub(crate) fn new(value: T) -> Self {
+            Self(Mutex::new(value), Condvar::new())
+        }
+
+        #[inline(always)]
+        pub(crate) fn lock(&self) -> MutexGuard<'_, T> {
+            self.0.lock()
+        }
+
+        /// Returns when woken, or at the deadline.
+        pub(crate) fn sleep<'a>(
+            &'a self,
+            mut guard: MutexGuard<'a, T>,
+            deadline: Option<Instant>,
+        ) -> MutexGuard<'a, T> {
+            match deadline {
+                Some(deadline) => _ = self.1.wait_until(&mut guard, deadline),
+                None => self.1.wait(&mut guard),
+            }
+            guard
+        }
+
+        pub(crate) fn wake_one(&self) {
+            self.1.notify_one();
+        }
+
+        pub(crate) fn wake_all(&self) {
+            self.1.notify_all();
+        }
+    }
 }
 #[cfg(not(all(test, feature = "loom")))]
 pub(crate) use real::*;
@@ -31,10 +70,6 @@ mod modelled {
 
         pub(crate) fn lock(&self) -> MutexGuard<'_, T> {
             self.0.lock().unwrap()
-        }
-
-        pub(crate) fn lock_biased(&self) -> MutexGuard<'_, T> {
-            self.lock()
         }
     }
 
@@ -66,10 +101,6 @@ mod modelled {
 
         pub(crate) fn lock(&self) -> MutexGuard<'_, T> {
             self.0.lock()
-        }
-
-        pub(crate) fn lock_biased(&self) -> MutexGuard<'_, T> {
-            self.lock()
         }
 
         pub(crate) fn sleep<'a>(&'a self, guard: MutexGuard<'a, T>, _: Option<Instant>) -> MutexGuard<'a, T> {

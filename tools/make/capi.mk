@@ -7,7 +7,8 @@ C_TEST_FLAGS := -O1 -g -Wall -Wextra -Werror -pthread
 
 SHIPPED_CRATES += udapl-plugin-shm
 PACKAGES += libdapl2 libdapl-dev dapl2-utils valgrind iproute2
-TEST_TARGETS += test-capi test-plugin test-capi-lab
+CHECK_TARGETS += test-capi test-plugin
+TEST_TARGETS += test-capi-lab
 CI_TARGETS += test-mpi
 WITH_LIB := LIB_DIR=$(LIB_DIR) C_TESTS=$(C_TESTS)
 

@@ -1,7 +1,8 @@
 # Providers from outside the project: the template, and libraries that are loaded by path.
 
 PACKAGES += libdapl2 libdapl-dev dapl2-utils
-TEST_TARGETS += test-template test-loaded test-loaded-lab
+CHECK_TARGETS += test-template test-loaded
+TEST_TARGETS += test-loaded-lab
 CI_TARGETS += check-template
 
 .PHONY: test-template test-loaded test-loaded-lab check-template

@@ -157,7 +157,7 @@ impl Endpoint {
     pub fn inject(&self, message: &[u8]) -> Result<()> {
         at_most("the injected message", message.len() as u64, Self::MAX_INJECT as u64)?;
         let requests = self.0.work_queue(Side::Requests);
-        let spare = requests.lock_biased().inject_buffers.pop();
+        let spare = requests.lock().inject_buffers.pop();
         let mut buffer = match spare {
             Some(buffer) => buffer,
             None => self.config()?.zone.ok_or(Error::NeedsZone)?.buffer(Self::MAX_INJECT)?,

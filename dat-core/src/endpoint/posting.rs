@@ -176,7 +176,7 @@ impl EndpointCore {
         list: &mut [E],
         mut own: impl FnMut(usize) -> Owned,
     ) -> ListResult {
-        let mut queue = self.work_queue(E::SIDE).lock_biased();
+        let mut queue = self.work_queue(E::SIDE).lock();
         if !queue.is_open_to(list.len()) {
             drop(queue);
             // SAFETY: the caller's promise.

@@ -42,7 +42,6 @@ mod compat;
 mod env;
 mod fifo;
 mod list;
-pub(crate) mod lock;
 mod memory;
 mod progress;
 mod sinks;
@@ -60,8 +59,6 @@ pub use env::env_number;
 pub use fifo::Fifo;
 pub use inventory;
 pub use list::{ListResult, MAX_LIST, RecvEntry, SendEntry, post_each};
-#[doc(hidden)]
-pub use lock::{Lock, LockGuard};
 pub use memory::{Memory, heap_memory};
 pub use progress::{Poller, ProgressThread};
 pub use sinks::{ConnSink, End, FaultSink, Host, Incoming, ListenerSink};

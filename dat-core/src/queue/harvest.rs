@@ -105,7 +105,7 @@ impl Sources {
             }
             let Some(mut done) = self.backlog.0.pop_front() else { return Continue(()) };
             let Some(Place { queue: Some((endpoint, side)), .. }) = self.places.get(done.id.place()) else { continue };
-            let mut work = endpoint.work_queue(*side).lock_biased();
+            let mut work = endpoint.work_queue(*side).lock();
             loop {
                 if let Some(flow) = work.retire(endpoint, done, &mut deliver) {
                     flow?;

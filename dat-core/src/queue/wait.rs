@@ -30,7 +30,7 @@ impl EventQueue {
     #[inline(always)]
     pub fn try_next_with<T>(&self, mut convert: impl FnMut(Event) -> T) -> Result<Option<T>> {
         let core = &**self.0;
-        let mut state = core.state.lock_biased();
+        let mut state = core.state.lock();
         if !state.is_pass_through() {
             return core.dequeue_now(state).map(|event| event.map(convert));
         }
@@ -49,7 +49,7 @@ impl EventQueue {
     /// much work in flight, this costs less for each event than [`try_next`](Self::try_next).
     pub fn try_next_many(&self, events: &mut Vec<Event>) -> Result<()> {
         let (core, before) = (&**self.0, events.len());
-        let mut state = core.state.lock_biased();
+        let mut state = core.state.lock();
         if !state.is_pass_through() {
             return core.dequeue_all(state, events);
         }

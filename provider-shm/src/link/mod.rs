@@ -20,7 +20,7 @@ use crate::inline_slot::{self, InlineWriter};
 use crate::peer::Peer;
 use crate::polling_peer;
 use crate::reach::Reach;
-use crate::ring::{Corrupt, Reader, Record, Writer};
+use crate::ring::{Corrupt, MAX_RECORD_PAYLOAD, Reader, Record, Writer};
 use crate::segment::{ARMED, BLOCKED, POLLING, SIGNALLED, Segment};
 use crate::socket::Socket;
 
@@ -218,7 +218,8 @@ impl ShmLink {
 impl Link for ShmLink {
     /// Longer than a polling peer takes to answer, and near what waking its thread costs.
     const ACK_TIMEOUT: Duration = Duration::from_micros(50);
-    const RENDEZVOUS_FROM: usize = 4096;
+    /// Below this, two copies through the ring are as fast as a fetch.
+    const RENDEZVOUS_FROM: usize = MAX_RECORD_PAYLOAD;
     const READER_WAKES_WRITER: bool = true;
     const COUNTS_IN_FLIGHT: bool = true;
 

@@ -11,10 +11,6 @@ use crate::descriptor::Descriptor;
 use crate::ring::{Corrupt, MAX_RECORD_PAYLOAD};
 use crate::segment::{COPY_CALLS, MAPPING, NOT_IN_ARENA};
 
-/// Below this, two copies through the ring beat the system call that fetches from the heap, even with a wait for room.
-/// So they do above it while both sides poll, since then both cores copy at once.
-const FETCH_HEAP_FROM: usize = 16 * 1024;
-
 /// The place in the arena, or `NOT_IN_ARENA`, at which a peer with these paths reaches some memory, if it can.
 #[inline(always)]
 pub(super) fn locate(locator: &mut Locator, paths: u32, address: u64, len: u64) -> Option<u64> {
@@ -41,7 +37,8 @@ impl ShmLink {
     }
 
     fn describe(&mut self, kind: Kind, payload: Spans<'_>) -> bool {
-        let is_copied = payload.len() < FETCH_HEAP_FROM || (kind == Kind::Send && self.both_sides_poll());
+        // Two cores that copy through the ring at once beat the system call that fetches from the heap.
+        let is_copied = kind == Kind::Send && self.both_sides_poll();
         let paths = self.peer_paths() & if is_copied { MAPPING } else { MAPPING | COPY_CALLS };
         self.descriptors.clear();
         payload.pieces().all(|(start, len)| {

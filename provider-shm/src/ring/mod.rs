@@ -25,6 +25,7 @@ pub use writer::Writer;
 pub const RING_BYTES: usize = 256 * 1024;
 /// Small enough that the reader copies one record out while the writer copies the next in.
 pub const MAX_RECORD_PAYLOAD: usize = 16 * 1024;
+const LINE: usize = 64;
 const WORD: usize = 8;
 const EXTENDED_HEADER: usize = 5 * WORD;
 

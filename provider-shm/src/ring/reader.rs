@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use soft::{Frame, Kind, STREAM_DEPTH, Spans};
 
-use super::{Corrupt, EXTENDED, EXTENDED_HEADER, IN_FLIGHT_SHIFT, KIND_SHIFT, LEN_SHIFT, MAX_IN_FLIGHT};
+use super::{Corrupt, EXTENDED, EXTENDED_HEADER, IN_FLIGHT_SHIFT, KIND_SHIFT, LEN_SHIFT, LINE, MAX_IN_FLIGHT};
 use super::{MAX_RECORD_PAYLOAD, Position, RENDEZVOUS, RING_BYTES, STAMP_SHIFT, WORD, payload_of};
 use crate::inline_slot::InlineReader;
 use crate::segment::Segment;
@@ -74,6 +74,8 @@ impl Reader {
         let record = self.segment.their_ring().record(self.position.bytes);
         // This load comes first, so that an inline message that was written before the record is sure to be seen.
         let first = record[0].load(Acquire);
+        // A record that spills into the next line then costs one wait for both lines, not one for each.
+        std::hint::black_box(record[LINE / WORD].load(Relaxed));
         if let Some((ack, start, len)) = self.inline.take(&self.segment, self.position.records)? {
             (self.at, self.left, self.has_caught_up) = (start, len as usize, false);
             return Ok(Some(Record { frame: Some(Frame { ack, ..Frame::new(Kind::Send, len) }), rendezvous: false }));

@@ -5,11 +5,12 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use soft::{Frame, Kind, Spans};
 
-use super::{EXTENDED, EXTENDED_HEADER, IN_FLIGHT_SHIFT, KIND_SHIFT, LEN_SHIFT, MAX_IN_FLIGHT, MAX_RECORD_PAYLOAD};
+use super::{
+    EXTENDED, EXTENDED_HEADER, IN_FLIGHT_SHIFT, KIND_SHIFT, LEN_SHIFT, LINE, MAX_IN_FLIGHT, MAX_RECORD_PAYLOAD,
+};
 use super::{Position, RENDEZVOUS, RING_BYTES, STAMP_SHIFT, WORD, payload_of};
 use crate::segment::Segment;
 
-const LINE: usize = 64;
 /// The reader's cache has the lines of the last lap. Each post ends with a fence, which would wait for every line to come
 /// back, so they are asked for this far ahead. Each is asked for many times, since the reader's prefetcher takes some back.
 const PREFETCH_AHEAD: usize = 512;
@@ -95,7 +96,8 @@ impl Writer {
         let following = ring.record(next.bytes);
         if len <= PREFETCH_UP_TO {
             for part in following.chunks_exact(PREFETCH_AHEAD / WORD).take(len / PREFETCH_AHEAD + 1) {
-                (1..=PREFETCH_AHEAD / LINE).for_each(|line| prefetch_for_writing(part.as_ptr().wrapping_byte_add(line * LINE)));
+                (1..=PREFETCH_AHEAD / LINE)
+                    .for_each(|line| prefetch_for_writing(part.as_ptr().wrapping_byte_add(line * LINE)));
             }
         }
         self.position = next;

@@ -11,6 +11,7 @@ mod exhaustion;
 mod idling;
 mod limits;
 mod listening;
+mod lists;
 mod nonsense;
 mod notifiers;
 mod objects;
@@ -54,6 +55,7 @@ pub(crate) fn all() -> impl Iterator<Item = &'static Case> {
         listening::CASES,
         disconnecting::CASES,
         posting::CASES,
+        lists::CASES,
         sizes::CASES,
         limits::CASES,
         small_buffers::CASES,

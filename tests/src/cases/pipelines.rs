@@ -11,6 +11,7 @@ pub(super) const CASES: &[Case] = &[
     pair!(a_fence_does_not_wait_for_later_reads, DTO_4, DTO_5).needs(Abilities::WAITING_SENDS),
     pair!(posted_work_goes_on_while_its_side_makes_no_call, ABI_9, DTO_5).needs(Abilities::WAITING_SENDS),
     pair!(a_burst_from_the_heap_arrives_while_its_sender_makes_no_call, ABI_9, DTO_5).needs(Abilities::WAITING_SENDS),
+    pair!(long_heap_sends_arrive_whichever_side_stops_polling, ABI_9, DTO_5),
     pair!(threads_share_an_endpoint, DTO_3, EVD_11),
     pair!(a_stalled_connection_holds_up_no_other, DTO_5).needs(Abilities::WAITING_SENDS),
     pair!(connections_share_a_queue, DTO_3, EVD_11),
@@ -199,6 +200,48 @@ fn a_burst_from_the_heap_arrives_while_its_sender_makes_no_call(rig: &Rig) -> Ou
     rig.meet()?;
     rig.meet()?;
     (0..COUNT).try_for_each(|cookie| link.sent(cookie).map(drop))
+}
+
+/// Both sides poll at first, so that a provider may come to count on their calls.
+fn long_heap_sends_arrive_whichever_side_stops_polling(rig: &Rig) -> Outcome {
+    const LEN: usize = 600_000;
+    for sender_rests in [true, false] {
+        let (link, heap) = (rig.connect()?, rig.heap(2 * LEN, Access::LOCAL_WRITE)?);
+        let queue = if rig.is_active() { &link.requests } else { &link.receives };
+        let finish = |cookie| {
+            eventually("a completion", || match queue.try_next()? {
+                Some(Event::Completion(done)) if (done.cookie, done.result) == (cookie, Ok(())) => Ok(true),
+                Some(other) => fail!("unexpected {other:?}"),
+                None => Ok(false),
+            })
+        };
+        let work = rig.is_active().then_some(Work::Send);
+        let post = |cookie: u64, len| link.post_heap(work, &[heap.piece(usize::from(cookie == 2) * LEN, len)], cookie);
+        if rig.is_active() {
+            heap.write(0, &pattern(1, 2 * LEN));
+            rig.meet()?;
+            post(0, 8)?;
+        } else {
+            (0..3).try_for_each(|cookie| post(cookie, LEN))?;
+            rig.meet()?;
+        }
+        finish(0)?;
+        rig.meet()?;
+        if rig.is_active() {
+            (1..3).try_for_each(|cookie| post(cookie, LEN))?;
+        }
+        let rests = rig.is_active() == sender_rests;
+        if rests {
+            // It stays here until the other side has both completions.
+            rig.meet()?;
+        }
+        (1..3).try_for_each(finish)?;
+        if !rests {
+            rig.meet()?;
+        }
+        same_bytes(&heap.read(0, 2 * LEN), &pattern(1, 2 * LEN))?;
+    }
+    Ok(())
 }
 
 fn threads_share_an_endpoint(rig: &Rig) -> Outcome {

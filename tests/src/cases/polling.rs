@@ -1,4 +1,4 @@
-//! Consumers that poll and never wait, for long enough to be on whatever short cuts the core and the provider have.
+//! Consumers that poll and never wait, for long enough that a provider leaves all work to their polls.
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -12,7 +12,7 @@ pub(super) const CASES: &[Case] = &[
     pair!(a_busy_connection_still_checks_every_remote_range, DTO_6, DTO_7),
 ];
 
-/// More turns than any short cut takes to begin.
+/// More turns than any provider takes to notice that.
 const WARM_UP: u64 = 150;
 
 /// Gathers a queue's completions by polling, singly or in batches.

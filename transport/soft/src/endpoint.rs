@@ -97,7 +97,7 @@ impl<L: Link, C: Connector<L>> provider::Ep for Endpoint<L, C> {
             return self.send_datagrams(list);
         }
         self.pair.post(
-            &mut self.pair.state.lock_biased(),
+            &mut self.pair.state.lock(),
             #[inline(always)]
             |engine, link| {
                 list.iter().for_each(

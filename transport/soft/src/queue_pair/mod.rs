@@ -13,7 +13,8 @@ use std::sync::{Arc, Weak};
 use std::time::Instant;
 
 use ack_timer::AckTimer;
-use dat_core::provider::{ConnSink, End, Lock};
+use dat_core::provider::{ConnSink, End};
+use parking_lot::Mutex;
 
 use crate::completion_queue::{CqHandle, Listed};
 use crate::engine::{Engine, Pass, Poll, REQUESTS, Stop};
@@ -26,7 +27,7 @@ pub struct QueuePair<L> {
     datagram: bool,
     /// For requests and receives. One queue that serves both is in both places.
     queues: [Option<Arc<CqHandle<L>>>; 2],
-    pub(crate) state: Lock<State<L>>,
+    pub(crate) state: Mutex<State<L>>,
     this: Weak<Self>,
 }
 
@@ -81,7 +82,7 @@ impl<L: Link> QueuePair<L> {
                 unpolled: false,
                 ack_timer: AckTimer::default(),
             };
-            Self { number, datagram, queues, state: Lock::new(state), this: this.clone() }
+            Self { number, datagram, queues, state: Mutex::new(state), this: this.clone() }
         })
     }
 

@@ -25,7 +25,7 @@ impl<L: Link> QueuePair<L> {
     /// Runs it for a poll of `slot`, where the sides that it is `polling` complete. Returns whether it stays listed there.
     #[inline(always)]
     pub(crate) fn poll(&self, slot: &CqHandle<L>, polling: [bool; 2], out: &mut Completions, idle_limit: u32) -> bool {
-        let state = &mut *self.state.lock_biased();
+        let state = &mut *self.state.lock();
         (state.polled, state.unpolled) = (true, false);
         // A look would take a cache line from a peer that is about to answer. Every other poll must look, though.
         state.spared_link = hand_over(&mut state.engine, polling, out) && state.attended && !state.spared_link;

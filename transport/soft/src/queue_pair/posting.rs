@@ -75,7 +75,7 @@ impl<L: Link> QueuePair<L> {
 
     #[inline(always)]
     pub(crate) fn post_receives(&self, list: &[RecvEntry<'_>]) {
-        let state = &mut *self.state.lock_biased();
+        let state = &mut *self.state.lock();
         for entry in list {
             state.engine.receives.push_back(Receive { id: entry.id, segments: entry.segments.into() });
         }
