@@ -363,7 +363,7 @@ impl AdapterCore {
 
     /// Runs due alarms and waiting steps, and returns when the next alarm is due.
     pub fn run(&self, now: Instant) -> Option<Instant> {
-        // News that came before a deadline counts before it.
+        // A report that came before a deadline counts before it.
         self.dispatch();
         let mut alarms = self.alarms.lock();
         while let Some(alarm) = alarms.pop_due(now) {

@@ -1,4 +1,4 @@
-//! The adapter's thread: it turns connection events, requests and async errors into news for the core.
+//! The adapter's thread: it turns connection events, requests and async errors into reports for the core.
 
 use std::sync::Arc;
 use std::time::Instant;

@@ -36,7 +36,7 @@ impl Provider {
     }
 
     /// What has happened to it since the last call.
-    fn news(&self) -> String {
+    fn calls(&self) -> String {
         let journal = self.0.path().join("journal");
         let text = fs::read_to_string(&journal).unwrap();
         fs::write(journal, "").unwrap();
@@ -61,11 +61,11 @@ fn a_name_is_initialised_at_its_first_open_and_finished_after_its_last_close() {
     let provider = Provider::build(&[]);
     for _ in 0..2 {
         let [first, second] = ["a"; 2].map(|name| provider.open(name, "eth0 0").unwrap());
-        assert_eq!(provider.news(), "load, init eth0 0, open a, open a");
+        assert_eq!(provider.calls(), "load, init eth0 0, open a, open a");
         drop(first);
-        assert_eq!(provider.news(), "close");
+        assert_eq!(provider.calls(), "close");
         drop(second);
-        assert_eq!(provider.news(), "close, fini a, unload");
+        assert_eq!(provider.calls(), "close, fini a, unload");
     }
 }
 
@@ -76,18 +76,18 @@ fn a_library_stays_while_any_name_is_open_by_any_path() {
     std::os::unix::fs::symlink(provider.path(), &link).unwrap();
     let first = provider.open("a", "1").unwrap();
     let (again, other) = (open(&link, "a", "1").unwrap(), open(&link, "b", "2").unwrap());
-    assert_eq!(provider.news(), "load, init 1, open a, open a, init 2, open b");
+    assert_eq!(provider.calls(), "load, init 1, open a, open a, init 2, open b");
     drop((first, again));
-    assert_eq!(provider.news(), "close, close, fini a");
+    assert_eq!(provider.calls(), "close, close, fini a");
     drop(other);
-    assert_eq!(provider.news(), "close, fini b, unload");
+    assert_eq!(provider.calls(), "close, fini b, unload");
 }
 
 #[test]
 fn two_libraries_can_serve_one_name() {
     let providers = [Provider::build(&[]), Provider::build(&[])];
     let _adapters = providers.each_ref().map(|provider| provider.open("a", "p").unwrap());
-    assert_eq!(providers.each_ref().map(Provider::news), ["load, init p, open a"; 2]);
+    assert_eq!(providers.each_ref().map(Provider::calls), ["load, init p, open a"; 2]);
 }
 
 #[test]
@@ -95,14 +95,14 @@ fn an_open_name_keeps_its_parameters() {
     let provider = Provider::build(&[]);
     let _open = provider.open("a", "eth0").unwrap();
     assert!(provider.open("a", "eth1").unwrap_err().to_string().contains("open with the parameters `eth0`"));
-    assert_eq!(provider.news(), "load, init eth0, open a");
+    assert_eq!(provider.calls(), "load, init eth0, open a");
 }
 
 #[test]
 fn the_registry_answers_a_library_that_calls_back() {
     let provider = Provider::build(&["CALLS_BACK"]);
     let _open = provider.open("a", "p").unwrap();
-    assert_eq!(provider.news(), "load, init p, open a, own handle mapped, other handle refused, added already, in use");
+    assert_eq!(provider.calls(), "load, init p, open a, own handle mapped, other handle refused, added already, in use");
 }
 
 #[test]
@@ -152,15 +152,15 @@ fn text_that_c_cannot_take_is_refused() {
 fn a_missing_entry_point_is_named() {
     let provider = Provider::build(&["NO_ENTRY_POINT"]);
     assert_eq!(provider.why_unusable(), "it lacks the entry point `dat_provider_init`");
-    assert_eq!(provider.news(), "load, unload");
+    assert_eq!(provider.calls(), "load, unload");
 }
 
 #[test]
 fn a_wrong_version_is_named() {
-    for (fault, news) in [("OLD_TABLE", ""), ("OLD_ADAPTER", "open a, close, ")] {
+    for (fault, calls) in [("OLD_TABLE", ""), ("OLD_ADAPTER", "open a, close, ")] {
         let provider = Provider::build(&[fault]);
         assert!(provider.why_unusable().starts_with("it implements version 1.2"));
-        assert_eq!(provider.news(), format!("load, init p, {news}fini a, unload"));
+        assert_eq!(provider.calls(), format!("load, init p, {calls}fini a, unload"));
     }
 }
 
@@ -185,7 +185,7 @@ fn a_failed_open_gives_the_code_and_the_parameters() {
     let provider = Provider::build(&["NO_DEVICE"]);
     let error = provider.open("a", "eth9 0").unwrap_err().to_string();
     assert!(error.contains("`eth9 0`") && error.contains("dat_ia_open returned DAT_INVALID_ADDRESS"), "{error}");
-    assert_eq!(provider.news(), "load, init eth9 0, fini a, unload");
+    assert_eq!(provider.calls(), "load, init eth9 0, fini a, unload");
 }
 
 #[test]
@@ -195,20 +195,20 @@ fn a_request_is_passed_to_the_library_once_even_if_its_accept_fails() {
     let (zone, queue) = (adapter.create_zone().unwrap(), adapter.create_queue(8).unwrap());
     let endpoint = adapter.create_endpoint(&EndpointConfig::new(&zone, &queue)).unwrap();
     let next = || queue.wait(Some(Duration::from_secs(60))).unwrap();
-    provider.news();
+    provider.calls();
 
     let _first = adapter.listen(7, &queue).unwrap();
     let Event::Request(request) = next() else { panic!("no request") };
     request.accept(&endpoint, &[]).unwrap();
     assert!(matches!(next(), Event::Connection(event) if event.change == ConnChange::NonPeerRejected));
     drop(request);
-    assert_eq!(provider.news(), "accept");
+    assert_eq!(provider.calls(), "accept");
 
     let _second = adapter.listen(8, &queue).unwrap();
     let Event::Request(request) = next() else { panic!("no request") };
     request.reject(&[]).unwrap();
     drop(request);
-    assert_eq!(provider.news(), "reject");
+    assert_eq!(provider.calls(), "reject");
 }
 
 #[repr(align(4096))]
@@ -222,9 +222,9 @@ fn a_peer_is_never_shown_more_than_was_registered() {
     let mut register = |len, access| unsafe { zone.register(page.0.as_mut_ptr(), len, access) }.map(drop);
     register(4096, Access::REMOTE_READ).unwrap();
     register(100, Access::LOCAL_WRITE).unwrap();
-    provider.news();
+    provider.calls();
     assert!(register(100, Access::REMOTE_READ).unwrap_err().to_string().contains("would expose 4096 bytes"));
-    assert_eq!(provider.news(), "free region");
+    assert_eq!(provider.calls(), "free region");
 }
 
 #[test]
@@ -236,5 +236,5 @@ fn what_a_library_will_not_release_is_not_reported_released() {
     let region = unsafe { zone.register(page.0.as_mut_ptr(), 4096, Access::REMOTE_READ) }.unwrap();
     assert!(matches!(region.free(), Err(Error::Provider(why)) if why.contains("dat_lmr_free")));
     drop((region, zone));
-    assert_eq!(provider.news(), "load, init p, open a");
+    assert_eq!(provider.calls(), "load, init p, open a");
 }

@@ -157,10 +157,10 @@ impl Fabric {
         }
     }
 
-    /// Gives the core some news of an adapter, and has it act on that.
-    fn report(&self, adapter: &Adapter, news: impl FnOnce(&Port) -> Result<()>) -> Result<()> {
+    /// Gives the core an adapter's event, and has it act on that.
+    fn report(&self, adapter: &Adapter, event: impl FnOnce(&Port) -> Result<()>) -> Result<()> {
         let port = self.port(adapter)?;
-        news(&port)?;
+        event(&port)?;
         port.host.run(self.network.clock.now());
         Ok(())
     }

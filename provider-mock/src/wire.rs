@@ -177,7 +177,7 @@ impl Wire {
         }
     }
 
-    /// Sends a side the news of its peer's end until it has heard. Its own port does that, since the peer's may close.
+    /// Tells a side of its peer's end until it has heard. Its own port does that, since the peer's may close.
     fn tell_end(self: &Arc<Self>, side: usize, down: Down, mut retry: Retry) {
         let (from, to, mut state) = (&self.ports[1 - side], &self.ports[side], self.lock());
         if state.readers[side].closed || state.pipes[side].is_ending() {
@@ -185,8 +185,8 @@ impl Wire {
         }
         let Some(pause) = retry.next_pause(to.host.dead_peer_time()) else { return self.fall_silent(&mut state, side) };
         drop(state);
-        let (wire, news) = (self.clone(), down.clone());
-        let arrive = move || wire.bring_down(&mut wire.lock(), side, news.clone());
+        let (wire, cause) = (self.clone(), down.clone());
+        let arrive = move || wire.bring_down(&mut wire.lock(), side, cause.clone());
         if self.lossy {
             // A route is no connection of the consumer's, so its end must not use up a test's planned mishap.
             return to.soon(arrive);

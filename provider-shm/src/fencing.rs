@@ -73,7 +73,7 @@ impl Owner {
         let pages = self.arena.pages_of(&stalled.access.range);
         let needs_pages = |other: &Pending| {
             let Range { start, end } = other.access.range;
-            // A payload does not change while it is lent, so the old pages serve a fetch as well as the new.
+            // A payload does not change while it may be fetched, so the old pages serve a fetch as well as the new.
             other.access.key() != FETCH && start < pages.end && pages.start < end
         };
         let grantors: Vec<_> = self.grantors.lock().iter().filter_map(Weak::upgrade).collect();

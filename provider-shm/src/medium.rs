@@ -46,7 +46,7 @@ impl SharedMemory {
     }
 
     /// A request or an accept carries the arena, then in an accept the segment, then the pidfd if the kernel has those.
-    fn greet(&self, socket: &Socket, handshake: &HandshakeMessage, segment: Option<BorrowedFd<'_>>) -> Result<(), End> {
+    fn send_handshake(&self, socket: &Socket, handshake: &HandshakeMessage, segment: Option<BorrowedFd<'_>>) -> Result<(), End> {
         let files = [Some(self.owner.arena.file()), segment, self.pidfd.as_ref().map(AsFd::as_fd)];
         let files: Vec<_> = files.into_iter().flatten().filter(|_| carries_memory(handshake)).collect();
         let mut bytes = handshake.encode();
@@ -136,7 +136,7 @@ impl Medium for SharedMemory {
     }
 
     fn send(&self, socket: &mut Socket, handshake: &HandshakeMessage) -> Result<(), End> {
-        self.greet(socket, handshake, None)
+        self.send_handshake(socket, handshake, None)
     }
 
     fn receive(&self, socket: &mut Socket) -> Result<Option<HandshakeMessage>, End> {
@@ -168,7 +168,7 @@ impl Medium for SharedMemory {
             let (segment, file) = Segment::create().map_err(broken)?;
             socket.segment = Some(segment);
             (answer.established)();
-            self.greet(&socket, answer.greeting, Some(file.as_fd()))
+            self.send_handshake(&socket, answer.greeting, Some(file.as_fd()))
                 .map_err(|end| if end == End::Refused { End::Disconnected } else { end })?;
         }
         let shared = socket.segment.take().zip(socket.peer.take());

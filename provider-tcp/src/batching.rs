@@ -22,7 +22,7 @@ pub struct Turn {
     pub unanswered: bool,
     /// It is the progress thread's, so no consumer is about to reply.
     pub serviced: bool,
-    /// An audit armed the link, so whatever there was to do had been waiting.
+    /// The watchdog armed the link, so whatever there was to do had been waiting.
     pub checked: bool,
     /// It began the response to a read or an atomic.
     pub answered: bool,

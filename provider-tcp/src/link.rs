@@ -162,7 +162,7 @@ impl Link for TcpLink {
         taken
     }
 
-    /// Nothing can hurry the peer: it is polling, or its thread is watching the socket, or an audit is near.
+    /// Nothing can hurry the peer: it is polling, or its thread is watching the socket, or its watchdog is near.
     #[inline]
     fn flush(&mut self, _urgent: bool) {
         let turn = std::mem::take(&mut self.turn);

@@ -1,14 +1,14 @@
 //! Decides whether the progress thread stays interested in a socket that a consumer is polling.
 //!
 //! While it does, each arrival wakes it, which slows a consumer that would have taken the arrival itself. While it does
-//! not, work that comes when the consumer has stopped polling waits for an audit. So a link whose work has once waited
+//! not, work that comes when the consumer has stopped polling waits for the watchdog. So a link whose work has once waited
 //! stays watched, until the needless wake-ups have cost about as much as that wait.
 
 use crate::batching::Turn;
 
 /// Any unarmed link stays watched for this many turns, since many are armed again at once.
 const TURNS_BEFORE_UNWATCHING: u32 = 16;
-/// An audit comes after a millisecond or two, and a needless wake-up costs some microseconds.
+/// The watchdog comes after a millisecond or two, and a needless wake-up costs some microseconds.
 const POLLS_PER_LATE_TURN: u32 = 256;
 /// A read or an atomic that the thread serves gives back this many polls, which covers the poll for the answer to one
 /// of this side's own. So ends that take turns at them stay watched for good.

@@ -237,7 +237,7 @@ fn asynchronous(error: &AsyncError, out: &mut DAT_EVENT) {
         AsyncKind::Overflow => (DAT_ASYNC_ERROR_EVD_OVERFLOW, ia, DAT_EVD_OVERFLOW_ERROR),
         AsyncKind::EndpointBroken => (DAT_ASYNC_ERROR_EP_BROKEN, object, DAT_EP_TRANSFER_TO_ERROR),
         AsyncKind::EndpointReleased => (DAT_ASYNC_ERROR_EP_BROKEN, object, DAT_EP_OTHER_ERROR),
-        // The standard has no event number for a shared queue. The original files such news under its endpoints'.
+        // The standard has no event number for a shared queue. The original reports such events under its endpoints'.
         AsyncKind::SharedQueueBroken => (DAT_ASYNC_ERROR_EP_BROKEN, object, DAT_SRQ_TRANSFER_TO_ERROR),
         AsyncKind::LowWatermark => (DAT_ASYNC_ERROR_EP_BROKEN, object, DAT_SRQ_LOW_WATERMARK_EVENT),
         AsyncKind::AdapterCatastrophic => (DAT_ASYNC_ERROR_IA_CATASTROPHIC, ia, DAT_IA_CATASTROPHIC_ERROR),

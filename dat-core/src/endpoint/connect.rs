@@ -286,7 +286,7 @@ impl EndpointCore {
             Some(active) if end == End::NoListener && now + active.pause <= active.retry_until => {
                 let pause = active.pause;
                 active.pause *= 2;
-                // A new number keeps further news of the failed try away from the next.
+                // A new number keeps further reports of the failed try away from the next.
                 let Some(attempt) = self.take_attempt(control, number) else { return };
                 let number = self.next_sink(control).attempt;
                 control.attempts.insert(number, attempt);
@@ -390,7 +390,7 @@ impl EndpointCore {
         while self.take_attempt(control, control.connection()).is_some() {}
         self.close_transport(control);
         if let Some(ending) = ending {
-            // The peer leaves when it sees an operation fail, and that news can come before the failure is harvested.
+            // The peer leaves when it sees an operation fail, and its disconnect can come before the failure is harvested.
             let failure = (ending.change == ConnChange::Disconnected).then(|| self.failure()).flatten();
             self.announce(control, failure.unwrap_or(ending), None);
             let shape = control.parts.shape;

@@ -226,6 +226,10 @@ impl EndpointCore {
                     })
                 }));
             }
+            // One who injects is told to repeat the call, and so may never poll.
+            if list.iter().any(E::is_injected) {
+                events.reap();
+            }
             self.reap_unreported(E::SIDE, events);
             let Control { transport, early_receives, .. } = control;
             let hand_over = |queue: &WorkQueue, list: &[E]| {

@@ -1,4 +1,4 @@
-//! Where a provider sends its news.
+//! Where a provider reports its events.
 
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
@@ -46,7 +46,7 @@ impl Host {
         Self { reporter: Reporter::new(core, Arc::downgrade(core)), dead_peer_time: core.dead_peer_time }
     }
 
-    /// Acts on the news that sinks have queued and on timeouts due at `now`, calling back into the provider as
+    /// Acts on the events that sinks have queued and on timeouts due at `now`, calling back into the provider as
     /// needed. Returns when it must be called again if nothing else happens. Hold no lock.
     pub fn run(&self, now: Instant) -> Option<Instant> {
         self.reporter.target.upgrade()?.run(now)
@@ -96,7 +96,7 @@ pub enum End {
     Broken(String),
 }
 
-/// Takes the news of one connect or accept, and of the connection that follows. Repeated or late news is ignored.
+/// Takes the events of one connect or accept, and of the connection that follows. A repeated or late one is ignored.
 #[derive(Clone)]
 pub struct ConnSink {
     pub(crate) reporter: Reporter<EndpointCore>,

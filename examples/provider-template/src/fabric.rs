@@ -55,7 +55,7 @@ impl Fabric {
     pub fn establish(&mut self, id: Id, peer: Id, private_data: &[u8]) {
         if let Some(endpoint) = self.endpoints.get_mut(&id) {
             endpoint.peer = Some(peer);
-            // A sink only queues the news, so it may be called under a lock. The adapter's thread acts on it.
+            // A sink only queues the event, so it may be called under a lock. The adapter's thread acts on it.
             endpoint.sink.iter().for_each(|sink| sink.established(private_data));
             endpoint.thread.wake();
         }

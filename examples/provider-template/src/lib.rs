@@ -42,7 +42,7 @@ fn open(parameters: &str, host: Host) -> Result<Box<dyn Ia>, OpenError> {
     if !parameters.is_empty() {
         return Err(OpenError::BadParameters { given: parameters.into(), expected: "none".into() });
     }
-    // Each adapter lends the core a thread, for the news that comes while the consumer makes no call. A real
+    // Each adapter lends the core a thread, for the events that come while the consumer makes no call. A real
     // transport registers its descriptors with the poller, and serves the ready ones before `run`.
     let poller = Poller::new()?;
     let thread = poller.thread();

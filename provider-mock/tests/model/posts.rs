@@ -10,7 +10,7 @@ fn check_refusal(why: &Error, state: EpState) {
     let takes_requests = matches!(state, EpState::Connected | EpState::Disconnected);
     match why {
         Error::QueueFull { .. } | Error::EventQueueFull { .. } => {}
-        // A post first acts on the news that is waiting, so the state that it names is the one that counts.
+        // A post first acts on the reports that are waiting, so the state that it names is the one that counts.
         Error::WrongState { state: named, .. } => assert!(!takes_requests || *named == EpState::Disconnected),
         _ => panic!("a post was refused: {why}"),
     }

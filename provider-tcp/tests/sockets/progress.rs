@@ -105,7 +105,7 @@ fn far_inode(raw: &Raw) -> String {
     format!(" ino:{:x} ", row[9].parse::<u64>().unwrap())
 }
 
-/// Work for a socket that no thread watches has to wait for an audit, so this counts the turns that would be late.
+/// Work for a socket that no thread watches has to wait for the watchdog, so this counts the turns that would be late.
 #[test]
 #[cfg(target_os = "linux")]
 fn a_consumer_that_polls_in_turns_stays_watched_and_one_that_polls_on_does_not() {
@@ -135,7 +135,7 @@ fn a_consumer_that_polls_in_turns_stays_watched_and_one_that_polls_on_does_not()
                 assert_eq!(raw.read(12), short(ACK, round, 0));
             }
         }
-        assert!(unwatched < ROUNDS / 4, "{unwatched} of {ROUNDS} turns were left to an audit");
+        assert!(unwatched < ROUNDS / 4, "{unwatched} of {ROUNDS} turns were left to the watchdog");
 
         let start = Instant::now();
         while lists_it(&epoll) {

@@ -203,7 +203,7 @@ fn a_pending_connect_can_be_abandoned(rig: &Rig) -> Outcome {
         rig.meet()?;
         rig.meet()?;
         request.accept(&link, &[])?;
-        // The accept may leave before the news of the requester arrives.
+        // The accept may leave before the requester's end is reported.
         match connection_event(&link.events)?.change {
             Established => check_matches!(connection_event(&link.events)?.change, Disconnected | Broken),
             change => check_eq!(change, NonPeerRejected),

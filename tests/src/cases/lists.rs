@@ -9,6 +9,7 @@ pub(super) const CASES: &[Case] = &[
     pair!(a_list_stops_at_what_is_refused_and_keeps_the_rest, DTO_2, FAIL_5, FAIL_7),
     pair!(lists_wait_for_the_connection_and_are_flushed_after_it, DTO_1, EP_27),
     pair!(injected_messages_keep_their_order_and_make_no_event, DTO_3, DTO_2),
+    pair!(repeating_an_inject_is_enough_behind_unread_completions, DTO_3, DTO_2),
     pair!(an_injected_message_is_refused_or_drained_but_never_reported, DTO_1, FAIL_4, FAIL_7),
 ];
 
@@ -107,6 +108,20 @@ fn injected_messages_keep_their_order_and_make_no_event(rig: &Rig) -> Outcome {
     link.sent(COUNT)?;
     check_eq!(link.counters().completed(Op::Send), COUNT + 1);
     stays_empty(&link.requests)
+}
+
+fn repeating_an_inject_is_enough_behind_unread_completions(rig: &Rig) -> Outcome {
+    let link = rig.connect_with(|config| config.shape.max_requests = 4)?;
+    if !rig.is_active() {
+        rig.post_receives(&link, 0..5)?;
+        rig.meet()?;
+        return link.received_all(0..5);
+    }
+    rig.meet()?;
+    link.post_list(&mut sends(rig, 0..4)?)?;
+    inject(&link, &pattern(4, 64))?;
+    (0..4).try_for_each(|cookie| link.sent(cookie).map(drop))?;
+    Ok(link.disconnect(Close::Graceful)?).and_then(|()| link.changes(Disconnected).map(drop))
 }
 
 fn an_injected_message_is_refused_or_drained_but_never_reported(rig: &Rig) -> Outcome {

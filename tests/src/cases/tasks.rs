@@ -37,7 +37,7 @@ fn no_message_follows_a_detached_one_that_was_refused(rig: &Rig) -> Outcome {
         rig.tell_place(acceptor.qualifier());
         let connection = block_on(acceptor.accept())?;
         check_eq!(block_on(connection.recv())?.as_deref(), Some(&b"before"[..]));
-        // On a card, the peer's disconnect can overtake the news of the fault, so this may be a clean end.
+        // On a card, the peer's disconnect can overtake the report of the fault, so this may be a clean end.
         check_matches!(block_on(connection.recv()), Ok(None) | Err(_));
     }
     rig.meet()

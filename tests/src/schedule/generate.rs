@@ -378,7 +378,7 @@ impl Generator {
     }
 
     fn poll(&mut self, side: usize) {
-        // The longest are enough for the locks to favour this thread, and for a link to count as idle.
+        // The longest are enough for a link to count as idle.
         let times = self.pick(&[1, 1, 1, 2, 2, 5, 5, 20, 80, 300]);
         self.step(side, Step::Poll(times));
     }

@@ -200,7 +200,7 @@ impl Evd for CompletionQueue {
 impl Drop for CompletionQueue {
     fn drop(&mut self) {
         let cno = self.attachment.path.objects.lock().completion_queues.remove(&self.key);
-        // Outside the lock, as it may own news that owns queue pairs.
+        // Outside the lock, as it may own events that own queue pairs.
         drop(cno);
     }
 }

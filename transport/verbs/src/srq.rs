@@ -71,7 +71,7 @@ impl Srq for SharedReceives {
 impl Drop for SharedReceives {
     fn drop(&mut self) {
         let sink = self.path.objects.lock().shared_queues.remove(&self.key);
-        // Outside the lock, as it may own news that owns queue pairs.
+        // Outside the lock, as it may own events that own queue pairs.
         drop(sink);
     }
 }

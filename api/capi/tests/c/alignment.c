@@ -60,7 +60,7 @@ CASE(misaligned_lists_carry_every_transfer) {
     OK(dat_lmr_sync_rdma_write(adapter.ia, two_segments(&client, 0), 2));
     FAILS(DAT_INVALID_PARAMETER, dat_ep_post_send(client.ep, 1 << 30, two_segments(&client, 0), COOKIE(6), 0));
 
-    /* A thread takes the short cuts after 64 calls in a row. */
+    /* Enough calls for the library to have warmed up. */
     for (int round = 0; round < 80; round++) {
         client.memory[0] = round;
         OK(dat_ep_post_recv(server.ep, 1, ODD(local(&server, 0, 1)), COOKIE(round), 0));

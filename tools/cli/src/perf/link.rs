@@ -112,7 +112,7 @@ impl Link {
         loop {
             match self.queue.wait(Some(time_limit)).map_err(|error| explain(error, time_limit))? {
                 Event::Connection(event) => return Ok(event),
-                // The peer's first message can overtake the news that the connection is ready.
+                // The peer's first message can overtake the event that the connection is ready.
                 Event::Completion(mut done) if done.result.is_ok() => self.complete(&mut done)?,
                 _ => {}
             }

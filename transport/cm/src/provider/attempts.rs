@@ -1,4 +1,4 @@
-//! The endpoint's side of a handshake: its queue pair, and where its news goes.
+//! The endpoint's side of a handshake: its queue pair, and where its events go.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;

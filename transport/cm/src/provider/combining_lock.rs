@@ -111,7 +111,7 @@ mod tests {
     fn deferred_operations_run_in_order_with_no_further_call() {
         let poller = Poller::new().unwrap();
         let thread = poller.thread();
-        let (lock, (done, news)) = (Arc::new(CombiningLock::new(Vec::new(), thread.clone())), mpsc::channel());
+        let (lock, (done, result)) = (Arc::new(CombiningLock::new(Vec::new(), thread.clone())), mpsc::channel());
         let served = lock.clone();
         poller.spawn("lock", move |_| served.serve(Instant::now(), |_| ())).unwrap();
         lock.change(|numbers| {
@@ -119,7 +119,7 @@ mod tests {
             lock.defer(move |numbers| done.send(numbers.clone()).unwrap());
             numbers.push(1);
         });
-        assert_eq!(news.recv_timeout(Duration::from_secs(30)).unwrap(), [1, 2]);
+        assert_eq!(result.recv_timeout(Duration::from_secs(30)).unwrap(), [1, 2]);
         thread.stop();
     }
 }

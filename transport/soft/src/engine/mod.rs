@@ -355,6 +355,7 @@ impl Engine {
     fn fail_oldest(&mut self, status: DtoStatus) {
         if let Some(request) = self.requests.pop_front() {
             self.done[REQUESTS].push(Completion::new(request.id, Err(status)));
+            self.started = self.started.saturating_sub(1);
         }
     }
 

@@ -20,7 +20,7 @@ pub struct ReactorHandle {
 /// Links ask under their queue pair's lock, so the lock on this is never held around another.
 #[derive(Default)]
 pub(super) struct Requests {
-    /// The thread will look here again soon enough for a first audit, unwoken.
+    /// The thread will look here again soon enough for the watchdog's first check, unwoken.
     pub attended: bool,
     pub deferred: DeferredOps,
     pub closed: Vec<Token>,
@@ -36,7 +36,7 @@ pub(super) struct DeferredOps {
     pub lingering: Vec<(Token, Instant, Box<dyn Linger>)>,
 }
 
-/// A closed link's socket that still has last words to deliver. Dropping it closes the socket.
+/// A closed link's socket that still has frames to deliver. Dropping it closes the socket.
 pub trait Linger: Send {
     /// Does what it can without blocking, and returns whether it has finished. It is called once unasked, and then as
     /// a link would be serviced.
@@ -78,7 +78,7 @@ impl ReactorHandle {
         }
     }
 
-    /// Tells a link that is being armed whether an audit is the cause, and so whether its consumer had left it alone.
+    /// Tells a link that is being armed whether the watchdog is the cause, and so whether its consumer had left it alone.
     pub fn is_watchdog_check(&self) -> bool {
         self.requests.lock().checked == Some(self.token)
     }

@@ -17,7 +17,7 @@ use super::watchdog::Watchdog;
 use super::{Linger, Medium, ReactorHandle};
 use crate::{Nic, QueuePair};
 
-/// A closing adapter waits this long for peers to take its links' last words, looking after each pause.
+/// A closing adapter waits this long for peers to take its links' last frames, looking after each pause.
 const LINGER_TIMEOUT: Duration = Duration::from_millis(250);
 const LINGER_PAUSE: Duration = Duration::from_micros(100);
 
@@ -190,7 +190,7 @@ impl<M: Medium> Reactor<M> {
         }
     }
 
-    /// Stops the thread and closes every socket. The process may exit next, so last words get a moment to leave.
+    /// Stops the thread and closes every socket. The process may exit next, so the last frames get a moment to leave.
     pub fn close(&self) {
         self.thread.stop();
         self.nic.close();

@@ -53,7 +53,7 @@ impl Watchdog {
 mod tests {
     use super::*;
 
-    /// Runs the audit that is due next on links that stay unarmed. Returns its time, and the pause after it.
+    /// Runs the check that is due next on links that stay unarmed. Returns its time, and the pause after it.
     fn look(watchdog: &mut Watchdog) -> (Instant, Duration) {
         let now = watchdog.next_deadline().unwrap();
         watchdog.run(now, |_| true);
