@@ -102,7 +102,10 @@ fn an_open_name_keeps_its_parameters() {
 fn the_registry_answers_a_library_that_calls_back() {
     let provider = Provider::build(&["CALLS_BACK"]);
     let _open = provider.open("a", "p").unwrap();
-    assert_eq!(provider.calls(), "load, init p, open a, own handle mapped, other handle refused, added already, in use");
+    assert_eq!(
+        provider.calls(),
+        "load, init p, open a, own handle mapped, other handle refused, added already, in use"
+    );
 }
 
 #[test]

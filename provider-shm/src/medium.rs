@@ -46,7 +46,12 @@ impl SharedMemory {
     }
 
     /// A request or an accept carries the arena, then in an accept the segment, then the pidfd if the kernel has those.
-    fn send_handshake(&self, socket: &Socket, handshake: &HandshakeMessage, segment: Option<BorrowedFd<'_>>) -> Result<(), End> {
+    fn send_handshake(
+        &self,
+        socket: &Socket,
+        handshake: &HandshakeMessage,
+        segment: Option<BorrowedFd<'_>>,
+    ) -> Result<(), End> {
         let files = [Some(self.owner.arena.file()), segment, self.pidfd.as_ref().map(AsFd::as_fd)];
         let files: Vec<_> = files.into_iter().flatten().filter(|_| carries_memory(handshake)).collect();
         let mut bytes = handshake.encode();

@@ -15,7 +15,7 @@ use crate::descriptor::Descriptor;
 use crate::grants::Offer;
 use crate::peer::{Mapped, Peer, Views};
 use crate::polling_peer::{self, PollingPeer};
-use crate::segment::{COPY_CALLS, MAPPING, NOT_IN_ARENA, POLLING, Segment};
+use crate::segment::{ARMED, COPY_CALLS, MAPPING, NOT_IN_ARENA, Segment};
 
 pub struct Reach {
     pub peer: Arc<Peer>,
@@ -126,11 +126,12 @@ impl Reach {
         is_open(segment) && self.call(segment, (FETCH, descriptor.address, into.len()), || is_open(segment), read)
     }
 
-    /// Whether the peer's consumer is likely to take a request of this length from the ring at once.
+    /// Whether the peer's consumer is likely to take a request of this length from the ring at once. It may be, though its
+    /// thread has been signalled: that thread can wait milliseconds for a CPU beside a consumer that polls.
     pub fn expects_poll(&self, segment: &Segment, len: u32) -> bool {
         len <= polling_peer::MAX_LEN
             && self.polling_peer.is_likely()
-            && segment.theirs().wake_state.0.load(Relaxed) == POLLING
+            && segment.theirs().wake_state.0.load(Relaxed) != ARMED
     }
 
     /// The grant under which [`place`](Self::place) would carry out a request.

@@ -14,6 +14,7 @@ pub const OURS: &str = "udapl";
 
 /// A bound on the ratio of our figure to a peer's.
 #[derive(Clone, Copy)]
+#[allow(clippy::enum_variant_names, reason = "they read as the targets do")]
 pub enum Target {
     AtMost(f64),
     AtLeast(f64),
