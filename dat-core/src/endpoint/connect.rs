@@ -382,17 +382,25 @@ impl EndpointCore {
     /// Disconnects and flushes, then posts the event, if any.
     pub(super) fn end(self: &Arc<Self>, control: &mut Control, ending: Option<Ending>) {
         let was_connected = matches!(control.state, EpState::Connected | EpState::DisconnectPending);
-        if control.state == EpState::DisconnectPending {
+        let was_draining = control.state == EpState::DisconnectPending;
+        if was_draining {
             control.parts.request_queue.iter().for_each(|queue| queue.set_draining(false));
         }
         control.ended += u64::from(control.is_live());
         control.state = EpState::Disconnected;
         while self.take_attempt(control, control.connection()).is_some() {}
         self.close_transport(control);
+        let injects = std::mem::take(&mut self.work_queue(Side::Requests).lock().flushed_injects);
         if let Some(ending) = ending {
             // The peer leaves when it sees an operation fail, and its disconnect can come before the failure is harvested.
             let failure = (ending.change == ConnChange::Disconnected).then(|| self.failure()).flatten();
-            self.announce(control, failure.unwrap_or(ending), None);
+            let mut ending = failure.unwrap_or(ending);
+            // Injected messages have no completion that could say so.
+            if injects > 0 {
+                ending.cause += &format!("; the last {injects} injected messages may not have arrived");
+                ending.change = if was_draining { ConnChange::Broken } else { ending.change };
+            }
+            self.announce(control, ending, None);
             let shape = control.parts.shape;
             if was_connected && shape.report_release && !shape.datagram && control.parts.shared.is_some() {
                 let cause = "a disconnected endpoint has left its shared receive queue".into();

@@ -150,10 +150,13 @@ impl Endpoint {
     }
 
     /// Sends a copy of up to [`MAX_INJECT`](Self::MAX_INJECT) bytes, in order with the other requests. It has no
-    /// completion, whether it succeeds or not: if it fails, the connection ends. A graceful disconnect waits for it.
+    /// completion, whether it succeeds or not: if it fails, the connection ends, and that event's cause counts the
+    /// messages that may not have arrived. A graceful disconnect that cannot deliver them all ends as
+    /// [`Broken`](crate::ConnChange::Broken).
     ///
     /// It takes one of the request queue's slots until the peer has it. While all are taken, the call fails with
-    /// [`Error::QueueFull`], and can simply be repeated. On an endpoint that is not connected it fails too.
+    /// [`Error::QueueFull`], and can be repeated. That needs no poll, unless the completions of earlier requests have
+    /// filled the event queue. On an endpoint that is not connected it fails too.
     pub fn inject(&self, message: &[u8]) -> Result<()> {
         at_most("the injected message", message.len() as u64, Self::MAX_INJECT as u64)?;
         let requests = self.0.work_queue(Side::Requests);

@@ -97,6 +97,8 @@ pub(crate) struct WorkQueue {
     pub(super) withheld: Vec<ManuallyDrop<Buffers>>,
     /// Those of injected messages that have ended, for later ones.
     pub(super) inject_buffers: Vec<Buffer>,
+    /// The injected messages that have been flushed, until the connection's last event tells of them.
+    pub(super) flushed_injects: usize,
     pub(super) counters: Counters,
 }
 
@@ -326,7 +328,10 @@ impl WorkQueue {
             }
             let report = slot.report;
             match self.fail(endpoint.header.origin(), slot, status) {
-                Event::Completion(injected) if report == Report::Never => injected.buffers.release_later(),
+                Event::Completion(injected) if report == Report::Never => {
+                    self.flushed_injects += 1;
+                    injected.buffers.release_later();
+                }
                 event => deliver(event),
             }
         }

@@ -214,7 +214,7 @@ pub trait Evd: Send {
     /// Hands over waiting completions without blocking: any number, but at least one if there is one.
     fn poll(&mut self, out: &mut Completions);
 
-    /// The core no longer calls this.
+    /// The core does not call this.
     fn poll_first(&mut self, out: &mut Completions) -> First {
         self.poll(out);
         First::NONE
@@ -327,7 +327,7 @@ pub trait Ep: Send + Sync {
         post_each(list, |it| unsafe { self.post_recv(it.id, it.segments) })
     }
 
-    /// The core no longer calls this.
+    /// The core does not call this.
     fn short_cuts(&self) -> Option<&dyn ShortCuts> {
         None
     }

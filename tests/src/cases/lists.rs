@@ -10,6 +10,7 @@ pub(super) const CASES: &[Case] = &[
     pair!(lists_wait_for_the_connection_and_are_flushed_after_it, DTO_1, EP_27),
     pair!(injected_messages_keep_their_order_and_make_no_event, DTO_3, DTO_2),
     pair!(repeating_an_inject_is_enough_behind_unread_completions, DTO_3, DTO_2),
+    pair!(a_graceful_disconnect_that_loses_injected_messages_says_so, FAIL_4, FAIL_7).needs(Abilities::WAITING_SENDS),
     pair!(an_injected_message_is_refused_or_drained_but_never_reported, DTO_1, FAIL_4, FAIL_7),
 ];
 
@@ -121,7 +122,19 @@ fn repeating_an_inject_is_enough_behind_unread_completions(rig: &Rig) -> Outcome
     link.post_list(&mut sends(rig, 0..4)?)?;
     inject(&link, &pattern(4, 64))?;
     (0..4).try_for_each(|cookie| link.sent(cookie).map(drop))?;
-    Ok(link.disconnect(Close::Graceful)?).and_then(|()| link.changes(Disconnected).map(drop))
+    link.disconnect(Close::Graceful)?;
+    link.changes(Disconnected).map(drop)
+}
+
+fn a_graceful_disconnect_that_loses_injected_messages_says_so(rig: &Rig) -> Outcome {
+    let link = rig.connect()?;
+    if rig.is_active() {
+        (0..3).try_for_each(|cookie| inject(&link, &pattern(cookie, 64)))?;
+        link.disconnect(Close::Graceful)?;
+        let ending = link.changes(Broken)?;
+        check!(ending.cause.contains("3 injected messages"), "the cause is {:?}", ending.cause);
+    }
+    rig.meet()
 }
 
 fn an_injected_message_is_refused_or_drained_but_never_reported(rig: &Rig) -> Outcome {
