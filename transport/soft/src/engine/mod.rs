@@ -276,7 +276,9 @@ impl Engine {
     pub fn awaits_reader<L: Link>(&self) -> bool {
         L::READER_WAKES_WRITER
             && (1..=self.newest_sends).contains(&(self.requests.len() - self.started))
-            && !(self.owes_frames() || self.reads_out > 0 || self.paused || self.peer_is_absent)
+            // A send that has failed waits for acknowledgements, of which the reader knows nothing.
+            && !matches!(self.requests[self.started].stage, Stage::Ended(_))
+            && !(self.owes_frames() || self.reads_out > 0 || self.paused || self.frozen || self.peer_is_absent)
     }
 
     /// A number that changes when the peer acknowledges a request, or makes room for more of one.
