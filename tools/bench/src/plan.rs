@@ -59,7 +59,10 @@ fn on_shm(programs: &Programs, pattern: Pattern, size: usize) -> Planned<'_> {
     let lists = ("Rust, lists of 16", "rust-lists:shm", Role::Ours(Library, AtLeast(1.5)));
     let lists = (pattern == Stream && size <= 64).then_some(lists);
     let limit = if size <= LARGEST_UNSTEADY { ("bare lines", "memory") } else { ("memcpy", "memcpy") };
-    let contenders = ours.into_iter().chain(lists).chain(SHM_PEERS).chain([(limit.0, limit.1, Role::Limit)]);
+    // Such a stream outruns its receives on libfabric, which then takes tens of microseconds to buffer each message.
+    let floods_libfabric = pattern == Stream && (512..=4096).contains(&size);
+    let peers = SHM_PEERS.into_iter().filter(|(name, ..)| !(floods_libfabric && *name == "libfabric"));
+    let contenders = ours.into_iter().chain(lists).chain(peers).chain([(limit.0, limit.1, Role::Limit)]);
     let plot = if pattern == PingPong { "latency" } else { "bandwidth" };
     transfer(programs, Job { transport: "shm", pattern, size }, contenders).plotted(plot, size)
 }
