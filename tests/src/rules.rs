@@ -126,7 +126,7 @@ rules! {
     ABI_19 "a connection is established on the accepting side before any later one can end"
     ABI_20 "a datagram peer serves any endpoint of its zone, and a posted datagram leaves"
 
-    FAIL_1 "a killed peer gives one connection event within 2 s, and every post completes once"
+    FAIL_1 "a killed peer gives one connection event within 2 s (at a fabric address, the dead-peer time), and every post completes once"
     FAIL_2 "a silent peer gives one connection event within the dead-peer time, and every post completes once"
     FAIL_3 "no listener, a reject and no answer are three events, each within the connect timeout"
     FAIL_4 "a disconnect delivers finished work, flushes the rest in order, then gives each side one event"

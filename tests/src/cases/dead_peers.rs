@@ -3,6 +3,8 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
+use udapl::Address;
+
 use super::prelude::*;
 use crate::outcome::Stop;
 use crate::rig::network::{DEAD_PEER_TIME, own_address, run};
@@ -89,15 +91,28 @@ fn in_mid_transfer(rig: &Rig, fault: impl FnOnce(&Link) -> Outcome) -> Outcome {
     })
 }
 
+/// Only its host's kernel can tell of a killed process, and a fabric address names no host. Such a peer just goes silent.
+fn has_fabric_address(rig: &Rig) -> bool {
+    matches!(rig.adapter.address(), Address::Fabric(_))
+}
+
+/// A rig whose dead-peer time is short, if that is what a killed peer is found by.
+fn for_a_kill(rig: &Rig) -> Outcome<Option<Rig>> {
+    let open = || rig.beside(rig.open_adapter(|options| options.dead_peer_time = DEAD_PEER_TIME)?);
+    has_fabric_address(rig).then(open).transpose()
+}
+
 fn kill_passive_side(rig: &Rig, link: &Link) -> Outcome<ConnChange> {
     if !rig.is_active() {
         rig.die()?;
     }
     rig.await_death()?;
-    ends_within(link, AFTER_A_KILL)
+    ends_within(link, if has_fabric_address(rig) { DEAD_PEER_TIME + TIMER_SLACK } else { AFTER_A_KILL })
 }
 
 fn an_idle_peer_is_killed(rig: &Rig) -> Outcome {
+    let other = for_a_kill(rig)?;
+    let rig = other.as_ref().unwrap_or(rig);
     let (link, bystanders) = (rig.connect()?, rig.loopback()?);
     rig.exchange(&link)?;
     rig.post_receives(&link, 0..4)?;
@@ -108,6 +123,8 @@ fn an_idle_peer_is_killed(rig: &Rig) -> Outcome {
 }
 
 fn a_peer_is_killed_in_mid_transfer(rig: &Rig) -> Outcome {
+    let other = for_a_kill(rig)?;
+    let rig = other.as_ref().unwrap_or(rig);
     in_mid_transfer(rig, |link| {
         check_matches!(kill_passive_side(rig, link)?, Disconnected | Broken);
         Ok(())
@@ -115,6 +132,11 @@ fn a_peer_is_killed_in_mid_transfer(rig: &Rig) -> Outcome {
 }
 
 fn a_listener_is_killed_before_it_answers(rig: &Rig) -> Outcome {
+    if has_fabric_address(rig) {
+        return Err(Stop::skipped(
+            "at a fabric address, only the connect's timeout tells a dead listener from a slow one",
+        ));
+    }
     let link = rig.link()?;
     rig.post_receives(&link, 0..2)?;
     if rig.is_active() {
