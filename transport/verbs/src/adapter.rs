@@ -95,7 +95,7 @@ struct Adapter<M> {
 }
 
 // SAFETY: the device checks keys, ranges and rights, and stops using a region when it is deregistered. It uses a posted
-// segment only until the completion, or until `Endpoint::close` resets the queue pair.
+// segment only until the completion, or until `Endpoint::close` destroys the queue pair.
 unsafe impl<M: ConnectionManager> Ia for Adapter<M> {
     fn attributes(&self) -> Attributes {
         self.attributes.clone()

@@ -20,7 +20,7 @@ use crate::raw::{NOTHING, Poster, QUEUE_KEY, has_empty, receive_request, without
 use crate::window::MemoryWindow;
 
 pub(crate) struct Endpoint {
-    /// Valid because `queue_pair` is held.
+    /// Valid until the endpoint is closed, because `queue_pair` is held.
     poster: Poster,
     queue_pair: Arc<QueuePair>,
     connector: Arc<dyn EndpointCm>,
@@ -72,10 +72,8 @@ impl Endpoint {
     #[inline(always)]
     unsafe fn describe(&self, entry: &SendEntry<'_>, request: *mut ibv_send_wr) -> Result<()> {
         let SendEntry { id, work, segments, len, flags, .. } = *entry;
-        let mut send_flags = ibv_send_flags::IBV_SEND_SIGNALED.0;
-        if flags.intersects(PostFlags::SOLICITED | PostFlags::FENCE) {
-            send_flags = self.optional_flags(flags);
-        }
+        let has_options = flags.intersects(PostFlags::SOLICITED | PostFlags::FENCE);
+        let mut send_flags = if has_options { self.optional_flags(flags) } else { send_flags(PostFlags::empty()) };
         // SAFETY: each line only writes a field.
         let (opcode, sends_data) = unsafe {
             let aim =
@@ -249,6 +247,7 @@ impl Ep for Endpoint {
     }
 
     fn close(&self) -> Result<()> {
-        self.queue_pair.reset()
+        // SAFETY: the core has stopped posting on an endpoint before it closes it.
+        unsafe { self.queue_pair.destroy() }
     }
 }

@@ -1,10 +1,11 @@
 //! An endpoint's queue pair, as its connection manager sees it.
 
 use std::any::Any;
+use std::collections::hash_map::Entry;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::sync::{Arc, OnceLock, Weak};
 
-use dat_core::provider::{ConnSink, End, EpConfig, FaultSink, downcast};
+use dat_core::provider::{ConnSink, End, EpConfig, FaultSink, WorkId, downcast};
 use dat_core::{DatagramPeer, EndpointShape, Error, Result};
 use ibverbs_sys::ibv_qp_state::{IBV_QPS_ERR, IBV_QPS_INIT, IBV_QPS_RESET, IBV_QPS_RTR, IBV_QPS_RTS};
 use ibverbs_sys::{
@@ -79,6 +80,7 @@ pub struct QueuePair {
     pub(crate) peers: Arc<Peers>,
     pub(crate) requests: Arc<Attachment>,
     receives: Arc<Attachment>,
+    shared_id: WorkId,
     phase: Mutex<Phase>,
     pub(crate) windows: Carried,
     pub(crate) sink: OnceLock<ConnSink>,
@@ -145,6 +147,7 @@ impl QueuePair {
             peers: zone.peers.clone(),
             requests,
             receives,
+            shared_id: config.shared_id,
             phase: Mutex::new(Phase::Unconnected),
             windows: Carried::default(),
             sink: OnceLock::new(),
@@ -281,7 +284,7 @@ impl QueuePair {
         }
     }
 
-    /// Follows [`stop`](Self::stop). A reset before Last WQE Reached would lose the shared receives that it has taken.
+    /// Follows [`stop`](Self::stop). Destroying it before Last WQE Reached would lose the shared receives that it has taken.
     pub(crate) fn await_last_shared_receive(&self) {
         let is_over = || !self.holds_shared_receive.load(Ordering::Acquire);
         if !is_over() && !self.quirks().hides_last_wqe && !self.path.route_async_events_until(is_over) {
@@ -290,12 +293,18 @@ impl QueuePair {
         self.holds_shared_receive.store(false, Ordering::Relaxed);
     }
 
-    /// In the error state a device may still be finishing a transfer. After a reset it is not.
-    pub(crate) fn reset(&self) -> Result<()> {
+    /// In the error state a device may still be finishing a transfer. Once the queue pair is destroyed it is not.
+    ///
+    /// A reset would not do: irdma takes it for the error state, and Soft-RoCE in Linux 6.1 frees a packet twice if one
+    /// is being received meanwhile.
+    ///
+    /// # Safety
+    /// No work is being posted, and none is afterwards.
+    pub(crate) unsafe fn destroy(&self) -> Result<()> {
         *self.phase.lock() = Phase::Stopped;
-        let halted = self.qp.halt(IBV_QPS_RESET);
         self.windows.release();
-        halted.map_err(|cause| Error::os("resetting the queue pair", cause))
+        // SAFETY: the caller's promise. Probes and changes of state are made under `phase`, and never once it is stopped.
+        unsafe { self.qp.destroy() }.map_err(|cause| Error::os("destroying the queue pair", cause))
     }
 
     /// # Safety
@@ -385,8 +394,16 @@ impl QueuePair {
 
 impl Drop for QueuePair {
     fn drop(&mut self) {
-        // The number stays ours until the field `qp` is dropped, after this.
-        self.path.objects.lock().queue_pairs.remove(&self.number());
-        self.receives.shared_ids.lock().remove(&self.number());
+        // Since it was destroyed, its number may have gone to another queue pair.
+        if let Entry::Occupied(entry) = self.path.objects.lock().queue_pairs.entry(self.number())
+            && std::ptr::eq(entry.get().as_ptr(), self)
+        {
+            entry.remove();
+        }
+        if let Entry::Occupied(entry) = self.receives.shared_ids.lock().entry(self.number())
+            && *entry.get() == self.shared_id
+        {
+            entry.remove();
+        }
     }
 }

@@ -63,7 +63,7 @@ impl Srq for SharedReceives {
     }
 
     fn close(&self) -> Result<()> {
-        // Only a queue pair takes receives from it, and each has been reset.
+        // Only a queue pair takes receives from it, and each has been destroyed.
         Ok(())
     }
 }

@@ -5,6 +5,7 @@ use std::io;
 use std::mem::MaybeUninit;
 use std::ptr;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use dat_core::provider::Segment;
 use dat_core::{Error, Result};
@@ -97,6 +98,7 @@ pub(crate) struct Qp {
     /// What was asked for, unless the driver gave less.
     pub max_inline: u32,
     pub parents: QpParents,
+    is_destroyed: AtomicBool,
 }
 
 impl Qp {
@@ -130,6 +132,7 @@ impl Qp {
                 recv_cq: recv_cq.clone(),
                 shared: shared.clone(),
             },
+            is_destroyed: AtomicBool::new(false),
         };
         queue_pair.initialise(datagram).map_err(|cause| Error::os("initialising a queue pair", cause))?;
         Ok(queue_pair)
@@ -200,6 +203,20 @@ impl Qp {
         })
     }
 
+    /// Destroys it before it is dropped. If that fails, it is as it was.
+    ///
+    /// # Safety
+    /// Nothing else is using it or its posters, and after a success nothing does, but for this call and the drop.
+    pub unsafe fn destroy(&self) -> io::Result<()> {
+        if !self.is_destroyed.load(Ordering::Relaxed) {
+            let context = &self.parents.pd.device.context;
+            // SAFETY: the queue pair is alive, and the caller has it alone.
+            context.try_release(|library| unsafe { (library.ibv_destroy_qp)(self.poster.queue_pair.as_ptr()) })?;
+            self.is_destroyed.store(true, Ordering::Relaxed);
+        }
+        Ok(())
+    }
+
     /// A second [`Poster`], which must not outlive this queue pair.
     pub fn copy_poster(&self) -> Poster {
         Poster { queue_pair: Handle(self.poster.queue_pair.0), ..self.poster }
@@ -208,12 +225,10 @@ impl Qp {
 
 impl Drop for Qp {
     fn drop(&mut self) {
-        // SAFETY: the queue pair is alive, and this is its only owner.
-        self.parents
-            .pd
-            .device
-            .context
-            .release("a queue pair", |library| unsafe { (library.ibv_destroy_qp)(self.poster.queue_pair.as_ptr()) });
+        // SAFETY: this is its only owner.
+        if let Err(cause) = unsafe { self.destroy() } {
+            log::warn!("cannot destroy a queue pair: {cause}");
+        }
     }
 }
 
