@@ -123,6 +123,14 @@ impl Adapter {
         Ok(adapter)
     }
 
+    /// Has `call` run, with no lock held, once `delay` has passed on the adapter's clock. It may never run if the adapter
+    /// closes first.
+    #[doc(hidden)]
+    pub fn call_after(&self, delay: Duration, call: impl FnOnce() + Send + 'static) {
+        let deferred = self.0.deferred.clone();
+        self.0.set_alarm(self.0.now() + delay, move || deferred.callback(call));
+    }
+
     pub(crate) fn of(core: &Arc<AdapterCore>) -> Self {
         core.retain();
         Self(core.clone())

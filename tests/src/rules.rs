@@ -141,6 +141,9 @@ rules! {
 
     TASK_1 "an empty write with immediate data needs no key, so a byte stream can mark its ends with one"
     TASK_2 "a refused request that nobody awaits breaks the connection, and no later message arrives"
+    TASK_3 "a byte stream behaves as a TCP stream does, whatever the settings of its ends"
+    TASK_4 "a connection by name carries messages of any size up to its limit, in order and with back-pressure"
+    TASK_5 "closing a connection ends in bounded time"
 
     IDLE_1 "100 idle connections cost a waiting process under 20 ms of processor time in 10 s"
 }

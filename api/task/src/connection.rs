@@ -1,16 +1,18 @@
 //! A reliable connection whose operations are awaited.
 
-use std::fmt;
-use std::future::poll_fn;
+use std::net::SocketAddr;
 use std::sync::Arc;
-use std::task::{Context, Poll, ready};
+use std::{fmt, io};
 
-use dat_core::{Buffer, Buffers, Completion, Endpoint, Op, PostFlags, RemoteMemory, Work, Zone};
+use dat_core::{
+    Address, Buffer, Buffers, Completion, ConnRequest, Counters, Endpoint, Op, PostFlags, RemoteMemory, Work, Zone,
+};
 
-use crate::marks::Mark;
+use crate::marks::{CHUNK, Mark, Phase};
+use crate::named::SharedZone;
 use crate::pump::Handle;
-use crate::state::State;
-use crate::{Error, Failure, Operation, Options};
+use crate::state::{Interest, Receive};
+use crate::{Error, Failure, Operation, Options, Route};
 
 /// One end of a connection. Clones share it.
 ///
@@ -22,16 +24,57 @@ pub struct Connection {
 }
 
 impl Connection {
-    pub(crate) fn new(zone: &Zone, options: &Options, request_data: Option<&[u8]>) -> Result<Self, Error> {
-        let pump = Arc::new(Handle::new(zone, options, request_data.unwrap_or_default().to_vec())?);
+    /// The longest message on a connection that was made by name: 256 MiB.
+    pub const MAX_MESSAGE: usize = 256 << 20;
+
+    pub(crate) fn new(zone: &Zone, options: &Options, request: Option<&ConnRequest>) -> Result<Self, Error> {
+        let pump = Handle::new(zone, options, None, request)?;
         pump.replenish()?;
-        // From now on events run the pump, even if the consumer makes no call.
-        pump.run();
-        Ok(Self { pump })
+        Ok(Self::start_pump(pump))
     }
 
-    pub(crate) fn endpoint(&self) -> &Endpoint {
+    pub(crate) fn named(zone: &SharedZone, options: &Options, request: Option<&ConnRequest>) -> Result<Self, Error> {
+        let pump = Handle::new(zone, options, Some(zone.clone()), request)?;
+        pump.use_chunks()?;
+        Ok(Self::start_pump(pump))
+    }
+
+    /// From now on events run the pump, even if the consumer makes no call.
+    fn start_pump(pump: Handle) -> Self {
+        pump.run();
+        Self { pump: Arc::new(pump) }
+    }
+
+    /// Its endpoint, to look at. Posting on it directly breaks the connection.
+    pub fn endpoint(&self) -> &Endpoint {
         &self.pump.endpoint
+    }
+
+    /// Its totals. They include the empty writes by which streams and connections made by name give credit.
+    pub fn counters(&self) -> Counters {
+        self.endpoint().counters()
+    }
+
+    /// Which transport it uses and why, if it was made by name.
+    pub fn route(&self) -> Option<&Route> {
+        self.pump.route.get()
+    }
+
+    /// This side's address. By name, it is what a TCP socket would have, whatever the transport. On a node it is the
+    /// adapter's, with the qualifier that was listened on or with port 0. It fails if that is not an IP address.
+    pub fn local_addr(&self) -> io::Result<SocketAddr> {
+        let own = || socket_address(self.zone().adapter().address(), self.pump.qualifier.unwrap_or(0));
+        self.route().map_or_else(own, |route| Ok(route.local))
+    }
+
+    /// The peer's address, likewise. A qualifier that is no port gives port 0.
+    pub fn peer_addr(&self) -> io::Result<SocketAddr> {
+        let peers = || {
+            let (address, port) =
+                self.endpoint().status().map_err(Error::from)?.peer.ok_or(io::ErrorKind::NotConnected)?;
+            socket_address(address, port)
+        };
+        self.route().map_or_else(peers, |route| Ok(route.peer))
     }
 
     /// The zone that its buffers must come from.
@@ -51,57 +94,67 @@ impl Connection {
 
     /// Waits until it is established.
     pub async fn established(&self) -> Result<(), Error> {
-        let look = |state: &mut State| {
+        let established = self.pump.until(Interest::Messages, |state| {
             if state.established { Some(Ok(())) } else { state.ending.as_ref().map(|ending| Err(ending.error())) }
-        };
-        poll_fn(|context| self.pump.watch_messages(context, look)).await
+        });
+        established.await
     }
 
-    /// Waits for the next message, or for `None` once either side has disconnected. A write with immediate data
-    /// gives an empty one; [`recv_completion`](Self::recv_completion) has its value.
+    /// Waits for the next message, or for `None` once either side has closed or dropped the connection. A write with
+    /// immediate data gives an empty one; [`recv_completion`](Self::recv_completion) has its value.
     ///
-    /// A peer that aborts or dies also gives `None`, since transports report all three alike.
+    /// A peer that aborts or dies gives an error on a connection that was made by name. On a node's it gives `None`,
+    /// since transports report all three alike.
     pub async fn recv(&self) -> Result<Option<Buffer>, Error> {
-        poll_fn(|context| self.poll_recv(context, State::end_of_messages)).await
+        let Some(mut done) = self.recv_completion().await? else { return Ok(None) };
+        let mut buffer = only(&mut done);
+        if done.op == Op::ReceiveImmediate {
+            buffer.set_len(0)?;
+        }
+        Ok(Some(buffer))
     }
 
     /// Like [`recv`](Self::recv), with all that is known of the message.
     pub async fn recv_completion(&self) -> Result<Option<Completion>, Error> {
-        poll_fn(|context| self.poll_completion(context, State::end_of_messages)).await
-    }
-
-    pub(crate) fn poll_recv(&self, context: &Context<'_>, end: End) -> Poll<Result<Option<Buffer>, Error>> {
-        self.poll_completion(context, end).map(|message| {
-            let Some(mut done) = message? else { return Ok(None) };
-            let mut buffer = only(&mut done);
-            if done.op == Op::ReceiveImmediate {
-                buffer.set_len(0)?;
-            }
-            Ok(Some(buffer))
-        })
-    }
-
-    fn poll_completion(&self, context: &Context<'_>, end: End) -> Poll<Result<Option<Completion>, Error>> {
-        let mut dry = false;
-        let mut look = |state: &mut State| {
-            dry = state.receives_posted == 0;
-            state
-                .messages
-                .pop_front()
-                .map(|message| Ok(Some(message)))
-                .or_else(|| end(state).map(|end| end.map(|()| None)))
-        };
-        self.pump.replenish()?;
-        let polled = self.pump.watch_messages(context, &mut look);
-        // Another task may have taken the last message since the top-up, and no other would come to wake this one.
-        if polled.is_pending() && dry {
+        loop {
             self.pump.replenish()?;
+            let found = self.pump.until(Interest::Messages, |state| {
+                let can_lend = state.inbound.can_lend();
+                if let Some(message) = state.inbound.pop() {
+                    return Some(Some(Ok((Some(message), can_lend, state.inbound.has_made_room()))));
+                }
+                let end = state.end_of_messages().map(|end| Some(end.map(|()| (None, true, false))));
+                // Another task may have taken the last message since the top-up, and no other would come to wake this one.
+                end.or((state.inbound.receives_posted == 0 && self.pump.posts_messages(state)).then_some(None))
+            });
+            let Some(found) = found.await else { continue };
+            let (message, can_lend, has_made_room) = found?;
+            let message = message.map(|message| if can_lend { Ok(message) } else { self.copy_out(message) });
+            if has_made_room {
+                self.pump.run();
+            }
+            return message.transpose();
         }
-        polled
+    }
+
+    /// Gives a message a buffer of its own size, for a consumer who keeps many.
+    fn copy_out(&self, mut message: Completion) -> Result<Completion, Error> {
+        if message.cookie != Receive::Chunk as u64 || message.op == Op::Receive && message.len > CHUNK {
+            return Ok(message);
+        }
+        let len = if message.op == Op::Receive { message.len } else { 0 };
+        match self.zone().buffer_from(&message.buffers[0][..len]) {
+            Ok(copy) => message.buffers = copy.into(),
+            Err(error) => {
+                self.pump.state.lock().inbound.put_back(message);
+                return Err(error.into());
+            }
+        }
+        Ok(message)
     }
 
     /// Posts a receive of the consumer's, behind those that are posted already. If it is never filled, it comes back
-    /// through [`take_unclaimed`](Self::take_unclaimed).
+    /// through [`take_unclaimed`](Self::take_unclaimed). Streams, and connections made by name, refuse it.
     pub fn offer(&self, buffer: Buffer) -> Result<(), Failure> {
         self.pump.offer(buffer)
     }
@@ -111,9 +164,9 @@ impl Connection {
         self.post_one(Work::Send, buffer)
     }
 
-    /// Sends a copy of `bytes`.
+    /// Sends a copy of `bytes`. The copy is made in this call, so [`send`](Self::send) suits a long message better.
     pub fn send_bytes(&self, bytes: &[u8]) -> Operation<()> {
-        self.post_copy(Work::Send, bytes, drop)
+        self.post_copy(Work::Send, bytes, drop).unclaimable()
     }
 
     /// Writes a buffer to the peer's memory, and gives it back.
@@ -138,42 +191,72 @@ impl Connection {
 
     /// Starts any request. [`PostFlags::SUPPRESS`] is ignored: [`Operation::detach`] does that job.
     pub fn post(&self, work: Work, buffers: impl Into<Buffers>, flags: PostFlags) -> Operation<Completion> {
-        Operation::start(&self.pump, work, buffers.into(), flags, |done| done)
+        self.start(work, buffers.into(), flags, |done| done)
     }
 
     fn post_one(&self, work: Work, buffer: Buffer) -> Operation<Buffer> {
-        Operation::start(&self.pump, work, buffer.into(), PostFlags::empty(), |mut done| only(&mut done))
+        self.start(work, buffer.into(), PostFlags::empty(), |mut done| only(&mut done))
     }
 
     fn post_copy<T>(&self, work: Work, bytes: &[u8], extract: fn(Completion) -> T) -> Operation<T> {
-        match self.buffer(bytes.len()) {
+        match self.check_request(work, bytes.len()).and_then(|()| self.buffer(bytes.len())) {
             Ok(mut buffer) => {
                 buffer.copy_from_slice(bytes);
                 Operation::start(&self.pump, work, buffer.into(), PostFlags::empty(), extract)
             }
-            Err(why) => Operation::failed(&self.pump, why, extract),
+            Err(why) => Operation::without_buffer(&self.pump, why, extract),
         }
     }
 
-    /// Takes the oldest outcome, with its buffers, of a dropped [`Operation`] or an unfilled [`offer`](Self::offer).
+    fn start<T>(&self, work: Work, buffers: Buffers, flags: PostFlags, extract: fn(Completion) -> T) -> Operation<T> {
+        let len = buffers.iter().map(|buffer| buffer.len()).sum();
+        match self.pump.check_zone(&buffers).and_then(|()| self.check_request(work, len)) {
+            Ok(()) => Operation::start(&self.pump, work, buffers, flags, extract),
+            Err(why) => Operation::failed(&self.pump, Failure { why, buffers }, extract),
+        }
+    }
+
+    /// Refuses what a connection that was made by name cannot carry.
+    fn check_request(&self, work: Work, len: usize) -> Result<(), Error> {
+        let too_large = |what, limit: usize| dat_core::Error::TooLarge { what, size: len as u64, limit: limit as u64 };
+        let invalid = |name, why: &str| dat_core::Error::Invalid { name, why: why.into() };
+        Err(Error::Call(match work {
+            _ if !self.pump.is_named => return Ok(()),
+            Work::Send if len > Self::MAX_MESSAGE => too_large("the message", Self::MAX_MESSAGE),
+            Work::SendWithInvalidate(_) if len > CHUNK => too_large("the message that invalidates", CHUNK),
+            Work::WriteWithImmediate(_, value) if len == 0 && Mark::is_reserved(value) => {
+                invalid("immediate data", "with no bytes, 0x75440000 to 0x7544ffff are the connection's own")
+            }
+            Work::Send | Work::SendWithInvalidate(_) | Work::WriteWithImmediate(..)
+                if self.pump.state.lock().outbound.phase == Phase::Ended =>
+            {
+                return Err(Error::Io(io::Error::new(
+                    io::ErrorKind::BrokenPipe,
+                    "this side has closed the connection",
+                )));
+            }
+            _ => return Ok(()),
+        }))
+    }
+
+    /// Takes the oldest outcome, with its buffers, of a dropped [`Operation`] or an unfilled [`offer`](Self::offer). A
+    /// dropped [`send_bytes`](Self::send_bytes) leaves none, nor does anything on a connection that was made by name.
     pub fn take_unclaimed(&self) -> Option<Result<Completion, Failure>> {
         self.pump.run();
         self.pump.state.lock().unclaimed.pop_front()
     }
 
     /// Waits for every request to finish, and then disconnects. It fails as [`closed`](Self::closed) does.
+    ///
+    /// It gives up, and fails, when no request has finished for a second plus a second for each megabyte of the oldest.
     pub async fn close(&self) -> Result<(), Error> {
-        poll_fn(|context| self.poll_close(context)).await
-    }
-
-    pub(crate) fn poll_close(&self, context: &Context<'_>) -> Poll<Result<(), Error>> {
-        let finished = || self.pump.watch_requests(context, |state| state.may_disconnect().then_some(()));
-        // A peer may exit as soon as it has a stream's end, so the acknowledgements of the bytes must be here first.
-        ready!(finished());
-        self.pump.state.lock().mark(Mark::Open, Mark::End);
-        ready!(finished());
+        let closing = self.pump.start_closing();
+        // A peer may exit as soon as it has the end, so the acknowledgements of the bytes must be here first.
+        closing.drained().await;
+        self.pump.state.lock().end_outbound();
+        closing.drained().await;
         self.abort();
-        self.pump.watch_requests(context, |state| state.end_of_requests())
+        self.closed().await
     }
 
     /// Disconnects now. Unfinished operations fail.
@@ -186,12 +269,14 @@ impl Connection {
     /// Waits until it has ended: well if either side disconnected and no detached or dropped [`Operation`] failed, and
     /// otherwise with the cause.
     pub async fn closed(&self) -> Result<(), Error> {
-        poll_fn(|context| self.pump.watch_requests(context, |state| state.end_of_requests())).await
+        self.pump.until(Interest::Requests, |state| state.end_of_requests()).await
     }
 }
 
-/// Says what follows the last message, once that is known.
-type End = fn(&State) -> Option<Result<(), Error>>;
+fn socket_address(address: Address, port: u64) -> io::Result<SocketAddr> {
+    let not_ip = || io::Error::new(io::ErrorKind::Unsupported, format!("{address} is not an IP address"));
+    address.socket(port.try_into().unwrap_or(0)).ok_or_else(not_ip)
+}
 
 fn only(done: &mut Completion) -> Buffer {
     done.buffers.pop().expect("work that succeeds returns the one buffer that it was posted with")

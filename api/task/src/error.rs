@@ -1,5 +1,7 @@
 //! How awaited work fails.
 
+use std::io::{self, ErrorKind};
+
 use dat_core::{Buffers, ConnChange, DtoStatus};
 
 /// Why a connect, a receive or an operation failed.
@@ -23,6 +25,59 @@ pub enum Error {
         /// What a peer that rejected the request sent with that.
         private_data: Vec<u8>,
     },
+    /// A name could not be listened on or connected to, or this side has closed. It has the kind that a socket would give.
+    #[error(transparent)]
+    Io(io::Error),
+}
+
+impl Error {
+    /// The kind of error that a socket would give.
+    pub fn kind(&self) -> ErrorKind {
+        match self {
+            Self::Call(error) => kind_of(error),
+            Self::Transfer(DtoStatus::Transport) | Self::Ended { change: ConnChange::TimedOut, .. } => {
+                ErrorKind::TimedOut
+            }
+            Self::Transfer(DtoStatus::RemoteAccess) => ErrorKind::PermissionDenied,
+            Self::Ended { change: ConnChange::PeerRejected | ConnChange::NonPeerRejected, .. } => {
+                ErrorKind::ConnectionRefused
+            }
+            Self::Ended { change: ConnChange::Unreachable, .. } => ErrorKind::HostUnreachable,
+            Self::Ended { change: ConnChange::Disconnected, .. } => ErrorKind::BrokenPipe,
+            Self::Transfer(_) | Self::Ended { .. } => ErrorKind::ConnectionReset,
+            Self::Io(error) => error.kind(),
+        }
+    }
+}
+
+pub(crate) fn kind_of(error: &dat_core::Error) -> ErrorKind {
+    use dat_core::Error::*;
+    match error {
+        Invalid { .. } | TooLarge { .. } | Foreign(_) => ErrorKind::InvalidInput,
+        QualifierInUse(_) => ErrorKind::AddrInUse,
+        InvalidAddress(_) => ErrorKind::AddrNotAvailable,
+        Unsupported(_) => ErrorKind::Unsupported,
+        TimedOut => ErrorKind::TimedOut,
+        LockedMemory { .. } => ErrorKind::OutOfMemory,
+        AdapterFailed(_) => ErrorKind::NetworkDown,
+        Os { source, .. } => source.kind(),
+        _ => ErrorKind::Other,
+    }
+}
+
+impl From<Error> for io::Error {
+    fn from(error: Error) -> Self {
+        match error {
+            Error::Io(error) => error,
+            error => Self::new(error.kind(), error),
+        }
+    }
+}
+
+impl From<Failure> for io::Error {
+    fn from(failure: Failure) -> Self {
+        failure.why.into()
+    }
 }
 
 /// An operation's error, with the buffers that it was given.

@@ -2,26 +2,68 @@
 
 use std::future::poll_fn;
 use std::pin::Pin;
-use std::task::{Context, Poll};
+use std::sync::Arc;
+use std::task::{Context, Poll, Wake, Waker};
 
 use dat_core::{Event, EventQueue, Result};
+use parking_lot::Mutex;
+
+use crate::waiters::{Key, Waiters};
 
 /// The events of a queue, as a [`Stream`](futures_core::Stream) that ends after its first error.
 #[derive(Debug)]
 pub struct Events {
     queue: EventQueue,
+    tasks: Arc<Tasks>,
+    /// The only waker that the queue is given. It wakes `tasks`.
+    waker: Waker,
+    stream: Key,
     failed: bool,
+}
+
+#[derive(Debug, Default)]
+struct Tasks(Mutex<Waiters>);
+
+impl Wake for Tasks {
+    fn wake(self: Arc<Self>) {
+        let mut to_wake = Vec::new();
+        self.0.lock().move_to(&mut to_wake);
+        to_wake.into_iter().for_each(Waker::wake);
+    }
+}
+
+/// Takes a future's waker away when the future is dropped.
+struct Registration<'a>(&'a Tasks, Key);
+
+impl Drop for Registration<'_> {
+    fn drop(&mut self) {
+        let _waker = self.0.0.lock().remove(self.1);
+    }
 }
 
 impl Events {
     /// Wraps a queue.
     pub fn new(queue: EventQueue) -> Self {
-        Self { queue, failed: false }
+        let tasks = Arc::<Tasks>::default();
+        Self { queue, waker: tasks.clone().into(), tasks, stream: Key::new(), failed: false }
     }
 
     /// Waits for the next event.
     pub async fn next(&self) -> Result<Event> {
-        poll_fn(|context| self.queue.poll_next(context)).await
+        let registration = Registration(&self.tasks, Key::new());
+        poll_fn(|context| self.poll(registration.1, context)).await
+    }
+
+    fn poll(&self, key: Key, context: &Context<'_>) -> Poll<Result<Event>> {
+        // The queue may call its waker as soon as it has it.
+        let _replaced = self.tasks.0.lock().insert(key, context.waker());
+        self.queue.poll_next(&mut Context::from_waker(&self.waker))
+    }
+}
+
+impl Drop for Events {
+    fn drop(&mut self) {
+        self.queue.forget_task(&self.waker);
     }
 }
 
@@ -32,7 +74,7 @@ impl futures_core::Stream for Events {
         if self.failed {
             return Poll::Ready(None);
         }
-        self.queue.poll_next(context).map(|event| {
+        self.poll(self.stream, context).map(|event| {
             self.failed = event.is_err();
             Some(event)
         })

@@ -1,38 +1,44 @@
-//! Connections and operations as futures, with defaults for the zone, the queues and the receive buffers.
+//! Connections and operations as futures.
 //!
-//! The adapter's own thread wakes tasks, so these work under any executor, and an idle task uses no CPU. A program
-//! without one calls [`block_on`]. The feature `tokio` adds a byte stream for tokio's I/O traits.
+//! [`listen`] and [`connect`] take a name such as `"host:7000"`, and use the best transport that reaches the peer. A
+//! [`Node`] makes connections on an adapter of the program's choice. The feature `tokio` adds `ByteStream`, which takes the
+//! place of a `TcpStream`. All work under any executor, and an idle task uses no CPU. A program without one calls
+//! [`block_on`].
 //!
 //! # Dropping a future
 //!
 //! | Future | If it is dropped |
 //! |---|---|
-//! | [`Connection::recv`], [`Acceptor::accept`], [`Events::next`] | Nothing is taken; the next call gets it |
-//! | [`Operation`] | The work goes on, and its outcome and buffers wait in [`Connection::take_unclaimed`] |
-//! | [`Node::connect`] | The attempt is abandoned |
+//! | [`Connection::recv`], an `accept`, [`Events::next`] | Nothing is taken; the next call gets it |
+//! | [`Operation`] | The work goes on. On a node's connection, its buffers wait in [`Connection::take_unclaimed`] |
+//! | A `connect` | The attempt is abandoned |
 //!
 //! If an operation that was dropped or detached fails, so does [`Connection::close`]. A [`Connection`] that is dropped
 //! finishes its requests in the background.
 
-#[cfg(feature = "tokio")]
-mod byte_stream;
 mod connection;
 mod error;
 mod events;
 mod marks;
+mod named;
 mod node;
 mod operation;
+mod options;
 mod pump;
-mod receives;
 mod state;
-
 #[cfg(feature = "tokio")]
-pub use byte_stream::ByteStream;
+mod stream;
+mod waiters;
+
 pub use connection::Connection;
 pub use error::{Error, Failure};
 pub use events::Events;
-pub use node::{Acceptor, Node, Options};
+pub use named::{Listener, Route, Transport, connect, listen};
+pub use node::{Acceptor, Node};
 pub use operation::Operation;
+pub use options::Options;
+#[cfg(feature = "tokio")]
+pub use stream::{ByteStream, OwnedReadHalf, OwnedWriteHalf, StreamListener};
 
 /// Runs a future to its end on this thread.
 pub fn block_on<F: IntoFuture>(future: F) -> F::Output {

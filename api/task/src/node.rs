@@ -1,39 +1,8 @@
-//! Making connections.
+//! Making connections on an adapter that the consumer has opened.
 
-use std::time::Duration;
+use dat_core::{Adapter, Address, ConnRequest, Event, Listener, Streams, Zone};
 
-use dat_core::{Adapter, Address, ConnRequest, EndpointShape, Event, Listener, Streams, Zone};
-
-use crate::{Connection, Error, Events};
-
-/// The settings of a [`Node`]'s connections.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Options {
-    /// The longest message that a connection can receive; 16 KiB by default. A longer one breaks the connection.
-    /// With 0, it receives only into the buffers given to [`Connection::offer`].
-    pub message_len: usize,
-    /// The receives of that size that a connection keeps posted; 8 by default.
-    pub receives_ahead: u32,
-    /// The endpoints' sizes. Requests past `max_requests` wait their turn.
-    pub shape: EndpointShape,
-    /// How long a connect waits for an answer; 10 s by default.
-    pub connect_timeout: Option<Duration>,
-    /// The requests that may await an [`Acceptor`]; 1,024 by default. Further ones are refused.
-    pub backlog: u32,
-}
-
-impl Default for Options {
-    fn default() -> Self {
-        Self {
-            message_len: 16 * 1024,
-            receives_ahead: 8,
-            shape: EndpointShape::default(),
-            connect_timeout: Some(Duration::from_secs(10)),
-            backlog: 1024,
-        }
-    }
-}
+use crate::{Connection, Error, Events, Options};
 
 /// An adapter with one zone, which all its connections share.
 #[derive(Clone, Debug)]
@@ -86,7 +55,7 @@ impl Node {
     /// Accepts a request, with private data for the requester. The connection can be used at once: its operations
     /// wait until it is [established](Connection::established), and fail if it never is.
     pub fn accept(&self, request: &ConnRequest, data: &[u8]) -> Result<Connection, Error> {
-        let connection = Connection::new(&self.zone, &self.options, Some(request.private_data()))?;
+        let connection = Connection::new(&self.zone, &self.options, Some(request))?;
         request.accept(connection.endpoint(), data)?;
         Ok(connection)
     }

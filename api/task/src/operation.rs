@@ -3,23 +3,27 @@
 use std::fmt;
 use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 
 use dat_core::{Buffers, Completion, PostFlags, Work};
 
 use crate::pump::Handle;
-use crate::state::{Slot, Ticket};
+use crate::state::{Interest, Slot, Ticket};
+use crate::waiters::Key;
 use crate::{Error, Failure};
 
 /// A request that is under way, in order with its connection's others, whether or not it is polled.
 ///
 /// If its post is refused or its buffer cannot be allocated, awaiting it gives the error and the connection goes on.
 /// If it is detached or dropped instead, the connection breaks, and no later request is posted from then on.
-#[must_use = "await it, or call `detach`; otherwise its buffers wait in `Connection::take_unclaimed`"]
+#[must_use = "await it, or call `detach`"]
 pub struct Operation<T> {
     pump: Arc<Handle>,
+    key: Key,
     /// Absent once the outcome has been handed over.
     ticket: Option<Ticket>,
+    /// Whether dropping it leaves its outcome for `take_unclaimed`.
+    is_claimable: bool,
     extract: fn(Completion) -> T,
 }
 
@@ -31,28 +35,32 @@ impl<T> Operation<T> {
         flags: PostFlags,
         extract: fn(Completion) -> T,
     ) -> Self {
-        let ticket = pump.state.lock().enqueue(Slot::Awaited(None), work, buffers, flags - PostFlags::SUPPRESS);
-        pump.run();
-        Self { pump: pump.clone(), ticket: Some(ticket), extract }
+        let (key, mut state) = (Key::new(), pump.state.lock());
+        pump.choose_pace(&mut state);
+        let ticket = state.enqueue(Slot::Awaited(key), work, buffers, flags - PostFlags::SUPPRESS);
+        pump.run_locked(state);
+        Self { pump: pump.clone(), key, ticket: Some(ticket), is_claimable: !pump.is_named, extract }
     }
 
-    pub(crate) fn failed(pump: &Arc<Handle>, why: Error, extract: fn(Completion) -> T) -> Self {
-        let ticket = pump.state.lock().ticket(Slot::Done(Err(Failure { why, buffers: Buffers::none() })));
-        Self { pump: pump.clone(), ticket: Some(ticket), extract }
+    pub(crate) fn failed(pump: &Arc<Handle>, failure: Failure, extract: fn(Completion) -> T) -> Self {
+        let ticket = pump.state.lock().requests.ticket(Slot::Done(Err(failure)));
+        Self { pump: pump.clone(), key: Key::new(), ticket: Some(ticket), is_claimable: !pump.is_named, extract }
+    }
+
+    pub(crate) fn without_buffer(pump: &Arc<Handle>, why: Error, extract: fn(Completion) -> T) -> Self {
+        Self::failed(pump, Failure { why, buffers: Buffers::none() }, extract)
+    }
+
+    /// For a request that has nothing of the consumer's to give back.
+    pub(crate) fn unclaimable(mut self) -> Self {
+        self.is_claimable = false;
+        self
     }
 
     /// Lets it finish unobserved, and drops its buffers then. A failure still shows as the connection's end:
     /// [`close`](crate::Connection::close) and [`closed`](crate::Connection::closed) fail with its cause.
-    pub fn detach(mut self) {
-        self.leave(Slot::Detached);
-    }
-
-    fn leave(&mut self, heir: Slot) {
-        let Some(ticket) = self.ticket.take() else { return };
-        let had_ended = self.pump.state.lock().abandon(ticket, heir);
-        if had_ended && !self.pump.is_inherited() {
-            self.pump.run();
-        }
+    pub fn detach(self) {
+        drop(self.unclaimable());
     }
 }
 
@@ -60,13 +68,13 @@ impl<T> Future for Operation<T> {
     type Output = Result<T, Failure>;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
-        let Some(Ticket { slot: key, .. }) = self.ticket else { return Poll::Pending };
-        self.pump.run();
-        let mut state = self.pump.state.lock();
-        let awaited = Slot::Awaited(Some(context.waker().clone()));
-        let Slot::Done(outcome) = std::mem::replace(&mut state.slots[key], awaited) else { return Poll::Pending };
-        state.slots.remove(key);
-        drop(state);
+        let Some(ticket) = self.ticket else { return Poll::Pending };
+        let outcome = ready!(self.pump.poll(context, Interest::Outcome, self.key, |state| {
+            // The transport may have copied it inside the post.
+            let outcome = state.requests.take_outcome(ticket)?;
+            state.pace.cost += outcome.as_ref().map_or(0, |done| done.len);
+            Some(outcome)
+        }));
         self.ticket = None;
         Poll::Ready(outcome.map(self.extract))
     }
@@ -74,7 +82,11 @@ impl<T> Future for Operation<T> {
 
 impl<T> Drop for Operation<T> {
     fn drop(&mut self) {
-        self.leave(Slot::Unclaimed);
+        let Some(ticket) = self.ticket.take() else { return };
+        let mut state = self.pump.state.lock();
+        let _waker = state.waiters(Interest::Outcome).remove(self.key);
+        let had_ended = state.abandon(ticket, if self.is_claimable { Slot::Unclaimed } else { Slot::Detached });
+        if had_ended && !self.pump.is_inherited() { self.pump.run_locked(state) } else { drop(state) }
     }
 }
 

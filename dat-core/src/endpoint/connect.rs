@@ -87,6 +87,22 @@ impl Endpoint {
         private_data: &[u8],
         timeout: Option<Duration>,
     ) -> Result<()> {
+        self.connect_retrying((address, qualifier), private_data, timeout, RETRY_TIME)
+    }
+
+    /// As [`connect`](Self::connect), but it does not try again if nothing listens.
+    #[doc(hidden)]
+    pub fn connect_once(&self, to: (Address, u64), private_data: &[u8], timeout: Option<Duration>) -> Result<()> {
+        self.connect_retrying(to, private_data, timeout, Duration::ZERO)
+    }
+
+    fn connect_retrying(
+        &self,
+        (address, qualifier): (Address, u64),
+        private_data: &[u8],
+        timeout: Option<Duration>,
+        retry_time: Duration,
+    ) -> Result<()> {
         let adapter = &self.0.header.adapter;
         at_most("the private data", private_data.len() as u64, adapter.limits().max_request_data)?;
         if timeout == Some(Duration::ZERO) {
@@ -96,7 +112,7 @@ impl Endpoint {
         let active = Active {
             qualifier,
             deadline: timeout.and_then(|timeout| now.checked_add(timeout)),
-            retry_until: now + timeout.map_or(RETRY_TIME, |timeout| RETRY_TIME.min(timeout / 2)),
+            retry_until: now + timeout.map_or(retry_time, |timeout| retry_time.min(timeout / 2)),
             pause: FIRST_RETRY,
         };
         let attempt = Attempt { address, data: private_data.to_vec(), active: Some(active), alarm: None };

@@ -13,7 +13,7 @@ use super::{Access, Zone};
 use crate::error::Demand;
 use crate::object::Hold;
 use crate::raw::Segment;
-use crate::{Error, Result};
+use crate::{Error, ObjectId, Result};
 
 /// Buffers in different threads' hands must not share a cache line.
 const LINE: usize = 64;
@@ -63,6 +63,7 @@ impl DerefMut for RecordPointer {
 /// One registration, cut into equal buffers. It ends when they are all idle, unless a pool has it.
 pub(super) struct Block {
     pub region: Hold<RegionCore>,
+    zone: ObjectId,
     idle: Mutex<Idle>,
     class: Option<Arc<SizeClass>>,
 }
@@ -105,7 +106,7 @@ impl Block {
             Error::unmet("allocating a pool", demand, io::ErrorKind::OutOfMemory.into())
         })?;
         let idle = Idle { records, returned, unused: (0..size).step_by(stride) };
-        Ok(Self { region, idle: Mutex::new(idle), class: None })
+        Ok(Self { region, zone: zone.id(), idle: Mutex::new(idle), class: None })
     }
 
     pub fn available(&self) -> usize {
@@ -131,6 +132,10 @@ impl Block {
 }
 
 impl RecordPointer {
+    pub fn zone(&self) -> Option<ObjectId> {
+        self.block.as_ref().map(|block| block.zone)
+    }
+
     /// Makes it idle, and passes on its reference to the block.
     #[inline]
     pub fn give_back(mut self) -> Option<Arc<Block>> {

@@ -68,6 +68,12 @@ impl Buffer {
         Ok(())
     }
 
+    /// Whether it is registered in `zone`.
+    #[doc(hidden)]
+    pub fn is_in(&self, zone: &Zone) -> bool {
+        self.0.zone() == Some(zone.id())
+    }
+
     /// Sets the length after a receive of `len` bytes, and returns how many of them it holds.
     #[inline(always)]
     pub(crate) fn filled(&mut self, len: u32) -> u32 {
@@ -114,6 +120,27 @@ impl DerefMut for Buffer {
     fn deref_mut(&mut self) -> &mut [u8] {
         // SAFETY: as in `deref`, and `&mut self` makes the access exclusive.
         unsafe { &mut *self.bytes() }
+    }
+}
+
+impl AsRef<[u8]> for Buffer {
+    #[inline]
+    fn as_ref(&self) -> &[u8] {
+        self
+    }
+}
+
+impl AsMut<[u8]> for Buffer {
+    #[inline]
+    fn as_mut(&mut self) -> &mut [u8] {
+        self
+    }
+}
+
+impl From<Buffer> for bytes::Bytes {
+    /// Copies nothing. The buffer is dropped with the last clone or slice.
+    fn from(buffer: Buffer) -> Self {
+        Self::from_owner(buffer)
     }
 }
 

@@ -69,6 +69,10 @@ pub use work::{Completion, Completions, WorkId};
 pub use crate::work::Segment;
 use crate::{Access, Address, Attributes, EndpointShape, Error, OpenError, PostFlags, Result, Work};
 
+/// On tcp, this plus a number from 1 to 1023 is the qualifier of that very port.
+#[doc(hidden)]
+pub const PRIVILEGED_PORTS: u64 = 0x7544_4154_706f_0000;
+
 /// A provider that is linked in. Register it with `inventory::submit!`, and the registry opens it by name.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]

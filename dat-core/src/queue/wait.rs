@@ -2,7 +2,7 @@
 
 use std::mem::ManuallyDrop;
 use std::ops::ControlFlow::{Break, Continue};
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
 use super::{EventQueue, Health, QueueCore, State, Waiter};
@@ -92,6 +92,17 @@ impl EventQueue {
     pub fn poll_next(&self, context: &mut Context<'_>) -> Poll<Result<Event>> {
         let result = self.0.poll_next(context);
         self.0.header.adapter.settled(result).transpose().map_or(Poll::Pending, Poll::Ready)
+    }
+
+    /// Takes back the waker that [`poll_next`](Self::poll_next) was given, so that polls alone can run the transport.
+    #[doc(hidden)]
+    pub fn forget_task(&self, waker: &Waker) {
+        let mut state = self.0.lock();
+        let place = state.tasks.iter().position(|task| task.will_wake(waker));
+        let _forgotten = place.map(|place| state.tasks.swap_remove(place));
+        self.0.watch(&mut state);
+        drop(state);
+        self.0.header.adapter.dispatch();
     }
 }
 

@@ -3,22 +3,23 @@
 mod support;
 
 use std::future::poll_fn;
+use std::hint::black_box;
 use std::pin::{Pin, pin};
+use std::sync::Arc;
+use std::task::{Context, Wake};
 
 use futures_core::Stream;
 use support::{is_pending, node, pair_on};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use udapl::task::{ByteStream, Connection, Error, Events, Options, block_on};
-use udapl::{Access, Close, ConnChange, DtoStatus, Event};
+use udapl::{Access, Close, ConnChange, DtoStatus, Event, Op};
 
 fn pair() -> (Connection, Connection) {
     pair_on("shm", Options::default())
 }
 
 fn pair_without_receives() -> (Connection, Connection) {
-    let mut options = Options::default();
-    options.message_len = 0;
-    pair_on("shm", options)
+    pair_on("shm", Options::default().message_len(0))
 }
 
 #[test]
@@ -38,6 +39,58 @@ fn a_dropped_receive_loses_no_message() {
         block_on(client.send_bytes(&[number])).unwrap();
         assert_eq!(*block_on(server.recv()).unwrap().unwrap(), [number]);
     }
+}
+
+/// Polls a future once with a waker of its own, drops it, and says whether anything still has that waker.
+fn keeps_its_waker(future: impl Future) -> bool {
+    struct Task;
+    impl Wake for Task {
+        fn wake(self: Arc<Self>) {
+            black_box(self);
+        }
+    }
+    let task = Arc::new(Task);
+    assert!(Box::pin(future).as_mut().poll(&mut Context::from_waker(&task.clone().into())).is_pending());
+    Arc::strong_count(&task) > 1
+}
+
+#[test]
+fn a_dropped_future_leaves_no_waker() {
+    let (client, _server) = pair_without_receives();
+    let acceptor = node("shm", Options::default()).listen(None).unwrap();
+    let listener = block_on(udapl::task::listen("127.0.0.1:0")).unwrap();
+    assert!(!keeps_its_waker(client.recv()));
+    assert!(!keeps_its_waker(client.closed()));
+    assert!(!keeps_its_waker(client.send_bytes(b"never received")));
+    assert!(!keeps_its_waker(client.close()));
+    assert!(!keeps_its_waker(acceptor.accept()));
+    assert!(!keeps_its_waker(listener.accept()));
+    assert!(!keeps_its_waker(async { ByteStream::new(client.clone()).read_u8().await }));
+}
+
+#[test]
+fn a_dropped_copy_leaves_nothing_to_claim() {
+    let (client, _server) = pair();
+    drop(client.send_bytes(b"dropped"));
+    block_on(client.close()).unwrap();
+    assert!(client.take_unclaimed().is_none());
+}
+
+#[test]
+fn a_message_past_a_short_message_length_breaks_the_connection() {
+    let (client, server) = pair_on("shm", Options::default().message_len(8));
+    [8, 9, 8].into_iter().for_each(|len| client.send_bytes(&vec![0; len]).detach());
+    assert_eq!(block_on(server.recv()).unwrap().unwrap().len(), 8);
+    assert!(block_on(server.closed()).unwrap_err().to_string().contains("9 bytes did not fit a receive of 8"));
+    assert!(block_on(server.recv()).is_err() && block_on(client.closed()).is_err());
+}
+
+#[test]
+fn a_connection_has_addresses_and_counters() {
+    let (client, server) = pair_on("tcp", Options::default());
+    block_on(client.send_bytes(b"four")).unwrap();
+    assert_eq!(client.counters().bytes(Op::Send), 4);
+    assert_eq!(client.peer_addr().unwrap(), server.local_addr().unwrap());
 }
 
 #[test]

@@ -13,8 +13,10 @@ use udapl::{Buffers, Close, Completion, PostFlags, Work};
 
 /// More than the peer's receives and the endpoint's slots together, so that some requests wait their turn.
 const BACKLOG: u8 = 40;
-/// More than the peer's receives hold, and less than those and the writer's window.
+/// Several chunks, and less than a stream's window.
 const UNREAD_LEN: usize = 200_000;
+/// So near a stream's window that its last bytes wait for company.
+const UNSENT_LEN: usize = 900_000;
 
 fn on_each_adapter(test: impl Fn(Connection, Connection)) {
     for adapter in ["mock", "shm", "tcp"] {
@@ -236,7 +238,9 @@ fn an_aborted_stream_is_an_error_at_its_reader() {
 #[test]
 fn a_stream_keeps_failing_once_bytes_are_lost() {
     on_each_adapter(|near, far| {
-        let mut writer = stream_with(near, UNREAD_LEN);
+        let mut writer = stream_with(near, 0);
+        // The last chunk waits for credit, which a peer that reads nothing does not give.
+        block_on(writer.write_all(&pattern(UNSENT_LEN))).unwrap();
         far.abort();
         assert_fails(block_on(writer.flush()), "the peer disconnected");
         assert_fails(block_on(writer.flush()), "the peer disconnected");
@@ -246,10 +250,10 @@ fn a_stream_keeps_failing_once_bytes_are_lost() {
 }
 
 #[test]
-fn an_answer_that_a_shutdown_cut_off_is_an_error() {
+fn an_answer_that_a_close_cut_off_is_an_error() {
     on_each_adapter(|near, far| {
         let (mut client, _server) = (stream_with(near, 1), ByteStream::new(far));
-        block_on(client.shutdown()).unwrap();
+        block_on(client.connection().close()).unwrap();
         assert_fails(read_all(&mut client), "this side disconnected");
     });
 }
@@ -266,6 +270,28 @@ fn a_stream_and_plain_messages_understand_each_other() {
     on_each_adapter(|near, far| {
         drop(stream_with(near, 1));
         assert_eq!(after_numbers(&far, 1).unwrap(), None);
+    });
+}
+
+/// Release 1 posts receives of its message length, answers no mark, and reads to a disconnect.
+#[test]
+fn a_shutdown_disconnects_a_peer_that_knows_no_marks() {
+    let (near, far) = pair_on("tcp", Options::default().message_len(0));
+    let offer = || far.offer(far.buffer(16 << 10).unwrap()).unwrap();
+    offer();
+    std::thread::scope(|scope| {
+        let writer = scope.spawn(|| {
+            let mut writer = stream_with(near, UNREAD_LEN);
+            block_on(writer.shutdown()).map(|()| writer)
+        });
+        let mut bytes = Vec::new();
+        while let Some(message) = block_on(far.recv()).unwrap() {
+            bytes.extend_from_slice(&message);
+            offer();
+        }
+        assert!(bytes == pattern(UNREAD_LEN));
+        let _still_open = writer.join().unwrap().unwrap();
+        block_on(far.closed()).unwrap();
     });
 }
 

@@ -5,7 +5,7 @@ use std::process::{Child, ChildStdout, Command, Output, Stdio};
 
 const ADAPTERS: [&str; 2] = ["shm", "tcp"];
 
-/// A server that has printed its address and qualifier.
+/// A server that has printed where it listens.
 struct Server {
     process: Child,
     output: BufReader<ChildStdout>,
@@ -18,7 +18,7 @@ impl Server {
             Command::new(program).args(arguments).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
         let mut server = Self { output: BufReader::new(process.stdout.take().unwrap()), process, at: Vec::new() };
         server.at = server.line().split(' ').map(String::from).collect();
-        assert_eq!(server.at.len(), 2, "{program} {arguments:?} did not start");
+        assert!(!server.at[0].is_empty(), "{program} {arguments:?} did not start");
         server
     }
 
@@ -52,11 +52,12 @@ fn printed(output: Output) -> String {
 #[test]
 fn echo_returns_every_line_to_each_client() {
     let input: String = (0..100).map(|number| format!("{}\n", "x".repeat(number))).collect();
-    for adapter in ADAPTERS {
-        let server = Server::start(env!("CARGO_BIN_EXE_echo-server"), &[adapter]);
-        for _ in 0..2 {
-            assert_eq!(printed(server.client(env!("CARGO_BIN_EXE_echo-client"), &[adapter], &[], &input)), input);
-        }
+    let server = Server::start(env!("CARGO_BIN_EXE_echo-server"), &["127.0.0.1:0"]);
+    for transport in ADAPTERS {
+        let client = [&format!("UDAPL_TRANSPORTS={transport}"), env!("CARGO_BIN_EXE_echo-client")];
+        let output = server.client("env", &client, &[], &input);
+        assert!(output.stderr.starts_with(format!("connected by {transport} (").as_bytes()), "{output:?}");
+        assert_eq!(printed(output), input);
     }
 }
 

@@ -12,6 +12,7 @@ mod idling;
 mod limits;
 mod listening;
 mod lists;
+mod names;
 mod nonsense;
 mod notifiers;
 mod objects;
@@ -29,6 +30,7 @@ mod sizes;
 mod small_buffers;
 mod stopped_peers;
 mod strangers;
+mod streams;
 mod tasks;
 mod teardown;
 mod windows;
@@ -71,6 +73,8 @@ pub(crate) fn all() -> impl Iterator<Item = &'static Case> {
         datagrams::CASES,
         counters::CASES,
         tasks::CASES,
+        streams::CASES,
+        names::CASES,
         teardown::CASES,
         nonsense::CASES,
         strangers::CASES,

@@ -1,6 +1,6 @@
-//! Sends every message back, with a tokio task for each client. Usage: `echo-server ADAPTER`
+//! Sends every message back, with a tokio task for each client. Usage: `echo-server HOST:PORT`
 
-use udapl::task::{Connection, Error, Node};
+use udapl::task::{Connection, Error};
 
 async fn echo(client: Connection) -> Result<(), Error> {
     while let Some(message) = client.recv().await? {
@@ -9,13 +9,11 @@ async fn echo(client: Connection) -> Result<(), Error> {
     Ok(())
 }
 
-fn main() -> Result<(), Box<dyn std::error::Error>> {
-    let node = Node::new(&udapl::open(&std::env::args().nth(1).ok_or("usage: echo-server ADAPTER")?)?)?;
-    let acceptor = node.listen(None)?;
-    println!("{} {}", node.address(), acceptor.qualifier());
-    tokio::runtime::Builder::new_current_thread().build()?.block_on(async {
-        loop {
-            tokio::spawn(echo(acceptor.accept().await?));
-        }
-    })
+#[tokio::main]
+async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    let listener = udapl::task::listen(std::env::args().nth(1).ok_or("usage: echo-server HOST:PORT")?).await?;
+    println!("{}", listener.local_addr());
+    loop {
+        tokio::spawn(echo(listener.accept().await?));
+    }
 }

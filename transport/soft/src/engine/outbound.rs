@@ -300,7 +300,8 @@ impl Engine {
             if kind != Kind::Immediate {
                 self.barrier = self.sent;
             }
-            if kind.right().is_some() {
+            // Immediate data alone changes no memory, so like a send it can wait for the peer's next poll.
+            if kind.right().is_some() && (kind, frame.len) != (Kind::WriteImmediate, 0) {
                 (self.reads_out, self.urgent) = (self.reads_out + usize::from(kind.is_answered()), true);
             }
         }

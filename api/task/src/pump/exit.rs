@@ -1,0 +1,38 @@
+//! Delivers what streams have accepted when the process exits, as a kernel does for its sockets.
+
+use std::sync::{Arc, Once, Weak};
+
+use parking_lot::Mutex;
+use slab::Slab;
+
+use super::Pump;
+
+static CONNECTIONS: Mutex<Slab<Weak<Pump>>> = Mutex::new(Slab::new());
+
+/// A connection's place among those that an exit waits for.
+pub(super) struct Entry(usize);
+
+impl Entry {
+    pub fn new(pump: Weak<Pump>) -> Self {
+        static HOOK: Once = Once::new();
+        // SAFETY: `drain_all` takes no argument, and the C library runs it before it unloads this code.
+        HOOK.call_once(|| _ = unsafe { libc::atexit(drain_all) });
+        Self(CONNECTIONS.lock().insert(pump))
+    }
+}
+
+impl Drop for Entry {
+    fn drop(&mut self) {
+        CONNECTIONS.lock().remove(self.0);
+    }
+}
+
+/// The adapters' threads still run here. All connections drain at once, so stalled ones cost one wait between them.
+extern "C" fn drain_all() {
+    let mut pumps: Vec<Arc<Pump>> = CONNECTIONS.lock().iter().filter_map(|(_, pump)| pump.upgrade()).collect();
+    let inherited: Vec<_> = pumps.extract_if(.., |pump| pump.is_inherited()).collect();
+    std::mem::forget(inherited);
+    pumps.retain(|pump| !pump.state.lock().may_disconnect());
+    let closing: Vec<_> = pumps.iter().map(|pump| pump.start_closing()).collect();
+    closing.iter().for_each(|closing| pollster::block_on(closing.drained()));
+}

@@ -1,0 +1,249 @@
+//! Running the pump: events in, receives and requests out, and then the wake-ups.
+
+use std::sync::Arc;
+use std::task::{Context, Poll, Waker};
+use std::time::Duration;
+
+use dat_core::{Buffers, Completion, EpState, Event, RecvRequest, Work};
+use parking_lot::MutexGuard;
+
+use super::Pump;
+use crate::Connection;
+use crate::marks::{CHUNK, Mark, Phase};
+use crate::state::{Ending, NOWHERE, State, Waiting};
+
+/// A run leaves the rest to a later one after this many passes, or once it has copied this much.
+const RUN_PASSES: usize = 8;
+const RUN_BYTES: usize = 256 << 10;
+/// A longer request is posted by a thread of its own, since shm and tcp copy inside the post.
+pub(super) const LONG_REQUEST: usize = 1 << 20;
+
+type Locked<'a> = MutexGuard<'a, State>;
+
+/// What belongs to the thread that is running the pump.
+#[derive(Default)]
+pub(crate) struct Pass {
+    /// Dequeued, and not yet taken in.
+    events: Vec<Event>,
+    receives: Vec<RecvRequest>,
+    to_wake: Vec<Waker>,
+    to_drop: Vec<Buffers>,
+    /// Whether the queue may have the pump's waker.
+    is_armed: bool,
+    /// The bytes that this run has copied, or had the transport copy.
+    copied: usize,
+    /// Whether this thread was started for a long request.
+    may_block: bool,
+}
+
+impl Pump {
+    pub fn run(&self) {
+        self.run_locked(self.state.lock());
+    }
+
+    pub fn run_locked(&self, state: Locked<'_>) {
+        drop(self.run_and_lock(state));
+    }
+
+    /// If another thread is running it, that one makes a further pass instead.
+    pub(super) fn run_and_lock<'a>(&'a self, mut state: Locked<'a>) -> Locked<'a> {
+        state.again = true;
+        match state.pass.take() {
+            Some(pass) => self.run_with(state, pass),
+            None => state,
+        }
+    }
+
+    fn run_with<'a>(&'a self, mut state: Locked<'a>, mut pass: Box<Pass>) -> Locked<'a> {
+        let mut passes = 0;
+        pass.copied = 0;
+        while state.again && (pass.may_block || !self.is_real || (passes < RUN_PASSES && pass.copied < RUN_BYTES)) {
+            state.again = false;
+            state = self.make_pass(state, &mut pass);
+            passes += 1;
+        }
+        let needs_thread = !std::mem::take(&mut pass.may_block) && self.has_long_request(&state);
+        // While tasks poll, their next call goes on, or else the watchdog.
+        let is_unfinished = state.again && !state.pace.is_polling();
+        state.pass = Some(pass);
+        if needs_thread {
+            MutexGuard::unlocked(&mut state, || self.start_thread());
+        } else if is_unfinished {
+            MutexGuard::unlocked(&mut state, || self.after(Duration::ZERO, Self::run));
+        }
+        if state.may_disconnect() && state.lingering.take().is_some() {
+            // The consumer may have kept a clone of the endpoint, so dropping this one is not enough.
+            MutexGuard::unlocked(&mut state, || self.disconnect());
+        }
+        state
+    }
+
+    fn has_long_request(&self, state: &State) -> bool {
+        self.is_real && state.next_len() > LONG_REQUEST && state.may_post(self.shape.max_requests)
+    }
+
+    /// The thread has the pump from the start, so that no task waits for a lock that the copy is made under.
+    fn start_thread(&self) {
+        let mut state = self.state.lock();
+        let (Some(pump), Some(mut pass)) = (self.this.upgrade(), state.pass.take()) else { return };
+        (state.again, pass.may_block) = (true, true);
+        state.pace.stop_polling();
+        drop(state);
+        let job = Arc::new(parking_lot::Mutex::new(Some((pump, pass))));
+        let run = move || job.lock().take().map_or((), |(pump, pass)| drop(pump.run_with(pump.state.lock(), pass)));
+        if let Err(error) = std::thread::Builder::new().name("udapl-copy".into()).spawn(run.clone()) {
+            log::warn!("copying a long request in the caller's thread, as no other can be started: {error}");
+            run();
+        }
+    }
+
+    fn make_pass<'a>(&'a self, state: Locked<'a>, pass: &mut Pass) -> Locked<'a> {
+        let (is_polling, awaits_ending) = (state.pace.is_polling(), state.awaits_ending());
+        drop(state);
+        // A disconnect posts its event before its state can be read, and a fault of the device posts none.
+        let is_disconnected = awaits_ending && self.endpoint.state() == EpState::Disconnected;
+        let found = self.read_events(pass, is_polling);
+        let (count, fault) = self.prepare_events(pass);
+
+        let mut state = self.state.lock();
+        pass.events.drain(..count).for_each(|event| state.take_in(event));
+        fault.into_iter().for_each(|cause| state.lose(cause));
+        match found {
+            Ok(false) if is_disconnected => state.end(Ending::broken("the device failed the endpoint".into())),
+            Ok(false) => {}
+            Ok(true) => {
+                state.pace.note_events();
+                // An armed queue has spent its waker.
+                state.again |= !is_polling || !pass.events.is_empty();
+            }
+            Err(error) => state.lose_queue(Ending::broken(error.to_string())),
+        }
+        state.again |= state.awaits_ending() && (!awaits_ending || is_disconnected);
+        // A buffer that the last step has finished with can be posted again at once.
+        self.release(&mut state, pass);
+        self.post_receives(&mut state, pass);
+        self.post_requests(&mut state, pass);
+        self.signal_loss(&mut state);
+        self.release(&mut state, pass);
+        state
+    }
+
+    /// Returns whether there are events. Unless tasks are polling, a queue that has none is left armed.
+    fn read_events(&self, pass: &mut Pass, is_polling: bool) -> dat_core::Result<bool> {
+        if is_polling && std::mem::take(&mut pass.is_armed) {
+            self.queue.forget_task(&self.waker);
+        }
+        if pass.events.is_empty() {
+            self.queue.try_next_many(&mut pass.events)?;
+        }
+        if pass.events.is_empty() && !is_polling {
+            pass.is_armed = true;
+            if let Poll::Ready(event) = self.queue.poll_next(&mut Context::from_waker(&self.waker)) {
+                pass.events.push(event?);
+            }
+        }
+        Ok(!pass.events.is_empty())
+    }
+
+    /// Gives each long message's mark the buffer for that message. Returns how many events to take in now, and why the
+    /// next cannot be, if it is discarded.
+    fn prepare_events(&self, pass: &mut Pass) -> (usize, Option<String>) {
+        for index in 0..pass.events.len() {
+            let Event::Completion(done) = &mut pass.events[index] else { continue };
+            if let Some(Mark::Long(chunks)) = Mark::of(done).filter(|_| self.is_named)
+                && let Err(cause) = self.allocate_long(done, chunks as usize)
+            {
+                pass.events.remove(index);
+                return (index, Some(cause));
+            }
+            // Only a long message is copied on arrival.
+            pass.copied += if self.is_named && done.op == dat_core::Op::Receive { done.len / 2 } else { 0 };
+            if pass.copied >= RUN_BYTES {
+                return (index + 1, None);
+            }
+        }
+        (pass.events.len(), None)
+    }
+
+    fn allocate_long(&self, mark: &mut Completion, chunks: usize) -> Result<(), String> {
+        let len = chunks * CHUNK;
+        if !(2 * CHUNK..=Connection::MAX_MESSAGE).contains(&len) {
+            return Err(format!("the peer broke the protocol: it announced a message of {chunks} chunks"));
+        }
+        let buffer = self.zone.buffer(len).and_then(|mut buffer| buffer.set_len(0).map(|()| buffer));
+        mark.buffers = buffer.map_err(|error| format!("cannot receive a message of {len} bytes: {error}"))?.into();
+        Ok(())
+    }
+
+    /// Drops the buffers and wakes the tasks that the state has set aside.
+    fn release(&self, state: &mut Locked<'_>, pass: &mut Pass) {
+        if state.to_drop.is_empty() && state.to_wake.is_empty() {
+            return;
+        }
+        std::mem::swap(&mut state.to_drop, &mut pass.to_drop);
+        std::mem::swap(&mut state.to_wake, &mut pass.to_wake);
+        MutexGuard::unlocked(state, || {
+            pass.to_drop.clear();
+            pass.to_wake.drain(..).for_each(Waker::wake);
+        });
+    }
+
+    fn post_receives(&self, state: &mut Locked<'_>, pass: &mut Pass) {
+        if state.is_over || state.ending.is_some() {
+            return;
+        }
+        let mut posted = Ok(());
+        if state.inbound.pool.is_none() && state.inbound.phase != Phase::Messages && self.pool.is_some() {
+            posted = MutexGuard::unlocked(state, || self.use_chunks());
+        }
+        state.inbound.plan_receives(&mut pass.receives);
+        if !pass.receives.is_empty() {
+            posted = MutexGuard::unlocked(state, || {
+                self.endpoint.post_recv_list(&mut pass.receives).inspect_err(|_| pass.receives.clear())
+            });
+        } else if state.lingering.is_some() {
+            MutexGuard::unlocked(state, || self.receive_for_nobody());
+        }
+        if let Err(error) = posted {
+            state.lose(format!("cannot post receives: {error}"));
+        }
+    }
+
+    fn post_requests(&self, state: &mut Locked<'_>, pass: &mut Pass) {
+        while let Some(mark) = state.next_mark(self.shape.max_requests) {
+            self.post(state, mark);
+        }
+        while pass.may_block || !self.has_long_request(state) {
+            if pass.copied >= RUN_BYTES && !pass.may_block && self.is_real {
+                state.again |= state.may_post(self.shape.max_requests);
+                return;
+            }
+            let Some(request) = state.next_to_post(self.shape.max_requests) else { return };
+            pass.copied += request.len();
+            self.post(state, request);
+        }
+    }
+
+    fn post(&self, state: &mut Locked<'_>, Waiting { ticket, work, buffers, flags, is_counted, .. }: Waiting) {
+        let posted = MutexGuard::unlocked(state, || self.endpoint.post(work, buffers, ticket.slot as u64, flags));
+        if let Err(refused) = posted {
+            state.refused(refused.into(), is_counted);
+        }
+    }
+
+    /// Ends the connection after a loss, once the requests ahead of the lost one have finished.
+    ///
+    /// The peer would take a disconnect for a clean end. A write that it must refuse breaks its side instead, whatever
+    /// its release, and gives it no message that the consumer did not send.
+    fn signal_loss(&self, state: &mut Locked<'_>) {
+        if state.loss.is_none() || state.ending.is_some() || !state.is_drained() {
+            return;
+        }
+        let was_tried = std::mem::replace(&mut state.loss_is_signalled, true);
+        match (!was_tried).then(|| MutexGuard::unlocked(state, || self.buffer(1))) {
+            Some(Ok(byte)) => state.enqueue_at_front(Work::Write(NOWHERE), byte.into()),
+            _ => MutexGuard::unlocked(state, || self.disconnect()),
+        }
+        state.again = true;
+    }
+}

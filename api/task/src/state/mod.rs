@@ -1,0 +1,220 @@
+//! What a connection knows of its requests, its messages and its end. Nothing here calls the library.
+
+mod inbound;
+mod outbound;
+mod requests;
+
+use std::collections::{BTreeSet, VecDeque};
+use std::sync::Arc;
+use std::task::Waker;
+
+use dat_core::{Buffers, Completion, ConnChange, ConnEvent, Event, Op, RemoteMemory};
+pub(crate) use inbound::{Inbound, RESERVED_RECEIVES, Receive};
+pub(crate) use outbound::Outbound;
+pub(crate) use requests::{Requests, Slot, Ticket, Waiting};
+
+use crate::marks::{Phase, WINDOW};
+use crate::pump::{Pace, Pass, Pump};
+use crate::waiters::Waiters;
+use crate::{Error, Failure};
+
+/// Where a side writes to tell its peer of a loss. No process has memory there, so every peer refuses the write.
+pub(crate) const NOWHERE: RemoteMemory = RemoteMemory { address: 0xdead_dead_dead_dead, len: 1, key: 0 };
+
+pub(crate) type Outcome = Result<Completion, Failure>;
+
+pub(crate) struct Ending {
+    pub change: ConnChange,
+    cause: String,
+    private_data: Vec<u8>,
+}
+
+impl Ending {
+    pub fn broken(cause: String) -> Self {
+        Self { change: ConnChange::Broken, cause, private_data: Vec::new() }
+    }
+
+    pub fn error(&self) -> Error {
+        Error::Ended { change: self.change, cause: self.cause.clone(), private_data: self.private_data.clone() }
+    }
+}
+
+impl From<ConnEvent> for Ending {
+    fn from(event: ConnEvent) -> Self {
+        // A transport that quotes the refused address lets this side say what the peer meant by it.
+        if event.cause.contains(&format!("{:#x}", NOWHERE.address)) {
+            let cause = "the peer could not post a request that it did not await, or could not take a message; its \
+                         `close` says why";
+            return Self::broken(cause.into());
+        }
+        Self { change: event.change, cause: event.cause.into(), private_data: event.private_data }
+    }
+}
+
+/// What a future waits for.
+#[derive(Clone, Copy)]
+pub(crate) enum Interest {
+    /// A message, or a change in the connection.
+    Messages,
+    /// The end of any request or of the connection, or credit.
+    Requests,
+    /// The end of the request whose slot has the future's key.
+    Outcome,
+}
+
+#[derive(Default)]
+pub(crate) struct State {
+    /// Whether it was made by name, and so has used marks from the start.
+    pub is_named: bool,
+    pub requests: Requests,
+    pub inbound: Inbound,
+    pub outbound: Outbound,
+    pub unclaimed: VecDeque<Outcome>,
+    pub established: bool,
+    pub peer_data: Vec<u8>,
+    pub ending: Option<Ending>,
+    /// Whether something has shown that the connection is over, before or after the event that says why.
+    pub is_over: bool,
+    /// Whether this side disconnected before the peer was seen to.
+    pub left_first: bool,
+    /// A request that nobody awaited was refused, or a message could not be taken. Only earlier requests are still posted.
+    pub loss: Option<Ending>,
+    /// Whether the request that shows the loss to the peer has been made.
+    pub loss_is_signalled: bool,
+    /// The first failure of a request that nobody awaited.
+    pub unseen_failure: Option<Ending>,
+    /// The calls that wait for the last requests, and give up if those stall.
+    pub closers: BTreeSet<u64>,
+    pub last_closer: u64,
+    waiters: [Waiters; 3],
+    pub to_wake: Vec<Waker>,
+    /// Dropping a buffer can call the library, so it waits until the state is unlocked.
+    pub to_drop: Vec<Buffers>,
+    /// Keeps the connection while it finishes the requests of a consumer who has dropped it.
+    pub lingering: Option<Arc<Pump>>,
+    pub pace: Pace,
+    /// Absent while a thread runs the pump.
+    pub pass: Option<Box<Pass>>,
+    pub again: bool,
+}
+
+impl State {
+    pub fn new(is_named: bool, message_len: usize, peer_data: Vec<u8>) -> Self {
+        let mut state = Self { is_named, peer_data, pass: Some(Box::default()), ..Self::default() };
+        state.inbound.message_len = message_len;
+        if is_named {
+            (state.outbound.limit, state.inbound.announced) = (Some(WINDOW), Some(WINDOW));
+        }
+        state
+    }
+
+    pub fn waiters(&mut self, interest: Interest) -> &mut Waiters {
+        &mut self.waiters[interest as usize]
+    }
+
+    pub fn waiter_count(&self) -> usize {
+        self.waiters.iter().map(Waiters::len).sum()
+    }
+
+    pub fn wake(&mut self, interest: Interest) {
+        self.waiters[interest as usize].move_to(&mut self.to_wake);
+    }
+
+    pub fn wake_all(&mut self) {
+        self.waiters.iter_mut().for_each(|waiters| waiters.move_to(&mut self.to_wake));
+    }
+
+    pub fn take_in(&mut self, event: Event) {
+        match event {
+            Event::Completion(done) if matches!(done.op, Op::Receive | Op::ReceiveImmediate) => self.received(done),
+            Event::Completion(done) => self.completed(done),
+            Event::Connection(event) if event.change == ConnChange::Established => {
+                self.established = true;
+                if !event.private_data.is_empty() {
+                    self.peer_data = event.private_data;
+                }
+                self.wake(Interest::Messages);
+            }
+            Event::Connection(event) => self.end(event.into()),
+            _ => {}
+        }
+    }
+
+    pub fn end(&mut self, ending: Ending) {
+        self.ending.get_or_insert(ending);
+        self.fail_unfinished();
+        self.to_drop.extend(self.inbound.abandon_long());
+        self.wake_all();
+    }
+
+    /// Has the connection broken at both ends, for a message that this side cannot take.
+    pub fn lose(&mut self, cause: String) {
+        self.loss.get_or_insert(Ending::broken(cause));
+        self.inbound.has_gap = true;
+        self.fail_waiting(0);
+        self.wake_all();
+    }
+
+    pub fn awaits_ending(&self) -> bool {
+        self.is_over && self.ending.is_none()
+    }
+
+    /// Whether every request has finished, and every failure has its cause.
+    pub fn is_drained(&self) -> bool {
+        self.requests.unfinished() == 0 && !self.awaits_ending()
+    }
+
+    /// Whether disconnecting now would lose nothing more, and hide no loss from the peer.
+    pub fn may_disconnect(&self) -> bool {
+        self.ending.is_some() || (self.is_drained() && self.loss.is_none())
+    }
+
+    /// Why no further request can be sent.
+    pub fn obstacle(&self) -> Option<Error> {
+        self.loss.as_ref().or(self.ending.as_ref()).map(Ending::error)
+    }
+
+    /// Fails if a request that nobody awaited has failed.
+    pub fn check_unseen(&self) -> Result<(), Error> {
+        self.loss.as_ref().or(self.unseen_failure.as_ref()).map_or(Ok(()), |failure| Err(failure.error()))
+    }
+
+    /// How the connection ended, if it has.
+    fn end_of_connection(&self) -> Option<Result<(), Error>> {
+        let is_clean = self.ending.as_ref()?.change == ConnChange::Disconnected && self.loss.is_none();
+        Some(self.obstacle().filter(|_| !is_clean).map_or(Ok(()), Err))
+    }
+
+    /// What follows the last message, once that is known.
+    pub fn end_of_messages(&self) -> Option<Result<(), Error>> {
+        if self.inbound.phase == Phase::Ended {
+            return Some(Ok(()));
+        }
+        let is_cut_off = self.is_named && !self.left_first;
+        let cause = "the peer aborted or exited without closing the connection";
+        Some(self.end_of_connection()?.and_then(|()| if is_cut_off { Err(reset(cause)) } else { Ok(()) }))
+    }
+
+    /// What follows the last byte of a stream, once that is known.
+    #[cfg(feature = "tokio")]
+    pub fn end_of_stream(&self) -> Option<Result<(), Error>> {
+        if self.inbound.phase == Phase::Ended {
+            return Some(Ok(()));
+        }
+        Some(self.end_of_connection()?.and_then(|()| match self.inbound.phase {
+            _ if self.left_first => Err(reset("this side disconnected before the peer had ended its stream")),
+            // The peer has written nothing, or is of release 1, whose disconnect is the only end that it sends.
+            Phase::Messages if !self.is_named => Ok(()),
+            _ => Err(reset("the peer aborted or exited before the end of its stream")),
+        }))
+    }
+
+    /// How the connection ended, once every request has.
+    pub fn end_of_requests(&self) -> Option<Result<(), Error>> {
+        self.end_of_connection().filter(|_| self.is_drained()).map(|end| end.and_then(|()| self.check_unseen()))
+    }
+}
+
+fn reset(cause: &str) -> Error {
+    Ending::broken(cause.into()).error()
+}

@@ -1,0 +1,240 @@
+//! Requests, from the consumer's call to their outcome.
+
+use std::collections::VecDeque;
+
+use dat_core::{Buffers, Completion, DtoStatus, PostFlags, Work};
+use slab::Slab;
+
+use super::{Ending, Interest, Outcome, State};
+use crate::waiters::Key;
+use crate::{Error, Failure};
+
+/// A place in the order of requests that is ahead of all that wait.
+const FRONT: u64 = 0;
+/// The room for requests that is kept after a larger backlog has gone.
+const KEPT_ROOM: usize = 1024;
+
+/// Who gets a request's outcome.
+pub(crate) enum Slot {
+    Awaited(Key),
+    Done(Outcome),
+    Unclaimed,
+    Detached,
+    /// The connection's own request. Its failure loses nothing of the consumer's.
+    Internal,
+}
+
+/// Names a request.
+#[derive(Clone, Copy)]
+pub(crate) struct Ticket {
+    pub slot: usize,
+    /// Its place in the order of requests.
+    place: u64,
+}
+
+pub(crate) struct Waiting {
+    pub ticket: Ticket,
+    pub work: Work,
+    pub buffers: Buffers,
+    pub flags: PostFlags,
+    /// Whether it needs a credit, where credits are in use.
+    pub is_counted: bool,
+    /// The bytes that a stream may still add to it.
+    pub(super) room: usize,
+}
+
+impl Waiting {
+    pub fn len(&self) -> usize {
+        self.buffers.iter().map(|buffer| buffer.len()).sum()
+    }
+}
+
+pub(super) struct Posted {
+    slot: usize,
+    len: usize,
+    /// For the last chunk of a long message: the consumer's buffers.
+    source: Option<Buffers>,
+}
+
+#[derive(Default)]
+pub(crate) struct Requests {
+    /// By cookie.
+    slots: Slab<Slot>,
+    last_place: u64,
+    pub(super) waiting: VecDeque<Waiting>,
+    /// They complete in this order.
+    pub(super) posted: VecDeque<Posted>,
+    /// Flushed requests, kept until the event that says why.
+    flushed: Vec<(usize, Buffers)>,
+    /// How many have succeeded.
+    pub completed: u64,
+}
+
+impl Requests {
+    pub fn unfinished(&self) -> usize {
+        self.waiting.len() + self.posted.len()
+    }
+
+    pub fn backlog(&self) -> usize {
+        self.waiting.len()
+    }
+
+    pub fn oldest_len(&self) -> usize {
+        self.posted.front().map_or(0, |oldest| oldest.len)
+    }
+
+    pub fn ticket(&mut self, slot: Slot) -> Ticket {
+        self.last_place += 1;
+        Ticket { slot: self.slots.insert(slot), place: self.last_place }
+    }
+
+    /// A request of the connection's own, which does not wait its turn.
+    pub(super) fn internal(&mut self, work: Work, buffers: Buffers) -> Waiting {
+        let ticket = Ticket { slot: self.slots.insert(Slot::Internal), place: FRONT };
+        Waiting { ticket, work, buffers, flags: PostFlags::empty(), is_counted: false, room: 0 }
+    }
+
+    pub(super) fn count_posted(&mut self, request: Waiting, source: Option<Buffers>) -> Waiting {
+        self.posted.push_back(Posted { slot: request.ticket.slot, len: request.len(), source });
+        request
+    }
+
+    pub fn take_outcome(&mut self, ticket: Ticket) -> Option<Outcome> {
+        if !matches!(self.slots[ticket.slot], Slot::Done(_)) {
+            return None;
+        }
+        let Slot::Done(outcome) = self.remove(ticket.slot) else { return None };
+        Some(outcome)
+    }
+
+    fn remove(&mut self, slot: usize) -> Slot {
+        let removed = self.slots.remove(slot);
+        if self.slots.is_empty() && self.slots.capacity() > KEPT_ROOM {
+            (self.slots, self.waiting) = Default::default();
+        }
+        removed
+    }
+}
+
+impl State {
+    /// Queues a request behind the others, or fails it if nothing more can be sent.
+    pub fn enqueue(&mut self, slot: Slot, work: Work, buffers: Buffers, flags: PostFlags) -> Ticket {
+        let ticket = self.requests.ticket(slot);
+        let takes_receive = matches!(work, Work::Send | Work::SendWithInvalidate(_) | Work::WriteWithImmediate(..));
+        let is_counted = takes_receive && self.counts_own_messages();
+        self.queue(Waiting { ticket, work, buffers, flags, is_counted, room: 0 });
+        ticket
+    }
+
+    pub(super) fn queue(&mut self, request: Waiting) {
+        match self.obstacle() {
+            Some(why) => self.settle(request.ticket.slot, Err(Failure { why, buffers: request.buffers })),
+            None => {
+                self.outbound.count_queued(&request);
+                self.requests.waiting.push_back(request);
+            }
+        }
+    }
+
+    /// Queues a request of the connection's own that a loss does not stop.
+    pub fn enqueue_at_front(&mut self, work: Work, buffers: Buffers) {
+        let request = self.requests.internal(work, buffers);
+        self.requests.waiting.push_front(request);
+    }
+
+    /// Fails the request that [`next_to_post`](Self::next_to_post) last gave.
+    pub fn refused(&mut self, mut failure: Failure, is_counted: bool) {
+        let Some(Posted { slot, source, .. }) = self.requests.posted.pop_back() else { return };
+        if is_counted {
+            self.outbound.uncount();
+        }
+        if matches!(self.requests.slots[slot], Slot::Internal) || source.is_some() {
+            // The peer would wait for ever for a mark, or for a part of a message.
+            self.loss.get_or_insert_with(|| Ending::broken(format!("a request was refused: {failure}")));
+            self.fail_waiting(0);
+        }
+        self.to_drop.extend(source.map(|source| std::mem::replace(&mut failure.buffers, source)));
+        self.settle(slot, Err(failure));
+    }
+
+    /// Passes a request that nobody will await to `heir`, and says whether it had ended already.
+    pub fn abandon(&mut self, ticket: Ticket, heir: Slot) -> bool {
+        let Slot::Done(outcome) = std::mem::replace(&mut self.requests.slots[ticket.slot], heir) else { return false };
+        self.settle_unseen(ticket, outcome);
+        true
+    }
+
+    pub(super) fn completed(&mut self, mut done: Completion) {
+        let is_oldest = self.requests.posted.front().is_some_and(|oldest| oldest.slot as u64 == done.cookie);
+        let Some(Posted { slot, source, .. }) = is_oldest.then(|| self.requests.posted.pop_front()).flatten() else {
+            self.to_drop.push(done.buffers);
+            return self.lose("a request was posted on the connection's endpoint, past the connection".into());
+        };
+        if let Some(source) = source {
+            done.len = source.iter().map(|buffer| buffer.len()).sum();
+            self.to_drop.push(std::mem::replace(&mut done.buffers, source));
+        }
+        self.is_over |= done.result.is_err();
+        self.requests.completed += u64::from(done.result.is_ok());
+        match done.result {
+            Ok(()) => self.settle(slot, Ok(done)),
+            Err(DtoStatus::Flushed) if self.ending.is_none() => self.requests.flushed.push((slot, done.buffers)),
+            Err(DtoStatus::Flushed) => self.fail(slot, done.buffers),
+            Err(status) => self.settle(slot, Err(Failure { why: Error::Transfer(status), buffers: done.buffers })),
+        }
+    }
+
+    fn settle(&mut self, slot: usize, outcome: Outcome) {
+        self.wake(Interest::Requests);
+        if let Slot::Awaited(key) = self.requests.slots[slot] {
+            let waker = self.waiters(Interest::Outcome).remove(key);
+            self.to_wake.extend(waker);
+            self.requests.slots[slot] = Slot::Done(outcome);
+        } else {
+            self.settle_unseen(Ticket { slot, place: FRONT }, outcome);
+        }
+    }
+
+    fn settle_unseen(&mut self, ticket: Ticket, outcome: Outcome) {
+        let slot = self.requests.remove(ticket.slot);
+        let why = outcome.as_ref().err().filter(|_| !matches!(slot, Slot::Internal)).map(|failure| &failure.why);
+        let is_refusal = matches!(why, Some(Error::Call(_)));
+        if let Some(why) = why {
+            let (record, what) =
+                if is_refusal { (&mut self.loss, "was refused") } else { (&mut self.unseen_failure, "failed") };
+            record.get_or_insert_with(|| Ending::broken(format!("a request that nobody awaited {what}: {why}")));
+        }
+        match slot {
+            Slot::Unclaimed => self.unclaimed.push_back(outcome),
+            _ => self.to_drop.push(outcome.map_or_else(|failure| failure.buffers, |done| done.buffers)),
+        }
+        if is_refusal {
+            self.fail_waiting(self.requests.waiting.partition_point(|waiting| waiting.ticket.place <= ticket.place));
+            self.wake(Interest::Requests);
+        }
+    }
+
+    /// Fails the requests that wait, except for the first `spared`.
+    pub(super) fn fail_waiting(&mut self, spared: usize) {
+        for Waiting { ticket, buffers, .. } in self.requests.waiting.split_off(spared) {
+            self.fail(ticket.slot, buffers);
+        }
+    }
+
+    pub(super) fn fail_unfinished(&mut self) {
+        std::mem::take(&mut self.requests.flushed).into_iter().for_each(|(slot, buffers)| self.fail(slot, buffers));
+        self.fail_waiting(0);
+    }
+
+    fn fail(&mut self, slot: usize, buffers: Buffers) {
+        let why = self.obstacle().unwrap_or(Error::Transfer(DtoStatus::Flushed));
+        self.settle(slot, Err(Failure { why, buffers }));
+    }
+
+    /// The adapter was closed, and took the queue's events with it.
+    pub fn lose_queue(&mut self, ending: Ending) {
+        let Requests { posted, flushed, .. } = &mut self.requests;
+        flushed.extend(posted.drain(..).map(|posted| (posted.slot, posted.source.unwrap_or_default())));
+        self.end(ending);
+    }
+}

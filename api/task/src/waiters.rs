@@ -1,0 +1,42 @@
+//! The wakers of futures that wait for the same thing. Each has a key, so that a dropped future can take its own away.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::task::Waker;
+
+/// Names one future, or one half of a stream.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Key(u64);
+
+impl Key {
+    pub fn new() -> Self {
+        static NEXT: AtomicU64 = AtomicU64::new(0);
+        Self(NEXT.fetch_add(1, Ordering::Relaxed))
+    }
+}
+
+/// Dropping a waker can drop its task. So those that leave are returned, to be dropped with no lock held.
+#[derive(Debug, Default)]
+pub(crate) struct Waiters(BTreeMap<Key, Waker>);
+
+impl Waiters {
+    #[must_use]
+    pub fn insert(&mut self, key: Key, waker: &Waker) -> Option<Waker> {
+        self.0.insert(key, waker.clone())
+    }
+
+    #[must_use]
+    pub fn remove(&mut self, key: Key) -> Option<Waker> {
+        self.0.remove(&key)
+    }
+
+    pub fn len(&self) -> usize {
+        self.0.len()
+    }
+
+    pub fn move_to(&mut self, to_wake: &mut Vec<Waker>) {
+        while let Some((_, waker)) = self.0.pop_first() {
+            to_wake.push(waker);
+        }
+    }
+}

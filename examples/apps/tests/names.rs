@@ -1,0 +1,206 @@
+//! Listening and connecting by name, on this host.
+
+#[allow(dead_code, reason = "it has no use for nodes' pairs")]
+mod support;
+
+use std::io::ErrorKind;
+use std::net::TcpListener;
+use std::process::Command;
+
+use support::{is_pending, node};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use udapl::task::{ByteStream, Connection, Error, Options, StreamListener, Transport, block_on, connect, listen};
+use udapl::{Access, Buffers, PostFlags, RemoteMemory, Work};
+
+fn only(transport: Transport) -> Options {
+    Options::default().transports([transport])
+}
+
+fn pair(server: Options, client: Options) -> Result<(Connection, Connection), Error> {
+    let listener = block_on(server.listen("127.0.0.1:0"))?;
+    Ok((block_on(client.connect(listener.local_addr()))?, block_on(listener.accept())?))
+}
+
+fn on_each_transport(test: impl Fn(Connection, Connection)) {
+    for transport in [Transport::Shm, Transport::Tcp] {
+        let (near, far) = pair(Options::default(), only(transport)).unwrap();
+        test(near, far);
+    }
+}
+
+#[track_caller]
+fn assert_fails<T: std::fmt::Debug>(result: Result<T, impl Into<Error>>, kind: ErrorKind, cause: &str) {
+    let error = std::io::Error::from(result.map_err(Into::into).unwrap_err());
+    assert!(error.kind() == kind && error.to_string().contains(cause), "{:?}: {error}", error.kind());
+}
+
+#[test]
+fn the_best_transport_that_both_allow_is_chosen_and_explained() {
+    let any = Options::default;
+    for (server, client, transport, why) in [
+        (any(), any(), Transport::Shm, "on this host"),
+        (any(), only(Transport::Tcp), Transport::Tcp, "no shm: not allowed here"),
+        (only(Transport::Tcp), any(), Transport::Tcp, "no shm: the server does not offer it"),
+    ] {
+        let (near, far) = pair(server, client).unwrap();
+        let route = near.route().unwrap();
+        assert!(route.why.contains(why), "{route}");
+        assert_eq!([route.transport, far.route().unwrap().transport], [transport; 2]);
+        assert_eq!(near.local_addr().unwrap(), far.peer_addr().unwrap());
+        assert_eq!(near.peer_addr().unwrap(), far.local_addr().unwrap());
+    }
+    assert_fails(pair(only(Transport::Shm), only(Transport::Tcp)), ErrorKind::ConnectionRefused, "no tcp: the server");
+    assert_fails(pair(any().transports([]), any()), ErrorKind::InvalidInput, "no transport is allowed");
+}
+
+#[test]
+fn a_client_reaches_the_server_at_its_address_and_no_other_on_that_port() {
+    let first = block_on(listen("127.0.0.2:0")).unwrap();
+    let port = first.local_addr().port();
+    let second = block_on(listen(format!("127.0.0.3:{port}"))).unwrap();
+    for (called, other) in [(&first, &second), (&second, &first)] {
+        let client = block_on(connect(called.local_addr())).unwrap();
+        assert_eq!(client.route().unwrap().transport, Transport::Shm);
+        assert_eq!(block_on(called.accept()).unwrap().peer_addr().unwrap(), client.local_addr().unwrap());
+        assert!(is_pending(other.accept()));
+    }
+    assert_fails(block_on(connect(format!("127.0.0.4:{port}"))), ErrorKind::ConnectionRefused, "no udapl listener");
+}
+
+#[test]
+fn names_fail_as_they_do_for_sockets() {
+    let taken = TcpListener::bind("127.0.0.1:0").unwrap();
+    assert_fails(block_on(listen(taken.local_addr().unwrap())), ErrorKind::AddrInUse, "is in use");
+    assert_fails(block_on(listen("203.0.113.77:7000")), ErrorKind::AddrNotAvailable, "203.0.113.77");
+    for name in ["", "127.0.0.1", "127.0.0.1:70000"] {
+        assert_fails(block_on(connect(name)), ErrorKind::InvalidInput, "is no HOST:PORT");
+    }
+    let listener = block_on(listen("localhost:0")).unwrap();
+    let name = format!("localhost:{}", listener.local_addr().port());
+    let unaccepted = block_on(connect(&name)).unwrap();
+    drop(listener);
+    assert_fails(block_on(unaccepted.recv()), ErrorKind::ConnectionReset, "aborted");
+    block_on(listen(&name)).unwrap();
+}
+
+#[test]
+fn a_full_backlog_refuses_and_then_recovers() {
+    let listener = block_on(Options::default().backlog(2).listen("127.0.0.1:0")).unwrap();
+    let call = || block_on(connect(listener.local_addr()));
+    let _waiting = [call().unwrap(), call().unwrap()];
+    assert_fails(call(), ErrorKind::ConnectionRefused, "backlog is full");
+    block_on(listener.accept()).unwrap();
+    call().unwrap();
+}
+
+#[test]
+fn a_node_and_a_name_refuse_each_other() {
+    let node = node("tcp", Options::default());
+    let acceptor = node.listen(None).unwrap();
+    let name = format!("127.0.0.1:{}", acceptor.qualifier());
+    let server = std::thread::spawn(move || block_on(block_on(acceptor.accept()).unwrap().closed()));
+    assert_fails(block_on(connect(name)), ErrorKind::ConnectionRefused, "not this version's listener by name");
+    server.join().unwrap().unwrap();
+    let listener = block_on(listen("127.0.0.1:0")).unwrap();
+    let refused = block_on(node.connect(node.address(), listener.local_addr().port().into()));
+    assert_fails(refused, ErrorKind::ConnectionRefused, "");
+}
+
+#[test]
+fn what_cannot_be_sent_is_refused_at_the_call_and_the_connection_goes_on() {
+    on_each_transport(|near, far| {
+        let invalid = ErrorKind::InvalidInput;
+        assert_fails(block_on(near.send_bytes(&vec![0; Connection::MAX_MESSAGE + 1])), invalid, "268435456");
+        let foreign = node("mock", Options::default()).zone().buffer(1).unwrap();
+        assert_fails(block_on(near.send(foreign)), invalid, "another adapter");
+        let mark = Work::WriteWithImmediate(RemoteMemory::default(), 0x7544_5302);
+        assert_fails(block_on(near.post(mark, Buffers::none(), PostFlags::empty())), invalid, "connection's own");
+        assert_fails(near.offer(near.buffer(1).unwrap()), invalid, "posts all its receives itself");
+        block_on(near.send_bytes(b"still")).unwrap();
+        assert_eq!(bytes::Bytes::from(block_on(far.recv()).unwrap().unwrap()), "still");
+    });
+}
+
+#[test]
+fn the_longest_message_arrives() {
+    let (near, far) = pair(Options::default(), Options::default()).unwrap();
+    let mut message = near.buffer(Connection::MAX_MESSAGE).unwrap();
+    message.iter_mut().step_by(4093).zip((0..=u8::MAX).cycle()).for_each(|(byte, value)| *byte = value);
+    let message = block_on(near.send(message)).unwrap();
+    assert!(*block_on(far.recv()).unwrap().unwrap() == *message);
+}
+
+#[test]
+fn a_dropped_operation_gives_its_buffer_back_to_its_pool() {
+    on_each_transport(|near, far| {
+        let pool = near.zone().pool(1, 8).unwrap();
+        drop(near.send(pool.take().unwrap()));
+        block_on(near.close()).unwrap();
+        assert!(near.take_unclaimed().is_none() && block_on(far.recv()).unwrap().is_some());
+        // The pump drops buffers just after it has reported their requests.
+        while pool.available() == 0 {
+            std::thread::yield_now();
+        }
+    });
+}
+
+#[test]
+fn long_reads_and_writes_keep_their_place_among_messages() {
+    on_each_transport(|near, far| {
+        let len = 9_000_001;
+        let memory = far.zone().expose(len, Access::all()).unwrap();
+        for round in 1..4 {
+            near.write(near.zone().buffer_from(&vec![round; len]).unwrap(), memory.remote()).detach();
+            near.send_bytes(b"written").detach();
+            block_on(far.recv()).unwrap();
+            let mut last = [0];
+            memory.read(len - 1, &mut last).unwrap();
+            let read = block_on(near.read(near.buffer(len).unwrap(), memory.remote())).unwrap();
+            assert!(last == [round] && read.iter().all(|byte| *byte == round));
+        }
+    });
+}
+
+#[test]
+fn a_task_that_always_has_work_lets_others_run() {
+    tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(async {
+        let listener = StreamListener::bind("127.0.0.1:0").await.unwrap();
+        let client = ByteStream::connect(listener.local_addr().unwrap()).await.unwrap();
+        let server = listener.accept().await.unwrap().0.connection().clone();
+        let memory = server.zone().expose(8, Access::all()).unwrap();
+        let word = memory.remote();
+        let busy = tokio::spawn(async move { while client.connection().fetch_add(word, 1).await.is_ok() {} });
+        while memory.load(0).unwrap() < 1000 {
+            tokio::task::yield_now().await;
+        }
+        busy.abort();
+    });
+}
+
+/// Set in the process that writes: its server's name.
+const WRITER: &str = "UDAPL_TEST_WRITER";
+
+#[test]
+fn what_was_written_before_an_exit_arrives() {
+    const LEN: usize = 3_000_000;
+    if let Ok(name) = std::env::var(WRITER) {
+        let mut stream = block_on(ByteStream::connect(name)).unwrap();
+        block_on(stream.write_all(&[7; LEN])).unwrap();
+        drop(stream);
+        std::process::exit(0)
+    }
+    for (variable, transport) in [("", Transport::Shm), ("TCP", Transport::Tcp)] {
+        let listener = block_on(StreamListener::bind("127.0.0.1:0")).unwrap();
+        let mut writer = Command::new(std::env::current_exe().unwrap())
+            .args(["--exact", "what_was_written_before_an_exit_arrives"])
+            .envs([(WRITER, &*listener.local_addr().unwrap().to_string()), ("UDAPL_TRANSPORTS", variable)])
+            .stdout(std::process::Stdio::null())
+            .spawn()
+            .unwrap();
+        let mut reader = block_on(listener.accept()).unwrap().0;
+        assert_eq!(reader.connection().route().unwrap().transport, transport);
+        block_on(reader.read_exact(&mut vec![0; LEN - (512 << 10)])).unwrap();
+        assert!(writer.wait().unwrap().success());
+        assert_eq!(block_on(reader.read_to_end(&mut Vec::new())).unwrap(), 512 << 10);
+    }
+}
