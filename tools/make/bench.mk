@@ -6,7 +6,7 @@ BENCH ?= --plots docs/performance
 BENCH_DIR := $(TARGET_DIR)/bench
 BENCH_PROGRAMS := $(addprefix $(BENCH_DIR)/,cost dat.so ucx.so fabric.so)
 BENCH_FLAGS := -O2 -Wall -Wextra -Werror
-RUN_BENCH = $(OUT)/udapl-bench --udapl $(UDAPL) --library $(LIB_DIR) --channels $(BENCH_DIR)
+RUN_BENCH = $(OUT)/udapl-bench --udapl $(UDAPL) --library $(LIB_DIR) --channels $(BENCH_DIR) --grpc $(OUT)/grpc-bench
 
 ifneq ($(filter bench,$(MAKECMDGOALS)),)
 SHIPPED_CRATES += udapl-bench
@@ -16,13 +16,13 @@ CI_TARGETS += bench-briefly
 
 .PHONY: bench bench-briefly
 
-bench: packages lib $(BENCH_PROGRAMS) ## Compare with UCX, libfabric, perftest and the original uDAPL
+bench: packages lib grpc $(BENCH_PROGRAMS) ## Compare with UCX, libfabric, perftest and the original uDAPL
 	@tools/scripts/install-packages perftest
 	$(RUN_BENCH) --json $(TARGET_DIR)/bench.json $(BENCH)
 
 # It shows that every contender runs and delivers the right bytes, and judges no speed.
-bench-briefly: packages lib $(BENCH_PROGRAMS)
-	$(RUN_BENCH) --json /dev/null --rounds 1 --shorten 100 --unjudged ', 8 B' ', 1 MiB' >/dev/null
+bench-briefly: packages lib grpc $(BENCH_PROGRAMS)
+	$(RUN_BENCH) --json /dev/null --rounds 1 --shorten 100 --unjudged ', 8 B' ', 1 MiB' 'async shm round trip' >/dev/null
 
 $(BENCH_DIR)/cost: tools/bench/cost.c
 	mkdir -p $(@D)

@@ -46,11 +46,41 @@ impl Role {
     }
 }
 
+/// One run's result.
+#[derive(Clone, Copy)]
+pub struct Sample {
+    pub figure: f64,
+    /// Microseconds of processor time for each message, in both processes, where they do not simply poll.
+    pub processor: Option<f64>,
+}
+
+impl From<f64> for Sample {
+    fn from(figure: f64) -> Self {
+        Self { figure, processor: None }
+    }
+}
+
+impl fmt::Display for Sample {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}{}", self.figure, self.processor.map(|time| format!(" {time}")).unwrap_or_default())
+    }
+}
+
+impl std::str::FromStr for Sample {
+    type Err = std::num::ParseFloatError;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let (figure, processor) = text.split_once(' ').map_or((text, None), |(figure, time)| (figure, Some(time)));
+        Ok(Self { figure: figure.parse()?, processor: processor.map(str::parse).transpose()? })
+    }
+}
+
 pub struct Series {
     pub name: String,
     pub role: Role,
     /// One for each round.
     pub samples: Vec<f64>,
+    processor: Vec<f64>,
 }
 
 fn median(mut values: Vec<f64>) -> f64 {
@@ -71,7 +101,12 @@ impl Series {
         let (samples, digits) = (self.samples.iter().copied(), self.digits());
         let (low, high) = (samples.clone().fold(f64::MAX, f64::min), samples.fold(f64::MIN, f64::max));
         let range = if low < high { format!(" ({low:.digits$}–{high:.digits$})") } else { String::new() };
-        format!("{:.digits$}{range}", self.median())
+        let processor = self.processor_time().map(|time| format!(", CPU {time:.1} µs")).unwrap_or_default();
+        format!("{:.digits$}{range}{processor}", self.median())
+    }
+
+    fn processor_time(&self) -> Option<f64> {
+        (!self.processor.is_empty()).then(|| median(self.processor.clone()))
     }
 }
 
@@ -88,11 +123,14 @@ impl Comparison {
         Self { name: name.into(), unit, point: None, series: Vec::new() }
     }
 
-    pub fn record(&mut self, contender: &str, role: Role, sample: f64) {
-        match self.series.iter_mut().find(|series| series.name == contender) {
-            Some(series) => series.samples.push(sample),
-            None => self.series.push(Series { name: contender.into(), role, samples: vec![sample] }),
-        }
+    pub fn record(&mut self, contender: &str, role: Role, sample: impl Into<Sample>) {
+        let Sample { figure, processor } = sample.into();
+        let place = self.series.iter().position(|series| series.name == contender).unwrap_or_else(|| {
+            self.series.push(Series { name: contender.into(), role, samples: Vec::new(), processor: Vec::new() });
+            self.series.len() - 1
+        });
+        self.series[place].samples.push(figure);
+        self.series[place].processor.extend(processor);
     }
 
     pub fn find(&self, contender: &str) -> Option<&Series> {
@@ -143,7 +181,9 @@ impl Row<'_> {
 
     pub fn to_json(&self) -> Value {
         let all = self.comparison.series.iter();
-        let series = all.map(|it| json!({"name": it.name, "median": it.median(), "samples": it.samples}));
+        let series = all.map(
+            |it| json!({"name": it.name, "median": it.median(), "samples": it.samples, "cpu_us": it.processor_time()}),
+        );
         json!({
             "name": self.name(), "unit": self.comparison.unit, "target": self.target.to_string(), "ratio": self.ratio,
             "ratio_by_round": self.ratio, "holds": self.holds(), "contenders": series.collect::<Vec<_>>(),
@@ -170,7 +210,7 @@ impl fmt::Display for Row<'_> {
     }
 }
 
-type Probe<'a> = Box<dyn Fn() -> Result<f64> + 'a>;
+type Probe<'a> = Box<dyn Fn() -> Result<Sample> + 'a>;
 
 /// A comparison that has yet to run.
 pub struct Planned<'a> {
@@ -185,8 +225,13 @@ impl<'a> Planned<'a> {
         Self { comparison: Comparison::new(name, unit), probes: Vec::new(), repeats: 1 }
     }
 
-    pub fn with(mut self, contender: &'static str, role: Role, probe: impl Fn() -> Result<f64> + 'a) -> Self {
-        self.probes.push((contender, role, Box::new(probe)));
+    pub fn with<S: Into<Sample>>(
+        mut self,
+        contender: &'static str,
+        role: Role,
+        probe: impl Fn() -> Result<S> + 'a,
+    ) -> Self {
+        self.probes.push((contender, role, Box::new(move || probe().map(Into::into))));
         self
     }
 

@@ -42,7 +42,7 @@ fn transfer(programs: &Programs, job: Job, contenders: impl IntoIterator<Item = 
     let planned = Planned::new(format!("{transport} {kind}, {}", size_name(size)), unit)
         .repeated(if transport == "tcp" || size <= LARGEST_UNSTEADY { UNSTEADY_REPEATS } else { 1 });
     contenders.into_iter().fold(planned, |planned, (name, contender, role)| {
-        planned.with(name, role, move || Ok(figure(size, programs.transfer(contender, job)?)))
+        planned.with(name, role, move || Ok(figure(size, programs.transfer(contender, job)?.figure)))
     })
 }
 
@@ -67,6 +67,36 @@ fn on_shm(programs: &Programs, pattern: Pattern, size: usize) -> Planned<'_> {
     transfer(programs, Job { transport: "shm", pattern, size }, contenders).plotted(plot, size)
 }
 
+/// `ByteStream` beside tokio's socket of the same reach. The figures are times.
+fn under_tokio(programs: &Programs) -> Vec<Planned<'_>> {
+    let rows = [
+        ("shm", "round trip, 64 B", "", 3.0),
+        ("shm", "stream, 1 MiB", "", 2.0),
+        ("tcp", "round trip, 64 B", "", 0.9),
+        ("tcp", "stream, 1 MiB", "", 0.9),
+        ("shm", "round trip, 64 B, one CPU", ",one-cpu", 0.8),
+        ("shm", "stream, 1 MiB, one CPU", ",one-cpu", 0.8),
+        ("tcp", "round trip, 64 B, one CPU", ",one-cpu", 0.8),
+        ("tcp", "stream, 1 MiB, one CPU", ",one-cpu", 0.8),
+        ("shm", "round trip, 64 B, after a pause", ",paced", 0.8),
+        ("tcp", "round trip, 64 B, after a pause", ",paced", 0.8),
+    ];
+    let streams = rows.into_iter().map(|(ours, work, manner, target)| {
+        let (pattern, size) = if work.starts_with("stream") { (Stream, MIB) } else { (PingPong, 64) };
+        let job = Job { transport: if manner == ",paced" { "paced" } else { "tokio" }, pattern, size };
+        let run = move |kind| move || programs.transfer(&format!("tokio:{kind}{manner}"), job);
+        let (peer, socket) = if ours == "shm" { ("UnixStream", "unix-socket") } else { ("TcpStream", "tcp-socket") };
+        let planned = Planned::new(format!("async {ours} {work}"), "µs");
+        planned.with(OURS, Role::ours(AtLeastAsFast(target)), run(ours)).with(peer, Role::PEER, run(socket))
+    });
+    let calls = [100, MIB].map(|size| {
+        Planned::new(format!("async shm gRPC call, {}", size_name(size)), "µs")
+            .with(OURS, Role::ours(AtLeastAsFast(1.2)), move || programs.grpc("shm", size))
+            .with("UnixStream", Role::PEER, move || programs.grpc("unix-socket", size))
+    });
+    streams.chain(calls).map(|planned| planned.repeated(UNSTEADY_REPEATS)).collect()
+}
+
 pub fn on_this_host(programs: &Programs) -> Vec<Planned<'_>> {
     let mut plan = Vec::new();
     for pattern in [PingPong, Stream] {
@@ -82,6 +112,7 @@ pub fn on_this_host(programs: &Programs) -> Vec<Planned<'_>> {
         let contenders = [("Rust", "rust:tcp", ours), ("C", "dat:tcp", ours), ("plain socket", "socket", Role::PEER)];
         plan.push(transfer(programs, Job { transport: "tcp", pattern, size }, contenders));
     }
+    plan.extend(under_tokio(programs));
     for name in ["shm", "tcp"] {
         plan.extend([
             Planned::new(format!("{name} latency with 1,000 idle endpoints"), "µs")

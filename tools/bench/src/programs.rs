@@ -5,6 +5,7 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 
+use crate::comparison::Sample;
 use crate::transfer::Pattern;
 
 /// Where the programs are.
@@ -19,12 +20,15 @@ pub struct Programs {
     /// The folder with what is built from the C files of tools/bench
     #[arg(long, default_value = "target/bench")]
     pub channels: PathBuf,
+    /// The benchmark of examples/grpc
+    #[arg(long, default_value = "target/release/grpc-bench")]
+    grpc: PathBuf,
     /// Makes each run this many times shorter
     #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..))]
     shorten: u32,
 }
 
-/// One test on one transport, `shm` or `tcp`.
+/// One test on one transport, `shm` or `tcp`, or through a runtime: `tokio` or `paced`.
 #[derive(Clone, Copy)]
 pub struct Job {
     pub transport: &'static str,
@@ -37,6 +41,8 @@ impl Job {
     fn count(self) -> usize {
         let (fixed_ns, bytes_per_ns) = match (self.transport, self.pattern) {
             ("tcp", _) => (8000, 4),
+            ("tokio", _) => (3000, 24),
+            ("paced", _) => (200_000, 4),
             (_, Pattern::PingPong) => (400, 4),
             (_, Pattern::Stream) => (40, 12),
         };
@@ -46,7 +52,7 @@ impl Job {
 
 impl Programs {
     /// Microseconds for one message, from a new process that calls [`crate::transfer::run`].
-    pub fn transfer(&self, contender: &str, job: Job) -> Result<f64> {
+    pub fn transfer(&self, contender: &str, job: Job) -> Result<Sample> {
         let mut command = Command::new("timeout");
         command.arg("120").arg(std::env::current_exe()?).stdin(Stdio::null()).env("LD_LIBRARY_PATH", &self.library);
         command.arg("--channels").arg(&self.channels).args(["--run", contender]);
@@ -54,6 +60,14 @@ impl Programs {
         command.args([job.size, job.count().div_ceil(self.shorten as usize)].map(|number| number.to_string()));
         let printed = output(&mut command)?;
         Ok(printed.lines().last().context("the run gave no figure")?.parse()?)
+    }
+
+    /// Microseconds for one gRPC call.
+    pub fn grpc(&self, kind: &str, size: usize) -> Result<Sample> {
+        let count = (200_000_000 / (40_000 + size)).div_ceil(self.shorten as usize);
+        let mut command = Command::new("timeout");
+        command.arg("120").arg(&self.grpc).arg(kind).args([size, count].map(|number| number.to_string()));
+        Ok(output(&mut command)?.trim().parse()?)
     }
 }
 

@@ -5,6 +5,7 @@
 mod bare;
 mod c_library;
 mod rust_api;
+mod streams;
 
 use std::io::{Read, Write};
 use std::os::unix::net::UnixStream;
@@ -15,6 +16,8 @@ use anyhow::{Result, bail, ensure};
 use clap::ValueEnum;
 use rustix::process::{Pid, WaitOptions, waitpid};
 use rustix::thread::{CpuSet, sched_setaffinity};
+
+use crate::comparison::Sample;
 
 /// A stream has this many messages in flight, or fewer if they would pass [`WINDOW_BYTES`].
 const MAX_WINDOW: usize = 128;
@@ -170,23 +173,44 @@ fn time(mut channel: impl Channel, setup: &Setup, pattern: Pattern, count: usize
     Ok(elapsed)
 }
 
-/// Microseconds for one message: half a round trip, or its share of a stream. `contender` is a kind, a colon and what
-/// that kind takes. The process must have no other thread.
-pub fn run(contender: &str, pattern: Pattern, size: usize, count: usize, channels: &Path) -> Result<f64> {
+/// Microseconds for one message: half a round trip (under tokio, a whole one), or its share of a stream. `contender` is
+/// a kind, a colon and what that kind takes. The process must have no other thread.
+pub fn run(contender: &str, pattern: Pattern, size: usize, count: usize, channels: &Path) -> Result<Sample> {
     ensure!(size > 0 && size.is_multiple_of(8) && count > 0, "a message is some 8-byte words, and a run has some");
     let window = (WINDOW_BYTES / size.next_power_of_two()).clamp(MIN_SLOTS, MAX_WINDOW);
     let slots = if pattern == Pattern::Stream { window } else { MIN_SLOTS };
     let (kind, variant) = contender.split_once(':').unwrap_or((contender, ""));
     if kind == "memcpy" {
-        return pin(1).and_then(|()| bare::memcpy(size, slots, count));
+        return pin(1).and_then(|()| bare::memcpy(size, slots, count)).map(Sample::from);
     }
     let (memory, (near, far)) = (bare::SharedMemory::map(size, slots)?, UnixStream::pair()?);
+    let sockets = UnixStream::pair()?;
     // SAFETY: there is no other thread, so the child can do all that the parent can.
     let server = unsafe { libc::fork() };
     ensure!(server >= 0, "cannot fork: {}", std::io::Error::last_os_error());
     let control = if server == 0 { (far, drop(near)).0 } else { (near, drop(far)).0 };
     let setup = &Setup { size, slots, is_client: server != 0, control };
-    let seconds = match kind {
+    let sample = if kind == "tokio" {
+        let own = if server == 0 { (sockets.0, drop(sockets.1)).0 } else { (sockets.1, drop(sockets.0)).0 };
+        streams::time(variant, setup, own, pattern, count)?
+    } else {
+        let messages = count * if pattern == Pattern::PingPong { 2 } else { 1 };
+        (time_polled((kind, variant), setup, memory, (pattern, count), channels)? * 1e6 / messages as f64).into()
+    };
+    let Some(server) = Pid::from_raw(server) else { std::process::exit(0) };
+    let status = waitpid(Some(server), WaitOptions::empty())?;
+    ensure!(status.is_some_and(|(_, status)| status.exit_status() == Some(0)), "the server failed");
+    Ok(sample)
+}
+
+fn time_polled(
+    (kind, variant): (&str, &str),
+    setup: &Setup,
+    memory: bare::SharedMemory,
+    (pattern, count): (Pattern, usize),
+    channels: &Path,
+) -> Result<f64> {
+    match kind {
         "memory" => time(memory.channel(setup, pattern), setup, pattern, count),
         "socket" => time(bare::Socket::connect(setup)?, setup, pattern, count),
         "rust" => time(rust_api::OnBuffers::open(variant, setup)?, setup, pattern, count),
@@ -195,12 +219,8 @@ pub fn run(contender: &str, pattern: Pattern, size: usize, count: usize, channel
         "dat" | "ucx" | "fabric" => {
             time(c_library::Library::open(&channels.join(format!("{kind}.so")), variant, setup)?, setup, pattern, count)
         }
-        _ => bail!("there is no contender `{contender}`"),
-    }?;
-    let Some(server) = Pid::from_raw(server) else { std::process::exit(0) };
-    let status = waitpid(Some(server), WaitOptions::empty())?;
-    ensure!(status.is_some_and(|(_, status)| status.exit_status() == Some(0)), "the server failed");
-    Ok(seconds * 1e6 / count as f64 / if pattern == Pattern::PingPong { 2.0 } else { 1.0 })
+        _ => bail!("there is no contender `{kind}`"),
+    }
 }
 
 /// Zeroed slots on the heap, which last as long as the process.
