@@ -131,6 +131,12 @@ impl Adapter {
         self.0.set_alarm(self.0.now() + delay, move || deferred.callback(call));
     }
 
+    /// See [`provider::Ia::progress_thread`].
+    #[doc(hidden)]
+    pub fn progress_thread(&self) -> Option<provider::ProgressThread> {
+        self.0.provider().ok()?.progress_thread()
+    }
+
     pub(crate) fn of(core: &Arc<AdapterCore>) -> Self {
         core.retain();
         Self(core.clone())

@@ -45,6 +45,8 @@ mod list;
 mod memory;
 mod progress;
 mod sinks;
+#[cfg(target_os = "linux")]
+mod standby;
 mod timers;
 mod work;
 
@@ -140,6 +142,12 @@ pub unsafe trait Ia: Send + Sync {
 
     /// Has [`Host::run`] called again soon, on another thread or later on this one: the next deadline has moved.
     fn wake(&self);
+
+    /// The provider's thread, if it serves this adapter alone and its passes are brief enough for an executor to make.
+    #[doc(hidden)]
+    fn progress_thread(&self) -> Option<ProgressThread> {
+        None
+    }
 
     /// Stops the provider's thread and closes its descriptors. The core has ended the other objects, but for those
     /// that it [could not revoke](self#revoking).

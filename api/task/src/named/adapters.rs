@@ -1,6 +1,5 @@
 //! The adapters that connections by name share. Each is opened when it is first needed, and closes soon after its last use.
 
-use std::collections::BTreeMap;
 use std::io::ErrorKind;
 use std::net::SocketAddr;
 use std::sync::{Arc, Weak};
@@ -10,25 +9,40 @@ use dat_core::provider::{Entry, inventory};
 use dat_core::{Abilities, Adapter, AdapterOptions, Address, AsyncKind, Event, OpenError, Zone};
 use parking_lot::Mutex;
 
+use super::reactor::{Helper, Runtime, RuntimeId};
 use super::{Transport, failure};
 use crate::Error;
 use crate::error::kind_of;
 
-/// By process, since a forked child cannot use its parent's, and by name.
-static OPEN: Mutex<BTreeMap<(u32, String), Weak<Zone>>> = Mutex::new(BTreeMap::new());
+/// The process, since a forked child cannot use its parent's adapters; the runtime that waits on it; and its name.
+type Identity = (u32, Option<RuntimeId>, String);
+
+static OPEN: Mutex<Vec<(Identity, Weak<Shared>)>> = Mutex::new(Vec::new());
 
 /// Long enough that a client which connects for each request opens its adapters once.
 const UNUSED_TIME: Duration = Duration::from_secs(2);
 
 /// The one zone of a shared adapter.
 #[derive(Clone)]
-pub(crate) struct SharedZone(Arc<Zone>);
+pub(crate) struct SharedZone(Arc<Shared>);
+
+struct Shared {
+    helper: Option<Helper>,
+    zone: Zone,
+}
+
+impl SharedZone {
+    /// Says that a task is about to wait for one of the adapter's connections.
+    pub fn note_wait(&self) {
+        self.0.helper.iter().for_each(Helper::note_wait);
+    }
+}
 
 impl std::ops::Deref for SharedZone {
     type Target = Zone;
 
     fn deref(&self) -> &Zone {
-        &self.0
+        &self.0.zone
     }
 }
 
@@ -62,31 +76,37 @@ pub(super) fn rdma_interfaces() -> Result<Vec<String>, Error> {
     }
 }
 
-pub(super) fn zone_at(transport: Transport, address: SocketAddr) -> Result<SharedZone, Error> {
-    zone(transport, &Address::from(address).to_string())
+pub(super) fn zone_at(runtime: &Runtime, transport: Transport, address: SocketAddr) -> Result<SharedZone, Error> {
+    zone(runtime, transport, &Address::from(address).to_string())
 }
 
-pub(super) fn zone(transport: Transport, parameters: &str) -> Result<SharedZone, Error> {
+pub(super) fn zone(runtime: &Runtime, transport: Transport, parameters: &str) -> Result<SharedZone, Error> {
     let entry = provider(transport)?;
     let name = if parameters.is_empty() { entry.name.into() } else { format!("{}:{parameters}", entry.name) };
-    let key = (std::process::id(), name);
-    let known = OPEN.lock().get(&key).and_then(Weak::upgrade).map(SharedZone);
-    if let Some(zone) = known.filter(|zone| !has_failed(&zone.adapter())) {
-        return Ok(zone);
+    let identity = (std::process::id(), runtime.id(), name);
+    let find = |open: &[(Identity, Weak<Shared>)]| open.iter().find(|it| it.0 == identity)?.1.upgrade().map(SharedZone);
+    let known = find(&OPEN.lock());
+    match known {
+        Some(zone) if has_failed(&zone.adapter()) => OPEN.lock().retain(|it| it.0 != identity),
+        Some(zone) => return Ok(zone),
+        None => {}
     }
-    OPEN.lock().remove(&key);
-    let opened = Adapter::from_provider(&key.1, &AdapterOptions::default(), |host| (entry.open)(parameters, host));
+    let name = &identity.2;
+    let opened = Adapter::from_provider(name, &AdapterOptions::default(), |host| (entry.open)(parameters, host));
     let adapter = opened.map_err(|error| failure(kind_of_open(&error), error))?;
     if !adapter.attributes().abilities.contains(Abilities::IMMEDIATE | Abilities::WAITING_SENDS) {
-        return Err(failure(ErrorKind::Unsupported, format_args!("{} has no immediate data, as on iWARP", key.1)));
+        return Err(failure(ErrorKind::Unsupported, format_args!("{name} has no immediate data, as on iWARP")));
     }
-    let zone = SharedZone(Arc::new(adapter.create_zone()?));
+    let zone = SharedZone(Arc::new(Shared { zone: adapter.create_zone()?, helper: runtime.help(&adapter) }));
     let mut open = OPEN.lock();
-    open.retain(|_, zone| zone.strong_count() > 0);
+    open.retain(|(_, zone)| zone.strong_count() > 0);
     // Another thread may have opened it meanwhile.
-    let first = open.entry(key).or_insert_with(|| Arc::downgrade(&zone.0)).upgrade();
+    let first = find(&open);
+    if first.is_none() {
+        open.push((identity.clone(), Arc::downgrade(&zone.0)));
+    }
     drop(open);
-    Ok(first.map_or(zone, SharedZone))
+    Ok(first.unwrap_or(zone))
 }
 
 /// Nobody else reads the async queue. Each of its other errors also ends a connection, which reports it.

@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 use zerocopy::IntoBytes;
 
 use super::adapters::SharedZone;
+use super::reactor::Runtime;
 use super::transport::Transports;
 use super::wire::{ACCEPTED, Answer, BACKLOG_FULL, Hello, MAGIC, Offer};
 use super::{Route, Transport, adapters, failure, qualifier, resolve, unblock};
@@ -42,7 +43,9 @@ enum Reply {
 
 pub(super) async fn connect(name: String, options: &Options) -> Result<Connection, Error> {
     let (allowed, looked_up) = (Transports::allowed(options)?, name.clone());
-    let targets = unblock(move || resolve(&looked_up)?.into_iter().map(|it| Ok(Target::new(it, allowed))).collect());
+    let targets = unblock(move |runtime| {
+        resolve(&looked_up)?.into_iter().map(|it| Ok(Target::new(runtime, it, allowed))).collect()
+    });
     let (mut kind, mut causes) = (ErrorKind::Other, Vec::new());
     let targets: Vec<Result<Target, Error>> = targets.await?;
     for target in targets {
@@ -83,12 +86,13 @@ fn source_for(peer: SocketAddr) -> std::io::Result<SocketAddr> {
 
 impl Target {
     /// It may block.
-    fn new(mut server: SocketAddr, allowed: Transports) -> Result<Self, Error> {
+    fn new(runtime: &Runtime, mut server: SocketAddr, allowed: Transports) -> Result<Self, Error> {
         if server.ip().is_unspecified() {
             server.set_ip(if server.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() });
         }
         // Any other adapter might take a loopback address to mean its own.
         let tcp = adapters::zone_at(
+            runtime,
             Transport::Tcp,
             if server.ip().is_loopback() { server } else { any_address_like(server) },
         );
@@ -99,7 +103,10 @@ impl Target {
         }
         let mut local = server;
         local.set_port(0);
-        match allowed.has(Transport::Shm).then(|| UdpSocket::bind(local).map(|_| adapters::zone(Transport::Shm, ""))) {
+        match allowed
+            .has(Transport::Shm)
+            .then(|| UdpSocket::bind(local).map(|_| adapters::zone(runtime, Transport::Shm, "")))
+        {
             Some(Ok(Ok(zone))) => target.shm = Some(zone),
             Some(Ok(Err(error))) => target.rule_out(Transport::Shm, error),
             Some(Err(_)) => target.rule_out(Transport::Shm, "the server is on another host"),
@@ -191,9 +198,9 @@ async fn try_rdma(
     if limit.is_some() && SILENT.lock().iter().any(is_recent) {
         return Err(failure(ErrorKind::TimedOut, "it did not answer within the last minute"));
     }
-    let zone = unblock(move || {
+    let zone = unblock(move |runtime| {
         adapters::rdma_interfaces()?;
-        adapters::zone_at(Transport::Rdma, source_for(place).map_err(Error::Io)?)
+        adapters::zone_at(runtime, Transport::Rdma, source_for(place).map_err(Error::Io)?)
     });
     let (zone, listener) = (zone.await?, (place.into(), place.port().into()));
     let made = request(&zone, options, listener, hello, limit.or(options.connect_timeout)).await.and_then(accepted);

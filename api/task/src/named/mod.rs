@@ -6,6 +6,11 @@
 
 mod adapters;
 mod client;
+#[cfg(all(feature = "tokio", target_os = "linux"))]
+mod reactor;
+#[cfg(not(all(feature = "tokio", target_os = "linux")))]
+#[path = "no_reactor.rs"]
+mod reactor;
 mod server;
 mod transport;
 mod wire;
@@ -16,6 +21,7 @@ use std::net::{SocketAddr, ToSocketAddrs};
 
 pub(crate) use adapters::SharedZone;
 use dat_core::provider::PRIVILEGED_PORTS;
+use reactor::Runtime;
 pub use server::Listener;
 pub use transport::Transport;
 
@@ -35,7 +41,7 @@ impl Options {
     /// As [`listen`], with these settings.
     pub async fn listen(&self, name: impl Display) -> Result<Listener, Error> {
         let (name, options) = (name.to_string(), self.clone());
-        unblock(move || Listener::new(&name, options)).await
+        unblock(move |runtime| Listener::new(runtime, &name, options)).await
     }
 
     /// As [`connect`], with these settings.
@@ -67,10 +73,13 @@ fn failure(kind: ErrorKind, message: impl Display) -> Error {
 }
 
 /// Looking up a name and opening an adapter can take milliseconds, so they are done on a thread of their own.
-async fn unblock<T: Send + 'static>(job: impl FnOnce() -> Result<T, Error> + Send + 'static) -> Result<T, Error> {
-    let (sender, receiver) = futures_channel::oneshot::channel();
+async fn unblock<T: Send + 'static>(
+    job: impl FnOnce(&Runtime) -> Result<T, Error> + Send + 'static,
+) -> Result<T, Error> {
+    let ((sender, receiver), runtime) = (futures_channel::oneshot::channel(), Runtime::current());
     // Sending fails only if the future has been dropped.
-    let spawned = std::thread::Builder::new().name("udapl-setup".into()).spawn(move || drop(sender.send(job())));
+    let spawned =
+        std::thread::Builder::new().name("udapl-setup".into()).spawn(move || drop(sender.send(job(&runtime))));
     spawned.map_err(|error| dat_core::Error::os("starting a thread", error))?;
     receiver.await.unwrap_or_else(|_| Err(failure(ErrorKind::Other, "the thread that set it up panicked")))
 }

@@ -15,6 +15,7 @@ use parking_lot::Mutex;
 use zerocopy::IntoBytes;
 
 use super::adapters::SharedZone;
+use super::reactor::Runtime;
 use super::transport::Transports;
 use super::wire::{ACCEPTED, Answer, BACKLOG_FULL, Hello, MAGIC, MAX_PLACES, NO_RESOURCES, OFFER, Offer};
 use super::{Route, Transport, adapters, failure, qualifier, resolve};
@@ -81,26 +82,26 @@ fn random() -> Result<u64, Error> {
 }
 
 /// The RDMA adapters that `address` stands for.
-fn rdma_zones(address: SocketAddr) -> Result<Vec<Result<SharedZone, Error>>, Error> {
+fn rdma_zones(runtime: &Runtime, address: SocketAddr) -> Result<Vec<Result<SharedZone, Error>>, Error> {
     if address.ip().is_loopback() {
         return Err(failure(ErrorKind::AddrNotAvailable, "no RDMA device has a loopback address"));
     }
     let interfaces = adapters::rdma_interfaces()?;
     if !address.ip().is_unspecified() {
-        return Ok(vec![adapters::zone_at(Transport::Rdma, address)]);
+        return Ok(vec![adapters::zone_at(runtime, Transport::Rdma, address)]);
     }
     let is_covered =
         |zone: &SharedZone| zone.adapter().address().socket(0).is_some_and(|own| own.is_ipv4() || address.is_ipv6());
-    let zones = interfaces.iter().map(|interface| adapters::zone(Transport::Rdma, interface));
+    let zones = interfaces.iter().map(|interface| adapters::zone(runtime, Transport::Rdma, interface));
     Ok(zones.filter(|zone| zone.as_ref().map_or(true, is_covered)).collect())
 }
 
 impl Listener {
     /// It may block.
-    pub(super) fn new(name: &str, options: Options) -> Result<Self, Error> {
+    pub(super) fn new(runtime: &Runtime, name: &str, options: Options) -> Result<Self, Error> {
         let (allowed, mut kind, mut causes) = (Transports::allowed(&options)?, ErrorKind::Other, Vec::new());
         for address in resolve(name)? {
-            match Self::at(address, allowed, options.clone()) {
+            match Self::at(runtime, address, allowed, options.clone()) {
                 Ok(listener) => return Ok(listener),
                 Err(error) => {
                     kind = error.kind();
@@ -115,9 +116,9 @@ impl Listener {
         Err(failure(kind, format_args!("cannot listen on {name}: {}", causes.join("; "))))
     }
 
-    fn at(mut address: SocketAddr, allowed: Transports, options: Options) -> Result<Self, Error> {
+    fn at(runtime: &Runtime, mut address: SocketAddr, allowed: Transports, options: Options) -> Result<Self, Error> {
         let port = (address.port() != 0).then(|| qualifier(address.port()));
-        let tcp = Service::new(Transport::Tcp, adapters::zone_at(Transport::Tcp, address)?, port)?;
+        let tcp = Service::new(Transport::Tcp, adapters::zone_at(runtime, Transport::Tcp, address)?, port)?;
         address.set_port(tcp.listener.qualifier() as u16);
         let (mut services, mut faults) = (vec![tcp], Vec::new());
         let mut add = |transport, zone: Result<SharedZone, Error>, qualifier| match zone
@@ -127,10 +128,10 @@ impl Listener {
             Err(error) => faults.push(format!("no {transport}: {error}")),
         };
         if allowed.has(Transport::Shm) {
-            add(Transport::Shm, adapters::zone(Transport::Shm, ""), Some(random()?));
+            add(Transport::Shm, adapters::zone(runtime, Transport::Shm, ""), Some(random()?));
         }
         if allowed.has(Transport::Rdma) {
-            let zones = rdma_zones(address).unwrap_or_else(|error| vec![Err(error)]);
+            let zones = rdma_zones(runtime, address).unwrap_or_else(|error| vec![Err(error)]);
             zones.into_iter().for_each(|zone| add(Transport::Rdma, zone, None));
         }
         faults.iter().for_each(|fault| log::debug!("listening on {address} with {fault}"));

@@ -6,6 +6,7 @@
 
 mod closing;
 mod exit;
+mod pace;
 mod pass;
 mod receives;
 mod waiting;
@@ -16,9 +17,9 @@ use std::task::{Wake, Waker};
 use std::time::Duration;
 
 use dat_core::{Abilities, Close, ConnRequest, Endpoint, EndpointConfig, EndpointShape, EventQueue, Pool, Zone};
+pub(crate) use pace::Pace;
 use parking_lot::Mutex;
 pub(crate) use pass::Pass;
-pub(crate) use waiting::Pace;
 
 use crate::marks::{SHORTEST_RECEIVE, WINDOW};
 use crate::named::{Route, SharedZone};
@@ -34,7 +35,7 @@ pub(crate) struct Pump {
     /// As the consumer gave it.
     shape: EndpointShape,
     pub is_named: bool,
-    _shared: Option<SharedZone>,
+    shared: Option<SharedZone>,
     pub route: OnceLock<Route>,
     /// The qualifier that it was accepted on.
     pub qualifier: Option<u64>,
@@ -83,7 +84,7 @@ impl Handle {
             pool,
             shape,
             is_named,
-            _shared: shared,
+            shared,
             route: OnceLock::new(),
             qualifier: request.map(|request| request.qualifier()),
             message_len,

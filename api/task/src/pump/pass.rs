@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use dat_core::{Buffers, Completion, EpState, Event, RecvRequest, Work};
 use parking_lot::MutexGuard;
@@ -112,7 +112,7 @@ impl Pump {
             Ok(false) if is_disconnected => state.end(Ending::broken("the device failed the endpoint".into())),
             Ok(false) => {}
             Ok(true) => {
-                state.pace.note_events();
+                state.pace.note_events(Instant::now());
                 // An armed queue has spent its waker.
                 state.again |= !is_polling || !pass.events.is_empty();
             }
@@ -220,6 +220,7 @@ impl Pump {
             }
             let Some(request) = state.next_to_post(self.shape.max_requests) else { return };
             pass.copied += request.len();
+            state.pace.note_post();
             self.post(state, request);
         }
     }

@@ -1,8 +1,9 @@
 //! How a task waits.
 //!
-//! While traffic is flowing, a future that finds nothing has its task polled again behind the executor's others, and the
-//! queue is left unarmed, so that neither side makes a system call to wake the other. Otherwise it leaves its waker, and
-//! the queue is armed. If the tasks turn to something else while it is unarmed, a watchdog arms it.
+//! While traffic is flowing, a future that finds nothing polls for a moment, and then has its task polled again behind
+//! the executor's others. The queue is left unarmed, so that neither side makes a system call to wake the other.
+//! Otherwise the future leaves its waker, and the queue is armed. If the tasks turn to something else while it is
+//! unarmed, a watchdog arms it.
 
 use std::future::poll_fn;
 use std::task::{Context, Poll};
@@ -14,68 +15,25 @@ use super::Pump;
 use crate::state::{Interest, State};
 use crate::waiters::Key;
 
-/// Events count as a flow while they are no further apart than this. It is several times what it takes to wake a peer.
-const FLOW_GAP: Duration = Duration::from_micros(200);
-/// Polling starts after this many such events. A lone request and its answer have fewer, and cost no polling.
-const FLOW_EVENTS: u32 = 8;
-const MOST_FLOW_EVENTS: u32 = 4 * FLOW_EVENTS;
 /// With more futures or queued requests than this, polling them all would hold up the executor's other tasks.
 const MOST_WAITERS: usize = 8;
 const MOST_BACKLOG: usize = 64;
-/// After this long, a poll lets other threads run, in case one of them is the peer.
+/// How long one call polls. Yielding to tokio sooner would cost more than a round trip, as it wakes another worker.
+const CALL_TIME: Duration = Duration::from_micros(50);
+/// After this long with no event, polling lets other threads run, in case one of them is the peer.
 const SPIN: Duration = Duration::from_micros(10);
-/// A yield that takes this long has run another thread.
-const CONTENDED_YIELD: Duration = Duration::from_nanos(1500);
-/// One that takes this long has lost a time slice, which sleeping would not have. Polling then pauses for many times that.
-const LOST_SLICE: Duration = Duration::from_micros(700);
-const PAUSE_PER_LOST_SLICE: u32 = 32;
-const WATCHDOG_PERIOD: Duration = Duration::from_millis(1);
-/// A task that never has to wait still lets others run after calls that cost this much, counted in bytes.
-const TURN_COST: usize = 1 << 20;
+/// Each check takes a processor from a task that polls, so they grow rarer while that goes on.
+const FIRST_CHECK: Duration = Duration::from_millis(1);
+const LONGEST_CHECK: Duration = Duration::from_millis(4);
+/// A task that is always served within its call still lets others run after calls that cost this much, in bytes.
+const TURN_COST: usize = 2 << 20;
 const CALL_COST: usize = 16 << 10;
+const COST_PER_MICROSECOND: usize = 4 << 10;
 
-#[derive(Default)]
-pub(crate) struct Pace {
-    last_event: Option<Instant>,
-    flow_events: u32,
-    is_polling: bool,
-    /// Whether a task has called since the watchdog's last check, and whether another check is due.
-    is_attended: bool,
-    is_watched: bool,
-    shares_core: bool,
-    paused_until: Option<Instant>,
-    /// A poll could have to copy a whole message into one, so polls are left to the adapter's thread.
-    pub has_long_receives: bool,
-    /// Since a future last returned `Pending`.
-    pub cost: usize,
-}
-
-impl Pace {
-    pub fn is_polling(&self) -> bool {
-        self.is_polling
-    }
-
-    /// The next pass arms the queue.
-    pub fn stop_polling(&mut self) {
-        self.is_polling = false;
-    }
-
-    pub(super) fn note_events(&mut self) {
-        let now = Instant::now();
-        let is_flow = self.last_event.replace(now).is_some_and(|last| now - last <= FLOW_GAP);
-        self.flow_events = if is_flow { MOST_FLOW_EVENTS.min(self.flow_events + 1) } else { self.flow_events / 2 };
-    }
-
-    /// The time since the last event, if traffic is flowing.
-    fn flow_gap(&self) -> Option<Duration> {
-        let last = self.last_event.filter(|_| self.flow_events >= FLOW_EVENTS && !self.has_long_receives)?;
-        let now = Instant::now();
-        Some(now - last).filter(|gap| *gap <= FLOW_GAP && self.paused_until.is_none_or(|until| until <= now))
-    }
-}
+type Locked<'a> = MutexGuard<'a, State>;
 
 /// Takes a future's waker away when the future is dropped.
-pub(crate) struct Registration<'a>(&'a Pump, Interest, Key);
+struct Registration<'a>(&'a Pump, Interest, Key);
 
 impl Drop for Registration<'_> {
     fn drop(&mut self) {
@@ -111,81 +69,83 @@ impl Pump {
         }
         // A waker that an earlier call left would only wake the task that is running now.
         let _earlier = state.waiters(interest).remove(key);
-        let gap = self.choose_pace(&mut state);
-        let mut found = look(&mut state);
-        if found.is_none() {
+        let start = Instant::now();
+        let (mut now, mut found) = (start, look(&mut state));
+        // Bytes that are there already say nothing of whether more will come soon.
+        let may_poll = found.is_some() || !matches!(interest, Interest::Messages) || state.pace.expects_message();
+        let mut gap = self.choose_pace(&mut state, may_poll.then_some(now));
+        let mut end = start + CALL_TIME;
+        while found.is_none() {
             state = self.run_and_lock(state);
             found = look(&mut state);
+            if found.is_some() || gap.is_none() || now >= end {
+                break;
+            }
+            now = Instant::now();
+            if gap > Some(SPIN) || state.pace.shares_core || state.pass.is_none() {
+                MutexGuard::unlocked(&mut state, std::thread::yield_now);
+                let before = std::mem::replace(&mut now, Instant::now());
+                end += state.pace.note_yield(before, now);
+            }
+            gap = self.choose_pace(&mut state, Some(now));
         }
         if let Some(found) = found {
-            state.pace.cost += CALL_COST;
-            if state.again {
-                self.run_locked(state)
-            } else {
-                drop(state)
-            }
+            state.pace.cost += CALL_COST + (now - start).as_micros() as usize * COST_PER_MICROSECOND;
+            self.run_if_asked(state);
             return Poll::Ready(found);
         }
         state.pace.cost = 0;
-        let Some(gap) = gap.filter(|_| state.pace.is_polling) else {
-            let _replaced = state.waiters(interest).insert(key, context.waker());
-            // Another task may have begun to poll while the state was unlocked.
-            state.again |= std::mem::take(&mut state.pace.is_polling);
-            if state.again {
-                self.run_locked(state)
-            } else {
-                drop(state)
-            }
-            return Poll::Pending;
-        };
-        let lets_peer_run = gap > SPIN || state.pace.shares_core;
-        drop(state);
-        if lets_peer_run {
-            self.yield_to_threads();
+        state.pace.has_polled_in_vain |= now > start && matches!(interest, Interest::Messages);
+        if gap.is_some() && state.pace.is_polling {
+            drop(state);
+            return yield_to_executor(context);
         }
-        yield_to_executor(context)
+        let _replaced = state.waiters(interest).insert(key, context.waker());
+        // Another task may have begun to poll while the state was unlocked.
+        state.again |= std::mem::take(&mut state.pace.is_polling);
+        self.run_if_asked(state);
+        self.shared.iter().for_each(|shared| shared.note_wait());
+        Poll::Pending
     }
 
-    /// Decides whether tasks poll, at the start of a call of one. If so, it returns the time since the last event.
-    pub fn choose_pace(&self, state: &mut MutexGuard<'_, State>) -> Option<Duration> {
+    fn run_if_asked(&self, state: Locked<'_>) {
+        if state.again {
+            self.run_locked(state);
+        }
+    }
+
+    /// Decides whether tasks poll, in a call of one that is willing to `now`. If so, it returns the time since the last
+    /// event. A change asks for the pump to be run.
+    pub fn choose_pace(&self, state: &mut Locked<'_>, now: Option<Instant>) -> Option<Duration> {
         let is_crowded = state.waiter_count() > MOST_WAITERS || state.requests.backlog() > MOST_BACKLOG;
-        let gap = state.pace.flow_gap().filter(|_| self.is_real && !is_crowded && state.ending.is_none());
+        let gap = now
+            .filter(|_| self.is_real && !is_crowded && state.ending.is_none())
+            .and_then(|now| state.pace.flow_gap(now));
         state.pace.is_attended = true;
         if std::mem::replace(&mut state.pace.is_polling, gap.is_some()) != gap.is_some() {
             state.again = true;
             if gap.is_some() {
                 // Nothing would wake them now, so they poll too.
                 state.wake_all();
-                self.start_watchdog(state);
+                self.start_watchdog(state, FIRST_CHECK);
             }
         }
         gap
     }
 
-    fn start_watchdog(&self, state: &mut MutexGuard<'_, State>) {
+    fn start_watchdog(&self, state: &mut Locked<'_>, delay: Duration) {
         if !std::mem::replace(&mut state.pace.is_watched, true) {
-            MutexGuard::unlocked(state, || self.after(WATCHDOG_PERIOD, Self::check_polling));
+            MutexGuard::unlocked(state, || self.after(delay, move |pump| pump.check_polling(delay)));
         }
     }
 
-    fn check_polling(&self) {
+    fn check_polling(&self, delay: Duration) {
         let mut state = self.state.lock();
         state.pace.is_watched = false;
-        if state.pace.is_polling && std::mem::take(&mut state.pace.is_attended) {
-            self.start_watchdog(&mut state);
+        if std::mem::take(&mut state.pace.is_attended) && state.pace.is_flowing() {
+            self.start_watchdog(&mut state, LONGEST_CHECK.min(delay + delay / 8));
         } else if std::mem::take(&mut state.pace.is_polling) {
             self.run_locked(state);
-        }
-    }
-
-    fn yield_to_threads(&self) {
-        let start = Instant::now();
-        std::thread::yield_now();
-        let taken = start.elapsed();
-        let pace = &mut self.state.lock().pace;
-        pace.shares_core = taken >= CONTENDED_YIELD;
-        if taken >= LOST_SLICE {
-            pace.paused_until = Some(start + taken.min(10 * LOST_SLICE) * PAUSE_PER_LOST_SLICE);
         }
     }
 }

@@ -236,6 +236,7 @@ impl State {
         }
         self.inbound.held += chunks_in(&message);
         self.inbound.messages.push_back(message);
+        self.pace.note_message();
         self.wake(Interest::Messages);
         None
     }

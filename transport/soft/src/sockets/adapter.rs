@@ -65,6 +65,10 @@ unsafe impl<M: Medium> provider::Ia for SocketAdapter<M> {
         self.0.thread.wake();
     }
 
+    fn progress_thread(&self) -> Option<provider::ProgressThread> {
+        Some(self.0.thread.clone())
+    }
+
     fn close(&self) {
         self.0.close();
     }
