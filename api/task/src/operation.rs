@@ -37,7 +37,7 @@ impl<T> Operation<T> {
         extract: fn(Completion) -> T,
     ) -> Self {
         let (key, mut state) = (Key::new(), pump.state.lock());
-        pump.choose_pace(&mut state, Some(Instant::now()));
+        pump.choose_pace(&mut state, Instant::now());
         let ticket = state.enqueue(Slot::Awaited(key), work, buffers, flags - PostFlags::SUPPRESS);
         pump.run_locked(state);
         Self { pump: pump.clone(), key, ticket: Some(ticket), is_claimable: !pump.is_named, extract }

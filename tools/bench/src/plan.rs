@@ -78,8 +78,8 @@ fn under_tokio(programs: &Programs) -> Vec<Planned<'_>> {
         ("shm", "stream, 1 MiB, one CPU", ",one-cpu", 0.8),
         ("tcp", "round trip, 64 B, one CPU", ",one-cpu", 0.8),
         ("tcp", "stream, 1 MiB, one CPU", ",one-cpu", 0.8),
-        ("shm", "round trip, 64 B, after a pause", ",paced", 0.8),
-        ("tcp", "round trip, 64 B, after a pause", ",paced", 0.8),
+        ("shm", "round trip, 64 B, after a pause", ",paced", 1.0),
+        ("tcp", "round trip, 64 B, after a pause", ",paced", 1.0),
     ];
     let streams = rows.into_iter().map(|(ours, work, manner, target)| {
         let (pattern, size) = if work.starts_with("stream") { (Stream, MIB) } else { (PingPong, 64) };

@@ -46,6 +46,7 @@ pub(crate) struct Pump {
     process: u32,
     this: Weak<Self>,
     waker: Waker,
+    idle_waker: Waker,
     at_exit: OnceLock<exit::Entry>,
     pub state: Mutex<State>,
 }
@@ -93,6 +94,7 @@ impl Handle {
             process: std::process::id(),
             this: this.clone(),
             waker: Arc::new(QueueWaker(this.clone())).into(),
+            idle_waker: Arc::new(IdleWaker(this.clone())).into(),
             at_exit: OnceLock::new(),
             state: Mutex::new(State::new(is_named, message_len, peer_data)),
         })))
@@ -132,7 +134,19 @@ struct QueueWaker(Weak<Pump>);
 
 impl Wake for QueueWaker {
     fn wake(self: Arc<Self>) {
-        self.0.upgrade().inspect(|pump| pump.run());
+        if let Some(pump) = self.0.upgrade() {
+            let mut state = pump.state.lock();
+            state.is_woken = true;
+            pump.run_locked(state);
+        }
+    }
+}
+
+struct IdleWaker(Weak<Pump>);
+
+impl Wake for IdleWaker {
+    fn wake(self: Arc<Self>) {
+        self.0.upgrade().inspect(|pump| pump.poll_while_idle());
     }
 }
 

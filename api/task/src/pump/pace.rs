@@ -7,40 +7,39 @@ const FLOW_GAP: Duration = Duration::from_micros(200);
 /// Polling starts after this many such events. A lone request and its answer have fewer, and cost no polling.
 const FLOW_EVENTS: u32 = 8;
 const MOST_FLOW_EVENTS: u32 = 4 * FLOW_EVENTS;
+const MOST_RECENT_BYTES: usize = 512 << 10;
 /// A yield that takes this long has run another thread.
 const CONTENDED_YIELD: Duration = Duration::from_nanos(2500);
 /// One that takes this long has lost a time slice, which sleeping would not have. Polling then pauses for many times that.
 const LOST_SLICE: Duration = Duration::from_micros(1400);
 const PAUSE_PER_LOST_SLICE: u32 = 32;
-/// The most waits that sleep before polling is tried again, where it has only held up this side's next post.
-const LONGEST_BACK_OFF: u32 = 1024;
+/// The most posts before calls try polling again.
+const LONGEST_BACK_OFF: u32 = 4096;
 
 #[derive(Default)]
 pub(crate) struct Pace {
     last_event: Option<Instant>,
     flow_events: u32,
+    recent_bytes: usize,
     pub(super) is_polling: bool,
     /// Whether a task has called since the watchdog's last check, and whether another check is due.
     pub(super) is_attended: bool,
     pub(super) is_watched: bool,
     pub(super) shares_core: bool,
+    /// The thread that is asking its executor to poll when it is idle.
+    pub(super) deferring: Option<std::thread::ThreadId>,
     paused_until: Option<Instant>,
     /// A poll could have to copy a whole message into one, so polls are left to the adapter's thread.
     pub has_long_receives: bool,
     /// The bytes that calls have cost since a future last returned `Pending`.
     pub cost: usize,
-    /// Whether this side has posted since the last message came. It picks one of `back_offs`.
-    has_posted: bool,
-    back_offs: [BackOff; 2],
-    /// Whether a task has polled in vain since the last message or post.
+    /// Whether this side has posted since the last message came.
+    pub(super) has_posted: bool,
+    /// Whether a call has polled for a message in vain since the last message or post.
     pub(super) has_polled_in_vain: bool,
-}
-
-/// A task may wait for a message while the next step is this side's, as an HTTP/2 server's does during a request.
-#[derive(Default)]
-struct BackOff {
-    len: u32,
-    left: u32,
+    /// The last back-off, and what is left of it, in posts.
+    back_off: u32,
+    back_off_left: u32,
 }
 
 impl Pace {
@@ -53,29 +52,37 @@ impl Pace {
         self.is_polling = false;
     }
 
-    pub(super) fn note_events(&mut self, now: Instant) {
-        let is_flow = self.last_event.replace(now).is_some_and(|last| now - last <= FLOW_GAP);
+    pub(super) fn note_events(&mut self, now: Instant, bytes: usize) {
+        self.recent_bytes = MOST_RECENT_BYTES.min(self.recent_bytes - self.recent_bytes / 8 + bytes);
+        let is_flow = self.last_event.replace(now).is_some_and(|last| now - last <= self.longest_gap());
         self.flow_events = if is_flow { MOST_FLOW_EVENTS.min(self.flow_events + 1) } else { self.flow_events / 2 };
     }
 
+    /// Programs take time to make and use long messages: here, up to a nanosecond a byte.
+    fn longest_gap(&self) -> Duration {
+        FLOW_GAP + Duration::from_nanos(self.recent_bytes as u64)
+    }
+
     pub fn note_message(&mut self) {
-        let back_off = &mut self.back_offs[usize::from(std::mem::take(&mut self.has_posted))];
-        (back_off.len, back_off.left, self.has_polled_in_vain) = (back_off.len / 2, back_off.left / 2, false);
+        (self.has_posted, self.has_polled_in_vain) = (false, false);
     }
 
     pub(super) fn note_post(&mut self) {
-        let back_off = &mut self.back_offs[usize::from(std::mem::replace(&mut self.has_posted, true))];
+        self.has_posted = true;
         if std::mem::take(&mut self.has_polled_in_vain) {
-            back_off.len = LONGEST_BACK_OFF.min(2 * back_off.len + 1);
-            back_off.left = back_off.len;
+            self.back_off = LONGEST_BACK_OFF.min(4 * self.back_off + 4);
+            self.back_off_left = self.back_off;
+        } else if self.back_off_left == 0 {
+            self.back_off -= self.back_off.div_ceil(16);
         } else {
-            back_off.left = back_off.left.saturating_sub(1);
+            self.back_off_left -= 1;
         }
     }
 
-    /// Whether the next step is likely to be the peer's.
+    /// Whether a call that waits for a message should poll. It should not if that has only held up this side's next post,
+    /// as in HTTP/2, whose tasks read while they have a request in hand.
     pub(super) fn expects_message(&self) -> bool {
-        self.back_offs[usize::from(self.has_posted)].left == 0
+        self.back_off_left == 0
     }
 
     /// Whether tasks are polling, or are likely to again soon.
@@ -86,7 +93,7 @@ impl Pace {
     /// The time since the last event, if traffic is flowing.
     pub(super) fn flow_gap(&self, now: Instant) -> Option<Duration> {
         let last = self.last_event.filter(|_| self.flow_events >= FLOW_EVENTS && !self.has_long_receives)?;
-        Some(now - last).filter(|gap| *gap <= FLOW_GAP && self.paused_until.is_none_or(|until| until <= now))
+        Some(now - last).filter(|gap| *gap <= self.longest_gap() && self.paused_until.is_none_or(|until| until <= now))
     }
 
     /// Notes that this thread let others run from `start` to `end`. Returns how much of that was not polling.
@@ -112,7 +119,7 @@ mod tests {
         let (mut pace, mut now) = (Pace::default(), Instant::now());
         let mut event = |pace: &mut Pace, gap| {
             now += gap;
-            pace.note_events(now);
+            pace.note_events(now, 0);
             now
         };
         for gap in [10 * FLOW_GAP, FLOW_GAP, FLOW_GAP].repeat(100) {
@@ -126,15 +133,16 @@ mod tests {
     }
 
     #[test]
-    fn a_server_learns_to_poll_after_its_answer_and_not_before() {
+    fn calls_stop_polling_where_it_holds_up_posts_and_start_again_where_it_does_not() {
         let (mut pace, mut wasted) = (Pace::default(), 0);
         for _ in 0..1000 {
             pace.note_message();
             pace.has_polled_in_vain = pace.expects_message();
             wasted += u32::from(pace.has_polled_in_vain);
             pace.note_post();
-            assert!(pace.expects_message());
         }
-        assert!(wasted <= 10, "{wasted}");
+        assert!(wasted <= 5, "{wasted}");
+        (0..LONGEST_BACK_OFF).for_each(|_| pace.note_post());
+        assert!(pace.expects_message());
     }
 }

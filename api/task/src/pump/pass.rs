@@ -28,7 +28,7 @@ pub(crate) struct Pass {
     receives: Vec<RecvRequest>,
     to_wake: Vec<Waker>,
     to_drop: Vec<Buffers>,
-    /// Whether the queue may have the pump's waker.
+    /// Whether the queue has the pump's waker, or is about to call it.
     is_armed: bool,
     /// The bytes that this run has copied, or had the transport copy.
     copied: usize,
@@ -97,12 +97,21 @@ impl Pump {
         }
     }
 
-    fn make_pass<'a>(&'a self, state: Locked<'a>, pass: &mut Pass) -> Locked<'a> {
+    fn make_pass<'a>(&'a self, mut state: Locked<'a>, pass: &mut Pass) -> Locked<'a> {
         let (is_polling, awaits_ending) = (state.pace.is_polling(), state.awaits_ending());
+        pass.is_armed &= !std::mem::take(&mut state.is_woken);
+        // An armed queue calls when it has events. An answer leaves first, since its message was only just found.
+        let is_answer = !state.pace.has_posted && state.may_post(self.shape.max_requests);
+        let may_skip = if is_polling { !pass.is_armed && is_answer } else { pass.is_armed };
         drop(state);
         // A disconnect posts its event before its state can be read, and a fault of the device posts none.
         let is_disconnected = awaits_ending && self.endpoint.state() == EpState::Disconnected;
-        let found = self.read_events(pass, is_polling);
+        let found = match may_skip && !awaits_ending && pass.events.is_empty() {
+            true => Ok(false),
+            false => self.read_events(pass, is_polling),
+        };
+        let bytes =
+            pass.events.iter().map(|event| if let Event::Completion(done) = event { done.len } else { 0 }).sum();
         let (count, fault) = self.prepare_events(pass);
 
         let mut state = self.state.lock();
@@ -112,10 +121,10 @@ impl Pump {
             Ok(false) if is_disconnected => state.end(Ending::broken("the device failed the endpoint".into())),
             Ok(false) => {}
             Ok(true) => {
-                state.pace.note_events(Instant::now());
-                // An armed queue has spent its waker.
-                state.again |= !is_polling || !pass.events.is_empty();
+                state.pace.note_events(Instant::now(), bytes);
+                state.again |= !pass.events.is_empty();
             }
+            Err(_) if !pass.events.is_empty() => state.again = true,
             Err(error) => state.lose_queue(Ending::broken(error.to_string())),
         }
         state.again |= state.awaits_ending() && (!awaits_ending || is_disconnected);
@@ -128,18 +137,19 @@ impl Pump {
         state
     }
 
-    /// Returns whether there are events. Unless tasks are polling, a queue that has none is left armed.
+    /// Returns whether there are events. Unless tasks are polling, it leaves the queue armed.
     fn read_events(&self, pass: &mut Pass, is_polling: bool) -> dat_core::Result<bool> {
-        if is_polling && std::mem::take(&mut pass.is_armed) {
+        if std::mem::take(&mut pass.is_armed) && is_polling {
             self.queue.forget_task(&self.waker);
         }
-        if pass.events.is_empty() {
+        if is_polling && pass.events.is_empty() {
             self.queue.try_next_many(&mut pass.events)?;
         }
-        if pass.events.is_empty() && !is_polling {
-            pass.is_armed = true;
-            if let Poll::Ready(event) = self.queue.poll_next(&mut Context::from_waker(&self.waker)) {
-                pass.events.push(event?);
+        // This ends, since nothing is posted meanwhile.
+        while !is_polling && !pass.is_armed {
+            match self.queue.poll_next(&mut Context::from_waker(&self.waker)) {
+                Poll::Ready(event) => pass.events.push(event?),
+                Poll::Pending => pass.is_armed = true,
             }
         }
         Ok(!pass.events.is_empty())

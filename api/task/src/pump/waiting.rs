@@ -1,12 +1,12 @@
 //! How a task waits.
 //!
-//! While traffic is flowing, a future that finds nothing polls for a moment, and then has its task polled again behind
-//! the executor's others. The queue is left unarmed, so that neither side makes a system call to wake the other.
-//! Otherwise the future leaves its waker, and the queue is armed. If the tasks turn to something else while it is
+//! While traffic is flowing, a future that finds nothing polls for a moment: in its call if that has been paying, and then
+//! when the executor has run its other tasks. The queue is left unarmed, so that neither side makes a system call to wake the other.
+//! Otherwise the queue is armed. If the tasks turn to something else while it is
 //! unarmed, a watchdog arms it.
 
 use std::future::poll_fn;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
 use parking_lot::MutexGuard;
@@ -65,47 +65,89 @@ impl Pump {
         if state.pace.cost >= TURN_COST {
             state.pace.cost = 0;
             drop(state);
-            return yield_to_executor(context);
+            defer(context.waker());
+            return Poll::Pending;
         }
         // A waker that an earlier call left would only wake the task that is running now.
         let _earlier = state.waiters(interest).remove(key);
-        let start = Instant::now();
-        let (mut now, mut found) = (start, look(&mut state));
-        // Bytes that are there already say nothing of whether more will come soon.
-        let may_poll = found.is_some() || !matches!(interest, Interest::Messages) || state.pace.expects_message();
-        let mut gap = self.choose_pace(&mut state, may_poll.then_some(now));
-        let mut end = start + CALL_TIME;
-        while found.is_none() {
-            state = self.run_and_lock(state);
-            found = look(&mut state);
-            if found.is_some() || gap.is_none() || now >= end {
-                break;
-            }
-            now = Instant::now();
-            if gap > Some(SPIN) || state.pace.shares_core || state.pass.is_none() {
-                MutexGuard::unlocked(&mut state, std::thread::yield_now);
-                let before = std::mem::replace(&mut now, Instant::now());
-                end += state.pace.note_yield(before, now);
-            }
-            gap = self.choose_pace(&mut state, Some(now));
+        let (start, mut found) = (Instant::now(), look(&mut state));
+        let is_flowing = self.choose_pace(&mut state, start).is_some();
+        let polls = is_flowing && (!matches!(interest, Interest::Messages) || state.pace.expects_message());
+        let mut is_found = |state: &mut State| {
+            found = found.take().or_else(|| look(state));
+            found.is_some()
+        };
+        if !is_found(&mut state) {
+            let polled;
+            (state, polled) = self.poll_until(state, start, if polls { CALL_TIME } else { Duration::ZERO }, is_found);
+            state.pace.cost += polled.as_micros() as usize * COST_PER_MICROSECOND;
         }
         if let Some(found) = found {
-            state.pace.cost += CALL_COST + (now - start).as_micros() as usize * COST_PER_MICROSECOND;
+            state.pace.cost += CALL_COST;
             self.run_if_asked(state);
             return Poll::Ready(found);
         }
         state.pace.cost = 0;
-        state.pace.has_polled_in_vain |= now > start && matches!(interest, Interest::Messages);
-        if gap.is_some() && state.pace.is_polling {
-            drop(state);
-            return yield_to_executor(context);
-        }
+        state.pace.has_polled_in_vain |= polls && matches!(interest, Interest::Messages);
         let _replaced = state.waiters(interest).insert(key, context.waker());
-        // Another task may have begun to poll while the state was unlocked.
-        state.again |= std::mem::take(&mut state.pace.is_polling);
-        self.run_if_asked(state);
-        self.shared.iter().for_each(|shared| shared.note_wait());
+        if state.pace.is_polling {
+            state.pace.deferring = Some(std::thread::current().id());
+            drop(state);
+            defer(&self.idle_waker);
+            self.state.lock().pace.deferring = None;
+        } else {
+            self.run_if_asked(state);
+            self.shared.iter().for_each(|shared| shared.note_wait());
+        }
         Poll::Pending
+    }
+
+    /// Runs the pump at least once, and until `is_done`, the flow ends or `time` has passed. Returns how long that took.
+    fn poll_until<'a>(
+        &'a self,
+        mut state: Locked<'a>,
+        start: Instant,
+        time: Duration,
+        mut is_done: impl FnMut(&mut State) -> bool,
+    ) -> (Locked<'a>, Duration) {
+        let (mut now, mut end) = (start, start + time);
+        // A peer on the same processor cannot have answered yet.
+        let mut lets_peer_run = !time.is_zero() && state.pace.shares_core && state.pace.has_posted;
+        loop {
+            if lets_peer_run {
+                MutexGuard::unlocked(&mut state, std::thread::yield_now);
+                let before = std::mem::replace(&mut now, Instant::now());
+                end += state.pace.note_yield(before, now);
+            }
+            state = self.run_and_lock(state);
+            if is_done(&mut state) || !state.pace.is_polling || now >= end {
+                return (state, now - start);
+            }
+            now = Instant::now();
+            let gap = self.choose_pace(&mut state, now);
+            lets_peer_run = gap.is_some_and(|gap| gap > SPIN || state.pace.shares_core || state.pass.is_none());
+        }
+    }
+
+    /// Polls for the tasks that wait, in a worker that has nothing else to run. Then they all look again.
+    pub(super) fn poll_while_idle(&self) {
+        let mut state = self.state.lock();
+        // Outside a tokio worker this is called at once, and the executor may well have other tasks.
+        let is_idle = state.pace.deferring != Some(std::thread::current().id());
+        let waiting = state.waiter_count();
+        if waiting == 0 || !state.pace.is_polling {
+            return;
+        }
+        if is_idle {
+            let is_done = |state: &mut State| state.waiter_count() < waiting;
+            state = self.poll_until(state, Instant::now(), CALL_TIME, is_done).0;
+        }
+        if state.pace.is_polling {
+            state.wake_all();
+        }
+        let to_wake = std::mem::take(&mut state.to_wake);
+        self.run_if_asked(state);
+        to_wake.into_iter().for_each(Waker::wake);
     }
 
     fn run_if_asked(&self, state: Locked<'_>) {
@@ -114,13 +156,11 @@ impl Pump {
         }
     }
 
-    /// Decides whether tasks poll, in a call of one that is willing to `now`. If so, it returns the time since the last
+    /// Decides whether tasks poll, in a call of one. If so, it returns the time since the last
     /// event. A change asks for the pump to be run.
-    pub fn choose_pace(&self, state: &mut Locked<'_>, now: Option<Instant>) -> Option<Duration> {
+    pub fn choose_pace(&self, state: &mut Locked<'_>, now: Instant) -> Option<Duration> {
         let is_crowded = state.waiter_count() > MOST_WAITERS || state.requests.backlog() > MOST_BACKLOG;
-        let gap = now
-            .filter(|_| self.is_real && !is_crowded && state.ending.is_none())
-            .and_then(|now| state.pace.flow_gap(now));
+        let gap = state.pace.flow_gap(now).filter(|_| self.is_real && !is_crowded && state.ending.is_none());
         state.pace.is_attended = true;
         if std::mem::replace(&mut state.pace.is_polling, gap.is_some()) != gap.is_some() {
             state.again = true;
@@ -150,13 +190,12 @@ impl Pump {
     }
 }
 
-/// Has the task polled again after the executor's others. tokio's own yield also lets its sockets and timers run, and
-/// outside a runtime it is a plain wake-up.
-fn yield_to_executor<T>(context: &mut Context<'_>) -> Poll<T> {
+/// Has a tokio worker call `waker` when it has run its other tasks, and looked at its sockets and timers. Anywhere else it
+/// is called at once.
+fn defer(waker: &Waker) {
     #[cfg(feature = "tokio")]
-    if std::pin::pin!(tokio::task::yield_now()).poll(context).is_pending() {
-        return Poll::Pending;
+    if std::pin::pin!(tokio::task::yield_now()).poll(&mut Context::from_waker(waker)).is_pending() {
+        return;
     }
-    context.waker().wake_by_ref();
-    Poll::Pending
+    waker.wake_by_ref();
 }

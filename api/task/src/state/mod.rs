@@ -96,6 +96,8 @@ pub(crate) struct State {
     /// Absent while a thread runs the pump.
     pub pass: Option<Box<Pass>>,
     pub again: bool,
+    /// Whether the queue has called its waker since the last pass began.
+    pub is_woken: bool,
 }
 
 impl State {
