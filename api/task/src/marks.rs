@@ -6,7 +6,7 @@
 use dat_core::{Completion, Op, RemoteMemory, Work};
 
 /// The most bytes in one message under credits.
-pub(crate) const CHUNK: usize = 64 << 10;
+pub(crate) const CHUNK: usize = 128 << 10;
 /// The most messages that a receiver gives credit for, less those that it holds unread.
 pub(crate) const WINDOW: u32 = 16;
 /// What every receive holds, and so the most that a stream sends at once before its first credit.

@@ -16,7 +16,7 @@ const BACKLOG: u8 = 40;
 /// Several chunks, and less than a stream's window.
 const UNREAD_LEN: usize = 200_000;
 /// So near a stream's window that its last bytes wait for company.
-const UNSENT_LEN: usize = 900_000;
+const UNSENT_LEN: usize = 1_700_000;
 
 fn on_each_adapter(test: impl Fn(Connection, Connection)) {
     for adapter in ["mock", "shm", "tcp"] {

@@ -48,7 +48,7 @@ fn close_by_name_gives_up_on_a_peer_that_takes_nothing(rig: &Rig) -> Outcome {
 }
 
 fn messages_of_any_size_arrive_whole_and_in_order(rig: &Rig) -> Outcome {
-    const LENS: [usize; 9] = [0, 1, 65_535, 65_536, 65_537, 0, 131_072, 3_000_001, 7];
+    const LENS: [usize; 9] = [0, 1, 131_071, 131_072, 131_073, 0, 262_144, 3_000_001, 7];
     let [near, far] = connect(rig)?;
     let (mut sends, zone) = (Vec::new(), near.zone());
     for (len, seed) in LENS.into_iter().zip(0..) {

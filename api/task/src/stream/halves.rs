@@ -13,7 +13,7 @@ use crate::state::{Interest, State};
 use crate::waiters::Key;
 
 /// The most that one call copies.
-const CALL_LEN: usize = 2 * CHUNK;
+const CALL_LEN: usize = CHUNK;
 
 /// The reading half of a [`ByteStream`](crate::ByteStream).
 #[derive(Debug)]
