@@ -105,6 +105,21 @@ fn check_request(
     if queue.datagram != matches!(work, Work::SendTo(_)) {
         return Err(Error::invalid("work", "datagram endpoints take `SendTo` alone, and reliable ones all else"));
     }
+    if matches!(work, Work::Send | Work::Write(_)) {
+        Ok(())
+    } else {
+        check_rarer_request(work, segments, len, queue, attributes)
+    }
+}
+
+#[inline(never)]
+fn check_rarer_request(
+    work: &Work,
+    segments: &[Segment],
+    len: u64,
+    queue: &WorkQueue,
+    attributes: &Attributes,
+) -> Result<()> {
     match work {
         Work::Send | Work::Write(_) => Ok(()),
         Work::SendTo(_) => at_most("the datagram", len, attributes.limits.mtu),
@@ -145,21 +160,25 @@ impl WorkQueue {
         hand_over: impl FnOnce(&Self, &[E]) -> ListResult,
         mut own: impl FnMut(usize) -> Owned,
     ) -> ListResult {
-        let admitted = post_each(
-            list.iter_mut().enumerate(),
-            #[inline(always)]
-            |(ahead, entry)| entry.admit(self, ahead, attributes),
-        );
-        let list = &list[..queued(&admitted, list.len())];
-        if list.is_empty() {
-            return admitted;
+        let (mut admitted, mut refusal) = (0, None);
+        // An iterator's fold would not be inlined, and a list of one would then pay for a loop.
+        while let Some(entry) = list.get_mut(admitted) {
+            if let Err(why) = entry.admit(self, admitted, attributes) {
+                refusal = Some((admitted, why));
+                break;
+            }
+            admitted += 1;
         }
-        let taken = hand_over(self, list);
-        for (index, entry) in list[..queued(&taken, list.len())].iter().enumerate() {
+        let mut list = &list[..admitted];
+        if !list.is_empty()
+            && let Err((index, why)) = hand_over(self, list)
+        {
+            (list, refusal) = (&list[..index.min(admitted)], Some((index, why)));
+        }
+        for (index, entry) in list.iter().enumerate() {
             self.push(entry.slot(self, own(index)));
         }
-        taken?;
-        admitted
+        refusal.map_or(Ok(()), Err)
     }
 }
 
@@ -228,9 +247,10 @@ impl EndpointCore {
             }
             // One who injects is told to repeat the call, and so may never poll.
             if list.iter().any(E::is_injected) {
-                events.reap();
+                events.reap()
+            } else {
+                self.reap_unreported(E::SIDE, events)
             }
-            self.reap_unreported(E::SIDE, events);
             let Control { transport, early_receives, .. } = control;
             let hand_over = |queue: &WorkQueue, list: &[E]| {
                 // SAFETY: the caller's promise.
