@@ -39,6 +39,7 @@ pub use task;
 mod manual {
     #[doc = include_str!("../../README.md")]
     mod readme {}
+    #[cfg(feature = "tokio")]
     #[doc = include_str!("../../docs/async.md")]
     mod async_page {}
     #[doc = include_str!("../../docs/concepts.md")]

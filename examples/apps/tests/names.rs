@@ -177,6 +177,38 @@ fn a_task_that_always_has_work_lets_others_run() {
     });
 }
 
+#[test]
+fn a_connection_is_served_while_its_runtime_is_blocked_and_after_it_has_gone() {
+    for transport in [Transport::Shm, Transport::Tcp] {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+        let listener = runtime.block_on(listen("127.0.0.1:0")).unwrap();
+        let client = block_on(only(transport).connect(listener.local_addr())).unwrap();
+        let server = block_on(listener.accept()).unwrap();
+        // The server waits in the runtime, slowly and then in a flow, and each time the runtime then stops.
+        for count in [1, 1000] {
+            let echo = async {
+                for _ in 0..count {
+                    server.send(server.recv().await.unwrap().unwrap()).await.unwrap();
+                }
+            };
+            std::thread::scope(|scope| {
+                scope.spawn(|| runtime.block_on(echo));
+                for _ in 0..count {
+                    block_on(client.send_bytes(b"ping")).unwrap();
+                    block_on(client.recv()).unwrap();
+                }
+            });
+            let message = vec![1; 3_000_000];
+            block_on(client.send_bytes(&message)).unwrap();
+            assert!(*block_on(server.recv()).unwrap().unwrap() == *message);
+        }
+        drop(runtime);
+        block_on(client.close()).unwrap();
+        assert!(block_on(server.recv()).unwrap().is_none());
+        block_on(connect(listener.local_addr())).unwrap();
+    }
+}
+
 /// Set in the process that writes: its server's name.
 const WRITER: &str = "UDAPL_TEST_WRITER";
 

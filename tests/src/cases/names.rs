@@ -40,7 +40,7 @@ fn a_stream_by_name_gives_what_a_socket_gives(rig: &Rig) -> Outcome {
 }
 
 fn small_writes_by_name_fill_the_window_by_bytes(rig: &Rig) -> Outcome {
-    streams::fill_with_small_writes(connect(rig)?)
+    streams::fill_with_small_writes(connect(rig)?, 1 << 20)
 }
 
 fn close_by_name_gives_up_on_a_peer_that_takes_nothing(rig: &Rig) -> Outcome {

@@ -177,15 +177,15 @@ fn seeded_calls_give_what_they_give_on_a_socket(rig: &Rig) -> Outcome {
     })
 }
 
-pub(super) fn fill_with_small_writes([near, far]: [Connection; 2]) -> Outcome {
-    let (bytes, mut writer) = (pattern(1, 512 << 10), ByteStream::new(near));
+pub(super) fn fill_with_small_writes([near, far]: [Connection; 2], len: usize) -> Outcome {
+    let (bytes, mut writer) = (pattern(1, len), ByteStream::new(near));
     bytes.chunks(500).try_for_each(|piece| block_on(writer.write_all(piece)))?;
     block_on(writer.shutdown())?;
     same_bytes(&read_up_to(&mut ByteStream::new(far), bytes.len() + 1, 4096)?, &bytes)
 }
 
 fn small_writes_fill_the_window_by_bytes(rig: &Rig) -> Outcome {
-    fill_with_small_writes(connect(rig, Default::default())?)
+    fill_with_small_writes(connect(rig, Default::default())?, 512 << 10)
 }
 
 fn both_directions_flow_at_once_between_owned_halves(rig: &Rig) -> Outcome {

@@ -15,8 +15,8 @@ use crate::{Connection, Listener};
 
 /// Reads and writes a connection as a TCP stream would be. Its two ends need not agree on any setting.
 ///
-/// A write is accepted once the peer has room for it, which is for at least 512 KiB that it has not read, however small
-/// the writes. Shutting down ends only this side's writing.
+/// A write is accepted once the peer has room for it, which by name is for at least 1 MiB that it has not read, however
+/// small the writes. Shutting down ends only this side's writing.
 ///
 /// Dropping it, and every clone of its connection, delivers what was written in the background. A read gives the end
 /// of the stream only after all that the peer wrote, and any other end is an error.
