@@ -10,7 +10,7 @@ use dat_core::{
 
 use crate::marks::{CHUNK, Mark, Phase};
 use crate::named::SharedZone;
-use crate::pump::Handle;
+use crate::pump::{Handle, STALL_TIME};
 use crate::state::{Interest, Receive};
 use crate::{Error, Failure, Operation, Options, Route};
 
@@ -248,9 +248,10 @@ impl Connection {
 
     /// Waits for every request to finish, and then disconnects. It fails as [`closed`](Self::closed) does.
     ///
-    /// It gives up, and fails, when no request has finished for a second plus a second for each megabyte of the oldest.
+    /// It gives up, and fails, when no request has finished between two checks. Those are a second apart, plus a
+    /// second for each megabyte of the oldest request.
     pub async fn close(&self) -> Result<(), Error> {
-        let closing = self.pump.start_closing();
+        let closing = self.pump.start_closing(STALL_TIME);
         // A peer may exit as soon as it has the end, so the acknowledgements of the bytes must be here first.
         closing.drained().await;
         self.pump.state.lock().end_outbound();

@@ -32,6 +32,10 @@ unsafe impl Sync for Heap {}
 
 /// Allocates on the heap, as adapters do by default.
 pub fn heap_memory(len: usize) -> Result<Box<dyn Memory>> {
+    #[cfg(target_os = "linux")]
+    if len >= mapped::SHORTEST {
+        return mapped::Mapped::new(len).map(|mapped| Box::new(mapped) as _);
+    }
     let exhausted = || Error::unmet("allocating a buffer", Demand::Heap(len), io::ErrorKind::OutOfMemory.into());
     // Aligning by hand lets the allocator hand out fresh zero pages untouched, which it does not do when asked to align.
     let layout = Layout::from_size_align(len.saturating_add(2 * ALIGN), 1).map_err(|_| exhausted())?;
@@ -52,5 +56,58 @@ impl Drop for Heap {
     fn drop(&mut self) {
         // SAFETY: `heap_memory` allocated `start` with this layout.
         unsafe { alloc::dealloc(self.start.as_ptr(), self.layout) };
+    }
+}
+
+/// Once glibc has freed a long block, it takes later ones from its heap, writes every page to zero them, and keeps them
+/// when they are freed. A mapping costs only the pages that are used, and only while it lasts.
+#[cfg(target_os = "linux")]
+mod mapped {
+    use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap_anonymous, munmap};
+
+    use super::{Demand, Error, Memory, NonNull, Result, io};
+
+    pub const SHORTEST: usize = 2 << 20;
+    /// Up to this length it is likely to be a pool that is little used, which a huge page would make resident whole.
+    const LONGEST_SPARSE: usize = 4 << 20;
+
+    pub struct Mapped(NonNull<u8>, usize);
+
+    // SAFETY: the mapping is plain bytes that belong to no thread.
+    unsafe impl Send for Mapped {}
+    // SAFETY: shared access only reads the address.
+    unsafe impl Sync for Mapped {}
+
+    impl Mapped {
+        pub fn new(len: usize) -> Result<Self> {
+            let failed = |error| Error::unmet("allocating a buffer", Demand::Heap(len), error);
+            let rights = ProtFlags::READ | ProtFlags::WRITE;
+            // SAFETY: with no address given, it replaces nothing.
+            let start = unsafe { mmap_anonymous(std::ptr::null_mut(), len, rights, MapFlags::PRIVATE) };
+            let start = start.map_err(|error| failed(error.into()))?;
+            if len <= LONGEST_SPARSE {
+                // SAFETY: the range is the new mapping, and the advice changes no byte. A kernel without huge pages refuses it.
+                let _ = unsafe { madvise(start, len, Advice::LinuxNoHugepage) };
+            }
+            NonNull::new(start.cast())
+                .map(|start| Self(start, len))
+                .ok_or_else(|| failed(io::ErrorKind::OutOfMemory.into()))
+        }
+    }
+
+    // SAFETY: a new anonymous mapping is zeroed, and is whole pages.
+    unsafe impl Memory for Mapped {
+        fn base(&self) -> NonNull<u8> {
+            self.0
+        }
+    }
+
+    impl Drop for Mapped {
+        fn drop(&mut self) {
+            // SAFETY: this is the mapping that `new` made, and nothing uses it any more.
+            if let Err(error) = unsafe { munmap(self.0.as_ptr().cast(), self.1) } {
+                log::warn!("cannot unmap a buffer of {} bytes: {error}", self.1);
+            }
+        }
     }
 }

@@ -173,7 +173,12 @@ impl ProgressThread {
 
     /// Makes a pass, unless the thread is making one. Returns whether there may be more to do.
     pub fn help(&self) -> bool {
-        let (Some(standby), Some(mut server)) = (self.0.standby.get(), self.0.server.try_lock()) else { return false };
+        let Some(standby) = self.0.standby.get() else { return false };
+        let Some(mut server) = self.0.server.try_lock() else {
+            // The thread may have looked just before the event came.
+            standby.interrupt();
+            return false;
+        };
         let Some(server) = &mut *server else { return false };
         // The thread meets any error too, and reports it.
         standby.help(|| server.serve(Some(Instant::now()), &self.0.stopping).unwrap_or_default());

@@ -98,7 +98,8 @@ impl Standby {
         *self.helper.lock() == Some(std::thread::current().id())
     }
 
-    fn interrupt(&self) {
+    /// Has the thread make a pass at once.
+    pub fn interrupt(&self) {
         // It fails only if the counter is full, and so readable.
         let _ = rustix::io::write(&self.interrupt, &1u64.to_ne_bytes());
     }

@@ -84,6 +84,33 @@ fn names_fail_as_they_do_for_sockets() {
 }
 
 #[test]
+fn shutting_down_a_stream_that_was_reset_fails() {
+    on_each_transport(|near, far| {
+        let mut stream = ByteStream::new(near);
+        far.abort();
+        assert_eq!(block_on(stream.read_u8()).unwrap_err().kind(), ErrorKind::ConnectionReset);
+        assert_eq!(block_on(stream.shutdown()).unwrap_err().kind(), ErrorKind::NotConnected);
+    });
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn buffers_that_were_never_used_take_no_memory() {
+    use std::os::unix::fs::FileExt;
+
+    let (zone, pages) =
+        (node("tcp", Options::default()).zone().clone(), std::fs::File::open("/proc/self/pagemap").unwrap());
+    // An allocator that has seen such blocks freed begins to reuse its heap for them.
+    for _ in 0..4 {
+        let (buffer, mut entry) = (zone.buffer(3 << 20).unwrap(), [0; 8]);
+        pages
+            .read_exact_at(&mut entry, (buffer[1 << 20..].as_ptr().addr() / rustix::param::page_size() * 8) as u64)
+            .unwrap();
+        assert_eq!(u64::from_ne_bytes(entry) >> 63, 0, "the page is present");
+    }
+}
+
+#[test]
 fn a_full_backlog_refuses_and_then_recovers() {
     let listener = block_on(Options::default().backlog(2).listen("127.0.0.1:0")).unwrap();
     let call = || block_on(connect(listener.local_addr()));
@@ -207,6 +234,17 @@ fn a_connection_is_served_while_its_runtime_is_blocked_and_after_it_has_gone() {
         assert!(block_on(server.recv()).unwrap().is_none());
         block_on(connect(listener.local_addr())).unwrap();
     }
+}
+
+#[test]
+fn block_on_works_inside_a_runtime() {
+    tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(async {
+        let (near, far) = pair(Options::default(), Options::default()).unwrap();
+        for _ in 0..500 {
+            block_on(near.send_bytes(b"nested")).unwrap();
+            block_on(far.recv()).unwrap().unwrap();
+        }
+    });
 }
 
 /// Set in the process that writes: its server's name.

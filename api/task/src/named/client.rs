@@ -23,6 +23,8 @@ const RDMA_TIME_PER_OFFER: u32 = 50;
 /// An RDMA address that has not answered is then left out for this long.
 const SILENCE_TIME: Duration = Duration::from_secs(60);
 const MOST_SILENT: usize = 1024;
+const NOT_TAKEN_ON_SHM: &str =
+    "the server is another user's, is in another network namespace, or is out of descriptors";
 static SILENT: Mutex<VecDeque<(SocketAddr, Instant)>> = Mutex::new(VecDeque::new());
 
 /// One of a name's addresses, and what has been found out about reaching it.
@@ -44,22 +46,20 @@ enum Reply {
 pub(super) async fn connect(name: String, options: &Options) -> Result<Connection, Error> {
     let (allowed, looked_up) = (Transports::allowed(options)?, name.clone());
     let targets = unblock(move |runtime| {
-        resolve(&looked_up)?.into_iter().map(|it| Ok(Target::new(runtime, it, allowed))).collect()
+        resolve(&looked_up)?.into_iter().map(|it| Ok((it, Target::new(runtime, it, allowed)))).collect()
     });
     let (mut kind, mut causes) = (ErrorKind::Other, Vec::new());
-    let targets: Vec<Result<Target, Error>> = targets.await?;
-    for target in targets {
-        let error = match target {
-            Ok(mut target) => match target.connect(options).await {
-                Ok(connection) => return Ok(connection),
-                Err(error) => failure(error.kind(), format_args!("at {}: {}", target.server, describe(&error))),
-            },
+    let targets: Vec<(SocketAddr, Result<Target, Error>)> = targets.await?;
+    for (address, target) in targets {
+        let error = match async { target?.connect(options).await }.await {
+            Ok(connection) => return Ok(connection),
             Err(error) => error,
         };
         kind = error.kind();
-        causes.push(error.to_string());
+        let place = if address.to_string() == name { String::new() } else { format!("at {address}, ") };
+        causes.push(place + &describe(&error));
     }
-    Err(failure(kind, format_args!("cannot connect to {name} {}", causes.join("; "))))
+    Err(failure(kind, format_args!("cannot connect to {name}: {}", causes.join("; "))))
 }
 
 fn describe(error: &Error) -> String {
@@ -96,7 +96,7 @@ impl Target {
             Transport::Tcp,
             if server.ip().is_loopback() { server } else { any_address_like(server) },
         );
-        let tcp = tcp.map_err(|error| failure(error.kind(), format_args!("at {server}: {error}")))?;
+        let tcp = tcp?;
         let mut target = Self { server, tcp, shm: None, transports: allowed, reasons: Vec::new() };
         for transport in Transport::ALL.into_iter().filter(|transport| !allowed.has(*transport)) {
             target.rule_out(transport, "not allowed here");
@@ -142,14 +142,18 @@ impl Target {
         let brief = RDMA_TIME.max(start.elapsed() * RDMA_TIME_PER_OFFER);
         self.rule_out_unserved(&answer);
         (hello.token, hello.client) = (offer.token, answer.client);
+        let mut kind = ErrorKind::ConnectionRefused;
         if let Some(zone) = self.shm.clone().filter(|_| self.transports.has(Transport::Shm)) {
             let listener = (Address::LOOPBACK, offer.shm_qualifier.get());
             match request(&zone, options, listener, &hello, timeout).await.and_then(accepted) {
                 Ok(made) => return Ok(self.finish(Transport::Shm, made)),
                 Err(Error::Ended { change: ConnChange::NonPeerRejected, .. }) => {
-                    self.rule_out(Transport::Shm, "the server is another user's, or in another network namespace");
+                    self.rule_out(Transport::Shm, NOT_TAKEN_ON_SHM);
                 }
-                Err(error) => self.rule_out(Transport::Shm, describe(&error)),
+                Err(error) => {
+                    kind = error.kind();
+                    self.rule_out(Transport::Shm, describe(&error));
+                }
             }
         }
         let has_fallback = self.transports.has(Transport::Tcp);
@@ -158,11 +162,14 @@ impl Target {
             let limit = has_fallback.then(|| timeout.map_or(brief, |timeout| timeout.min(brief)));
             match try_rdma(place, options, &hello, limit).await {
                 Ok(made) => return Ok(self.finish(Transport::Rdma, made)),
-                Err(error) => self.reasons.push(format!("no rdma to {}: {}", place.ip(), describe(&error))),
+                Err(error) => {
+                    kind = error.kind();
+                    self.reasons.push(format!("no rdma to {}: {}", place.ip(), describe(&error)));
+                }
             }
         }
         if !has_fallback {
-            return Err(failure(ErrorKind::ConnectionRefused, self.reasons.join("; ")));
+            return Err(failure(kind, self.reasons.join("; ")));
         }
         let made = request(&self.tcp, options, port, &hello, timeout).await.and_then(accepted)?;
         Ok(self.finish(Transport::Tcp, made))

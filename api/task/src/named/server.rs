@@ -81,6 +81,19 @@ fn random() -> Result<u64, Error> {
     number.map(|number| number.max(1))
 }
 
+/// Port 0 is replaced with one that the kernel has picked.
+fn listen_on_tcp(zone: SharedZone, address: &mut SocketAddr) -> Result<Service, Error> {
+    loop {
+        let picked = || std::net::TcpListener::bind(*address)?.local_addr();
+        let port = if address.port() == 0 { picked().map_err(Error::Io)?.port() } else { address.port() };
+        match Service::new(Transport::Tcp, zone.clone(), Some(qualifier(port))) {
+            // Another program has just taken it.
+            Err(error) if error.kind() == ErrorKind::AddrInUse && address.port() == 0 => {}
+            result => return result.inspect(|_| address.set_port(port)),
+        }
+    }
+}
+
 /// The RDMA adapters that `address` stands for.
 fn rdma_zones(runtime: &Runtime, address: SocketAddr) -> Result<Vec<Result<SharedZone, Error>>, Error> {
     if address.ip().is_loopback() {
@@ -117,9 +130,7 @@ impl Listener {
     }
 
     fn at(runtime: &Runtime, mut address: SocketAddr, allowed: Transports, options: Options) -> Result<Self, Error> {
-        let port = (address.port() != 0).then(|| qualifier(address.port()));
-        let tcp = Service::new(Transport::Tcp, adapters::zone_at(runtime, Transport::Tcp, address)?, port)?;
-        address.set_port(tcp.listener.qualifier() as u16);
+        let tcp = listen_on_tcp(adapters::zone_at(runtime, Transport::Tcp, address)?, &mut address)?;
         let (mut services, mut faults) = (vec![tcp], Vec::new());
         let mut add = |transport, zone: Result<SharedZone, Error>, qualifier| match zone
             .and_then(|zone| Service::new(transport, zone, qualifier))
@@ -185,7 +196,7 @@ impl Drop for Registration<'_> {
 impl Drop for Listener {
     /// The adapter's thread may have the server for a moment longer, and the port must be free when this returns.
     fn drop(&mut self) {
-        // It fails only if the adapter is closed, or is a parent process's.
+        // It fails only if the adapter is closed.
         self.0.services.iter().for_each(|service| drop(service.listener.free()));
     }
 }

@@ -6,7 +6,7 @@ use super::Pump;
 use crate::state::{Ending, Interest};
 
 /// How long requests may make no headway, as in a graceful disconnect.
-const STALL_TIME: Duration = Duration::from_secs(1);
+pub(crate) const STALL_TIME: Duration = Duration::from_secs(1);
 const STALL_TIME_PER_BYTE: Duration = Duration::from_micros(1);
 const LONGEST_STALL_TIME: Duration = Duration::from_secs(30);
 
@@ -26,19 +26,19 @@ impl Closing<'_> {
 }
 
 impl Pump {
-    pub fn start_closing(&self) -> Closing<'_> {
+    pub fn start_closing(&self, stall_time: Duration) -> Closing<'_> {
         let mut state = self.state.lock();
         state.last_closer += 1;
         let closer = state.last_closer;
         state.closers.insert(closer);
         state.seal_chunk();
         self.run_locked(state);
-        self.check_stall(closer, None);
+        self.check_stall(closer, stall_time, None);
         Closing(self, closer)
     }
 
     /// `before` is the count of completed requests at the last check.
-    fn check_stall(&self, closer: u64, before: Option<u64>) {
+    fn check_stall(&self, closer: u64, stall_time: Duration, before: Option<u64>) {
         let mut state = self.state.lock();
         if !state.closers.contains(&closer) || state.ending.is_some() {
             return;
@@ -54,21 +54,32 @@ impl Pump {
         }
         let moving = STALL_TIME_PER_BYTE * state.requests.oldest_len().try_into().unwrap_or(u32::MAX);
         drop(state);
-        self.after(LONGEST_STALL_TIME.min(STALL_TIME + moving), move |pump| pump.check_stall(closer, Some(completed)));
+        self.after(LONGEST_STALL_TIME.min(stall_time + moving), move |pump| {
+            pump.check_stall(closer, stall_time, Some(completed))
+        });
+    }
+
+    /// Without them, a stream is as in release 1: plain messages, and then a disconnect.
+    #[cfg(feature = "tokio")]
+    pub fn has_marks(&self) -> bool {
+        self.zone.adapter().attributes().abilities.contains(dat_core::Abilities::IMMEDIATE)
     }
 
     /// Follows a stream's shutdown. A peer of release 1 answers no mark, and knows no end but a disconnect.
     #[cfg(feature = "tokio")]
     pub fn disconnect_unless_understood(&self) {
         let is_understood = |pump: &Self| pump.is_named || pump.state.lock().outbound.is_understood;
-        if !is_understood(self) {
-            self.after(STALL_TIME, move |pump| {
+        let check = move |pump: &Self| {
+            pump.run();
+            if !is_understood(pump) {
+                pump.disconnect();
                 pump.run();
-                if !is_understood(pump) {
-                    pump.disconnect();
-                    pump.run();
-                }
-            });
+            }
+        };
+        if !self.has_marks() {
+            check(self);
+        } else if !is_understood(self) {
+            self.after(STALL_TIME, check);
         }
     }
 }

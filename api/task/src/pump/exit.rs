@@ -1,11 +1,15 @@
 //! Delivers what streams have accepted when the process exits, as a kernel does for its sockets.
 
 use std::sync::{Arc, Once, Weak};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use slab::Slab;
 
 use super::Pump;
+
+/// Longer than `close` waits, since nobody is left to hear of a failure.
+const EXIT_STALL_TIME: Duration = Duration::from_secs(10);
 
 static CONNECTIONS: Mutex<Slab<Weak<Pump>>> = Mutex::new(Slab::new());
 
@@ -33,6 +37,9 @@ extern "C" fn drain_all() {
     let inherited: Vec<_> = pumps.extract_if(.., |pump| pump.is_inherited()).collect();
     std::mem::forget(inherited);
     pumps.retain(|pump| !pump.state.lock().may_disconnect());
-    let closing: Vec<_> = pumps.iter().map(|pump| pump.start_closing()).collect();
+    let closing: Vec<_> = pumps.iter().map(|pump| pump.start_closing(EXIT_STALL_TIME)).collect();
     closing.iter().for_each(|closing| pollster::block_on(closing.drained()));
+    for error in pumps.iter().filter_map(|pump| pump.state.lock().check_unseen().err()) {
+        log::error!("exiting without having delivered all that was sent: {error}");
+    }
 }

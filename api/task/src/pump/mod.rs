@@ -16,6 +16,7 @@ use std::sync::{Arc, OnceLock, Weak};
 use std::task::{Wake, Waker};
 use std::time::Duration;
 
+pub(crate) use closing::STALL_TIME;
 use dat_core::{Abilities, Close, ConnRequest, Endpoint, EndpointConfig, EndpointShape, EventQueue, Pool, Zone};
 pub(crate) use pace::Pace;
 use parking_lot::Mutex;
@@ -68,7 +69,8 @@ impl Handle {
         (shape.datagram, shape.max_receives) = (false, shape.max_receives.max(receives_ahead));
         let mut actual = shape;
         // Any connection may become a stream.
-        actual.max_receives = shape.max_receives.max(WINDOW + RESERVED_RECEIVES);
+        actual.max_receives =
+            shape.max_receives.max((WINDOW + RESERVED_RECEIVES).min(adapter.attributes().limits.max_depth));
         // Room for every slot, and for the two connection events.
         let queue = adapter.create_queue(actual.max_requests.saturating_add(actual.max_receives).saturating_add(2))?;
         let mut config = EndpointConfig::new(zone, &queue);

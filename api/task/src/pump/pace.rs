@@ -26,6 +26,8 @@ pub(crate) struct Pace {
     pub(super) is_attended: bool,
     pub(super) is_watched: bool,
     pub(super) shares_core: bool,
+    /// Whether a task that has work is letting the executor run its others.
+    pub(super) has_ended_turn: bool,
     /// The thread that is asking its executor to poll when it is idle.
     pub(super) deferring: Option<std::thread::ThreadId>,
     paused_until: Option<Instant>,

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
-use dat_core::{Buffers, Completion, EpState, Event, RecvRequest, Work};
+use dat_core::{Buffers, Completion, EpState, Event, Op, RecvRequest, Work};
 use parking_lot::MutexGuard;
 
 use super::Pump;
@@ -103,6 +103,7 @@ impl Pump {
         // An armed queue calls when it has events. An answer leaves first, since its message was only just found.
         let is_answer = !state.pace.has_posted && state.may_post(self.shape.max_requests);
         let may_skip = if is_polling { !pass.is_armed && is_answer } else { pass.is_armed };
+        let is_in_long = state.inbound.is_in_long();
         drop(state);
         // A disconnect posts its event before its state can be read, and a fault of the device posts none.
         let is_disconnected = awaits_ending && self.endpoint.state() == EpState::Disconnected;
@@ -112,7 +113,7 @@ impl Pump {
         };
         let bytes =
             pass.events.iter().map(|event| if let Event::Completion(done) = event { done.len } else { 0 }).sum();
-        let (count, fault) = self.prepare_events(pass);
+        let (count, fault) = self.prepare_events(pass, is_in_long);
 
         let mut state = self.state.lock();
         pass.events.drain(..count).for_each(|event| state.take_in(event));
@@ -157,17 +158,18 @@ impl Pump {
 
     /// Gives each long message's mark the buffer for that message. Returns how many events to take in now, and why the
     /// next cannot be, if it is discarded.
-    fn prepare_events(&self, pass: &mut Pass) -> (usize, Option<String>) {
+    fn prepare_events(&self, pass: &mut Pass, mut is_in_long: bool) -> (usize, Option<String>) {
         for index in 0..pass.events.len() {
             let Event::Completion(done) = &mut pass.events[index] else { continue };
-            if let Some(Mark::Long(chunks)) = Mark::of(done).filter(|_| self.is_named)
-                && let Err(cause) = self.allocate_long(done, chunks as usize)
-            {
-                pass.events.remove(index);
-                return (index, Some(cause));
+            if let Some(Mark::Long(chunks)) = Mark::of(done).filter(|_| self.is_named) {
+                if let Err(cause) = self.allocate_long(done, chunks as usize) {
+                    pass.events.remove(index);
+                    return (index, Some(cause));
+                }
+                is_in_long = true;
             }
             // Only a long message is copied on arrival.
-            pass.copied += if self.is_named && done.op == dat_core::Op::Receive { done.len / 2 } else { 0 };
+            pass.copied += if is_in_long && done.op == Op::Receive { done.len } else { 0 };
             if pass.copied >= RUN_BYTES {
                 return (index + 1, None);
             }

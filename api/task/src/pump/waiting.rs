@@ -63,10 +63,7 @@ impl Pump {
     ) -> Poll<T> {
         let mut state = self.state.lock();
         if state.pace.cost >= TURN_COST {
-            state.pace.cost = 0;
-            drop(state);
-            defer(context.waker());
-            return Poll::Pending;
+            return self.end_turn(state, context, interest, key);
         }
         // A waker that an earlier call left would only wake the task that is running now.
         let _earlier = state.waiters(interest).remove(key);
@@ -91,15 +88,35 @@ impl Pump {
         state.pace.has_polled_in_vain |= polls && matches!(interest, Interest::Messages);
         let _replaced = state.waiters(interest).insert(key, context.waker());
         if state.pace.is_polling {
-            state.pace.deferring = Some(std::thread::current().id());
-            drop(state);
-            defer(&self.idle_waker);
-            self.state.lock().pace.deferring = None;
+            self.call_when_idle(state);
         } else {
             self.run_if_asked(state);
             self.shared.iter().for_each(|shared| shared.note_wait());
         }
         Poll::Pending
+    }
+
+    /// Lets the executor run its other tasks.
+    fn end_turn<T>(&self, mut state: Locked<'_>, context: &Context<'_>, interest: Interest, key: Key) -> Poll<T> {
+        state.pace.cost = 0;
+        if state.pace.is_polling {
+            let _replaced = state.waiters(interest).insert(key, context.waker());
+            state.pace.has_ended_turn = true;
+            self.call_when_idle(state);
+        } else {
+            drop(state);
+            context.waker().wake_by_ref();
+        }
+        Poll::Pending
+    }
+
+    /// Has [`poll_while_idle`](Self::poll_while_idle) called. A tokio worker never does that while it is blocked, as in
+    /// a nested `block_on`, so this is only for times when the watchdog is running.
+    fn call_when_idle(&self, mut state: Locked<'_>) {
+        state.pace.deferring = Some(std::thread::current().id());
+        drop(state);
+        defer(&self.idle_waker);
+        self.state.lock().pace.deferring = None;
     }
 
     /// Runs the pump at least once, and until `is_done`, the flow ends or `time` has passed. Returns how long that took.
@@ -135,14 +152,12 @@ impl Pump {
         // Outside a tokio worker this is called at once, and the executor may well have other tasks.
         let is_idle = state.pace.deferring != Some(std::thread::current().id());
         let waiting = state.waiter_count();
-        if waiting == 0 || !state.pace.is_polling {
-            return;
-        }
-        if is_idle {
+        let has_work = std::mem::take(&mut state.pace.has_ended_turn);
+        if is_idle && !has_work && waiting > 0 && state.pace.is_polling {
             let is_done = |state: &mut State| state.waiter_count() < waiting;
             state = self.poll_until(state, Instant::now(), CALL_TIME, is_done).0;
         }
-        if state.pace.is_polling {
+        if has_work || state.pace.is_polling {
             state.wake_all();
         }
         let to_wake = std::mem::take(&mut state.to_wake);
@@ -184,9 +199,15 @@ impl Pump {
         state.pace.is_watched = false;
         if std::mem::take(&mut state.pace.is_attended) && state.pace.is_flowing() {
             self.start_watchdog(&mut state, LONGEST_CHECK.min(delay + delay / 8));
-        } else if std::mem::take(&mut state.pace.is_polling) {
-            self.run_locked(state);
+        } else {
+            state.again |= std::mem::take(&mut state.pace.is_polling);
         }
+        // A task that has ended its turn waits for no event.
+        if std::mem::take(&mut state.pace.has_ended_turn) {
+            state.wake_all();
+            state.again = true;
+        }
+        self.run_if_asked(state);
     }
 }
 

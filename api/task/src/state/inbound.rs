@@ -65,6 +65,10 @@ impl Inbound {
         self.messages.push_front(message);
     }
 
+    pub fn is_in_long(&self) -> bool {
+        self.long.is_some()
+    }
+
     pub(super) fn abandon_long(&mut self) -> Option<Buffers> {
         self.long.take().map(|(buffer, _)| buffer.into())
     }

@@ -108,11 +108,10 @@ impl OwnedWriteHalf {
 
 /// Fails if bytes that were accepted have been lost.
 fn check_delivery(state: &State) -> io::Result<()> {
-    state.check_unseen().map_err(|why| match state.inbound.phase {
-        // The peer has left in order, without them.
-        Phase::Ended => io::Error::new(ErrorKind::BrokenPipe, why),
-        _ => why.into(),
-    })
+    let Err(why) = state.check_unseen() else { return Ok(()) };
+    // A peer that has ended its stream has left in order.
+    let kind = if state.inbound.phase == Phase::Ended { ErrorKind::BrokenPipe } else { why.kind() };
+    Err(io::Error::new(kind, format!("not all that was written has arrived: {}", state.obstacle().unwrap_or(why))))
 }
 
 fn check_writable(state: &State) -> io::Result<()> {
@@ -171,6 +170,9 @@ impl AsyncWrite for OwnedWriteHalf {
     fn poll_shutdown(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
         ready!(self.poll(context, |state| {
             check_delivery(state)?;
+            if let (Phase::Stream, Some(Err(why))) = (state.outbound.phase, state.end_of_stream()) {
+                return Err(io::Error::new(ErrorKind::NotConnected, why));
+            }
             state.seal_chunk();
             // A peer may exit as soon as it has the end, so the acknowledgements of the bytes must be here first.
             if state.is_drained() {

@@ -32,7 +32,8 @@ impl ByteStream {
         let allocated = connection.pump.use_chunks();
         let mut state = connection.pump.state.lock();
         match allocated {
-            Ok(()) => state.open_stream(),
+            Ok(()) if connection.pump.has_marks() => state.open_stream(),
+            Ok(()) => {}
             Err(error) => state.lose(format!("cannot allocate a stream's buffers: {error}")),
         }
         connection.pump.run_locked(state);
