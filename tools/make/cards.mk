@@ -4,7 +4,7 @@ CI_TARGETS += test-strict-card
 
 ROCE_AND_IB_CARDS := mlx5 mlx5-ib mlx4 bnxt_re irdma hns strict
 IWARP_CARDS := erdma cxgb4 siw
-CARD_CHECKS := strict:suite rules siw:connects irdma:restart mlx5:restart
+CARD_CHECKS := strict:suite rules siw:connects erdma:commands irdma:restart mlx5:restart
 on_each_provider = $(foreach card,$(1),$(card):cma $(card):openib $(card):ucm)
 CARD_PARTS ?= $(call on_each_provider,$(ROCE_AND_IB_CARDS)) $(IWARP_CARDS:%=%:cma) $(CARD_CHECKS)
 

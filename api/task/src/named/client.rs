@@ -20,6 +20,7 @@ use crate::{Connection, Error, Options};
 /// offer took.
 const RDMA_TIME: Duration = Duration::from_millis(250);
 const RDMA_TIME_PER_OFFER: u32 = 50;
+const LONGEST_RDMA_TIME: Duration = Duration::from_secs(2);
 /// An RDMA address that has not answered is then left out for this long.
 const SILENCE_TIME: Duration = Duration::from_secs(60);
 const MOST_SILENT: usize = 1024;
@@ -139,7 +140,7 @@ impl Target {
             }
             Reply::Offer(answer, offer) => (answer, offer),
         };
-        let brief = RDMA_TIME.max(start.elapsed() * RDMA_TIME_PER_OFFER);
+        let brief = (start.elapsed() * RDMA_TIME_PER_OFFER).clamp(RDMA_TIME, LONGEST_RDMA_TIME);
         self.rule_out_unserved(&answer);
         (hello.token, hello.client) = (offer.token, answer.client);
         let mut kind = ErrorKind::ConnectionRefused;

@@ -8,6 +8,7 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 
 use anyhow::Result;
+use udapl::OpenError;
 use udapl::conf::DatConf;
 
 use crate::adapters;
@@ -47,6 +48,10 @@ pub fn run(options: &Options) -> Result<ExitCode> {
         match udapl::open(&name) {
             Ok(adapter) => show(transfers::check(&adapter))?,
             Err(error) if everything && transfers::is_for_other_hardware(&name, &error, &conf) => absent += 1,
+            // Nobody has asked for it, and the provider does not suit the device, as ucm does not suit iWARP.
+            Err(error @ OpenError::Unsupported { .. }) if everything && !conf.names().contains(&name.as_str()) => {
+                show(Finding { level: Level::Note, ..transfers::failed_open(&name, &error, &conf) })?;
+            }
             Err(error) => show(transfers::failed_open(&name, &error, &conf))?,
         }
     }

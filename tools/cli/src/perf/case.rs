@@ -55,6 +55,8 @@ pub struct Case {
     pub window: u32,
     /// Whether the sides wait for events, in place of polling.
     pub waits: bool,
+    /// Whether a stream of sends stops after each window until the responder has receives again, as iWARP needs.
+    pub uses_credits: bool,
     /// Whether the responder ends after this case.
     pub last: bool,
     /// The number of the first message, so that nothing left from another case can pass for this one's.
@@ -67,7 +69,8 @@ struct Request {
     signature: [u8; 5],
     operation: u8,
     mode: u8,
-    waits: u8,
+    /// Bit 0 is `waits`, and bit 1 `uses_credits`.
+    manner: u8,
     last: u8,
     size: U32,
     window: U32,
@@ -83,7 +86,16 @@ impl Case {
             Mode::Bandwidth => buffers_for(size, DEFAULT_WINDOW),
         };
         let window = window.min(limits.max_depth.saturating_sub(SPARE_REQUESTS));
-        Self { operation, mode, size, window, waits: false, last: false, seed: fastrand::u32(..).into() }
+        Self {
+            operation,
+            mode,
+            size,
+            window,
+            waits: false,
+            uses_credits: false,
+            last: false,
+            seed: fastrand::u32(..).into(),
+        }
     }
 
     /// The receives that the side which takes this case's sends keeps posted. With more than the window, a device
@@ -108,7 +120,7 @@ impl Case {
             signature: SIGNATURE,
             operation: self.operation as u8,
             mode: self.mode as u8,
-            waits: self.waits.into(),
+            manner: u8::from(self.waits) | u8::from(self.uses_credits) << 1,
             last: self.last.into(),
             size: self.size.into(),
             window: self.window.into(),
@@ -127,7 +139,8 @@ impl Case {
             mode: *Mode::value_variants().get(usize::from(request.mode)).ok_or_else(foreign)?,
             size: request.size.get(),
             window: request.window.get(),
-            waits: request.waits != 0,
+            waits: request.manner & 1 != 0,
+            uses_credits: request.manner & 2 != 0,
             last: request.last != 0,
             seed: request.seed.get(),
         };

@@ -4,7 +4,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow, bail, ensure};
-use udapl::{Adapter, Close, ConnChange, RemoteMemory};
+use udapl::{Abilities, Adapter, Close, ConnChange, RemoteMemory};
 
 use super::case::{Case, Mode, Operation, PHASES, Phase};
 use super::link::{Link, Role};
@@ -46,7 +46,13 @@ pub struct Initiator<'a> {
 
 impl Initiator<'_> {
     pub fn measure(&mut self, case: &Case, budget: Budget) -> Result<Measurement> {
-        self.connect(case).and_then(|link| run(link, budget)).map_err(|error| anyhow!("{case}: {error}"))
+        let abilities = self.adapter.attributes().abilities;
+        // An InfiniBand device still retries a while, even if told not to wait without limit.
+        let is_iwarp = !abilities.intersects(Abilities::WAITING_SENDS | Abilities::IMMEDIATE);
+        let uses_credits = is_iwarp && (case.mode, case.operation) == (Mode::Bandwidth, Operation::Send);
+        self.connect(&Case { uses_credits, ..*case })
+            .and_then(|link| run(link, budget))
+            .map_err(|error| anyhow!("{case}: {error}"))
     }
 
     fn connect(&mut self, case: &Case) -> Result<Link> {
@@ -189,6 +195,9 @@ fn stream(link: &mut Link, budget: Budget, post: impl Fn(&mut Link) -> Result<()
         let batch = (count - iterations).min(link.case.window.into());
         for _ in 0..batch {
             post(link)?;
+        }
+        if link.case.uses_credits && batch == u64::from(link.case.window) {
+            link.await_mark()?;
         }
         iterations += batch;
         if iterations == count || (time < Duration::MAX && start.elapsed() >= time) {

@@ -45,6 +45,8 @@ pub struct Link {
     /// The numbers of the next message out and the next one in.
     next_out: u64,
     next_in: u64,
+    /// What `next_in` was when the current window began.
+    window_start: u64,
     /// The number of the one message that all reads, or all streamed writes, carry in this phase.
     fixed: u64,
     /// The peer's empty messages that have not been acted on.
@@ -95,6 +97,7 @@ impl Link {
             changing: 0,
             next_out: case.seed,
             next_in: case.seed,
+            window_start: case.seed,
             fixed: case.seed,
             marks: 0,
             time_limit,
@@ -124,7 +127,7 @@ impl Link {
         self.drain()?;
         let size = self.case.size as usize;
         self.changing = if phase == Phase::Verifying { 0 } else { size.saturating_sub(STAMP_LEN) };
-        self.fixed = self.fixed.wrapping_add(1);
+        (self.fixed, self.window_start) = (self.fixed.wrapping_add(1), self.next_in);
         self.idle.iter_mut().for_each(|buffer| pattern::fill(buffer, self.fixed));
         if let (Operation::Read, Some(exposed)) = (self.case.operation, &self.exposed) {
             pattern::fill(&mut self.scratch, self.fixed);
@@ -187,6 +190,15 @@ impl Link {
             self.endpoint.post_recv(buffer, 0)?;
         }
         Ok(())
+    }
+
+    /// Whether a whole window of sends has arrived. If so, the next begins.
+    pub fn take_window(&mut self) -> bool {
+        let is_whole = self.next_in.wrapping_sub(self.window_start) == u64::from(self.case.window);
+        if is_whole {
+            self.window_start = self.next_in;
+        }
+        is_whole
     }
 
     /// Spins until the last byte of the peer's next write lands. Returns false if the phase ends instead.

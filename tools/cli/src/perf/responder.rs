@@ -116,6 +116,9 @@ fn run_phase(link: &mut Link) -> Result<()> {
         (Mode::Bandwidth, Operation::Send) => {
             while link.await_send()? {
                 link.repost()?;
+                if link.case.uses_credits && link.take_window() {
+                    link.mark()?;
+                }
             }
         }
         // The answer stops the initiator's clock, so it goes before the check.
