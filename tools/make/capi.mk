@@ -8,8 +8,7 @@ C_TEST_FLAGS := -O1 -g -Wall -Wextra -Werror -pthread
 SHIPPED_CRATES += udapl-plugin-shm
 PACKAGES += libdapl2 libdapl-dev dapl2-utils valgrind iproute2
 CHECK_TARGETS += test-capi test-plugin
-TEST_TARGETS += test-capi-lab
-CI_TARGETS += test-mpi
+CI_TARGETS += test-capi-lab test-mpi
 WITH_LIB := LIB_DIR=$(LIB_DIR) C_TESTS=$(C_TESTS)
 
 .PHONY: lib c-tests test-capi test-plugin test-capi-lab test-mpi

@@ -4,6 +4,7 @@ mod post;
 
 use std::any::Any;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use dat_abi::*;
 use dat_core::provider::{self, Bind, ConnSink, End, EpConfig, FaultSink, Segment, WorkId, downcast};
@@ -21,6 +22,8 @@ use crate::table::{self, Handle, Status, call, lend};
 /// Room for each endpoint's two connection events twice over, and for a datagram endpoint's burst.
 const EVENTS_PER_ENDPOINT: usize = 4;
 const LEAST_CONNECTION_EVENTS: usize = 1024;
+/// How long a library's flush is waited for before its endpoint is freed all the same.
+const FLUSH_TIME: Duration = Duration::from_millis(100);
 
 struct Endpoint {
     object: Object,
@@ -71,6 +74,14 @@ impl Evds {
             ((state.endpoints.len() + 1) * EVENTS_PER_ENDPOINT).next_power_of_two().max(LEAST_CONNECTION_EVENTS);
         self.connection = state.connection_evds.join(&state.ia, events.min(limits.max_events as usize) as u32)?;
         Ok(())
+    }
+
+    fn fetch(&self, state: &mut State) {
+        for (number, _) in self.work.iter().flatten() {
+            if let Some(queue) = state.queues.get_mut(number) {
+                queue.fetch(&state.ia, &state.endpoints, queue.capacity as usize);
+            }
+        }
     }
 
     fn leave(self, state: &mut State) {
@@ -153,21 +164,39 @@ fn attributes(shape: EndpointShape, [requests, receives]: [bool; 2], limits: &Li
 ///
 /// The endpoint is live.
 unsafe fn free(session: &Arc<Session>, state: &mut State, handle: Handle) -> Status {
+    let (evds, deadline) = (state.endpoints.get(&handle).map(|link| link.evds), Instant::now() + FLUSH_TIME);
+    // The original crashes on a completion of an endpoint that it has freed, and Soft-RoCE flushes late.
+    // SAFETY: the caller's promise.
+    while unsafe { is_flushing(state, handle) } && Instant::now() < deadline {
+        std::thread::yield_now();
+        evds.inspect(|evds| evds.fetch(state));
+    }
     // SAFETY: the caller's promise.
     unsafe { call!(state.ia.table, ep_free_func(handle.0)) }?;
-    let Some(evds) = state.endpoints.get(&handle).map(|link| link.evds) else { return Ok(()) };
+    let Some(evds) = evds else { return Ok(()) };
     // Its last completions need room no longer, and those of shared receives need the link for their ids.
-    for (number, _) in evds.work.iter().flatten() {
-        if let Some(queue) = state.queues.get_mut(number) {
-            queue.fetch(&state.ia, &state.endpoints, queue.capacity as usize);
-        }
-    }
+    evds.fetch(state);
     if state.endpoints.remove(&handle).is_some_and(|link| link.datagram) {
         state.routes.forget(handle);
     }
     events::forget_freed(session, state);
     evds.leave(state);
     Ok(())
+}
+
+/// Whether it has been disconnected, and has work whose completions have not been dequeued.
+///
+/// # Safety
+///
+/// The endpoint is live.
+unsafe fn is_flushing(state: &State, handle: Handle) -> bool {
+    let (mut phase, mut receives_idle, mut requests_idle) = (DAT_EP_STATE_UNCONNECTED, DAT_TRUE, DAT_TRUE);
+    // SAFETY: the caller's promise, and the library only writes the three values.
+    let status = unsafe {
+        call!(state.ia.table, ep_get_status_func(handle.0, &mut phase, &mut receives_idle, &mut requests_idle))
+    };
+    let is_ending = matches!(phase, DAT_EP_STATE_DISCONNECTED | DAT_EP_STATE_DISCONNECT_PENDING);
+    status.is_ok() && is_ending && (receives_idle == DAT_FALSE || requests_idle == DAT_FALSE)
 }
 
 impl Link {
