@@ -1,6 +1,5 @@
 //! An event queue as a stream.
 
-use std::future::poll_fn;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, Wake, Waker};
@@ -8,7 +7,7 @@ use std::task::{Context, Poll, Wake, Waker};
 use dat_core::{Event, EventQueue, Result};
 use parking_lot::Mutex;
 
-use crate::waiters::{Key, Waiters};
+use crate::waiters::{Key, Waiters, poll_with_key};
 
 /// The events of a queue, as a [`Stream`](futures_core::Stream) that ends after its first error.
 #[derive(Debug)]
@@ -32,15 +31,6 @@ impl Wake for Tasks {
     }
 }
 
-/// Takes a future's waker away when the future is dropped.
-struct Registration<'a>(&'a Tasks, Key);
-
-impl Drop for Registration<'_> {
-    fn drop(&mut self) {
-        let _waker = self.0.0.lock().remove(self.1);
-    }
-}
-
 impl Events {
     /// Wraps a queue.
     pub fn new(queue: EventQueue) -> Self {
@@ -50,8 +40,10 @@ impl Events {
 
     /// Waits for the next event.
     pub async fn next(&self) -> Result<Event> {
-        let registration = Registration(&self.tasks, Key::new());
-        poll_fn(|context| self.poll(registration.1, context)).await
+        let forget = |key| {
+            let _waker = self.tasks.0.lock().remove(key);
+        };
+        poll_with_key(|key, context| self.poll(key, context), forget).await
     }
 
     fn poll(&self, key: Key, context: &Context<'_>) -> Poll<Result<Event>> {

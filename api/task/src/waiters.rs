@@ -1,8 +1,9 @@
 //! The wakers of futures that wait for the same thing. Each has a key, so that a dropped future can take its own away.
 
 use std::collections::BTreeMap;
+use std::future::poll_fn;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::task::Waker;
+use std::task::{Context, Poll, Waker};
 
 /// Names one future, or one half of a stream.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -13,6 +14,24 @@ impl Key {
         static NEXT: AtomicU64 = AtomicU64::new(0);
         Self(NEXT.fetch_add(1, Ordering::Relaxed))
     }
+}
+
+/// Polls under a new key until that is ready. Then, or when the future is dropped, `forget` takes the key's waker away.
+pub(crate) async fn poll_with_key<T>(
+    mut poll: impl FnMut(Key, &mut Context<'_>) -> Poll<T>,
+    forget: impl Fn(Key),
+) -> T {
+    struct Registration<F: Fn(Key)>(Key, F);
+
+    impl<F: Fn(Key)> Drop for Registration<F> {
+        fn drop(&mut self) {
+            (self.1)(self.0);
+        }
+    }
+
+    let registration = Registration(Key::new(), forget);
+    let key = registration.0;
+    poll_fn(move |context| poll(key, context)).await
 }
 
 /// Dropping a waker can drop its task. So those that leave are returned, to be dropped with no lock held.

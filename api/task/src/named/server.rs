@@ -2,7 +2,6 @@
 
 use std::collections::VecDeque;
 use std::fmt;
-use std::future::poll_fn;
 use std::io::ErrorKind;
 use std::net::SocketAddr;
 use std::pin::Pin;
@@ -19,7 +18,7 @@ use super::reactor::Runtime;
 use super::transport::Transports;
 use super::wire::{ACCEPTED, Answer, BACKLOG_FULL, Hello, MAGIC, MAX_PLACES, NO_RESOURCES, OFFER, Offer};
 use super::{Route, Transport, adapters, failure, qualifier, resolve};
-use crate::waiters::{Key, Waiters};
+use crate::waiters::{Key, Waiters, poll_with_key};
 use crate::{Connection, Error, Options};
 
 /// The requests that may wait for the adapter's thread, which answers each at once.
@@ -174,22 +173,15 @@ impl Listener {
 
     /// Waits for a connection. It fails only if the listener's adapter has been closed.
     pub async fn accept(&self) -> Result<Connection, Error> {
-        let registration = Registration(&self.0, Key::new());
-        poll_fn(|context| self.0.poll_accept(registration.1, context)).await
+        let forget = |key| {
+            let _waker = self.0.backlog.lock().tasks.remove(key);
+        };
+        poll_with_key(|key, context| self.0.poll_accept(key, context), forget).await
     }
 
     /// As [`accept`](Self::accept), for the one task that owns the listener.
     pub fn poll_accept(&mut self, context: &mut Context<'_>) -> Poll<Result<Connection, Error>> {
         self.0.poll_accept(self.0.owner, context)
-    }
-}
-
-/// Takes a future's waker away when the future is dropped.
-struct Registration<'a>(&'a Server, Key);
-
-impl Drop for Registration<'_> {
-    fn drop(&mut self) {
-        let _waker = self.0.backlog.lock().tasks.remove(self.1);
     }
 }
 

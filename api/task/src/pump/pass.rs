@@ -18,7 +18,7 @@ const RUN_BYTES: usize = 256 << 10;
 /// A longer request is posted by a thread of its own, since shm and tcp copy inside the post.
 pub(super) const LONG_REQUEST: usize = 1 << 20;
 
-type Locked<'a> = MutexGuard<'a, State>;
+pub(super) type Locked<'a> = MutexGuard<'a, State>;
 
 /// What belongs to the thread that is running the pump.
 #[derive(Default)]

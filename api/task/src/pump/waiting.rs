@@ -5,15 +5,15 @@
 //! Otherwise the queue is armed. If the tasks turn to something else while it is
 //! unarmed, a watchdog arms it.
 
-use std::future::poll_fn;
 use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
 use parking_lot::MutexGuard;
 
 use super::Pump;
+use super::pass::Locked;
 use crate::state::{Interest, State};
-use crate::waiters::Key;
+use crate::waiters::{Key, poll_with_key};
 
 /// With more futures or queued requests than this, polling them all would hold up the executor's other tasks.
 const MOST_WAITERS: usize = 8;
@@ -30,22 +30,11 @@ const TURN_COST: usize = 2 << 20;
 const CALL_COST: usize = 16 << 10;
 const COST_PER_MICROSECOND: usize = 4 << 10;
 
-type Locked<'a> = MutexGuard<'a, State>;
-
-/// Takes a future's waker away when the future is dropped.
-struct Registration<'a>(&'a Pump, Interest, Key);
-
-impl Drop for Registration<'_> {
-    fn drop(&mut self) {
-        self.0.forget(self.1, self.2);
-    }
-}
-
 impl Pump {
     /// Waits until `look` finds something.
     pub async fn until<T>(&self, interest: Interest, mut look: impl FnMut(&mut State) -> Option<T>) -> T {
-        let registration = Registration(self, interest, Key::new());
-        poll_fn(|context| self.poll(context, interest, registration.2, &mut look)).await
+        poll_with_key(|key, context| self.poll(context, interest, key, &mut look), |key| self.forget(interest, key))
+            .await
     }
 
     pub fn forget(&self, interest: Interest, key: Key) {
