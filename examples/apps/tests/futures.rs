@@ -174,9 +174,13 @@ fn one_sided_operations_give_their_results_and_their_faults() {
 #[test]
 fn closing_the_adapter_ends_what_is_awaited() {
     let (client, _server) = pair_without_receives();
-    let send = client.send_bytes(b"never received");
+    // A request this long is posted by another thread, and so before the close or after it.
+    let long = client.zone().buffer(2 << 20).unwrap();
+    let (short, long) = (client.send_bytes(b"never received"), client.send(long));
     client.zone().adapter().close(Close::Abrupt).unwrap();
-    assert!(matches!(block_on(send).unwrap_err().why, Error::Ended { .. }));
+    for failure in [block_on(short).unwrap_err(), block_on(long).unwrap_err()] {
+        assert!(matches!(failure.why, Error::Ended { .. }), "{failure:?}");
+    }
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use dat_core::{Buffers, Completion, DtoStatus, PostFlags, Work};
+use dat_core::{Buffers, Completion, DtoStatus, ObjectKind, PostFlags, Work};
 use slab::Slab;
 
 use super::{Ending, Interest, Outcome, State};
@@ -147,6 +147,16 @@ impl State {
         let Some(Posted { slot, source, .. }) = self.requests.posted.pop_back() else { return };
         if is_counted {
             self.outbound.uncount();
+        }
+        // Closing the adapter has ended the connection, between the consumer's call and this post.
+        if matches!(failure.why, Error::Call(dat_core::Error::Freed(ObjectKind::Endpoint))) {
+            self.to_drop.extend(source.map(|source| std::mem::replace(&mut failure.buffers, source)));
+            self.requests.flushed.push((slot, failure.buffers));
+            (self.is_over, self.again) = (true, true);
+            if self.ending.is_some() {
+                self.fail_unfinished();
+            }
+            return;
         }
         if matches!(self.requests.slots[slot], Slot::Internal) || source.is_some() {
             // The peer would wait for ever for a mark, or for a part of a message.
