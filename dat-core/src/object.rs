@@ -110,6 +110,11 @@ impl Header {
         self.holders.load(Ordering::Acquire) & !ENDED != 0
     }
 
+    /// Whether one handle is all that refers to the object.
+    pub fn has_one_user(&self) -> bool {
+        self.users.load(Ordering::Acquire) == 1
+    }
+
     pub fn check_adapter(&self, adapter: &Arc<AdapterCore>) -> Result<()> {
         if Arc::ptr_eq(&self.adapter, adapter) { Ok(()) } else { Err(Error::Foreign(self.kind)) }
     }

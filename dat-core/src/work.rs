@@ -100,6 +100,9 @@ bitflags::bitflags! {
 impl PostFlags {
     /// Marks what [`Endpoint::inject`](crate::Endpoint::inject) posts. It is cleared from a consumer's own flags.
     pub(crate) const INJECTED: Self = Self::from_bits_retain(1 << 31);
+    /// Marks a read or write whose bytes may land in any order, among themselves and those of its marked neighbours.
+    #[doc(hidden)]
+    pub const UNORDERED: Self = Self::from_bits_retain(1 << 30);
 }
 
 /// Why an operation failed. Any cause but [`Flushed`](Self::Flushed) also breaks the connection.

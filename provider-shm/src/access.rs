@@ -5,13 +5,17 @@
 //! [fences](crate::fencing) it. The side that copies finds that out when it clears its mark, and copies no more.
 
 use std::ops::Range;
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Release, SeqCst};
 use std::sync::atomic::{AtomicU64, AtomicUsize};
+
+use soft::Placement;
 
 use crate::segment::Segment;
 
 /// The most that is copied under one mark. It bounds what an owner waits for, and what it may have to detach.
 pub const MAX_ACCESS: usize = 1 << 20;
+/// The most ranges that are copied under one mark.
+pub const MAX_VECTORS: usize = 32;
 /// Stands for the key in the fetch of a payload. No key is 0.
 pub const FETCH: u32 = 0;
 
@@ -19,7 +23,8 @@ pub const FETCH: u32 = 0;
 const ACTIVE: u64 = 1;
 const BY_COPY_CALL: u64 = 2;
 const CANCELLED: u64 = 4;
-const SEQUENCE_STEP: u32 = 8;
+const OF_LIST: u64 = 8;
+const SEQUENCE_STEP: u32 = 16;
 
 /// An `iovec`. The kernel reads it from the segment when a copy call begins, so the owner can still empty it until then.
 #[repr(C)]
@@ -34,8 +39,17 @@ pub struct AccessMark {
     state: AtomicU64,
     address: AtomicU64,
     len: AtomicU64,
-    /// For a copy call: all but the last byte, and the last byte.
-    vectors: [Vector; 2],
+    /// For a copy call: all but the last byte, and the last byte. For a list: its ranges, and then empty ones.
+    vectors: [Vector; MAX_VECTORS],
+}
+
+impl AccessMark {
+    fn set_vectors(&self, ranges: impl Iterator<Item = (u64, usize)>) {
+        for (vector, (start, len)) in self.vectors.iter().zip(ranges) {
+            vector.start.store(start as usize, Release);
+            vector.len.store(len, Release);
+        }
+    }
 }
 
 /// The side that copies.
@@ -63,15 +77,28 @@ impl Accessor {
     }
 
     /// The same for a copy call of at least one byte, which must name the peer's memory by the vectors returned.
-    pub fn begin_call<'a>(&mut self, segment: &'a Segment, key: u32, address: u64, len: usize) -> &'a [Vector; 2] {
+    pub fn begin_call<'a>(&mut self, segment: &'a Segment, key: u32, address: u64, len: usize) -> &'a [Vector] {
         let (mark, body) = (&segment.ours().access.0, len - 1);
-        let parts = [(address as usize, body), ((address as usize).wrapping_add(body), 1)];
-        for (vector, (start, len)) in mark.vectors.iter().zip(parts) {
-            vector.start.store(start, Relaxed);
-            vector.len.store(len, Relaxed);
-        }
+        mark.set_vectors([(address, body), (address.wrapping_add(body as u64), 1)].into_iter());
         self.mark(mark, key, address, len, ACTIVE | BY_COPY_CALL);
-        &mark.vectors
+        &mark.vectors[..2]
+    }
+
+    /// The same for up to [`MAX_VECTORS`] ranges, which are not empty, in any order and by either means.
+    pub fn begin_list<'a>(
+        &mut self,
+        segment: &'a Segment,
+        key: u32,
+        list: &[Placement<'_>],
+        is_copy_call: bool,
+    ) -> &'a [Vector] {
+        let (mark, ranges) = (&segment.ours().access.0, list.iter().map(|it| (it.address, it.local.len())));
+        mark.set_vectors(ranges.clone().chain(std::iter::repeat((0, 0))));
+        let start = ranges.clone().map(|(address, _)| address).min().unwrap_or_default();
+        let end = ranges.map(|(address, len)| address + len as u64).max().unwrap_or_default();
+        let means = if is_copy_call { BY_COPY_CALL } else { 0 };
+        self.mark(mark, key, start, (end - start) as usize, ACTIVE | OF_LIST | means);
+        &mark.vectors[..list.len()]
     }
 
     /// Whether the copy under way has not been cancelled so far.
@@ -93,7 +120,10 @@ impl Accessor {
 pub struct Access {
     /// Its state, which no recent copy shares.
     pub id: u64,
+    /// From its first byte to its last.
     pub range: Range<u64>,
+    /// The parts of that which it touches.
+    pub parts: Vec<Range<u64>>,
 }
 
 impl Access {
@@ -102,8 +132,13 @@ impl Access {
         let mark = &segment.theirs().access.0;
         let id = Some(mark.state.load(SeqCst) & !CANCELLED).filter(|state| state & ACTIVE != 0)?;
         // If these belong to a later copy, this one is over.
-        let (start, len) = (mark.address.load(Acquire), mark.len.load(Acquire).min(MAX_ACCESS as u64));
-        Some(Self { id, range: start..start.saturating_add(len) })
+        let (start, len) = (mark.address.load(Acquire), mark.len.load(Acquire));
+        let part = |start: u64, len: u64| start..start.saturating_add(len.min(MAX_ACCESS as u64));
+        if id & OF_LIST == 0 {
+            return Some(Self { id, range: part(start, len), parts: vec![part(start, len)] });
+        }
+        let parts = mark.vectors.iter().map(|it| part(it.start.load(Acquire) as u64, it.len.load(Acquire) as u64));
+        Some(Self { id, range: start..start.saturating_add(len), parts: parts.filter(|it| !it.is_empty()).collect() })
     }
 
     pub fn key(&self) -> u32 {
@@ -127,7 +162,7 @@ impl Access {
         let mark = &segment.theirs().access.0;
         let _ = mark.state.compare_exchange(self.id, self.id | CANCELLED, SeqCst, SeqCst);
         // No copy follows a cancelled one, so these cannot be another's. The last byte must not land without the rest.
-        if self.is_cancelled(segment) {
+        if self.is_cancelled(segment) && self.is_copy_call() {
             mark.vectors.iter().rev().for_each(|vector| vector.len.store(0, SeqCst));
         }
     }

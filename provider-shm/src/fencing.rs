@@ -81,8 +81,10 @@ impl Owner {
         let others: Vec<_> = grantors.iter().filter_map(Grantor::pending).filter(needs_pages).collect();
         others.iter().try_for_each(|other| other.await_or_cancel().map(drop))?;
         let Pending { grantor, access, .. } = stalled;
-        let (segment, peer, access) = (grantor.segment.clone(), grantor.peer.clone(), access.clone());
-        self.arena.detach(&pages, move || !is_over(&access, &segment, &peer))
+        access.parts.iter().try_for_each(|part| {
+            let (segment, peer, access) = (grantor.segment.clone(), grantor.peer.clone(), access.clone());
+            self.arena.detach(&self.arena.pages_of(part), move || !is_over(&access, &segment, &peer))
+        })
     }
 }
 

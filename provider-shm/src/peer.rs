@@ -8,9 +8,9 @@ use std::sync::{Arc, Weak};
 use dat_core::Result;
 use parking_lot::Mutex;
 use smallvec::SmallVec;
-use soft::Spans;
+use soft::{Placement, Spans};
 
-use crate::access::Vector;
+use crate::access::{MAX_VECTORS, Vector};
 use crate::mapping::{self, Mapping};
 use crate::process::Process;
 
@@ -97,31 +97,37 @@ impl Peer {
     }
 
     /// Fills `local` from the peer's memory.
-    pub fn read(&self, remote: &[Vector; 2], local: Spans<'_>) -> io::Result<()> {
-        self.copy(libc::process_vm_readv, local, remote)
+    pub fn read(&self, remote: &[Vector], local: Spans<'_>) -> io::Result<()> {
+        self.copy(libc::process_vm_readv, local.pieces(), remote)
     }
 
     /// Copies `local` to the peer's memory, the last byte last.
-    pub fn write(&self, remote: &[Vector; 2], local: Spans<'_>) -> io::Result<()> {
+    pub fn write(&self, remote: &[Vector], local: Spans<'_>) -> io::Result<()> {
         // The kernel copies one remote piece after another, and only x86 keeps such stores in order by itself.
         if cfg!(target_arch = "x86_64") {
-            return self.copy(libc::process_vm_writev, local, remote);
+            return self.copy(libc::process_vm_writev, local.pieces(), remote);
         }
         let body = local.len() - 1;
-        self.copy(libc::process_vm_writev, local.first(body), &remote[..1])?;
+        self.copy(libc::process_vm_writev, local.first(body).pieces(), &remote[..1])?;
         std::sync::atomic::fence(std::sync::atomic::Ordering::SeqCst);
-        self.copy(libc::process_vm_writev, local.after(body), &remote[1..])
+        self.copy(libc::process_vm_writev, local.after(body).pieces(), &remote[1..])
     }
 
-    fn copy(&self, call: CopyCall, local: Spans<'_>, remote: &[Vector]) -> io::Result<()> {
+    /// Carries out reads, or writes, in one call.
+    pub fn copy_list(&self, is_read: bool, remote: &[Vector], list: &[Placement<'_>]) -> io::Result<()> {
+        let call = if is_read { libc::process_vm_readv } else { libc::process_vm_writev };
+        self.copy(call, list.iter().flat_map(|placement| placement.local.pieces()), remote)
+    }
+
+    fn copy(&self, call: CopyCall, local: impl Iterator<Item = (*mut u8, usize)>, remote: &[Vector]) -> io::Result<()> {
         let process = self.copy_target.ok_or(io::ErrorKind::PermissionDenied)?;
-        let pieces: SmallVec<[_; 8]> = local.pieces().map(|(start, len)| vector(start, len)).collect();
-        // SAFETY: the local pieces are valid, as `Spans` promises. A `Vector` is laid out as an `iovec`, and the kernel
+        let pieces: SmallVec<[_; MAX_VECTORS]> = local.map(|(start, len)| vector(start, len)).collect();
+        // SAFETY: the local pieces are those of `Spans`, and so valid. A `Vector` is laid out as an `iovec`, and the kernel
         // checks the remote ones.
         let copied =
             unsafe { call(process, pieces.as_ptr(), pieces.len() as _, remote.as_ptr().cast(), remote.len() as _, 0) };
         match usize::try_from(copied) {
-            Ok(copied) if copied == local.len() => Ok(()),
+            Ok(copied) if copied == pieces.iter().map(|piece| piece.iov_len).sum() => Ok(()),
             Ok(_) => Err(io::Error::from_raw_os_error(libc::EFAULT)),
             Err(_) => Err(io::Error::last_os_error()),
         }

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU8, AtomicU64};
 
-use soft::{Frame, Kind, Spans};
+use soft::{Frame, Kind, Placement, Spans};
 
 use crate::access::{Accessor, FETCH, MAX_ACCESS, Vector};
 use crate::descriptor::Descriptor;
@@ -93,13 +93,18 @@ impl Reach {
         segment: &Segment,
         (key, address, len): (u32, u64, usize),
         is_allowed: impl FnOnce() -> bool,
-        copy: impl FnOnce(&Peer, &[Vector; 2]) -> io::Result<()>,
+        copy: impl FnOnce(&Peer, &[Vector]) -> io::Result<()>,
     ) -> bool {
         if !self.has_path(segment, COPY_CALLS) {
             return false;
         }
         let remote = self.accessor.begin_call(segment, key, address, len);
         let copied = is_allowed().then(|| copy(&self.peer, remote));
+        self.end_call(segment, copied)
+    }
+
+    /// Clears the mark of a copy call, if one was made. Returns whether it copied all.
+    fn end_call(&mut self, segment: &Segment, copied: Option<io::Result<()>>) -> bool {
         match (self.accessor.end(segment), copied) {
             // The peer's fence waits for a call that has begun, so one that copied all did so in time.
             (_, Some(Ok(()))) => return true,
@@ -122,7 +127,7 @@ impl Reach {
             let copied = is_open(segment).then(|| unsafe { into.copy_from(source) });
             return self.accessor.end(segment) && copied.is_some();
         }
-        let read = |peer: &Peer, remote: &[Vector; 2]| peer.read(remote, into);
+        let read = |peer: &Peer, remote: &[Vector]| peer.read(remote, into);
         is_open(segment) && self.call(segment, (FETCH, descriptor.address, into.len()), || is_open(segment), read)
     }
 
@@ -178,6 +183,45 @@ impl Reach {
         });
         self.last = self.views.keep(offer.offset, offer.grant.len).filter(|_| placed).map(|mapped| (offer, mapped));
         placed
+    }
+
+    /// Carries out as much of a list as one mark covers, and returns how many requests that was.
+    pub fn place_list(&mut self, segment: &Segment, first: &Frame, list: &[Placement<'_>]) -> usize {
+        let Some(offer) = Offer::find(segment, first.key) else { return 0 };
+        let mut bytes = 0;
+        let is_covered = |Placement { address, local, .. }: &&Placement<'_>| {
+            bytes += local.len();
+            bytes <= MAX_ACCESS && offer.allows(&Frame { address: *address, len: local.len() as u32, ..*first })
+        };
+        let (list, is_read) = (&list[..list.iter().take_while(is_covered).count()], first.kind == Kind::Read);
+        let is_placed = if list.is_empty() {
+            false
+        } else if offer.offset == NOT_IN_ARENA {
+            self.has_path(segment, COPY_CALLS) && {
+                let remote = self.accessor.begin_list(segment, first.key, list, true);
+                let copied = offer.stands(segment).then(|| self.peer.copy_list(is_read, remote, list));
+                self.end_call(segment, copied)
+            }
+        } else {
+            self.copy_list(segment, &offer, list, is_read)
+        };
+        // No copy may follow one that was cancelled.
+        self.last.take_if(|_| !is_placed);
+        if is_placed { list.len() } else { 0 }
+    }
+
+    /// The grant covers the list.
+    fn copy_list(&mut self, segment: &Segment, offer: &Offer, list: &[Placement<'_>], is_read: bool) -> bool {
+        let mapped = self.has_path(segment, MAPPING).then(|| self.views.map(offer.offset, offer.grant.len));
+        let Some(base) = mapped.flatten() else { return false };
+        self.accessor.begin_list(segment, offer.grant.key, list, false);
+        let stands = offer.stands(segment);
+        for Placement { address, local, .. } in list.iter().filter(|_| stands) {
+            let remote = base.wrapping_add((address - offer.grant.address) as usize);
+            // SAFETY: all of the grant is mapped at `base`, and `local` was given to be filled if this is a read.
+            unsafe { if is_read { local.copy_from(remote) } else { local.copy_to(remote) } }
+        }
+        self.accessor.end(segment) && stands
     }
 
     fn place_part(&mut self, segment: &Segment, offer: &Offer, request: &Frame, local: Spans<'_>) -> bool {

@@ -216,6 +216,28 @@ impl Endpoint {
         unsafe { self.0.post(list, move |_| Owned { cookie, buffers: Buffers::none() }) }.map_err(|(_, why)| why)
     }
 
+    /// Posts reads or writes whose bytes may land in any order. Only the last reports a success. After an error, some
+    /// may have been posted.
+    ///
+    /// # Safety
+    ///
+    /// As for [`post_raw`](Self::post_raw).
+    #[doc(hidden)]
+    pub unsafe fn post_unordered(&self, requests: &[(Work, [Segment; 1])], cookie: u64) -> Result<()> {
+        let mut left = requests.len();
+        requests.chunks(MAX_LIST).try_for_each(|part| {
+            let mut list: [_; MAX_LIST] = std::array::from_fn(|index| {
+                let (work, segment) = part.get(index).unwrap_or(&part[0]);
+                let report = if index + 1 == left { PostFlags::empty() } else { PostFlags::SUPPRESS };
+                SendEntry::unchecked(work, segment, PostFlags::UNORDERED | report)
+            });
+            left -= part.len();
+            // SAFETY: the caller vouches for the segments.
+            unsafe { self.0.post(&mut list[..part.len()], move |_| Owned { cookie, buffers: Buffers::none() }) }
+                .map_err(|(_, why)| why)
+        })
+    }
+
     /// Posts a receive into the consumer's own memory.
     ///
     /// # Safety

@@ -4,9 +4,9 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering, fence};
 
 use super::{Access, Binding, Region, RemoteMemory, Zone};
-use crate::{Error, Result};
+use crate::{Error, ObjectKind, Result};
 
-/// Memory for peers to write, read and run atomics on. It is copied in and out, and never lent as a slice.
+/// Memory for peers to write, read and run atomics on. It is copied in and out, until it is taken back.
 ///
 /// A write's last byte lands last: once a [`read`](Self::read) has shown it, later reads show the rest.
 #[derive(Clone, Debug)]
@@ -81,6 +81,25 @@ impl Exposed {
     /// [`Region::free`] does.
     pub fn free(&self) -> Result<()> {
         self.0.free()
+    }
+
+    /// Ends peers' access as [`free`](Self::free) does, and gives the bytes as a plain slice. While a clone, a
+    /// [`Binding`] or a bound window has the memory, it fails and changes nothing.
+    pub fn take_back(&mut self) -> Result<&mut [u8]> {
+        let header = &self.0.0.header;
+        if header.adapter.inherited() {
+            return Err(Error::Unsupported("taking back memory in a forked child"));
+        }
+        self.0.revoke_lapsed_windows()?;
+        let check_sole = || header.has_one_user().then_some(()).ok_or(Error::InUse(ObjectKind::Region));
+        match check_sole().and_then(|()| self.free()) {
+            Ok(()) | Err(Error::Freed(ObjectKind::Region)) => check_sole()?,
+            Err(error) => return Err(error),
+        }
+        let start = std::ptr::with_exposed_provenance_mut(self.0.0.address as usize);
+        // SAFETY: the region owns these initialised bytes, and has been revoked. This is its only handle, and the slice
+        // borrows it.
+        Ok(unsafe { std::slice::from_raw_parts_mut(start, self.size()) })
     }
 
     #[inline]

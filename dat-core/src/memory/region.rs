@@ -147,10 +147,14 @@ impl Region {
     /// If the provider cannot yet assure that no peer reaches the memory, it fails and the region stays. Call it again.
     pub fn free(&self) -> Result<()> {
         if !self.0.header.adapter.inherited() {
-            let windows: Vec<_> = self.0.windows.lock().iter().filter_map(|(_, window)| window.upgrade()).collect();
-            self.0.header.adapter.settled(windows.iter().try_for_each(|window| window.revoke_if_lapsed()))?;
+            self.revoke_lapsed_windows()?;
         }
         self.0.free()
+    }
+
+    pub(super) fn revoke_lapsed_windows(&self) -> Result<()> {
+        let windows: Vec<_> = self.0.windows.lock().iter().filter_map(|(_, window)| window.upgrade()).collect();
+        self.0.header.adapter.settled(windows.iter().try_for_each(|window| window.revoke_if_lapsed()))
     }
 }
 

@@ -11,8 +11,9 @@ use std::time::{Duration, Instant};
 
 use flow::Flow;
 use soft::sockets::ReactorHandle;
-use soft::{CloseFrame, Down, Frame, Grant, Kind, Link, Liveness, PendingAccess, Spans};
+use soft::{CloseFrame, Down, Frame, Grant, Kind, Link, Liveness, PendingAccess, Placement, Spans};
 
+use crate::access::MAX_VECTORS;
 use crate::arena::Locator;
 use crate::descriptor::Descriptor;
 use crate::fencing::{Grantor, Owner, Pending};
@@ -222,6 +223,7 @@ impl Link for ShmLink {
     const RENDEZVOUS_FROM: usize = MAX_RECORD_PAYLOAD;
     const READER_WAKES_WRITER: bool = true;
     const COUNTS_IN_FLIGHT: bool = true;
+    const MAX_PLACEMENTS: usize = MAX_VECTORS;
 
     #[inline(always)]
     fn begin(&mut self, frame: &Frame, payload: Spans<'_>, lasting: bool) -> Option<usize> {
@@ -364,6 +366,10 @@ impl Link for ShmLink {
     #[inline(always)]
     fn place(&mut self, request: &Frame, local: Spans<'_>) -> bool {
         self.lost.is_none() && self.reach.place(&self.segment, request, local)
+    }
+
+    fn place_list(&mut self, first: &Frame, list: &[Placement<'_>]) -> usize {
+        if self.lost.is_none() { self.reach.place_list(&self.segment, first, list) } else { 0 }
     }
 
     fn expects_poll(&mut self, len: u32) -> Option<Duration> {

@@ -56,7 +56,13 @@ impl LocalAddress {
         self.ip == socket.ip().to_canonical() && !(self.needs_scope() && elsewhere)
     }
 
-    pub(crate) fn shares_subnet_with(&self, peer: IpAddr) -> bool {
+    /// Whether its interface is up.
+    pub fn is_up(&self) -> bool {
+        self.is_up
+    }
+
+    /// Whether `peer` is on its subnet.
+    pub fn shares_subnet_with(&self, peer: IpAddr) -> bool {
         let common_bits = match (self.ip, peer) {
             (IpAddr::V4(own), IpAddr::V4(peer)) => (own.to_bits() ^ peer.to_bits()).leading_zeros(),
             (IpAddr::V6(own), IpAddr::V6(peer)) => (own.to_bits() ^ peer.to_bits()).leading_zeros(),

@@ -91,8 +91,8 @@ fn can_talk(one: IpAddr, other: IpAddr) -> bool {
     kind(one) == kind(other)
 }
 
-/// Connecting a UDP socket sends nothing. It only looks the route up, and takes its source address.
-fn route_source(mut destination: SocketAddr) -> Option<SocketAddr> {
+/// The address that the kernel would send to `destination` from. Connecting a UDP socket finds it, and sends nothing.
+pub fn route_source(mut destination: SocketAddr) -> Option<SocketAddr> {
     // Some systems refuse to connect to port 0.
     destination.set_port(destination.port().max(1));
     let any: IpAddr = if destination.is_ipv6() { Ipv6Addr::UNSPECIFIED.into() } else { Ipv4Addr::UNSPECIFIED.into() };

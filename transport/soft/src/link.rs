@@ -55,6 +55,16 @@ pub enum Down {
     Broken(Box<str>),
 }
 
+/// One read or write of a [list](Link::place_list).
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Placement<'a> {
+    /// The first byte's address in the peer.
+    pub address: u64,
+    /// This side's memory, which is contiguous and not empty.
+    pub local: Spans<'a>,
+}
+
 /// A peer with this many requests in flight is streaming.
 pub const STREAM_DEPTH: u32 = 8;
 
@@ -78,6 +88,9 @@ pub trait Link: Send + 'static {
     /// Whether a reader that has emptied it wakes a writer that it had no room for. Then sends that wait for room need
     /// neither arm it nor wake the reader, so two sides that poll pass a long message with no system call.
     const READER_WAKES_WRITER: bool = false;
+
+    /// The most requests that [`place_list`](Self::place_list) takes.
+    const MAX_PLACEMENTS: usize = 0;
 
     /// Writes a header and as much of its payload as fits. Returns how much that was, or `None` if it wrote nothing.
     ///
@@ -144,6 +157,12 @@ pub trait Link: Send + 'static {
     /// byte lands last. It returns `false` if the request must be sent instead.
     fn place(&mut self, _request: &Frame, _local: Spans<'_>) -> bool {
         false
+    }
+
+    /// As [`place`](Self::place), for reads or writes like `first` whose bytes may land in any order. Returns how many,
+    /// from the start of the list, it has carried out. The others may have been begun, and can be repeated.
+    fn place_list(&mut self, _first: &Frame, _list: &[Placement<'_>]) -> usize {
+        0
     }
 
     /// How long a post should wait for the peer's consumer to take a request of `len` bytes in a poll, if at all. That

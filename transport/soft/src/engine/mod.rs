@@ -7,6 +7,7 @@
 mod inbound;
 mod outbound;
 mod receives;
+mod unordered;
 
 use std::collections::VecDeque;
 use std::sync::Weak;
@@ -36,13 +37,15 @@ pub(crate) struct Request {
     pub frame: Frame,
     segments: Segments,
     fenced: bool,
+    /// Whether its bytes may land in any order.
+    is_unordered: bool,
     stage: Stage,
 }
 
 impl Request {
     #[inline(always)]
     pub fn new(id: WorkId, frame: Frame, segments: &[Segment], fenced: bool, stage: Stage) -> Self {
-        Self { id, frame, segments: segments.into(), fenced, stage }
+        Self { id, frame, segments: segments.into(), fenced, is_unordered: false, stage }
     }
 }
 

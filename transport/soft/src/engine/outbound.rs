@@ -73,7 +73,8 @@ impl Engine {
         let failure = failure.or(frame.is_none().then_some(DtoStatus::LocalEndpoint));
         let (frame, stage) =
             (frame.unwrap_or(Frame::new(Kind::Ack, 0)), failure.map_or(Stage::Queued, |it| Stage::Ended(Err(it))));
-        self.queue(Request::new(entry.id, frame, entry.segments, entry.flags.contains(PostFlags::FENCE), stage));
+        let request = Request::new(entry.id, frame, entry.segments, entry.flags.contains(PostFlags::FENCE), stage);
+        self.queue(Request { is_unordered: entry.flags.contains(PostFlags::UNORDERED), ..request });
     }
 
     #[inline]
@@ -214,13 +215,17 @@ impl Engine {
     /// Starts the next request, and returns whether the one after it may follow.
     fn start_request<L: Link>(&mut self, link: &mut L) -> Step<bool> {
         let (index, may_bypass) = (self.started, self.reads_out == 0 && !self.is_before_barrier());
-        let request = &mut self.requests[index];
-        match request.stage {
+        let Request { stage, fenced, is_unordered, .. } = self.requests[index];
+        match stage {
             _ if self.frozen => return Ok(false),
             Stage::Ended(result) => return self.end_request(result),
-            _ if self.paused || (request.fenced && self.reads_out > 0) => return Ok(false),
+            _ if self.paused || (fenced && self.reads_out > 0) => return Ok(false),
+            _ if L::MAX_PLACEMENTS > 0 && is_unordered && may_bypass && self.place_unordered(link) => {
+                return self.complete(&mut None).map(|()| true);
+            }
             _ => {}
         }
+        let request = &mut self.requests[index];
         let kind = request.frame.kind;
         let right = if kind.is_answered() { Access::LOCAL_WRITE } else { Access::empty() };
         if !self.keys.allows_local(&request.segments, right) {
