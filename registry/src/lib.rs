@@ -33,6 +33,8 @@ pub use open::{DEFAULT_ADAPTER, open, open_default, open_with};
 pub use provider_mock as mock;
 #[doc(inline)]
 pub use task;
+#[doc(inline)]
+pub use task::bulk;
 
 /// Has the samples in the manual compiled and run.
 #[cfg(doctest)]

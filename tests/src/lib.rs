@@ -85,6 +85,16 @@ pub fn schedules(subject: impl Into<Subject>, options: &Schedules) -> ExitCode {
     run_alone("schedule test", &subject.into(), |subject| schedule::coordinate(subject, options))
 }
 
+/// Runs seeded random schedules of bulk transfers between two processes, from `seed` upwards, until `count` batches have
+/// been cancelled, have timed out or have lost their loan. Peers are stopped and rails are cut meanwhile.
+///
+/// It fails on a byte that changes after an abort, a wrong byte, a lost or repeated notification, or a batch that fails
+/// beside the one that was aborted.
+#[must_use]
+pub fn aborts(subject: impl Into<Subject>, count: u64, seed: u64) -> ExitCode {
+    run_alone("abort test", &subject.into(), |subject| schedule::aborts::coordinate(subject, seed, count))
+}
+
 /// Connects each of 2 to 256 `processes` to every other, and has all send before they post their receives.
 ///
 /// It fails on a wrong byte or completion, or if they stall.

@@ -10,6 +10,7 @@ const USAGE: &str = "\
 usage: udapl-conformance ADAPTER [FILTER] [--skip FILTER] [--list] [--include-ignored]
        udapl-conformance ADAPTER --soak SECONDS
        udapl-conformance ADAPTER --schedules COUNT [--seed FIRST] [--repeat TIMES] [--keep-going]
+       udapl-conformance ADAPTER --aborts COUNT [--seed FIRST]
        udapl-conformance ADAPTER --all-to-all PROCESSES";
 
 fn parse_schedules(options: &[OsString]) -> Option<Schedules> {
@@ -36,6 +37,10 @@ fn run() -> Option<ExitCode> {
             udapl_conformance::soak(adapter, Duration::from_secs(seconds.into()))
         }
         [flag, rest @ ..] if flag == "--schedules" => udapl_conformance::schedules(adapter, &parse_schedules(rest)?),
+        [flag, rest @ ..] if flag == "--aborts" => {
+            let options = parse_schedules(rest).filter(|it| it.repeat == 1 && !it.keep_going)?;
+            udapl_conformance::aborts(adapter, options.count, options.seed)
+        }
         [flag, processes] if flag == "--all-to-all" => {
             udapl_conformance::all_to_all(adapter, processes.to_str()?.parse().ok()?)
         }

@@ -12,7 +12,8 @@ macro_rules! misuse {
     (@around $setup:literal, $line:literal) => {
         concat!(
             "use udapl::*;\n",
-            "fn consumer(endpoint: Endpoint, mut buffer: Buffer, other: Buffer, exposed: Exposed) -> Result<()> {\n",
+            "fn consumer(endpoint: Endpoint, mut buffer: Buffer, other: Buffer, mut exposed: Exposed, agent: bulk::Agent)\n",
+            "-> Result<(), Box<dyn std::error::Error>> {\n",
             $setup,
             "\n",
             $line,
@@ -56,3 +57,31 @@ misuse!(BorrowingExposedMemory, "E0308", "",
 misuse!(IndexingExposedMemory, "E0608", "let mut byte = [0];",
     allowed: "exposed.read(0, &mut byte)?;",
     refused: "byte[0] = exposed[0];");
+
+misuse!(SharingExposedMemoryThatIsTakenBack, "E0502", "let bytes = exposed.take_back()?;",
+    allowed: "bytes[0] = 1; let clone = exposed.clone();",
+    refused: "let clone = exposed.clone(); bytes[0] = 1;");
+
+misuse!(KeepingASliceOfAVecThatIsRegistered, "E0505", "let vec = vec![0u8; 8]; let slice = &vec[..];",
+    allowed: "let byte = slice[0]; agent.register(vec);",
+    refused: "agent.register(vec); let byte = slice[0];");
+
+misuse!(RegisteringABorrow, "E0597", "let mut vec = vec![0u8; 8];",
+    allowed: "agent.register(vec);",
+    refused: "agent.register(&mut vec[..]);");
+
+misuse!(RegisteringSharedBytesForWriting, "E0277", "let shared = std::sync::Arc::<[u8]>::from([0; 8]);",
+    allowed: "agent.register_read_only(shared);",
+    refused: "agent.register(shared);");
+
+misuse!(BorrowingLentMemory, "E0308", "let loan = agent.allocate(8)?.lend(.., Access::REMOTE_WRITE)?;",
+    allowed: "let bytes: &[u8] = &loan.take_back()?;",
+    refused: "let bytes: &[u8] = &loan;");
+
+misuse!(IndexingRegisteredMemory, "E0608", "let memory = agent.allocate(8)?;",
+    allowed: "let byte = memory.slice(..)?[0];",
+    refused: "let byte = memory[0];");
+
+misuse!(KeepingASliceIntoALoan, "E0505", "let memory = agent.allocate(8)?; let held = memory.slice(..)?; let slice = &held[..];",
+    allowed: "let byte = slice[0]; drop(held); let loan = memory.lend(.., Access::REMOTE_WRITE)?;",
+    refused: "drop(held); let loan = memory.lend(.., Access::REMOTE_WRITE)?; let byte = slice[0];");

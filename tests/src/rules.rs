@@ -145,5 +145,10 @@ rules! {
     TASK_4 "a connection by name carries messages of any size up to its limit, in order and with back-pressure"
     TASK_5 "closing a connection ends in bounded time"
 
+    BULK_1 "a batch moves exactly its spans, and its notification arrives once, after them"
+    BULK_2 "a batch that is long, cancelled, late or stale neither holds up nor fails another"
+    BULK_3 "once a batch's outcome is known, or its loan has been taken back, no byte changes"
+    BULK_4 "batches outlast the loss of a path, and the path is used again"
+
     IDLE_1 "100 idle connections cost a waiting process under 20 ms of processor time in 10 s"
 }

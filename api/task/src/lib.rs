@@ -16,6 +16,7 @@
 //! If an operation that was dropped or detached fails, so does [`Connection::close`]. A [`Connection`] that is dropped
 //! finishes its requests in the background.
 
+pub mod bulk;
 mod connection;
 mod error;
 mod events;

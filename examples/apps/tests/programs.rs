@@ -70,11 +70,39 @@ fn copy_reproduces_files_of_any_size() {
     {
         let bytes: Vec<u8> = (0..len).map(|index: u32| (index.wrapping_mul(2_654_435_761) >> 24) as u8).collect();
         std::fs::write(&from, &bytes).unwrap();
-        let mut server = Server::start(program, &["receive", adapter, &to]);
-        let report = printed(server.client(program, &["send", adapter], &[&from], ""));
+        let mut server = Server::start(program, &["receive", "127.0.0.1:0", &to]);
+        let report =
+            printed(server.client("env", &[&format!("UDAPL_TRANSPORTS={adapter}"), program, "send"], &[&from], ""));
         assert_eq!(report, format!("copied {len} bytes, CRC-32 {:08x}\n", crc32fast::hash(&bytes)));
         assert!(server.process.wait().unwrap().success());
         assert!(std::fs::read(&to).unwrap() == bytes, "{len} bytes over {adapter} differ");
+    }
+}
+
+#[test]
+fn kv_cache_moves_every_page_by_the_best_path() {
+    let program = env!("CARGO_BIN_EXE_kv-cache");
+    let mut server = Server::start(program, &["prefill", "127.0.0.1:0"]);
+    let report = printed(server.client(program, &["decode"], &[], ""));
+    assert!(report.contains("checked 1024 pages") && report.contains("shm: up, 33554432 bytes"), "{report}");
+    assert_eq!((0..9).filter(|_| server.line().ends_with("are free again")).count(), 8);
+    assert!(server.process.wait().unwrap().success());
+}
+
+#[test]
+fn a_peer_that_is_killed_is_lost_on_either_side() {
+    use udapl::bulk::{Agent, ErrorKind, Options};
+    let (program, agent) = (env!("CARGO_BIN_EXE_kv-cache"), Agent::new(Options::default()).unwrap());
+    let (server, listener) =
+        (Server::start(program, &["prefill", "127.0.0.1:0"]), agent.listen("127.0.0.1:0").wait().unwrap());
+    let mut client = Command::new(program).args(["decode", &listener.local_addr().to_string()]).spawn().unwrap();
+    let peers = [agent.connect(&server.at[0]).wait().unwrap(), listener.accept().wait().unwrap()];
+    drop(server);
+    client.kill().and_then(|()| client.wait()).unwrap();
+    for peer in peers {
+        let error =
+            std::iter::repeat_with(|| peer.notification().wait().map(Option::unwrap)).find_map(Result::err).unwrap();
+        assert!(error.kind() == ErrorKind::PeerLost && error.to_string().contains("exited"), "{error}");
     }
 }
 

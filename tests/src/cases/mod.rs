@@ -1,6 +1,7 @@
 //! The cases. Each function's name is its promise; the table at the top of each file gives its rules.
 
 mod atomics;
+mod batches;
 mod connecting;
 mod counters;
 mod datagrams;
@@ -74,6 +75,7 @@ pub(crate) fn all() -> impl Iterator<Item = &'static Case> {
         counters::CASES,
         tasks::CASES,
         streams::CASES,
+        batches::CASES,
         names::CASES,
         teardown::CASES,
         nonsense::CASES,

@@ -57,6 +57,7 @@ fn work(role: &str, subjects: &[Subject]) -> io::Result<()> {
     match side {
         "active" => worker::lead(subject, number, &line)?,
         "passive" => worker::follow(subject, &line),
+        "aborts" => crate::schedule::aborts::work(subject, line).map_err(|stop| io::Error::other(stop.to_string()))?,
         "victim" => crate::soak::be_victim(subject, &line),
         _ => return Err(unknown()),
     }

@@ -1,5 +1,6 @@
 //! What a case works with: an open adapter, the other side, and shorthand for the usual steps.
 
+pub(crate) mod bulk;
 mod expect;
 mod link;
 mod memory;
@@ -21,6 +22,7 @@ pub(crate) use expect::*;
 pub(crate) use link::{Link, Psp, listen_by, shape};
 pub(crate) use memory::{EVERY_RIGHT, Heap, Kind, Piece, Target, pattern, same_bytes};
 pub(crate) use peer::Peer;
+pub(crate) use stopping::OtherProcess;
 
 use crate::Subject;
 use crate::outcome::{Outcome, Stop};

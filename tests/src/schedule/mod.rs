@@ -1,8 +1,9 @@
-//! Random schedules between two processes, and an all-to-all between many.
+//! Random schedules between two processes, on endpoints and on batches, and an all-to-all between many.
 //!
 //! `generate` makes a `plan` from a seed. Two workers each `execute` one side of it, and `check` what they see. The
 //! coordinator, which is the process that the user started, keeps each `pair` of workers and watches for a hang.
 
+pub(crate) mod aborts;
 pub(crate) mod all_to_all;
 mod board;
 mod check;

@@ -1,5 +1,6 @@
 //! Runs udapl and its peers on the same work, in interleaved rounds, and reports medians, spreads and ratios.
 
+mod batches;
 mod callgrind;
 mod comparison;
 mod lab;
@@ -41,6 +42,9 @@ struct Options {
     /// Prints microseconds for one message of one contender: CONTENDER PATTERN SIZE COUNT
     #[arg(long, hide = true, num_args = 4)]
     run: Vec<String>,
+    /// Prints gigabytes a second for one contender's batches: CONTENDER read|write PAGE COUNT
+    #[arg(long, hide = true, num_args = 4)]
+    batches: Vec<String>,
     /// Posts lists for a profiler: ADAPTER COUNT
     #[arg(long, hide = true, num_args = 2)]
     lists: Vec<String>,
@@ -57,6 +61,10 @@ fn main() -> Result<()> {
         let (pattern, channels) =
             (Pattern::from_str(pattern, false).map_err(|why| anyhow!(why))?, &options.programs.channels);
         println!("{}", transfer::run(contender, pattern, size.parse()?, count.parse()?, channels)?);
+        return Ok(());
+    }
+    if let [contender, operation, page, count] = &options.batches[..] {
+        println!("{}", batches::run(contender, operation == "write", page.parse()?, count.parse()?)?);
         return Ok(());
     }
     if let [name, count] = &options.lists[..] {

@@ -97,6 +97,28 @@ fn under_tokio(programs: &Programs) -> Vec<Planned<'_>> {
     streams.chain(calls).map(|planned| planned.repeated(UNSTEADY_REPEATS)).collect()
 }
 
+fn in_batches(programs: &Programs) -> Vec<Planned<'_>> {
+    let rows = [
+        ("shm, library memory", "shm-library", "memcpy", "memcpy", 0.85),
+        ("shm, heap", "shm-heap", "copy calls", "copy-calls", 0.9),
+        ("tcp", "tcp", "plain socket", "socket", 0.8),
+    ];
+    let (mut plan, operations) = (Vec::new(), ["read", "write"]);
+    for (path, ours, name, peer, target) in rows {
+        for (operation, page) in operations.into_iter().flat_map(|it| [4 << 10, 32 << 10, MIB].map(|page| (it, page))) {
+            let run = |contender| move || programs.batches(contender, operation, page);
+            let planned = Planned::new(format!("batch {operation} on {path}, {} pages", size_name(page)), "GB/s");
+            plan.push(planned.with(OURS, Role::ours(AtLeast(target)), run(ours)).with(name, Role::PEER, run(peer)));
+        }
+    }
+    plan.extend(operations.map(|operation| {
+        Planned::new(format!("batch {operation} on two tcp rails of 1 Gb/s"), "GB/s")
+            .with(OURS, Role::ours(AtLeast(1.8)), move || programs.on_links(2, operation))
+            .with("one rail", Role::PEER, move || programs.on_links(1, operation))
+    }));
+    plan
+}
+
 pub fn on_this_host(programs: &Programs) -> Vec<Planned<'_>> {
     let mut plan = Vec::new();
     for pattern in [PingPong, Stream] {
@@ -113,6 +135,7 @@ pub fn on_this_host(programs: &Programs) -> Vec<Planned<'_>> {
         plan.push(transfer(programs, Job { transport: "tcp", pattern, size }, contenders));
     }
     plan.extend(under_tokio(programs));
+    plan.extend(in_batches(programs));
     for name in ["shm", "tcp"] {
         plan.extend([
             Planned::new(format!("{name} latency with 1,000 idle endpoints"), "µs")

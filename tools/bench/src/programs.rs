@@ -62,6 +62,24 @@ impl Programs {
         Ok(printed.lines().last().context("the run gave no figure")?.parse()?)
     }
 
+    /// Gigabytes a second, from a new process that calls [`crate::batches::run`].
+    pub fn batches(&self, contender: &str, operation: &str, page: usize) -> Result<f64> {
+        let mut command = Command::new("timeout");
+        command.arg("120").arg(std::env::current_exe()?).args(["--batches", contender, operation]);
+        command.args([page, 10usize.div_ceil(self.shorten as usize)].map(|number| number.to_string()));
+        Ok(output(&mut command)?.trim().parse()?)
+    }
+
+    /// Gigabytes a second of `udapl perf --batch`, between two network namespaces that so many links of 1 Gb/s join.
+    pub fn on_links(&self, links: usize, operation: &str) -> Result<f64> {
+        let perf = format!("timeout 120 '{}' perf --batch", self.udapl.display());
+        let client = format!("{perf} --connect 192.0.2.2 --op {operation} --sizes 32K --iterations 1 --json");
+        let mut command = Command::new("tools/lab/linked-hosts");
+        command.args(["1gbit ".repeat(links), client, format!("{perf} --listen >/dev/null")]);
+        let report: serde_json::Value = serde_json::from_str(&output(&mut command)?)?;
+        Ok(report["results"][0]["bytes_per_second"].as_f64().context("udapl perf gave no figure")? / 1e9)
+    }
+
     /// Microseconds for one gRPC call.
     pub fn grpc(&self, kind: &str, size: usize) -> Result<Sample> {
         let count = (200_000_000 / (40_000 + size)).div_ceil(self.shorten as usize);

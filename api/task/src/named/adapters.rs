@@ -67,7 +67,7 @@ fn provider(transport: Transport) -> Result<&'static Entry, Error> {
 }
 
 /// The interfaces that have an RDMA device. There is at least one.
-pub(super) fn rdma_interfaces() -> Result<Vec<String>, Error> {
+pub(crate) fn rdma_interfaces() -> Result<Vec<String>, Error> {
     let interfaces = (provider(Transport::Rdma)?.discover)();
     if interfaces.is_empty() {
         Err(failure(ErrorKind::Unsupported, "this host has no RDMA device"))
@@ -81,9 +81,7 @@ pub(super) fn zone_at(runtime: &Runtime, transport: Transport, address: SocketAd
 }
 
 pub(super) fn zone(runtime: &Runtime, transport: Transport, parameters: &str) -> Result<SharedZone, Error> {
-    let entry = provider(transport)?;
-    let name = if parameters.is_empty() { entry.name.into() } else { format!("{}:{parameters}", entry.name) };
-    let identity = (std::process::id(), runtime.id(), name);
+    let identity = (std::process::id(), runtime.id(), name(transport, parameters)?);
     let find = |open: &[(Identity, Weak<Shared>)]| open.iter().find(|it| it.0 == identity)?.1.upgrade().map(SharedZone);
     let known = find(&OPEN.lock());
     match known {
@@ -91,12 +89,7 @@ pub(super) fn zone(runtime: &Runtime, transport: Transport, parameters: &str) ->
         Some(zone) => return Ok(zone),
         None => {}
     }
-    let name = &identity.2;
-    let opened = Adapter::from_provider(name, &AdapterOptions::default(), |host| (entry.open)(parameters, host));
-    let adapter = opened.map_err(|error| failure(kind_of_open(&error), error))?;
-    if !adapter.attributes().abilities.contains(Abilities::IMMEDIATE | Abilities::WAITING_SENDS) {
-        return Err(failure(ErrorKind::Unsupported, format_args!("{name} has no immediate data, as on iWARP")));
-    }
+    let adapter = open(transport, parameters)?;
     let zone = SharedZone(Arc::new(Shared { zone: adapter.create_zone()?, helper: runtime.help(&adapter) }));
     let mut open = OPEN.lock();
     open.retain(|(_, zone)| zone.strong_count() > 0);
@@ -109,8 +102,23 @@ pub(super) fn zone(runtime: &Runtime, transport: Transport, parameters: &str) ->
     Ok(first.unwrap_or(zone))
 }
 
+pub(crate) fn name(transport: Transport, parameters: &str) -> Result<String, Error> {
+    let provider = provider(transport)?.name;
+    Ok(if parameters.is_empty() { provider.into() } else { format!("{provider}:{parameters}") })
+}
+
+pub(crate) fn open(transport: Transport, parameters: &str) -> Result<Adapter, Error> {
+    let (entry, name) = (provider(transport)?, name(transport, parameters)?);
+    let opened = Adapter::from_provider(&name, &AdapterOptions::default(), |host| (entry.open)(parameters, host));
+    let adapter = opened.map_err(|error| failure(kind_of_open(&error), error))?;
+    if !adapter.attributes().abilities.contains(Abilities::IMMEDIATE | Abilities::WAITING_SENDS) {
+        return Err(failure(ErrorKind::Unsupported, format_args!("{name} has no immediate data, as on iWARP")));
+    }
+    Ok(adapter)
+}
+
 /// Nobody else reads the async queue. Each of its other errors also ends a connection, which reports it.
-fn has_failed(adapter: &Adapter) -> bool {
+pub(crate) fn has_failed(adapter: &Adapter) -> bool {
     let Ok(queue) = adapter.async_queue() else { return true };
     std::iter::from_fn(|| queue.try_next().transpose())
         .any(|event| !matches!(event, Ok(Event::Async(error)) if error.kind != AsyncKind::AdapterCatastrophic))

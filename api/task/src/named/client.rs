@@ -45,7 +45,7 @@ enum Reply {
 }
 
 pub(super) async fn connect(name: String, options: &Options) -> Result<Connection, Error> {
-    let (allowed, looked_up) = (Transports::allowed(options)?, name.clone());
+    let (allowed, looked_up) = (Transports::allowed(&options.transports)?, name.clone());
     let targets = unblock(move |runtime| {
         resolve(&looked_up)?.into_iter().map(|it| Ok((it, Target::new(runtime, it, allowed)))).collect()
     });
@@ -63,6 +63,11 @@ pub(super) async fn connect(name: String, options: &Options) -> Result<Connectio
     Err(failure(kind, format_args!("cannot connect to {name}: {}", causes.join("; "))))
 }
 
+/// How long RDMA gets to connect, given what the first call took.
+pub(crate) fn rdma_time(first_call: Duration) -> Duration {
+    (first_call * RDMA_TIME_PER_OFFER).clamp(RDMA_TIME, LONGEST_RDMA_TIME)
+}
+
 fn describe(error: &Error) -> String {
     match error {
         Error::Ended { change: ConnChange::NonPeerRejected, .. } => "no udapl listener is there".into(),
@@ -78,39 +83,37 @@ fn any_address_like(address: SocketAddr) -> SocketAddr {
     )
 }
 
-/// The address that the kernel would send to `peer` from. Nothing is sent.
-fn source_for(peer: SocketAddr) -> std::io::Result<SocketAddr> {
-    let socket = UdpSocket::bind(any_address_like(peer))?;
-    socket.connect(peer)?;
-    socket.local_addr()
+/// The address of the tcp adapter that calls `server`, which it makes specific.
+pub(crate) fn tcp_address_for(server: &mut SocketAddr) -> SocketAddr {
+    if server.ip().is_unspecified() {
+        server.set_ip(if server.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() });
+    }
+    // Any other adapter might take a loopback address to mean its own.
+    if server.ip().is_loopback() { *server } else { any_address_like(*server) }
+}
+
+pub(crate) fn is_on_this_host(mut address: SocketAddr) -> bool {
+    address.set_port(0);
+    UdpSocket::bind(address).is_ok()
+}
+
+pub(crate) fn source_for(peer: SocketAddr) -> Result<SocketAddr, Error> {
+    net::route_source(peer).ok_or_else(|| failure(ErrorKind::NetworkUnreachable, "no route leads there"))
 }
 
 impl Target {
     /// It may block.
     fn new(runtime: &Runtime, mut server: SocketAddr, allowed: Transports) -> Result<Self, Error> {
-        if server.ip().is_unspecified() {
-            server.set_ip(if server.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() });
-        }
-        // Any other adapter might take a loopback address to mean its own.
-        let tcp = adapters::zone_at(
-            runtime,
-            Transport::Tcp,
-            if server.ip().is_loopback() { server } else { any_address_like(server) },
-        );
-        let tcp = tcp?;
+        let tcp = adapters::zone_at(runtime, Transport::Tcp, tcp_address_for(&mut server))?;
         let mut target = Self { server, tcp, shm: None, transports: allowed, reasons: Vec::new() };
         for transport in Transport::ALL.into_iter().filter(|transport| !allowed.has(*transport)) {
             target.rule_out(transport, "not allowed here");
         }
-        let mut local = server;
-        local.set_port(0);
-        match allowed
-            .has(Transport::Shm)
-            .then(|| UdpSocket::bind(local).map(|_| adapters::zone(runtime, Transport::Shm, "")))
-        {
-            Some(Ok(Ok(zone))) => target.shm = Some(zone),
-            Some(Ok(Err(error))) => target.rule_out(Transport::Shm, error),
-            Some(Err(_)) => target.rule_out(Transport::Shm, "the server is on another host"),
+        let open_shm = || is_on_this_host(server).then(|| adapters::zone(runtime, Transport::Shm, ""));
+        match allowed.has(Transport::Shm).then(open_shm) {
+            Some(Some(Ok(zone))) => target.shm = Some(zone),
+            Some(Some(Err(error))) => target.rule_out(Transport::Shm, error),
+            Some(None) => target.rule_out(Transport::Shm, "the server is on another host"),
             None => {}
         }
         // With no offer to ask for, one request makes the connection.
@@ -140,7 +143,7 @@ impl Target {
             }
             Reply::Offer(answer, offer) => (answer, offer),
         };
-        let brief = (start.elapsed() * RDMA_TIME_PER_OFFER).clamp(RDMA_TIME, LONGEST_RDMA_TIME);
+        let brief = rdma_time(start.elapsed());
         self.rule_out_unserved(&answer);
         (hello.token, hello.client) = (offer.token, answer.client);
         let mut kind = ErrorKind::ConnectionRefused;
@@ -208,7 +211,7 @@ async fn try_rdma(
     }
     let zone = unblock(move |runtime| {
         adapters::rdma_interfaces()?;
-        adapters::zone_at(runtime, Transport::Rdma, source_for(place).map_err(Error::Io)?)
+        adapters::zone_at(runtime, Transport::Rdma, source_for(place)?)
     });
     let (zone, listener) = (zone.await?, (place.into(), place.port().into()));
     let made = request(&zone, options, listener, hello, limit.or(options.connect_timeout)).await.and_then(accepted);

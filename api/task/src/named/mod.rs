@@ -4,14 +4,14 @@
 //! transport, the server rejects that request with an offer: where it listens on the others, and a random token. The
 //! client tries those in turn, and last tcp again. Only the server that made the offer knows the token.
 
-mod adapters;
-mod client;
+pub(crate) mod adapters;
+pub(crate) mod client;
 #[cfg(all(feature = "tokio", target_os = "linux"))]
 mod reactor;
 #[cfg(not(all(feature = "tokio", target_os = "linux")))]
 #[path = "no_reactor.rs"]
 mod reactor;
-mod server;
+pub(crate) mod server;
 mod transport;
 mod wire;
 
@@ -24,6 +24,7 @@ use dat_core::provider::PRIVILEGED_PORTS;
 use reactor::Runtime;
 pub use server::Listener;
 pub use transport::Transport;
+pub(crate) use transport::Transports;
 
 use crate::{Connection, Error, Options};
 
@@ -68,12 +69,12 @@ impl Display for Route {
     }
 }
 
-fn failure(kind: ErrorKind, message: impl Display) -> Error {
+pub(crate) fn failure(kind: ErrorKind, message: impl Display) -> Error {
     Error::Io(io::Error::new(kind, message.to_string()))
 }
 
 /// Looking up a name and opening an adapter can take milliseconds, so they are done on a thread of their own.
-async fn unblock<T: Send + 'static>(
+pub(crate) async fn unblock<T: Send + 'static>(
     job: impl FnOnce(&Runtime) -> Result<T, Error> + Send + 'static,
 ) -> Result<T, Error> {
     let ((sender, receiver), runtime) = (futures_channel::oneshot::channel(), Runtime::current());
@@ -85,7 +86,7 @@ async fn unblock<T: Send + 'static>(
 }
 
 /// At least one address.
-fn resolve(name: &str) -> Result<Vec<SocketAddr>, Error> {
+pub(crate) fn resolve(name: &str) -> Result<Vec<SocketAddr>, Error> {
     let found = name.to_socket_addrs();
     let found = found.map_err(|error| failure(error.kind(), format_args!("`{name}` is no HOST:PORT here: {error}")))?;
     let addresses: Vec<_> = found.map(canonical).collect();
@@ -102,6 +103,6 @@ fn canonical(mut address: SocketAddr) -> SocketAddr {
 }
 
 /// The qualifier that tcp maps to a port.
-fn qualifier(port: u16) -> u64 {
+pub(crate) fn qualifier(port: u16) -> u64 {
     u64::from(port) + if port < 1024 { PRIVILEGED_PORTS } else { 0 }
 }

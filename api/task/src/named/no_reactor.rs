@@ -6,7 +6,7 @@ use dat_core::Adapter;
 
 pub(super) type RuntimeId = Infallible;
 
-pub(super) struct Runtime;
+pub(crate) struct Runtime;
 
 pub(super) enum Helper {}
 
@@ -19,7 +19,7 @@ impl Runtime {
         None
     }
 
-    pub fn help(&self, _: &Adapter) -> Option<Helper> {
+    pub(super) fn help(&self, _: &Adapter) -> Option<Helper> {
         None
     }
 }

@@ -13,7 +13,7 @@ pub(super) use tokio::runtime::Id as RuntimeId;
 use tokio::task::AbortHandle;
 
 /// The runtime that a name is used from, if there is one.
-pub(super) struct Runtime(Option<Handle>);
+pub(crate) struct Runtime(Option<Handle>);
 
 /// The task. Without it, the adapter's thread does the work.
 pub(super) struct Helper {
@@ -33,7 +33,7 @@ impl Runtime {
         self.0.as_ref().map(Handle::id)
     }
 
-    pub fn help(&self, adapter: &Adapter) -> Option<Helper> {
+    pub(super) fn help(&self, adapter: &Adapter) -> Option<Helper> {
         let (runtime, thread) = self.0.as_ref().zip(adapter.progress_thread())?;
         thread.allow_help().ok()?;
         let (events, is_registered) =

@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Weak};
 use std::task::{Context, Poll, Wake, Waker};
 
-use dat_core::{ConnRequest, Event, EventQueue, Streams};
+use dat_core::{Adapter, ConnRequest, Event, EventQueue, Streams};
 use parking_lot::Mutex;
 use zerocopy::IntoBytes;
 
@@ -61,12 +61,14 @@ struct Service {
     queue: EventQueue,
 }
 
+pub(crate) fn listen_on(adapter: &Adapter, qualifier: Option<u64>) -> Result<(dat_core::Listener, EventQueue), Error> {
+    let queue = adapter.create_queue_for(Streams::REQUESTS, REQUESTS.min(adapter.attributes().limits.max_events))?;
+    Ok((adapter.listen(qualifier, &queue)?, queue))
+}
+
 impl Service {
     fn new(transport: Transport, zone: SharedZone, qualifier: Option<u64>) -> Result<Self, Error> {
-        let adapter = zone.adapter();
-        let queue =
-            adapter.create_queue_for(Streams::REQUESTS, REQUESTS.min(adapter.attributes().limits.max_events))?;
-        Ok(Self { transport, listener: adapter.listen(qualifier, &queue)?, zone, queue })
+        listen_on(&zone.adapter(), qualifier).map(|(listener, queue)| Self { transport, zone, listener, queue })
     }
 
     fn address(&self) -> Option<SocketAddr> {
@@ -74,23 +76,37 @@ impl Service {
     }
 }
 
-fn random() -> Result<u64, Error> {
+pub(crate) fn random() -> Result<u64, Error> {
     let number =
         getrandom::u64().map_err(|error| failure(ErrorKind::Other, format_args!("no random numbers: {error}")));
     number.map(|number| number.max(1))
 }
 
 /// Port 0 is replaced with one that the kernel has picked.
-fn listen_on_tcp(zone: SharedZone, address: &mut SocketAddr) -> Result<Service, Error> {
+pub(crate) fn listen_on_tcp<T>(address: &mut SocketAddr, listen: impl Fn(u64) -> Result<T, Error>) -> Result<T, Error> {
     loop {
         let picked = || std::net::TcpListener::bind(*address)?.local_addr();
         let port = if address.port() == 0 { picked().map_err(Error::Io)?.port() } else { address.port() };
-        match Service::new(Transport::Tcp, zone.clone(), Some(qualifier(port))) {
+        match listen(qualifier(port)) {
             // Another program has just taken it.
             Err(error) if error.kind() == ErrorKind::AddrInUse && address.port() == 0 => {}
             result => return result.inspect(|_| address.set_port(port)),
         }
     }
+}
+
+/// Listens at the first of a name's addresses that works.
+pub(crate) fn listen_at_first<T>(name: &str, listen: impl Fn(SocketAddr) -> Result<T, Error>) -> Result<T, Error> {
+    let (mut kind, mut causes) = (ErrorKind::Other, Vec::new());
+    for address in resolve(name)? {
+        let error = match listen(address) {
+            Ok(listener) => return Ok(listener),
+            Err(error) => error,
+        };
+        kind = error.kind();
+        causes.push(if kind == ErrorKind::AddrInUse { format!("{address} is in use") } else { error.to_string() });
+    }
+    Err(failure(kind, format_args!("cannot listen on {name}: {}", causes.join("; "))))
 }
 
 /// The RDMA adapters that `address` stands for.
@@ -111,25 +127,13 @@ fn rdma_zones(runtime: &Runtime, address: SocketAddr) -> Result<Vec<Result<Share
 impl Listener {
     /// It may block.
     pub(super) fn new(runtime: &Runtime, name: &str, options: Options) -> Result<Self, Error> {
-        let (allowed, mut kind, mut causes) = (Transports::allowed(&options)?, ErrorKind::Other, Vec::new());
-        for address in resolve(name)? {
-            match Self::at(runtime, address, allowed, options.clone()) {
-                Ok(listener) => return Ok(listener),
-                Err(error) => {
-                    kind = error.kind();
-                    causes.push(if kind == ErrorKind::AddrInUse {
-                        format!("{address} is in use")
-                    } else {
-                        error.to_string()
-                    });
-                }
-            }
-        }
-        Err(failure(kind, format_args!("cannot listen on {name}: {}", causes.join("; "))))
+        let allowed = Transports::allowed(&options.transports)?;
+        listen_at_first(name, |address| Self::at(runtime, address, allowed, options.clone()))
     }
 
     fn at(runtime: &Runtime, mut address: SocketAddr, allowed: Transports, options: Options) -> Result<Self, Error> {
-        let tcp = listen_on_tcp(adapters::zone_at(runtime, Transport::Tcp, address)?, &mut address)?;
+        let zone = adapters::zone_at(runtime, Transport::Tcp, address)?;
+        let tcp = listen_on_tcp(&mut address, |qualifier| Service::new(Transport::Tcp, zone.clone(), Some(qualifier)))?;
         let (mut services, mut faults) = (vec![tcp], Vec::new());
         let mut add = |transport, zone: Result<SharedZone, Error>, qualifier| match zone
             .and_then(|zone| Service::new(transport, zone, qualifier))

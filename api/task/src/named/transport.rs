@@ -4,7 +4,7 @@ use std::fmt;
 use std::io::ErrorKind;
 
 use super::failure;
-use crate::{Error, Options};
+use crate::Error;
 
 const VARIABLE: &str = "UDAPL_TRANSPORTS";
 
@@ -32,7 +32,7 @@ impl fmt::Display for Transport {
 
 /// A set of transports, as it travels.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(super) struct Transports(pub u8);
+pub(crate) struct Transports(pub u8);
 
 impl Transports {
     pub fn has(self, transport: Transport) -> bool {
@@ -44,12 +44,11 @@ impl Transports {
     }
 
     /// Those that both the options and the environment allow. There is at least one.
-    pub fn allowed(options: &Options) -> Result<Self, Error> {
+    pub fn allowed(wanted: &[Transport]) -> Result<Self, Error> {
         let text = std::env::var_os(VARIABLE).unwrap_or_default();
         let listed = Self::parse(&text.to_string_lossy())?;
-        let allowed: Self = options.transports.iter().copied().filter(|transport| listed.has(*transport)).collect();
-        let none =
-            format!("no transport is allowed: the options have {:?}, and {VARIABLE} is {text:?}", options.transports);
+        let allowed: Self = wanted.iter().copied().filter(|transport| listed.has(*transport)).collect();
+        let none = format!("no transport is allowed: the options have {wanted:?}, and {VARIABLE} is {text:?}");
         if allowed.0 == 0 { Err(failure(ErrorKind::InvalidInput, none)) } else { Ok(allowed) }
     }
 

@@ -183,12 +183,8 @@ pub fn run(contender: &str, pattern: Pattern, size: usize, count: usize, channel
     if kind == "memcpy" {
         return pin(1).and_then(|()| bare::memcpy(size, slots, count)).map(Sample::from);
     }
-    let (memory, (near, far)) = (bare::SharedMemory::map(size, slots)?, UnixStream::pair()?);
-    let sockets = UnixStream::pair()?;
-    // SAFETY: there is no other thread, so the child can do all that the parent can.
-    let server = unsafe { libc::fork() };
-    ensure!(server >= 0, "cannot fork: {}", std::io::Error::last_os_error());
-    let control = if server == 0 { (far, drop(near)).0 } else { (near, drop(far)).0 };
+    let (memory, sockets) = (bare::SharedMemory::map(size, slots)?, UnixStream::pair()?);
+    let (server, control) = fork()?;
     let setup = &Setup { size, slots, is_client: server != 0, control };
     let sample = if kind == "tokio" {
         let own = if server == 0 { (sockets.0, drop(sockets.1)).0 } else { (sockets.1, drop(sockets.0)).0 };
@@ -197,10 +193,25 @@ pub fn run(contender: &str, pattern: Pattern, size: usize, count: usize, channel
         let messages = count * if pattern == Pattern::PingPong { 2 } else { 1 };
         (time_polled((kind, variant), setup, memory, (pattern, count), channels)? * 1e6 / messages as f64).into()
     };
+    join(server).map(|()| sample)
+}
+
+/// Forks a server. Returns its process id, which is 0 in the server, and this side's socket to the other. The process
+/// must have no other thread.
+pub fn fork() -> Result<(libc::pid_t, UnixStream)> {
+    let (near, far) = UnixStream::pair()?;
+    // SAFETY: there is no other thread, so the child can do all that the parent can.
+    let server = unsafe { libc::fork() };
+    ensure!(server >= 0, "cannot fork: {}", std::io::Error::last_os_error());
+    Ok((server, if server == 0 { far } else { near }))
+}
+
+/// Ends the server, and waits for that in the client.
+pub fn join(server: libc::pid_t) -> Result<()> {
     let Some(server) = Pid::from_raw(server) else { std::process::exit(0) };
     let status = waitpid(Some(server), WaitOptions::empty())?;
     ensure!(status.is_some_and(|(_, status)| status.exit_status() == Some(0)), "the server failed");
-    Ok(sample)
+    Ok(())
 }
 
 fn time_polled(

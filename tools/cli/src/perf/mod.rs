@@ -4,6 +4,7 @@
 //! in the request's private data, so only the initiator needs options. A case goes through three
 //! [phases](case::Phase), with an empty message from each side before and after each.
 
+mod batches;
 mod case;
 mod cpu;
 mod initiator;
@@ -30,7 +31,10 @@ use report::Report;
 use responder::Responder;
 
 pub fn run(options: &Options) -> Result<()> {
-    let adapter = udapl::open(&options.adapter)?;
+    if let Some(total) = options.batch {
+        return batches::run(options, total);
+    }
+    let adapter = udapl::open(options.adapter.as_deref().unwrap_or(udapl::DEFAULT_ADAPTER))?;
     if options.listen { listen(&adapter, options) } else { measure(&adapter, options) }
 }
 
@@ -57,7 +61,7 @@ fn listen(adapter: &Adapter, options: &Options) -> Result<()> {
     if options.spawned {
         return responder.serve(Some(options.timeout), options.timeout);
     }
-    eprintln!("Listening. On the other side, run: udapl perf {} --connect {target}", options.adapter);
+    eprintln!("Listening. On the other side, run: udapl perf {} --connect {target}", adapter.name());
     responder.serve(None, options.timeout)?;
     eprintln!("Done. The data was verified.");
     Ok(())

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use anyhow::Result;
+use clap::builder::ArgPredicate;
 use clap::value_parser;
 use udapl::Limits;
 
@@ -12,18 +13,23 @@ use crate::size::Size;
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// The adapter to measure
-    #[arg(default_value = udapl::DEFAULT_ADAPTER)]
-    pub adapter: String,
+    /// The adapter to measure [default: shm, or with --batch every path to the peer]
+    pub adapter: Option<String>,
+    /// Measure batches of scattered pages, this many bytes in each, and show the paths that they use
+    #[arg(long, value_name = "SIZE", num_args = 0..=1, require_equals = true, default_missing_value = "64M")]
+    #[arg(conflicts_with_all = ["modes", "window", "wait"])]
+    pub batch: Option<Size>,
 
     /// The operations to measure
     #[arg(short, long = "op", value_name = "OP", value_delimiter = ',', default_value = "send,write,read")]
+    #[arg(default_values_if("batch", ArgPredicate::IsPresent, ["write", "read"]))]
     operations: Vec<Operation>,
     /// What to measure
     #[arg(short, long = "mode", value_name = "MODE", value_delimiter = ',', default_value = "latency,bandwidth")]
     modes: Vec<Mode>,
     /// Message sizes, such as 8,4K,1M; a range such as 64..4M doubles
     #[arg(short, long, value_delimiter = ',', value_parser = sizes, default_value = "8,64,512,4K,32K,256K,1M")]
+    #[arg(default_values_if("batch", ArgPredicate::IsPresent, ["4K", "32K", "1M"]))]
     sizes: Vec<Sizes>,
     /// How long to time each case
     #[arg(short, long, value_name = "SECONDS", value_parser = seconds, default_value = "0.1")]
@@ -85,6 +91,12 @@ impl Options {
         }
         cases.last_mut().into_iter().for_each(|case| case.last = true);
         Ok(cases)
+    }
+
+    /// Each operation with each page size.
+    pub(super) fn batch_cases(&self) -> Vec<(Operation, usize)> {
+        let sizes = || self.sizes.iter().flat_map(|sizes| &sizes.0);
+        self.operations.iter().flat_map(|operation| sizes().map(|size| (*operation, *size as usize))).collect()
     }
 
     pub(super) fn budget(&self) -> Budget {

@@ -61,11 +61,16 @@ impl Peer {
         if !adapter.attributes().abilities.contains(Abilities::CROSS_PROCESS) {
             return Self::start_thread(adapter, options.peer_cpu, options.timeout);
         }
+        Self::start_process(options)
+    }
+
+    pub fn start_process(options: &Options) -> Result<(Target, Self)> {
         let mut command = Command::new(env::current_exe()?);
         command.args(["perf", "--listen", "--spawned", "--qualifier=0"]);
         command.arg(format!("--timeout={}", options.timeout.as_secs_f64()));
         command.args(options.peer_cpu.map(|cpu| format!("--cpu={cpu}")));
-        command.args(["--", &options.adapter]).stdin(Stdio::null()).stdout(Stdio::piped());
+        command.args(options.batch.map(|_| "--batch"));
+        command.arg("--").args(&options.adapter).stdin(Stdio::null()).stdout(Stdio::piped());
         let mut process = Process(command.spawn().map_err(|error| anyhow!("cannot start the peer process: {error}"))?);
 
         // A provider library may print lines of its own first.

@@ -1,0 +1,88 @@
+//! The first object of a program: it registers memory, and finds peers.
+
+use std::collections::HashMap;
+use std::fmt::{self, Display};
+use std::fs::File;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use dat_core::{Access, AdapterOptions};
+use parking_lot::Mutex;
+
+use super::device::Devices;
+use super::memory::Lent;
+use super::{Call, Error, Listener, Memory, Options, Peer, Result};
+
+/// Registers memory, and connects to peers. Its peers can reach whatever it lends, and nothing else. Clones share it.
+#[derive(Clone)]
+pub struct Agent(pub(super) Arc<AgentCore>);
+
+pub(super) struct AgentCore {
+    pub options: Options,
+    pub devices: Devices,
+    pub loans: Mutex<HashMap<u64, Weak<Lent>>>,
+    pub dead_peer_time: Duration,
+    process: u32,
+}
+
+impl AgentCore {
+    /// A forked child has none of its parent's threads, and shares its connections.
+    pub fn is_inherited(&self) -> bool {
+        self.process != std::process::id()
+    }
+
+    pub fn check_process(&self) -> Result<()> {
+        if self.is_inherited() { Err(Error::invalid("a forked child must make an agent of its own")) } else { Ok(()) }
+    }
+}
+
+impl Agent {
+    /// Opens shm and the host's RDMA devices, which can take milliseconds.
+    pub fn new(options: Options) -> Result<Self> {
+        if options.connect_timeout.is_zero() || options.connect_timeout > Duration::from_secs(86_400) {
+            return Err(Error::invalid("the connect timeout must be above zero, and at most a day"));
+        }
+        let (devices, dead_peer_time) = (Devices::new(&options)?, AdapterOptions::default().dead_peer_time);
+        let (loans, process) = (Mutex::default(), std::process::id());
+        Ok(Self(Arc::new(AgentCore { options, devices, loans, dead_peer_time, process })))
+    }
+
+    /// Takes over a `Vec<u8>`, a `Box<[u8]>` or the like, without a copy. [`Memory::unregister`] gives it back.
+    pub fn register<T: AsMut<[u8]> + Send + 'static>(&self, owner: T) -> Memory {
+        Memory::of_writable(&self.0, owner)
+    }
+
+    /// The same for bytes that are only read, such as `Bytes` or an `Arc<[u8]>`.
+    pub fn register_read_only<T: AsRef<[u8]> + Send + 'static>(&self, owner: T) -> Memory {
+        Memory::of_read_only(&self.0, owner)
+    }
+
+    /// Maps all of a file, for writing too if `access` has [`LOCAL_WRITE`](Access::LOCAL_WRITE). Another process could
+    /// change those bytes, so they are never given as a slice. As with any mapping, a file that shrinks or a disk that
+    /// fills can raise `SIGBUS`.
+    pub fn map(&self, file: &File, access: Access) -> Result<Memory> {
+        Memory::of_file(&self.0, file, access.contains(Access::LOCAL_WRITE))
+    }
+
+    /// Allocates zeros that peers on shm can map, which about doubles their speed. An agent that has an RDMA device gives
+    /// ordinary pages instead.
+    pub fn allocate(&self, len: usize) -> Result<Memory> {
+        Memory::allocate(&self.0, len)
+    }
+
+    /// Listens at a name such as `"0.0.0.0:7000"`, on every path that can serve it. Port 0 takes a free one.
+    pub fn listen(&self, name: impl Display) -> Call<Listener> {
+        Listener::start(self.0.clone(), name.to_string())
+    }
+
+    /// Connects to the listener at a name such as `"host:7000"`, by every path that reaches it.
+    pub fn connect(&self, name: impl Display) -> Call<Peer> {
+        Peer::connect(&self.0, name.to_string())
+    }
+}
+
+impl fmt::Debug for Agent {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Agent").field(&self.0.options).finish()
+    }
+}

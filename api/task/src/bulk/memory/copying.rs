@@ -1,0 +1,55 @@
+//! Copies to and from memory that peers may be using.
+
+use std::sync::atomic::{AtomicU8, AtomicUsize, Ordering, fence};
+
+use super::{Claim, Extent, Memory, Use};
+use crate::bulk::Result;
+
+const WORD: usize = size_of::<usize>();
+
+impl Memory {
+    /// Copies bytes out, from `offset`, even if they are lent or being filled. Those that are being written may be old or
+    /// new.
+    pub fn copy_to(&self, offset: usize, into: &mut [u8]) -> Result<()> {
+        let (_claim, _lock) = (self.claim_for_copy(Use::Source, offset, into.len())?, self.0.copying.read());
+        // SAFETY: the range is claimed, and is only loaded from.
+        let (head, words, tail) = unsafe { self.atomics(offset, into.len()) };
+        let (first, rest) = into.split_at_mut(head.len());
+        let (middle, last) = rest.as_chunks_mut::<WORD>();
+        head.iter().zip(first).chain(tail.iter().zip(last)).for_each(|(from, to)| *to = from.load(Ordering::Relaxed));
+        words.iter().zip(middle).for_each(|(from, to)| *to = from.load(Ordering::Relaxed).to_ne_bytes());
+        fence(Ordering::Acquire);
+        Ok(())
+    }
+
+    /// Copies bytes in, at `offset`, even if they are lent or being sent.
+    pub fn copy_from(&self, offset: usize, bytes: &[u8]) -> Result<()> {
+        self.check_writable()?;
+        let (_claim, _lock) = (self.claim_for_copy(Use::Target, offset, bytes.len())?, self.0.copying.write());
+        // SAFETY: the range is claimed and writable, and the lock keeps away copies that would cut it into other words.
+        let (head, words, tail) = unsafe { self.atomics(offset, bytes.len()) };
+        let (first, rest) = bytes.split_at(head.len());
+        let (middle, last) = rest.as_chunks::<WORD>();
+        fence(Ordering::Release);
+        head.iter().zip(first).chain(tail.iter().zip(last)).for_each(|(to, from)| to.store(*from, Ordering::Relaxed));
+        words.iter().zip(middle).for_each(|(to, from)| to.store(usize::from_ne_bytes(*from), Ordering::Relaxed));
+        Ok(())
+    }
+
+    fn claim_for_copy(&self, usage: Use, offset: usize, len: usize) -> Result<Claim> {
+        self.claim(usage, Extent::of(self.range(offset..offset.saturating_add(len))?))
+    }
+
+    /// A range as bytes up to the first aligned word, as words, and as the bytes that are left.
+    ///
+    /// # Safety
+    ///
+    /// The caller has a claim on the range, and uses it only as that allows.
+    unsafe fn atomics(&self, offset: usize, len: usize) -> (&[AtomicU8], &[AtomicUsize], &[AtomicU8]) {
+        if len == 0 {
+            return (&[], &[], &[]);
+        }
+        // SAFETY: the claim keeps the bytes alive, and any of them make a valid atomic.
+        unsafe { std::slice::from_raw_parts(self.as_ptr().add(offset).cast::<AtomicU8>(), len).align_to() }
+    }
+}

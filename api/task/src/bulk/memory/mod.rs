@@ -1,0 +1,193 @@
+//! The program's memory, once an agent has it.
+
+mod claims;
+mod copying;
+mod loan;
+mod owner;
+mod registration;
+mod slice;
+
+use std::fmt;
+use std::fs::File;
+use std::ops::{Bound, Range, RangeBounds};
+use std::sync::Arc;
+
+use claims::Claims;
+pub(super) use claims::{Claim, Extent, Use};
+use dat_core::Access;
+pub(super) use loan::Lent;
+pub use loan::{Descriptor, Loan};
+use memmap2::MmapOptions;
+use owner::Owner;
+use parking_lot::{Mutex, RwLock};
+use registration::Registration;
+pub use slice::{Slice, SliceMut};
+
+use super::agent::AgentCore;
+use super::device::Device;
+use super::{Error, Result};
+use crate::Transport;
+
+/// Registered bytes, which any number of batches and loans can use at once. Clones share them.
+///
+/// The program reaches a range as a slice only while nothing else may write to it, and as a mutable one only while nothing
+/// else has it at all. A call that would break that rule fails with [`Busy`](super::ErrorKind::Busy).
+#[derive(Clone)]
+pub struct Memory(Arc<MemoryCore>);
+
+struct MemoryCore {
+    agent: Arc<AgentCore>,
+    address: usize,
+    len: usize,
+    is_writable: bool,
+    source: Source,
+    /// For this side's batches. It gives peers no right.
+    local: Registration,
+    claims: Mutex<Claims>,
+    copying: RwLock<()>,
+    /// Absent once it has been unregistered.
+    owner: Mutex<Option<Owner>>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Source {
+    Private,
+    File,
+    /// Pages that peers on shm map.
+    Shareable,
+}
+
+impl Memory {
+    /// # Safety
+    ///
+    /// The bytes are valid for as long as `owner` is left alone, and for writes too if `is_writable`. Unless they are a
+    /// file's, nothing else writes to them, or reads them if `is_writable`.
+    unsafe fn new(
+        agent: &Arc<AgentCore>,
+        (owner, bytes): (Owner, *mut [u8]),
+        is_writable: bool,
+        source: Source,
+    ) -> Self {
+        let (address, len) = (bytes.expose_provenance(), bytes.len());
+        let access = if is_writable { Access::LOCAL_WRITE } else { Access::empty() };
+        // SAFETY: the owner is kept until the registration has been revoked.
+        let local = unsafe { Registration::new(agent, address..address + len, access, source) };
+        let (agent, owner, claims, copying) =
+            (agent.clone(), Mutex::new(Some(owner)), Mutex::default(), RwLock::new(()));
+        Self(Arc::new(MemoryCore { agent, address, len, is_writable, source, local, claims, copying, owner }))
+    }
+
+    pub(super) fn of_writable<T: AsMut<[u8]> + Send + 'static>(agent: &Arc<AgentCore>, owner: T) -> Self {
+        // SAFETY: the bytes are a mutable borrow of the owner.
+        unsafe { Self::new(agent, Owner::new(owner, |owner| owner.as_mut()), true, Source::Private) }
+    }
+
+    pub(super) fn of_read_only<T: AsRef<[u8]> + Send + 'static>(agent: &Arc<AgentCore>, owner: T) -> Self {
+        let owner = Owner::new(owner, |owner| std::ptr::from_ref((*owner).as_ref()).cast_mut());
+        // SAFETY: the bytes are a shared borrow of the owner.
+        unsafe { Self::new(agent, owner, false, Source::Private) }
+    }
+
+    pub(super) fn of_file(agent: &Arc<AgentCore>, file: &File, is_writable: bool) -> Result<Self> {
+        let failed = |error: std::io::Error| {
+            let modes = if is_writable { "reading and writing" } else { "reading" };
+            Error::io(error.kind(), format_args!("cannot map the file, which must be open for {modes}: {error}"))
+        };
+        if !file.metadata().map_err(failed)?.is_file() {
+            return Err(Error::invalid("only a regular file can be mapped"));
+        }
+        let options = MmapOptions::new();
+        let mapping = if is_writable { options.map_raw(file) } else { options.map_raw_read_only(file) };
+        let owner =
+            Owner::new(mapping.map_err(failed)?, |it| std::ptr::slice_from_raw_parts_mut(it.as_mut_ptr(), it.len()));
+        // SAFETY: the owner is the mapping of those bytes, with that right.
+        Ok(unsafe { Self::new(agent, owner, is_writable, Source::File) })
+    }
+
+    pub(super) fn allocate(agent: &Arc<AgentCore>, len: usize) -> Result<Self> {
+        agent.check_process()?;
+        let devices = agent.devices.all();
+        let on = |transport| devices.iter().find(|device| device.transport == transport);
+        let at = |start: *mut u8| std::ptr::slice_from_raw_parts_mut(start, len);
+        let (owner, source) = match on(Transport::Shm).filter(|_| len > 0 && on(Transport::Rdma).is_none()) {
+            Some(shm) => {
+                let pages = shm.zone.expose(len, Access::empty())?;
+                let start = std::ptr::with_exposed_provenance_mut(pages.remote().address as usize);
+                (Owner::new(pages, |_| at(start)), Source::Shareable)
+            }
+            None => (Owner::new(dat_core::provider::heap_memory(len)?, |it| at(it.base().as_ptr())), Source::Private),
+        };
+        // SAFETY: either owner is a new allocation of `len` zeros, which gives peers no right.
+        Ok(unsafe { Self::new(agent, owner, true, source) })
+    }
+
+    /// Its size in bytes.
+    pub fn size(&self) -> usize {
+        self.0.len
+    }
+
+    /// The address of its first byte, for code that orders its own accesses. It is valid while this value is, unless
+    /// that is [unregistered](Self::unregister).
+    pub fn as_ptr(&self) -> *mut u8 {
+        std::ptr::with_exposed_provenance_mut(self.0.address)
+    }
+
+    /// Gives back what was registered, as the type that it had. It fails while a slice, a loan or a batch has any of it.
+    /// After a success, every use of this value and its clones is refused.
+    pub fn unregister<T: 'static>(&self) -> Result<T> {
+        self.0.agent.check_process()?;
+        let mut owner = self.0.owner.lock();
+        let claim = self.claim(Use::SliceMut, Extent::of(0..self.size()))?;
+        let wrong_type =
+            || Error::invalid(format_args!("the memory was not registered as a {}", std::any::type_name::<T>()));
+        owner.as_ref().filter(|owner| owner.is::<T>()).ok_or_else(wrong_type)?;
+        self.0.local.revoke()?;
+        self.0.claims.lock().close();
+        drop(claim);
+        owner.take().and_then(Owner::into_inner).ok_or_else(wrong_type)
+    }
+
+    pub(super) fn check_writable(&self) -> Result<()> {
+        if self.0.is_writable { Ok(()) } else { Err(Error::invalid("the memory is read-only")) }
+    }
+
+    /// The key for this side's requests on a device.
+    pub(super) fn key_on(&self, device: &Arc<Device>) -> Result<u32> {
+        self.0.local.region_on(device).map(|region| region.local_key())
+    }
+
+    fn range(&self, range: impl RangeBounds<usize>) -> Result<Range<usize>> {
+        let start = match range.start_bound() {
+            Bound::Included(start) => *start,
+            Bound::Excluded(before) => before.saturating_add(1),
+            Bound::Unbounded => 0,
+        };
+        let end = match range.end_bound() {
+            Bound::Included(last) => last.saturating_add(1),
+            Bound::Excluded(end) => *end,
+            Bound::Unbounded => self.size(),
+        };
+        if start > end || end > self.size() {
+            return Err(Error::invalid(format_args!(
+                "{start}..{end} is no range of the memory's {} bytes",
+                self.size()
+            )));
+        }
+        Ok(start..end)
+    }
+}
+
+impl Drop for MemoryCore {
+    fn drop(&mut self) {
+        if let Err(error) = self.local.revoke() {
+            log::error!("leaking {} registered bytes: {error}", self.len);
+            std::mem::forget(self.owner.get_mut().take());
+        }
+    }
+}
+
+impl fmt::Debug for Memory {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Memory").field("size", &self.size()).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,19 @@
+# Bulk transfers on links that come and go, and their aborts.
+
+ABORTS ?= 10000
+LAB_ABORTS ?= 200
+
+PACKAGES += iproute2 util-linux
+CI_TARGETS += test-rails aborts-briefly
+
+.PHONY: test-rails aborts aborts-briefly
+
+test-rails: packages cm-programs ## Cut and restore links under batches, between namespaces and in the lab
+	tools/lab/test-rails $(OUT)
+
+aborts: packages kit ## Abort 10,000 batches on each of shm and tcp, and 200 on cma (ABORTS, LAB_ABORTS, SEED)
+	$(call on_shm_and_tcp,--aborts $(ABORTS) $(if $(SEED),--seed $(SEED)))
+	tools/lab/rdma-lab '$(KIT) cma:eth0 --aborts $(LAB_ABORTS) $(if $(SEED),--seed $(SEED))'
+
+aborts-briefly: kit
+	$(call on_shm_and_tcp,--aborts 1000 --seed 1)
