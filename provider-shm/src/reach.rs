@@ -216,9 +216,13 @@ impl Reach {
         let Some(base) = mapped.flatten() else { return false };
         self.accessor.begin_list(segment, offer.grant.key, list, false);
         let stands = offer.stands(segment);
-        for Placement { address, local, .. } in list.iter().filter(|_| stands) {
-            let remote = base.wrapping_add((address - offer.grant.address) as usize);
-            // SAFETY: all of the grant is mapped at `base`, and `local` was given to be filled if this is a read.
+        let start = |placement: &Placement<'_>| base.wrapping_add((placement.address - offer.grant.address) as usize);
+        let ranges = list.iter().filter(|_| stands).map(|placement| (placement.local, start(placement)));
+        // Touching each range first has the processor look up their pages at the same time, and not one after another.
+        // SAFETY: all of the grant is mapped at `base`, and no range is empty.
+        ranges.clone().for_each(|(_, remote)| _ = unsafe { remote.read_volatile() });
+        for (local, remote) in ranges {
+            // SAFETY: as above, and `local` was given to be filled if this is a read.
             unsafe { if is_read { local.copy_from(remote) } else { local.copy_to(remote) } }
         }
         self.accessor.end(segment) && stands

@@ -1,5 +1,6 @@
 //! Frames over a socket: who is woken for them, and whether the peer is still there.
 
+use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use mio::Interest;
@@ -12,7 +13,7 @@ use crate::linger::ClosingSocket;
 use crate::outbound::Outbound;
 use crate::stream::Stream;
 use crate::watching::{Watch, Watching};
-use crate::wire::Record;
+use crate::wire::{PIECE_LEN, Record};
 
 /// How long a message with no receive stays in the socket. The socket's end and the peer's pings are behind it.
 const HOLD_TIME: Duration = Duration::from_millis(20);
@@ -135,6 +136,8 @@ impl TcpLink {
 
 impl Link for TcpLink {
     const HAS_WATCHDOG: bool = true;
+    /// A shorter payload is copied faster than the kernel takes one more vector.
+    const LISTED_LENS: Range<u32> = 2048..PIECE_LEN as u32 + 1;
 
     #[inline]
     fn begin(&mut self, frame: &Frame, payload: Spans<'_>, _lasting: bool) -> Option<usize> {
@@ -153,6 +156,22 @@ impl Link for TcpLink {
         self.turn.wrote = true;
         self.turn.answered |= frame.kind == Kind::Response;
         Some(self.write_rest(payload, done))
+    }
+
+    fn begin_list(&mut self, list: &[(Frame, Spans<'_>)]) -> usize {
+        if list.is_empty() || self.turn.payload >= TURN_PAYLOAD {
+            return 0;
+        }
+        let frames = list.iter().map_while(|(frame, payload)| Some((*frame, payload.pieces().next()?.0.cast_const())));
+        // SAFETY: spans are valid during the call that they are passed to, and each of these is a contiguous payload.
+        let taken = &list[..unsafe { self.outbound.begin_list(&mut self.stream, frames) }];
+        if let Some((frame, _)) = taken.first() {
+            self.batching.forget_ack();
+            (self.turn.unanswered, self.turn.wrote, self.refused) = (false, true, false);
+            self.turn.answered |= frame.kind == Kind::Response;
+            self.turn.payload += taken.iter().map(|(_, payload)| payload.len()).sum::<usize>();
+        }
+        taken.len()
     }
 
     fn resume(&mut self, payload: Spans<'_>) -> usize {

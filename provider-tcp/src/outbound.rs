@@ -17,6 +17,8 @@ const COPY_UP_TO: usize = 8 * 1024;
 const BATCH_LEN: usize = 64 * 1024;
 /// The most pieces that one direct write offers.
 const DIRECT_PIECES: usize = 16;
+/// The most frames that one offers.
+const LISTED_FRAMES: usize = 64;
 
 /// Where bytes go.
 pub trait Sink {
@@ -165,26 +167,64 @@ impl Outbound {
                 (part, left, planned) = (part.wrapping_add(count), left - count, planned + count);
             }
         }
-        let count = sink.send(&slices);
-        if count <= waiting.len() {
-            drop(slices);
+        let ends = (1..=offered.div_ceil(PIECE_LEN))
+            .map(|pieces| header.len() + (pieces - 1) * MORE.len() + offered.min(pieces * PIECE_LEN));
+        let begun = self.send_records(sink, &mut slices, ends);
+        drop(slices);
+        self.restore(earlier, begun);
+        offered.min(begun.unwrap_or(0) * PIECE_LEN)
+    }
+
+    /// Offers what waits and whole frames, of one piece each, in one call. Returns how many began to leave.
+    ///
+    /// # Safety
+    ///
+    /// Each payload is valid for reads, and has its frame's length.
+    pub unsafe fn begin_list(&mut self, sink: &mut impl Sink, list: impl Iterator<Item = (Frame, *const u8)>) -> usize {
+        let (mut rooms, earlier) = ([[0; LONG_LEN]; LISTED_FRAMES], std::mem::take(&mut self.buffer));
+        let mut slices = Vec::with_capacity(2 * LISTED_FRAMES + 1);
+        let (mut ends, mut end) = (SmallVec::<[usize; LISTED_FRAMES]>::new(), 0);
+        slices.push(IoSlice::new(&earlier[self.sent..]));
+        for ((frame, payload), room) in list.zip(&mut rooms) {
+            // SAFETY: the caller's promise, and the bytes are only copied from.
+            let parts = [Record::Frame(frame).encode(room), unsafe { slice::from_raw_parts(payload, frame.len as usize) }];
+            slices.extend(parts.map(IoSlice::new));
+            end += parts[0].len() + parts[1].len();
+            ends.push(end);
+            if end >= DIRECT_PIECES * PIECE_LEN {
+                break;
+            }
+        }
+        let begun = self.send_records(sink, &mut slices, ends.into_iter());
+        drop(slices);
+        self.restore(earlier, begun);
+        begun.unwrap_or(0)
+    }
+
+    /// Sends `slices`: what was waiting, which has been set aside, and then records that end at these offsets. Returns how
+    /// many records began to leave, and keeps the rest of the last. If none did, it fails with the bytes that were sent.
+    fn send_records(
+        &mut self,
+        sink: &mut impl Sink,
+        mut slices: &mut [IoSlice<'_>],
+        ends: impl Iterator<Item = usize>,
+    ) -> Result<usize, usize> {
+        let count = sink.send(slices);
+        let fresh = count.checked_sub(slices[0].len()).filter(|fresh| *fresh > 0).ok_or(count)?;
+        let (index, end) = ends.enumerate().find(|(_, end)| *end >= fresh).ok_or(count)?;
+        (self.buffer, self.sent) = (Vec::with_capacity(end - fresh), 0);
+        IoSlice::advance_slices(&mut slices, count);
+        for slice in slices {
+            self.buffer.extend_from_slice(&slice[..slice.len().min(end - fresh - self.buffer.len())]);
+        }
+        Ok(index + 1)
+    }
+
+    /// Puts back the buffer that was set aside, if nothing behind it began to leave.
+    fn restore(&mut self, earlier: Vec<u8>, begun: Result<usize, usize>) {
+        if let Err(count) = begun {
             self.buffer = earlier;
             self.count_sent(count);
-            return 0;
         }
-
-        let fresh = count - waiting.len();
-        let pieces = (fresh + MORE.len()).saturating_sub(header.len()).div_ceil(MORE.len() + PIECE_LEN).max(1);
-        let taken = offered.min(pieces * PIECE_LEN);
-        let mut unsent = header.len() + (pieces - 1) * MORE.len() + taken - fresh;
-        let (mut rest, mut tail) = (&mut slices[..], Vec::with_capacity(unsent));
-        IoSlice::advance_slices(&mut rest, count);
-        for slice in rest {
-            let part = &slice[..slice.len().min(unsent)];
-            tail.extend_from_slice(part);
-            unsent -= part.len();
-        }
-        (self.buffer, self.sent) = (tail, 0);
-        taken
     }
 }

@@ -1,5 +1,6 @@
 //! What carries frames between two queue pairs.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -92,11 +93,19 @@ pub trait Link: Send + 'static {
     /// The most requests that [`place_list`](Self::place_list) takes.
     const MAX_PLACEMENTS: usize = 0;
 
+    /// The lengths of payload that [`begin_list`](Self::begin_list) takes.
+    const LISTED_LENS: Range<u32> = 0..0;
+
     /// Writes a header and as much of its payload as fits. Returns how much that was, or `None` if it wrote nothing.
     ///
     /// If `lasting`, the payload stays as it is until the frame is acknowledged or the link is closed, so the link
     /// may claim all of it and let the peer fetch it.
     fn begin(&mut self, frame: &Frame, payload: Spans<'_>, lasting: bool) -> Option<usize>;
+
+    /// Writes whole frames, each with a contiguous payload, from the start of a list. Returns how many.
+    fn begin_list(&mut self, _list: &[(Frame, Spans<'_>)]) -> usize {
+        0
+    }
 
     /// Writes as much as fits of the rest of a payload, and returns how much that was.
     fn resume(&mut self, payload: Spans<'_>) -> usize;

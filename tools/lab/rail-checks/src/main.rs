@@ -1,7 +1,7 @@
 //! Moves batches between two hosts while their links change, and checks every byte and every notification.
 //!
-//! Both sides get the same steps, each `SIDE: COMMAND => PATH,PATH`. That side, `client` or `server`, runs the command in
-//! the middle of a batch. The step is over once exactly those paths carry data. In turn, the client writes and reads.
+//! Both sides get the same steps, each `SIDE: COMMAND => PATH,PATH`. That side, `client` or `server`, runs the command while
+//! batches flow. The step is over once exactly those paths carry data. In turn, the client writes and reads.
 
 use std::process::Command;
 use std::time::{Duration, Instant};
@@ -56,18 +56,23 @@ fn serve(agent: &Agent, name: &str, memory: &Memory, steps: &[Step<'_>]) -> Resu
     let peer = agent.listen(name).wait()?.accept().wait()?;
     peer.notify(&loan.descriptor().to_bytes()).wait()?;
     let mut round = 0;
-    while let Some(text) = next_text(&peer)? {
-        if let Some(step) = text.strip_prefix("step ") {
-            steps[step.parse::<usize>()?].act()?;
-            continue;
+    std::thread::scope(|scope| {
+        let mut actions = Vec::new();
+        while let Some(text) = next_text(&peer)? {
+            if let Some(step) = text.strip_prefix("step ") {
+                let step = &steps[step.parse::<usize>()?];
+                actions.push(scope.spawn(|| step.act()));
+                continue;
+            }
+            ensure!(text == round.to_string(), "the notification of round {round} is `{text}`");
+            memory.copy_to(0, &mut seen)?;
+            check(&seen, round - round % 2, true)?;
+            // The client may close as soon as it has this.
+            let _answer = peer.notify(text.as_bytes());
+            round += 1;
         }
-        ensure!(text == round.to_string(), "the notification of round {round} is `{text}`");
-        memory.copy_to(0, &mut seen)?;
-        check(&seen, round - round % 2, true)?;
-        // The client may close as soon as it has this.
-        let _answer = peer.notify(text.as_bytes());
-        round += 1;
-    }
+        actions.into_iter().try_for_each(|action| action.join().expect("it does not panic"))
+    })?;
     println!("the server had each of {round} notifications once, after its data");
     Ok(())
 }
@@ -79,13 +84,9 @@ struct Client<'a> {
     round: usize,
 }
 
-fn moved(paths: &[Path]) -> u64 {
-    paths.iter().map(|path| path.bytes).sum()
-}
-
 impl Client<'_> {
-    /// Runs one batch, and `meanwhile` once it has begun. Returns its time and the paths that it used.
-    fn round(&mut self, meanwhile: impl FnOnce(&Peer) -> Result<()> + Send) -> Result<(Duration, Vec<String>)> {
+    /// Runs one batch. Returns its time and the paths that it used.
+    fn round(&mut self) -> Result<(Duration, Vec<String>)> {
         let (round, pages, is_write) = (self.round, self.memory.size() / PAGE, self.round.is_multiple_of(2));
         for (page, bytes) in self.memory.slice_mut(..)?.chunks_mut(PAGE).enumerate() {
             bytes.fill(if is_write { byte(round, page) } else { u8::MAX });
@@ -94,16 +95,8 @@ impl Client<'_> {
         let batch = if is_write { Batch::write } else { Batch::read }(self.memory, &self.loan, spans)?;
         let (peer, before, start) = (&self.peer, self.peer.paths(), Instant::now());
         let transfer = peer.run(&batch.notify(round.to_string().as_bytes()).timeout(TIME_LIMIT));
-        let elapsed = std::thread::scope(|scope| {
-            let acting = scope.spawn(|| {
-                while moved(&peer.paths()) == moved(&before) && start.elapsed() < TIME_LIMIT {
-                    std::thread::sleep(Duration::from_millis(2));
-                }
-                meanwhile(peer)
-            });
-            let elapsed = transfer.wait().map(|()| start.elapsed()).with_context(|| format!("{:#?}", peer.paths()));
-            acting.join().expect("it does not panic").and(elapsed)
-        })?;
+        transfer.wait().with_context(|| format!("{:#?}", peer.paths()))?;
+        let elapsed = start.elapsed();
         check(&self.memory.slice(..)?, round - round % 2, false)?;
         ensure!(next_text(peer)? == Some(round.to_string()), "the server's answer to round {round} is wrong");
         self.round += 1;
@@ -114,28 +107,36 @@ impl Client<'_> {
     }
 
     fn take_step(&mut self, index: usize, step: &Step<'_>) -> Result<()> {
-        let act = |peer: &Peer| match step.side {
-            "client" => step.act(),
-            _ => Ok(peer.notify(format!("step {index}").as_bytes()).wait()?),
-        };
-        let (start, mut slowest, mut settled) = (Instant::now(), self.round(act)?.0, Vec::new());
-        // A write and a read in a row show that it has settled. Three keep a link's loss from falling on one kind only.
-        while settled.len() < 2 + index % 2 {
-            let (elapsed, used) = self.round(|_| Ok(()))?;
-            if used == step.paths {
-                settled.push(elapsed);
+        let (peer, start) = (self.peer.clone(), Instant::now());
+        let act = || {
+            // By then a batch has most of its bytes still to move.
+            std::thread::sleep(Duration::from_millis(30));
+            if step.side == "client" {
+                step.act()
             } else {
-                ensure!(start.elapsed() < TIME_LIMIT, "data goes by {used:?}: {:#?}", self.peer.paths());
-                slowest = settled.drain(..).fold(slowest.max(elapsed), Duration::max);
+                Ok(peer.notify(format!("step {index}").as_bytes()).wait()?)
             }
-        }
-        let (usual, worst) = (settled[settled.len() - 1], settled.iter().fold(slowest, |worst, it| worst.max(*it)));
-        let cost = worst.saturating_sub(usual);
-        println!(
-            "{}: {} => {:?}: it cost {cost:.2?}, and a batch takes {usual:.2?}",
-            step.side, step.command, step.paths
-        );
-        ensure!(cost < COST_LIMIT || !step.command.ends_with(" down"), "that is over {COST_LIMIT:?}");
+        };
+        let (mut slowest, mut settled) = (Duration::ZERO, Vec::new());
+        std::thread::scope(|scope| {
+            let acting = scope.spawn(act);
+            // A write and a read in a row show that it has settled. A third varies the kind that the next step meets.
+            while settled.len() < 2 + index % 2 {
+                let (has_acted, (elapsed, used)) = (acting.is_finished(), self.round()?);
+                ensure!(start.elapsed() < TIME_LIMIT, "data goes by {used:?}: {:#?}", peer.paths());
+                if has_acted && used == step.paths {
+                    settled.push(elapsed)
+                } else {
+                    settled.clear()
+                }
+                slowest = slowest.max(elapsed);
+            }
+            acting.join().expect("it does not panic")
+        })?;
+        let (usual, Step { side, command, paths }) = (settled[settled.len() - 1], step);
+        let cost = slowest - usual;
+        println!("{side}: {command} => {paths:?}: it cost {cost:.2?}, and a batch takes {usual:.2?}");
+        ensure!(cost < COST_LIMIT || !command.ends_with(" down"), "that is over {COST_LIMIT:?}");
         Ok(())
     }
 }

@@ -5,9 +5,9 @@
 //! and is sent again later, so that it never blocks an acknowledgement, a response or the link's end.
 
 mod inbound;
+mod lists;
 mod outbound;
 mod receives;
-mod unordered;
 
 use std::collections::VecDeque;
 use std::sync::Weak;

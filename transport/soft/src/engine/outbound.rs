@@ -119,7 +119,10 @@ impl Engine {
             Outbound::Idle if self.must_restart || matches!(self.rnr, Rnr::OwesNotReady | Rnr::OwesReady) => {
                 self.write_flow_control(link)
             }
-            Outbound::Idle => !self.replies.is_empty() && self.write_reply(link, None)?,
+            Outbound::Idle => {
+                let is_list = !L::LISTED_LENS.is_empty() && self.replies.len() > 1;
+                is_list && self.write_response_list(link) || !self.replies.is_empty() && self.write_reply(link, None)?
+            }
         } {
             moved = true;
         }
@@ -220,9 +223,10 @@ impl Engine {
             _ if self.frozen => return Ok(false),
             Stage::Ended(result) => return self.end_request(result),
             _ if self.paused || (fenced && self.reads_out > 0) => return Ok(false),
-            _ if L::MAX_PLACEMENTS > 0 && is_unordered && may_bypass && self.place_unordered(link) => {
+            _ if L::MAX_PLACEMENTS > 0 && is_unordered && may_bypass && self.place_list(link) => {
                 return self.complete(&mut None).map(|()| true);
             }
+            _ if !L::LISTED_LENS.is_empty() && is_unordered && self.write_request_list(link) => return Ok(true),
             _ => {}
         }
         let request = &mut self.requests[index];
