@@ -5,11 +5,13 @@ use std::{ptr, slice};
 
 use smallvec::SmallVec;
 use socket2::MaybeUninitSlice;
-use soft::{Down, Frame};
+use soft::{Down, Frame, Kind};
 
 use crate::wire::{MORE, PIECE_LEN, Record, SHORT_LEN};
 
 const BUFFER_LEN: usize = 32 * 1024;
+/// While short writes or responses are queued in the socket, a read takes this much. A copy costs less than a call for each.
+const BACKLOG_LEN: usize = 256 * 1024;
 /// A payload with this much still to come is read straight into its place.
 const DIRECT_FROM: usize = 8 * 1024;
 /// The most pieces that one direct read takes.
@@ -36,6 +38,9 @@ pub struct Inbound {
     /// The bytes of the current payload that are still to come, and those of them that come before another header.
     owed: usize,
     piece_left: usize,
+    /// Whether the current frame is a write or a response of one piece, and whether the last read found much queued.
+    is_short_rdma: bool,
+    was_filled: bool,
     /// The peer has asked for a sign of life.
     pub pinged: bool,
     /// A call returned nothing although the source may have more.
@@ -69,14 +74,21 @@ impl Inbound {
     #[inline]
     fn make_room(&mut self) {
         self.buffer.drain(..std::mem::take(&mut self.taken));
-        self.buffer.reserve_exact(BUFFER_LEN - self.buffer.len());
+        self.buffer.reserve_exact(self.read_len() - self.buffer.len());
+    }
+
+    #[inline]
+    fn read_len(&self) -> usize {
+        if self.is_short_rdma && self.was_filled { BACKLOG_LEN } else { BUFFER_LEN }
     }
 
     /// Returns whether anything came.
     #[inline]
     fn refill(&mut self, source: &mut impl Source) -> Result<bool, Down> {
         self.make_room();
-        let count = source.receive(&mut [MaybeUninitSlice::new(self.buffer.spare_capacity_mut())])?;
+        let room = self.read_len() - self.buffer.len();
+        let count = source.receive(&mut [MaybeUninitSlice::new(&mut self.buffer.spare_capacity_mut()[..room])])?;
+        self.was_filled = count >= room.min(BUFFER_LEN - LOOK_AHEAD);
         // SAFETY: the source has initialised that much of the spare capacity.
         unsafe { self.buffer.set_len(self.buffer.len() + count) };
         Ok(count > 0)
@@ -102,6 +114,7 @@ impl Inbound {
                 Some(Record::Frame(frame)) => {
                     self.owed = frame.payload_len() as usize;
                     self.piece_left = self.owed.min(PIECE_LEN);
+                    self.is_short_rdma = self.owed <= PIECE_LEN && matches!(frame.kind, Kind::Write | Kind::Response);
                     return Ok(Some(frame));
                 }
                 Some(Record::Ping) => self.pinged = true,
@@ -172,7 +185,7 @@ impl Inbound {
         if !self.enter_piece(source)? {
             return Ok(0);
         }
-        if self.unread().is_empty() && len >= DIRECT_FROM {
+        if self.unread().is_empty() && len >= DIRECT_FROM && self.read_len() == BUFFER_LEN {
             // SAFETY: the caller's promise.
             return unsafe { self.read_directly(source, places) };
         }
@@ -220,6 +233,7 @@ impl Inbound {
         slices.push(MaybeUninitSlice::new(&mut self.buffer.spare_capacity_mut()[..LOOK_AHEAD]));
         let mut left = source.receive(&mut slices)?;
         drop(slices);
+        self.was_filled = left >= planned + LOOK_AHEAD;
 
         let (mut done, mut index) = (0, 0);
         loop {

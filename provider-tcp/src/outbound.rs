@@ -187,7 +187,8 @@ impl Outbound {
         slices.push(IoSlice::new(&earlier[self.sent..]));
         for ((frame, payload), room) in list.zip(&mut rooms) {
             // SAFETY: the caller's promise, and the bytes are only copied from.
-            let parts = [Record::Frame(frame).encode(room), unsafe { slice::from_raw_parts(payload, frame.len as usize) }];
+            let parts =
+                [Record::Frame(frame).encode(room), unsafe { slice::from_raw_parts(payload, frame.len as usize) }];
             slices.extend(parts.map(IoSlice::new));
             end += parts[0].len() + parts[1].len();
             ends.push(end);

@@ -42,11 +42,29 @@ fn any_frame(random: &mut Rng) -> Frame {
     if kind.is_short() { short } else { Frame { key: random.u32(..), address, operand, swap, ..short } }
 }
 
+/// Offers a list of writes and responses, and returns those that were taken.
+fn write_list(outbound: &mut Outbound, sink: &mut Narrow, random: &mut Rng) -> Vec<(Frame, Vec<u8>)> {
+    let count = random.usize(..8);
+    let any = |_| {
+        let mut payload = vec![0; size(random).clamp(1, PIECE_LEN)];
+        random.fill(&mut payload);
+        (Frame::new([Kind::Write, Kind::Response][random.usize(..2)], payload.len() as u32), payload)
+    };
+    let mut list: Vec<_> = (0..count).map(any).collect();
+    // SAFETY: each payload has its frame's length.
+    let taken = unsafe { outbound.begin_list(sink, list.iter().map(|(frame, payload)| (*frame, payload.as_ptr()))) };
+    list.truncate(taken);
+    list
+}
+
 /// Writes frames for some steps, and then closes wherever that leaves it.
 fn conversation(random: &mut Rng) -> (Vec<u8>, Story) {
     let (mut outbound, mut sink) = (Outbound::default(), Narrow { bytes: Vec::new(), random: random.fork() });
     let (mut story, mut rest) = (Story::default(), Vec::new());
     for _ in 0..random.usize(1..16) {
+        if rest.is_empty() && random.u8(..4) == 0 {
+            story.frames.extend(write_list(&mut outbound, &mut sink, random));
+        }
         let frame = rest.is_empty().then(|| any_frame(random));
         if let Some(frame) = frame {
             rest.resize(frame.payload_len() as usize, 0);
