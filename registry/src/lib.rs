@@ -18,8 +18,8 @@
 //! | `ucm:<device>:<port>` | An RDMA device, connecting through datagrams |
 //!
 //! The last three need the cargo feature `rdma`. [`Adapter`] creates every other object, [`task`] offers connections
-//! as futures with little ceremony, and [`provider`] is for those who write a transport. The library prints nothing; it
-//! reports through the `log` crate.
+//! as futures with little ceremony, [`bulk`] moves a program's own memory in batches, and [`provider`] is for those who
+//! write a transport. The library prints nothing; it reports through the `log` crate.
 
 pub mod conf;
 mod linked;
@@ -44,6 +44,8 @@ mod manual {
     #[cfg(feature = "tokio")]
     #[doc = include_str!("../../docs/async.md")]
     mod async_page {}
+    #[doc = include_str!("../../docs/bulk.md")]
+    mod bulk_page {}
     #[doc = include_str!("../../docs/concepts.md")]
     mod concepts {}
     #[doc = include_str!("../../docs/configuration.md")]

@@ -147,6 +147,20 @@ fn perf_prints_a_row_for_each_size_with_both_sides_on_one_cpu() {
 }
 
 #[test]
+fn perf_measures_batches_and_shows_their_paths() {
+    let report = json(run("perf --batch=1M -n 2 --json"));
+    let bytes_by = |name: &str| {
+        report["paths"].as_array().unwrap().iter().find(|path| path["name"] == name).unwrap()["bytes"].clone()
+    };
+    assert_eq!(report["results"].as_array().unwrap().len(), 6);
+    // Each case has two runs to warm up, two that are timed, and one that checks.
+    assert_eq!([bytes_by("shm"), bytes_by("tcp 127.0.0.1")], [(6 * 5) << 20, 0]);
+    expect(run("perf tcp --batch=64K -o read -s 1000 -n 1"), 0, &["read      1000 B        65", "tcp 127.0.0.1: up"]);
+    expect(run("perf --batch -o send"), 1, &["do not send"]);
+    expect(run("perf --batch=1K"), 1, &["0 pages of 4096 bytes"]);
+}
+
+#[test]
 fn perf_runs_its_two_sides_apart() {
     let (mut listener, target) = Running::start("perf tcp --listen --qualifier 0");
     expect(run(&format!("perf tcp --connect {target} -s 100 -n 5")), 0, &["verified"]);

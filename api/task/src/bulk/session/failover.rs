@@ -44,15 +44,8 @@ impl Session {
             let Rail { heard_at, is_suspect, other_heard_at, .. } = *rail;
             let has_never_moved = rail.moved_at.is_none() && !rail.pieces.is_empty();
             if !is_suspect && self.is_due(heard_at + limit / 2) {
-                for (other, rail) in
-                    self.paths.iter_mut().enumerate().filter_map(|(at, it)| Some((at, it.rail.as_mut()?)))
-                {
-                    match rail.is_up {
-                        true if other == path => rail.is_suspect = true,
-                        true if rail.probes.echoed == rail.probes.wanted => _ = rail.probe(self.now),
-                        _ => {}
-                    }
-                }
+                self.rail(path).into_iter().for_each(|rail| rail.is_suspect = true);
+                self.probe_others(path);
                 has_acted = true;
             } else if other_heard_at.is_some_and(|at| self.is_due((at + RESUME_TIME).max(heard_at + limit))) {
                 self.paths[path].pace.stalls += u32::from(has_never_moved);
@@ -65,6 +58,15 @@ impl Session {
             self.is_due(self.now + FREE_PAUSE);
         }
         has_acted
+    }
+
+    /// Their answers show that the peer is running. A link that has failed may also have had idle rails, and this finds
+    /// them now, not one after another as work reaches them.
+    fn probe_others(&mut self, path: usize) {
+        for (other, slot) in self.paths.iter_mut().enumerate() {
+            let is_due = |rail: &&mut Rail| other != path && rail.is_up && rail.probes.echoed == rail.probes.wanted;
+            slot.rail.iter_mut().filter(is_due).for_each(|rail| _ = rail.probe(self.now));
+        }
     }
 
     pub(super) fn disconnected(&mut self, path: usize, event: &ConnEvent) {
@@ -107,6 +109,7 @@ impl Session {
             log::info!("path {path} to {:?} is down: {cause}", self.shared.address.get());
         }
         self.last_cause = cause.into();
+        self.probe_others(path);
         let fence = self.channel.push(Message::Fence(serial));
         let mut affected: Vec<_> = pieces.iter().map(|piece| piece.job).chain(self.flushing.iter().copied()).collect();
         for piece in pieces.into_iter().rev() {
