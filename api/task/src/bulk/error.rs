@@ -56,8 +56,8 @@ impl Error {
     }
 
     /// Whether the peer has not confirmed the end of a batch, so that writes or a notification which had been sent may
-    /// still arrive. They cannot once a later batch or notification to that peer has succeeded, or once the peer has taken
-    /// its memory back. This side's memory is never in doubt.
+    /// still arrive. Neither can once a later notification to that peer has succeeded. The writes never land after a later
+    /// batch's, or after the peer has taken its memory back. This side's memory is never in doubt.
     pub fn is_in_doubt(&self) -> bool {
         self.is_in_doubt
     }

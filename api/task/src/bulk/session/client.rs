@@ -179,7 +179,7 @@ impl Session {
         let is_refused =
             matches!(error.kind(), ErrorKind::Io(io::ErrorKind::ConnectionRefused) | ErrorKind::WrongSecret);
         if path == 0 {
-            self.exited_at = is_refused.then_some(self.now);
+            self.has_exited = is_refused;
         } else if self.client().is_some_and(|client| !std::mem::replace(&mut client.is_asking, true)) {
             // The listener may have moved, if its adapter had to be opened again.
             self.channel.push(Message::AskPlaces);

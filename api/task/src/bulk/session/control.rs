@@ -54,7 +54,7 @@ impl Session {
         let Some(rail) = self.rail(path) else { return };
         rail.is_up = true;
         let early = std::mem::take(&mut rail.early);
-        self.exited_at.take_if(|_| path == 0);
+        self.has_exited &= path != 0;
         self.update_path(path, |path| path.state = PathState::Up);
         self.note_life(path);
         std::mem::take(&mut self.pathless).into_iter().for_each(|id| self.make_runnable(id));

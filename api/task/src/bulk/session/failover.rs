@@ -12,7 +12,7 @@ use crate::bulk::{Error, ErrorKind, PathState};
 /// A peer that resumes answers on all its rails, but not at the same instant.
 const RESUME_TIME: Duration = Duration::from_millis(100);
 const FREE_PAUSE: Duration = Duration::from_millis(100);
-/// How long a client gets to come back, once it has closed path 0 and has no other rail.
+/// A peer that seems to have exited may only have cut its last rail. It gets this long to connect another.
 const RETURN_TIME: Duration = Duration::from_secs(1);
 
 /// An endpoint has also ended if its adapter has closed.
@@ -73,9 +73,7 @@ impl Session {
         let is_up = self.rail(path).is_some_and(|rail| rail.is_up);
         match self.role {
             Role::Client(_) if !is_up => return self.attempt_failed(path, event),
-            Role::Server(_) if path == 0 && event.change == ConnChange::Disconnected => {
-                self.exited_at = Some(self.now + RETURN_TIME);
-            }
+            Role::Server(_) if path == 0 && event.change == ConnChange::Disconnected => self.has_exited = true,
             _ => {}
         }
         self.fail_rail(path, &event.cause);
@@ -140,7 +138,7 @@ impl Session {
     /// Is called while no rail is up. Returns whether the session has ended.
     pub(super) fn check_peer_lost(&mut self) -> bool {
         let (since, patience) = (*self.down_since.get_or_insert(self.now), self.shared.agent.dead_peer_time / 3);
-        let why = if self.exited_at.is_some_and(|at| self.is_due(at)) {
+        let why = if self.has_exited && self.is_due(since + RETURN_TIME) {
             "the peer has exited without closing the connection".into()
         } else if matches!(self.stage, super::Stage::Open) && self.is_due(since + patience) {
             format!("no path to the peer has been up for {patience:.1?}; the last ended so: {}", self.last_cause)

@@ -95,9 +95,9 @@ struct Session {
     fenced_by: u64,
     /// Rails that the device would not give up, with the memory that it may still fill.
     unfreed: Vec<(u32, Endpoint, Vec<Arc<Claim>>)>,
-    /// Since when no rail has been up, and from when that is to be taken as the peer's exit.
+    /// Since when no rail has been up, and whether path 0 has shown that the peer's process is gone.
     down_since: Option<Instant>,
-    exited_at: Option<Instant>,
+    has_exited: bool,
     last_cause: String,
 }
 
@@ -138,7 +138,7 @@ impl Session {
             fenced_by: 0,
             unfreed: Vec::new(),
             down_since: None,
-            exited_at: None,
+            has_exited: false,
             last_cause: String::new(),
         }
     }

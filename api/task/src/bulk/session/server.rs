@@ -46,9 +46,7 @@ impl Session {
                 log::warn!("refusing a connection from {address}: {error}");
                 self.update_path(path, |path| path.cause = error.to_string());
                 // A client whose first rail is refused does not try again.
-                if path == 0 && matches!(self.stage, Stage::Connecting(_)) {
-                    self.exited_at = Some(self.now);
-                }
+                self.has_exited |= path == 0 && matches!(self.stage, Stage::Connecting(_));
                 // It fails only if the requester has gone.
                 let _ = request.reject(Answer::new(NO_RESOURCES).as_bytes());
             }
