@@ -53,4 +53,5 @@ check-git-install:
 # Cargo takes a packaged version to be unchanging, and in a folder that it has seen would verify against old copies.
 check-crates: build-packages
 	scratch=$$(mktemp -d) && trap 'rm -rf "$$scratch"' EXIT && \
-	  CARGO_PROFILE_DEV_OPT_LEVEL=0 CARGO_PROFILE_DEV_DEBUG=0 $(CARGO) package --workspace --allow-dirty --target-dir "$$scratch"
+	  CARGO_PROFILE_DEV_OPT_LEVEL=0 CARGO_PROFILE_DEV_DEBUG=0 $(CARGO) package --workspace --exclude udapl-python \
+	  --allow-dirty --target-dir "$$scratch"

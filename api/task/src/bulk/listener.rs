@@ -107,7 +107,7 @@ impl Listener {
             server.agent.check_process()?;
             let poll = |key, context: &mut Context<'_>| {
                 let mut state = server.state.lock();
-                let closed = || Err(Error::io(io::ErrorKind::NotConnected, "the listener has been dropped"));
+                let closed = || Err(Error::io(io::ErrorKind::NotConnected, "the listener has been closed"));
                 let found = state.backlog.pop_front().map(Ok).or_else(|| state.is_closed.then(closed));
                 let _replaced = found.is_none().then(|| state.tasks.insert(key, context.waker()));
                 drop(state);

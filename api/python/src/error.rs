@@ -1,0 +1,68 @@
+//! The library's errors as the exceptions of `udapl._errors`.
+
+use std::fmt::Display;
+use std::io;
+
+use pyo3::prelude::*;
+use udapl::bulk::{self, ErrorKind};
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+/// It needs no GIL until it is raised.
+pub enum Error {
+    Library(bulk::Error),
+    Invalid(String),
+    Python(PyErr),
+}
+
+pub fn invalid(message: impl Display) -> Error {
+    Error::Invalid(message.to_string())
+}
+
+impl From<bulk::Error> for Error {
+    fn from(error: bulk::Error) -> Self {
+        Self::Library(error)
+    }
+}
+
+impl From<PyErr> for Error {
+    fn from(error: PyErr) -> Self {
+        Self::Python(error)
+    }
+}
+
+fn class_of(kind: ErrorKind) -> &'static str {
+    match kind {
+        ErrorKind::Invalid => "InvalidError",
+        ErrorKind::Busy => "BusyError",
+        ErrorKind::Stale => "StaleError",
+        ErrorKind::TimedOut => "TimedOutError",
+        ErrorKind::Cancelled => "AbortedError",
+        ErrorKind::PeerLost => "PeerLostError",
+        ErrorKind::WrongSecret => "WrongSecretError",
+        ErrorKind::Io(io::ErrorKind::ConnectionRefused) => "RefusedError",
+        ErrorKind::Io(io::ErrorKind::OutOfMemory) => "OutOfMemoryError",
+        ErrorKind::Io(
+            io::ErrorKind::ConnectionReset
+            | io::ErrorKind::ConnectionAborted
+            | io::ErrorKind::HostUnreachable
+            | io::ErrorKind::NetworkUnreachable,
+        ) => "PeerLostError",
+        _ => "SystemCallError",
+    }
+}
+
+impl From<Error> for PyErr {
+    fn from(error: Error) -> Self {
+        let (kind, message, is_in_doubt) = match error {
+            Error::Library(error) => (error.kind(), error.to_string(), error.is_in_doubt()),
+            Error::Invalid(message) => (ErrorKind::Invalid, message, false),
+            Error::Python(error) => return error,
+        };
+        let made = Python::attach(|py| {
+            let exception = py.import("udapl._errors")?.call_method1(class_of(kind), (message,))?;
+            exception.setattr("in_doubt", is_in_doubt).map(|()| Self::from_value(exception))
+        });
+        made.unwrap_or_else(|error| error)
+    }
+}

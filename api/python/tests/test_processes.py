@@ -1,0 +1,127 @@
+import os
+import pathlib
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+import udapl
+
+ROOT = pathlib.Path(__file__).parents[3]
+CONNECTED = """
+import udapl
+agent, owner = udapl.Agent(), udapl.Agent()
+listener = owner.listen("127.0.0.1:0")
+peer, back = agent.connect(listener.address), listener.accept()
+"""
+
+
+def python(*arguments, transport="shm"):
+    environment = {**os.environ, "UDAPL_TRANSPORTS": transport}
+    return subprocess.run([sys.executable, *arguments], capture_output=True, text=True, env=environment, timeout=100)
+
+
+def test_the_example(transport):
+    done = python(ROOT / "examples/python/kv_cache.py", "--pages", "100", transport=transport)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert f"arrived right by {transport}" in done.stdout and "got 5 notifications" in done.stdout
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/python.md"])
+def test_the_manuals_programs(page):
+    programs = [part.partition("```")[0] for part in (ROOT / page).read_text().split("```python\n")[1:]]
+    done = python("-c", "\n".join(programs))
+    assert programs and (done.returncode, done.stderr) == (0, "")
+
+
+@pytest.mark.parametrize("ending", ["", "raise SystemExit"])
+def test_the_interpreter_exits_with_transfers_in_flight(transport, ending):
+    program = """
+    import threading
+    batch = udapl.Batch.read(agent.register(bytearray(1 << 25)), owner.allocate(1 << 25).lend().descriptor)
+    def repeat(wait):
+        try:
+            while True:
+                wait()
+        except udapl.Error:
+            pass
+    for wait in [lambda: peer.run(batch), listener.accept, lambda: agent.allocate(1 << 20).lend().close()]:
+        threading.Thread(target=repeat, args=(wait,), daemon=True).start()
+    for _ in range(1000):
+        peer.start(batch)
+    """
+    done = python("-X", "dev", "-c", CONNECTED + textwrap.dedent(program) + ending, transport=transport)
+    assert (done.returncode, done.stderr) == (0, "")
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+def test_a_child_uses_an_agent_of_its_own(tmp_path, transport, method):
+    program = f"""
+    import multiprocessing, udapl
+    def fill(address, descriptor):
+        with udapl.Agent() as agent:
+            agent.connect(address).run(udapl.Batch.write(agent.register(b"abc"), descriptor))
+    if __name__ == "__main__":
+        agent = udapl.Agent()
+        listener, memory = agent.listen("127.0.0.1:0"), agent.allocate(3)
+        with multiprocessing.get_context("{method}").Pool(1) as pool:
+            pool.apply(fill, (listener.address, memory.lend(writable=True).descriptor))
+        print(bytes(memory.buffer))
+    """
+    (tmp_path / "program.py").write_text(textwrap.dedent(program))
+    done = python("-W", "ignore", tmp_path / "program.py", transport=transport)
+    assert (done.returncode, done.stdout, done.stderr) == (0, "b'abc'\n", "")
+
+
+def test_a_forked_child_cannot_use_or_harm_its_parents_objects(transport):
+    program = """
+    import os
+    theirs, data = owner.allocate(1 << 20), bytearray(1 << 20)
+    unlent = owner.allocate(1 << 20)
+    theirs.array()[:] = unlent.array()[:] = 7
+    loan, memory = theirs.lend(), agent.register(data)
+    batch = udapl.Batch.read(memory, loan.descriptor)
+    peer.run(batch)
+    if os.fork() == 0:
+        with agent, owner, peer, listener, loan, memory, theirs, unlent:
+            try:
+                peer.run(batch)
+            except ValueError as error:
+                print(error)
+        raise SystemExit
+    print(os.wait()[1])
+    data[:] = bytes(1 << 20)
+    peer.run(batch)
+    agent.connect(listener.address)
+    print(set(data), set(unlent.buffer))
+    """
+    done = python("-W", "ignore", "-c", CONNECTED + textwrap.dedent(program), transport=transport)
+    assert (done.stdout, done.stderr) == ("a forked child must make an agent of its own\n0\n{7} {7}\n", "")
+
+
+def test_a_wrong_secret_is_refused_and_logged():
+    program = """
+    import logging, udapl
+    logging.basicConfig(level=logging.INFO)
+    owner = udapl.Agent(secret="right")
+    listener = owner.listen("127.0.0.1:0")
+    udapl.Agent(secret=b"right").connect(listener.address)
+    try:
+        udapl.Agent(secret="wrong").connect(listener.address)
+    except PermissionError as error:
+        print(type(error))
+    """
+    done = python("-c", textwrap.dedent(program))
+    assert done.stdout == "<class 'udapl.WrongSecretError'>\n" and "INFO:udapl:refusing 127.0.0.1" in done.stderr
+
+
+def test_it_needs_no_rdma_library_and_no_numpy():
+    done = python("-c", "import sys, udapl; print('numpy' in sys.modules, open('/proc/self/maps').read())")
+    assert done.stdout.startswith("False") and "libibverbs" not in done.stdout and "librdmacm" not in done.stdout
+
+
+def test_every_public_name_has_a_docstring():
+    for kind in (getattr(udapl, name) for name in udapl.__all__):
+        members = [member for name, member in vars(kind).items() if name[0] != "_"]
+        assert all(it.__doc__ for it in [kind, *members] if callable(it) or isinstance(it, property))

@@ -1,0 +1,121 @@
+import asyncio
+import os
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import udapl
+from udapl import Batch
+
+
+def stays_zero(stopped):
+    stopped.resume()
+    return not stopped.data.any()
+
+
+def test_a_timeout_aborts_a_read_for_good(stopped):
+    with pytest.raises(TimeoutError) as raised:
+        stopped.peer.run(stopped.batch, timeout=0.05)
+    assert isinstance(raised.value, udapl.Error) and stays_zero(stopped)
+
+
+def test_an_unconfirmed_notification_is_in_doubt(stopped):
+    with pytest.raises(TimeoutError) as raised:
+        stopped.peer.notify(b"", timeout=0.2)
+    assert raised.value.in_doubt
+
+
+def test_ctrl_c_aborts_a_read_for_good(stopped):
+    transfer = stopped.peer.start(stopped.batch)
+    # The timer's thread can run only if the wait releases the GIL.
+    with pytest.raises(KeyboardInterrupt):
+        threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
+        transfer.wait()
+    assert transfer.done() and stays_zero(stopped)
+
+
+@pytest.mark.parametrize("cancels", [1, 5])
+def test_a_cancelled_tasks_batch_has_stopped_when_it_ends(stopped, cancels):
+    async def main():
+        transfer = stopped.peer.start(stopped.batch)
+        task = asyncio.ensure_future(transfer)
+        for _ in range(cancels):
+            await asyncio.sleep(0)
+            task.cancel()
+        await asyncio.wait([task])
+        assert task.cancelled() and transfer.done()
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(stopped.peer.run_async(stopped.batch), 0.05)
+
+    asyncio.run(main())
+    assert stays_zero(stopped)
+
+
+@pytest.mark.parametrize("closed", ["transfer", "memory", "peer", "agent"])
+def test_closing_aborts_a_batch_for_all_who_wait(stopped, closed):
+    stopped.transfer = stopped.peer.start(stopped.batch)
+    with ThreadPoolExecutor() as pool:
+        waits = [pool.submit(stopped.transfer.wait), pool.submit(asyncio.run, stopped.transfer.wait_async())]
+        getattr(stopped, closed).close()
+        assert [type(wait.exception()) for wait in waits] == [udapl.AbortedError] * 2
+
+
+def test_a_killed_peer_is_a_connection_error(stopped):
+    transfer = stopped.peer.start(stopped.batch)
+    stopped.child.kill()
+    for wait in [transfer.wait, stopped.peer.notification]:
+        with pytest.raises(ConnectionError):
+            wait()
+
+
+def test_waits_that_time_out_lose_nothing(pair):
+    for wait in [pair.back.notification, pair.listener.accept]:
+        with pytest.raises(TimeoutError):
+            wait(timeout=0.01)
+        with pytest.raises(ValueError, match="timeout"):
+            wait(timeout=float("nan"))
+    pair.peer.notify(b"first")
+    pair.peer.close()
+    assert list(iter(pair.back.notification, None)) == [b"first"]
+    with pair.agent.connect(pair.listener.address):
+        assert pair.listener.accept(timeout=float("inf")).paths()
+
+
+def test_many_tasks_share_one_descriptor(transport):
+    count = 2000
+
+    async def main():
+        async with udapl.Agent(transports=transport) as agent, udapl.Agent() as owner:
+            listener = await owner.listen_async("127.0.0.1:0")
+            peer, back = await asyncio.gather(agent.connect_async(listener.address), listener.accept_async())
+            data = bytearray(count)
+            memory, descriptor = agent.register(data), owner.register(b"x").lend().descriptor
+            before = len(os.listdir("/proc/self/fd"))
+            waits = [asyncio.create_task(back.notification_async()) for _ in range(count)]
+            await asyncio.sleep(0)
+            assert len(os.listdir("/proc/self/fd")) < before + 10
+            runs = [peer.run_async(Batch.read(memory, descriptor, at), notify=b"%d" % at) for at in range(count)]
+            await asyncio.gather(*runs)
+            assert sorted(map(int, await asyncio.gather(*waits))) == list(range(count)) and data == b"x" * count
+            with pytest.raises(TimeoutError):
+                await back.notification_async(timeout=0.01)
+            await peer.notify_async(b"last")
+            assert await back.notification_async() == b"last"
+
+    asyncio.run(main())
+
+
+def test_closing_a_listener_ends_its_accept_and_frees_its_port(agent):
+    async def main():
+        listener = agent.listen("127.0.0.1:0")
+        accept = asyncio.create_task(listener.accept_async())
+        await asyncio.sleep(0)
+        listener.close()
+        with pytest.raises(udapl.Error, match="closed"):
+            await accept
+        with pytest.raises(ConnectionRefusedError):
+            await agent.connect_async(listener.address)
+
+    asyncio.run(main())

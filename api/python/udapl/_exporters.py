@@ -1,0 +1,54 @@
+"""Finds the bytes of an object, or says why they cannot be registered."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+from . import _native
+from ._errors import InvalidError
+
+# DLPack's numbers for the CPU's memory, and that which CUDA or ROCm has pinned there.
+_HOST_DEVICES = (1, 3, 11)
+_DEVICE_NAMES = {2: "a CUDA GPU", 4: "an OpenCL device", 8: "a Metal GPU", 10: "a ROCm GPU", 13: "a CUDA GPU"}
+
+
+def register(agent: _native.Agent, data: Any) -> _native.Memory:
+    kind = type(data).__name__
+    try:
+        view = memoryview(data)
+    except (TypeError, ValueError, BufferError) as refusal:
+        if hasattr(data, "__dlpack__"):
+            return agent.register_dlpack(_capsule(data))
+        if hasattr(data, "__cuda_array_interface__"):
+            raise InvalidError(f"the {kind} is on a CUDA GPU; only the CPU's memory can be registered") from None
+        if isinstance(refusal, TypeError):
+            raise TypeError(f"'{kind}' has neither the buffer protocol nor DLPack") from None
+        raise InvalidError(f"the {kind} does not give its memory: {refusal}") from None
+    with view:
+        # The names of a structure's fields stand between colons.
+        if "O" in re.sub(":[^:]*:", "", view.format):
+            raise InvalidError(f"the {kind} holds Python objects, whose addresses mean nothing to a peer")
+        if not view.c_contiguous:
+            raise InvalidError(
+                f"the {kind} is not C-contiguous (shape {view.shape}, strides {view.strides}); register the one "
+                "that it is a view of, or the transpose of one in Fortran order"
+            )
+        return agent.register_buffer(view)
+
+
+def _capsule(tensor: Any) -> object:
+    kind = type(tensor).__name__
+    try:
+        device = int(tensor.__dlpack_device__()[0])
+        if device in _HOST_DEVICES:
+            try:
+                return tensor.__dlpack__(max_version=(1, 0), copy=False)
+            except TypeError:
+                # Producers from before DLPack 1 take neither argument.
+                return tensor.__dlpack__()
+    except (BufferError, RuntimeError, ValueError) as refusal:
+        hint = "; if its element type is the cause, register a view of it as uint8"
+        raise InvalidError(f"the {kind} does not give its memory: {refusal}{hint}") from refusal
+    place = _DEVICE_NAMES.get(device, f"a device of DLPack type {device}")
+    raise InvalidError(f"the {kind} is on {place}; only the CPU's memory can be registered")
