@@ -4,6 +4,7 @@ use std::fmt::Display;
 use std::io;
 
 use pyo3::prelude::*;
+use rustix::io::Errno;
 use udapl::bulk::{self, ErrorKind};
 
 pub type Result<T> = std::result::Result<T, Error>;
@@ -52,6 +53,16 @@ fn class_of(kind: ErrorKind) -> &'static str {
     }
 }
 
+/// For the failures that a server tells apart.
+fn errno_of(kind: ErrorKind) -> Option<Errno> {
+    match kind {
+        ErrorKind::Io(io::ErrorKind::AddrInUse) => Some(Errno::ADDRINUSE),
+        ErrorKind::Io(io::ErrorKind::AddrNotAvailable) => Some(Errno::ADDRNOTAVAIL),
+        ErrorKind::Io(io::ErrorKind::ConnectionRefused) => Some(Errno::CONNREFUSED),
+        _ => None,
+    }
+}
+
 impl From<Error> for PyErr {
     fn from(error: Error) -> Self {
         let (kind, message, is_in_doubt) = match error {
@@ -61,6 +72,9 @@ impl From<Error> for PyErr {
         };
         let made = Python::attach(|py| {
             let exception = py.import("udapl._errors")?.call_method1(class_of(kind), (message,))?;
+            if let Some(errno) = errno_of(kind) {
+                exception.setattr("errno", errno.raw_os_error())?;
+            }
             exception.setattr("in_doubt", is_in_doubt).map(|()| Self::from_value(exception))
         });
         made.unwrap_or_else(|error| error)

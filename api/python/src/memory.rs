@@ -52,7 +52,7 @@ impl Memory {
     }
 
     fn pages(&self) -> Result<Pages> {
-        self.is_allocated.then(|| self.get().map(Pages)).unwrap_or_else(|| Err(invalid("it was not allocated")))
+        if self.is_allocated { self.get().map(Pages) } else { Err(invalid("it was not allocated")) }
     }
 
     /// Lets go of a registered object at once, though batches that were prepared for it remain.

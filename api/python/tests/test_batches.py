@@ -82,6 +82,7 @@ def test_a_million_spans(pair):
         (dict(local=np.zeros(2)), TypeError, "float64"),
         (dict(local=np.zeros(2, bool)), TypeError, "bool"),
         (dict(local=np.zeros(2, np.dtype(int).newbyteorder())), TypeError, "byte order"),
+        (dict(local={0, 1}), TypeError, "not 'set'"),
         (dict(local=0.5), TypeError, "local must be an integer"),
         (dict(local=iter(int, 1), length=0), ValueError, "at most 1048576"),
         (dict(page_size=0), ValueError, "page_size"),

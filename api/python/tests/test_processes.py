@@ -38,15 +38,13 @@ def test_the_manuals_programs(page):
 @pytest.mark.parametrize("ending", ["", "raise SystemExit"])
 def test_the_interpreter_exits_with_transfers_in_flight(transport, ending):
     program = """
-    import threading
+    import asyncio, threading
     batch = udapl.Batch.read(agent.register(bytearray(1 << 25)), owner.allocate(1 << 25).lend().descriptor)
     def repeat(wait):
-        try:
-            while True:
-                wait()
-        except udapl.Error:
-            pass
-    for wait in [lambda: peer.run(batch), listener.accept, lambda: agent.allocate(1 << 20).lend().close()]:
+        while True:
+            wait()
+    waits = [lambda: peer.run(batch), lambda: asyncio.run(peer.run_async(batch)), lambda: back.notification()[0]]
+    for wait in [*waits, listener.accept, lambda: agent.allocate(1 << 20).lend().close()]:
         threading.Thread(target=repeat, args=(wait,), daemon=True).start()
     for _ in range(1000):
         peer.start(batch)

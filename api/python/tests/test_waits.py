@@ -1,4 +1,5 @@
 import asyncio
+import errno
 import os
 import signal
 import threading
@@ -40,7 +41,7 @@ def test_ctrl_c_aborts_a_read_for_good(stopped):
 def test_a_cancelled_tasks_batch_has_stopped_when_it_ends(stopped, cancels):
     async def main():
         transfer = stopped.peer.start(stopped.batch)
-        task = asyncio.ensure_future(transfer)
+        task = asyncio.create_task(transfer.wait_async())
         for _ in range(cancels):
             await asyncio.sleep(0)
             task.cancel()
@@ -48,6 +49,20 @@ def test_a_cancelled_tasks_batch_has_stopped_when_it_ends(stopped, cancels):
         assert task.cancelled() and transfer.done()
         with pytest.raises(TimeoutError):
             await asyncio.wait_for(stopped.peer.run_async(stopped.batch), 0.05)
+
+    asyncio.run(main())
+    assert stays_zero(stopped)
+
+
+def test_a_wait_that_is_cancelled_before_its_first_step_aborts_too(stopped):
+    async def main():
+        transfer = stopped.peer.start(stopped.batch)
+        for _ in range(2):
+            with pytest.raises(TimeoutError):
+                await asyncio.wait_for(transfer.wait_async(), 0)
+            assert transfer.done()
+        with pytest.raises(udapl.AbortedError):
+            await transfer.wait_async()
 
     asyncio.run(main())
     assert stays_zero(stopped)
@@ -112,6 +127,9 @@ def test_closing_a_listener_ends_its_accept_and_frees_its_port(agent):
         listener = agent.listen("127.0.0.1:0")
         accept = asyncio.create_task(listener.accept_async())
         await asyncio.sleep(0)
+        with pytest.raises(OSError) as raised:
+            agent.listen(listener.address)
+        assert raised.value.errno == errno.EADDRINUSE
         listener.close()
         with pytest.raises(udapl.Error, match="closed"):
             await accept

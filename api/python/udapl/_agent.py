@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import atexit
-import contextlib
 import os
 from collections.abc import Iterable
-from typing import TypeVar
+from typing import SupportsIndex, TypeVar
 
 from . import _exporters, _log, _native
 from ._columns import size
-from ._errors import BusyError, InvalidError
+from ._errors import InvalidError
 from ._memory import Allocation, Loan, Memory
 from ._peer import Peer
 from ._resource import Members, Resource, release_all
-from ._waiting import Deadline, finish, wait, wait_async
+from ._waiting import Deadline, finish, note_exit, wait, wait_async
 
 R = TypeVar("R", bound=Resource)
 
@@ -22,26 +21,32 @@ R = TypeVar("R", bound=Resource)
 class Agent(Resource):
     """Registers memory, and connects to peers. They can reach whatever it lends, and nothing else.
 
-    Closing it closes its listeners, its peers and its memory. So does the interpreter's exit. Any thread may use it,
-    but a child process needs one of its own.
+    Closing it closes its listeners, its peers and its memory. Any thread may use it, but a child
+    process needs one of its own.
     """
 
     def __init__(
         self,
         *,
         secret: bytes | str | None = None,
-        transports: Iterable[str] | str = ("shm", "rdma", "tcp"),
+        transports: Iterable[str] | str | None = None,
         connect_timeout: float = 10.0,
     ) -> None:
-        """Opens shm and the host's RDMA devices, as far as `transports` and UDAPL_TRANSPORTS allow them.
+        """Opens shm and the host's RDMA devices, as far as UDAPL_TRANSPORTS and `transports` allow them.
+
+        `transports` has some of 'shm', 'rdma' and 'tcp', and by default all.
 
         With a `secret`, it connects only to peers that have the same, in either direction. The secret never crosses the
         wire, but the data is not encrypted.
         """
         _log.start()
+        if not isinstance(secret, str | bytes | bytearray | None):
+            raise TypeError(f"a secret is bytes or a string, not '{type(secret).__name__}'")
         if secret is not None and len(secret) == 0:
             raise InvalidError("the secret is empty, which would admit anyone; pass None for that")
-        key = secret.encode() if isinstance(secret, str) else bytes(memoryview(secret or b""))
+        key = secret.encode(errors="surrogateescape") if isinstance(secret, str) else bytes(secret or b"")
+        if transports is None:
+            transports = ("shm", "rdma", "tcp")
         names = [transports] if isinstance(transports, str) else list(transports)
         self._native: _native.Agent | None = _native.Agent(key, names, connect_timeout)
         self._members: Members[Resource] = Members()
@@ -55,7 +60,7 @@ class Agent(Resource):
         """
         return self._adopt(Memory(_exporters.register(self._open(), data), self._loans))
 
-    def allocate(self, nbytes: int) -> Allocation:
+    def allocate(self, nbytes: SupportsIndex) -> Allocation:
         """Allocates zeros that peers on shm can map, which is faster for the side that lends."""
         return self._adopt(Allocation(self._open().allocate(size("nbytes", nbytes)), self._loans))
 
@@ -136,13 +141,12 @@ _agents: Members[Agent] = Members()
 
 
 @atexit.register
-def _close_all() -> None:
-    agents = _agents.snapshot()
-    for call in [call for agent in agents for call in agent._stop()]:
+def _close_peers() -> None:
+    """Memory needs nothing: the native module holds each object for as long as a batch or a peer can reach it."""
+    note_exit()
+    members = [member for agent in _agents.snapshot() for member in agent._members.snapshot()]
+    for call in [call for member in members if isinstance(member, Peer) for call in member._stop()]:
         finish(call)
-    # A frozen peer's loan ends with the process.
-    with contextlib.suppress(BusyError):
-        release_all(agents)
     _log.stop()
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Self
+from typing import Self, SupportsIndex
 
 from . import _native
 from ._columns import Integers, column, size, span_count
@@ -35,7 +35,7 @@ class Batch:
         remote: Integers = 0,
         length: Integers | None = None,
         *,
-        page_size: int | None = None,
+        page_size: SupportsIndex | None = None,
     ) -> Self:
         """Fills spans of `memory` from a peer's loan."""
         return cls._new(False, memory, descriptor, (local, remote, length), page_size)
@@ -49,7 +49,7 @@ class Batch:
         remote: Integers = 0,
         length: Integers | None = None,
         *,
-        page_size: int | None = None,
+        page_size: SupportsIndex | None = None,
     ) -> Self:
         """Copies spans of `memory` to a peer's loan."""
         return cls._new(True, memory, descriptor, (local, remote, length), page_size)
@@ -61,7 +61,7 @@ class Batch:
         memory: Memory,
         descriptor: Descriptor,
         spans: tuple[Integers, Integers, Integers | None],
-        page_size: int | None,
+        page_size: SupportsIndex | None,
     ) -> Self:
         if not isinstance(memory, Memory):
             raise TypeError(f"memory must come from Agent.register or Agent.allocate, not be '{type(memory).__name__}'")

@@ -6,7 +6,7 @@ import array
 import itertools
 import operator
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Set
 from typing import Any, NamedTuple, SupportsIndex
 
 from ._errors import InvalidError
@@ -40,6 +40,8 @@ def _view(name: str, values: Any) -> memoryview:
         return memoryview(values.__array__())
     if isinstance(values, memoryview | array.array):
         return memoryview(values)
+    if isinstance(values, Set | Mapping | bytes | bytearray):
+        raise TypeError(f"{name} must be an integer, or a list or an array of them, not '{type(values).__name__}'")
     try:
         return memoryview(array.array("q", itertools.islice(values, MAX_SPANS + 1)))
     except OverflowError:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, SupportsIndex
 
 from . import _native
 from ._columns import size
@@ -94,7 +94,12 @@ class Memory(Resource):
         return self._native.readonly
 
     def lend(
-        self, offset: int = 0, length: int | None = None, *, readable: bool = True, writable: bool = False
+        self,
+        offset: SupportsIndex = 0,
+        length: SupportsIndex | None = None,
+        *,
+        readable: bool = True,
+        writable: bool = False,
     ) -> Loan:
         """Lets peers read a range of bytes, write to it, or both. Their offsets count from its start."""
         self._check_open()

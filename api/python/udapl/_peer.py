@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator
+from collections.abc import Coroutine
 from dataclasses import dataclass
 from typing import Any
 
 from . import _native
 from ._batch import Batch
 from ._resource import Resource
-from ._waiting import Deadline, wait, wait_async
+from ._waiting import Deadline, StartedWait, wait, wait_async
 
 Bytes = bytes | bytearray | memoryview
 
@@ -54,12 +54,9 @@ class Transfer(Resource):
         """Waits for its outcome. Ctrl-C aborts it."""
         wait(self._call)
 
-    async def wait_async(self) -> None:
-        """The asyncio form of `wait`, and the same as awaiting it. Cancelling the task aborts it."""
-        await wait_async(self._call)
-
-    def __await__(self) -> Generator[Any, None, None]:
-        return self.wait_async().__await__()
+    def wait_async(self) -> Coroutine[Any, Any, None]:
+        """The asyncio form of `wait`. Cancelling the task aborts it."""
+        return StartedWait(self._call)
 
     def _stop(self) -> list[_native.Call[None]]:
         return [self._call] if self._call.cancel() else []

@@ -7,9 +7,11 @@ from __future__ import annotations
 
 import asyncio
 import select
+import threading
 import time
 import weakref
-from typing import TypeVar
+from collections.abc import Coroutine, Generator
+from typing import Any, TypeVar
 
 from . import _native
 from ._errors import Error, InvalidError, TimedOutError
@@ -18,6 +20,19 @@ T = TypeVar("T")
 
 # poll() takes an int of milliseconds.
 _LONGEST_POLL = 86_400.0
+
+
+_is_exiting = False
+
+
+def note_exit() -> None:
+    """From now on a daemon thread gets no outcome. Its traceback could abort an interpreter that is finalising."""
+    global _is_exiting
+    _is_exiting = True
+
+
+def _is_left_behind() -> bool:
+    return _is_exiting and threading.current_thread().daemon
 
 
 class Deadline:
@@ -69,6 +84,8 @@ def wait(call: _native.Call[T], deadline: Deadline = _NEVER) -> T:
         finish(call)
         if not _succeeded_anyway(call, interruption):
             raise
+    if _is_left_behind():
+        raise SystemExit
     return call.result()
 
 
@@ -129,6 +146,8 @@ async def wait_async(call: _native.Call[T], deadline: Deadline = _NEVER) -> T:
         await _finish_before_cancelling(call)
         if not _succeeded_anyway(call, interruption):
             raise
+    if _is_left_behind():
+        await asyncio.Event().wait()
     return call.result()
 
 
@@ -142,3 +161,32 @@ async def _finish_before_cancelling(call: _native.Call[object]) -> None:
     if cancellation is not None:
         _succeeded_anyway(call, cancellation)
         raise cancellation
+
+
+class StartedWait(Coroutine[Any, Any, None]):
+    """`wait_async` for a batch that is already running.
+
+    A plain coroutine that is cancelled before its first step runs none of its code, and so would abort nothing.
+    """
+
+    def __init__(self, call: _native.Call[None]) -> None:
+        self._wait = wait_async(call)
+        self._has_begun = False
+
+    def send(self, value: Any) -> Any:
+        self._has_begun = True
+        return self._wait.send(value)
+
+    def throw(self, *exception: Any) -> Any:
+        if not self._has_begun:
+            try:
+                self.send(None)
+            except (StopIteration, Error):
+                raise exception[0] from None
+        return self._wait.throw(*exception)
+
+    def close(self) -> None:
+        self._wait.close()
+
+    def __await__(self) -> Generator[Any, None, None]:
+        return self._wait.__await__()

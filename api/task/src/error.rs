@@ -58,7 +58,7 @@ pub(crate) fn kind_of(error: &dat_core::Error) -> ErrorKind {
         InvalidAddress(_) => ErrorKind::AddrNotAvailable,
         Unsupported(_) => ErrorKind::Unsupported,
         TimedOut => ErrorKind::TimedOut,
-        LockedMemory { .. } => ErrorKind::OutOfMemory,
+        LockedMemory { .. } | Exhausted { resource: "memory", .. } => ErrorKind::OutOfMemory,
         AdapterFailed(_) => ErrorKind::NetworkDown,
         Os { source, .. } => source.kind(),
         _ => ErrorKind::Other,

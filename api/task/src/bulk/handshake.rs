@@ -1,11 +1,11 @@
 //! The private data with which a rail connects, and by which each side proves that it has the secret.
 //!
 //! A client first calls with no session, and is rejected with a random number. That is its challenge, and then names its
-//! session. Each rail's request and accept carry an HMAC-SHA-256 of the request under the secret. A request cannot be
+//! session. Each rail's request and accept carry an HMAC-SHA-256 of the request under the secret's SHA-256. A request cannot be
 //! replayed, since a challenge starts one session and each path's serial numbers must rise; nor can an accept, since it
 //! covers the client's own random bytes.
 
-use hmac_sha256::HMAC;
+use hmac_sha256::{HMAC, Hash};
 use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
@@ -47,6 +47,11 @@ pub(super) struct Answer {
     proof: [u8; 32],
 }
 
+/// HMAC pads its key with zeros, so it would take `a` and `a\0` for the same secret.
+fn key(secret: &[u8]) -> [u8; 32] {
+    Hash::hash(secret)
+}
+
 impl Hello {
     pub fn new(session: u64, path: usize, serial: u32, random: u64) -> Self {
         let nonce = std::array::from_fn(|index| random.to_le_bytes()[index]);
@@ -59,15 +64,15 @@ impl Hello {
     }
 
     pub fn request(self, secret: &[u8]) -> Request {
-        Request { hello: self, proof: HMAC::mac(self.signed_by(b"client"), secret) }
+        Request { hello: self, proof: HMAC::mac(self.signed_by(b"client"), key(secret)) }
     }
 
     pub fn acceptance(&self, secret: &[u8]) -> Answer {
-        Answer { proof: HMAC::mac(self.signed_by(b"server"), secret), ..Answer::new(ACCEPTED) }
+        Answer { proof: HMAC::mac(self.signed_by(b"server"), key(secret)), ..Answer::new(ACCEPTED) }
     }
 
     pub fn is_accepted_by(&self, data: &[u8], secret: &[u8]) -> bool {
-        Answer::decode(data).is_some_and(|answer| HMAC::verify(self.signed_by(b"server"), secret, &answer.proof))
+        Answer::decode(data).is_some_and(|answer| HMAC::verify(self.signed_by(b"server"), key(secret), &answer.proof))
     }
 }
 
@@ -77,7 +82,7 @@ impl Request {
     }
 
     pub fn is_genuine(&self, secret: &[u8]) -> bool {
-        HMAC::verify(self.hello.signed_by(b"client"), secret, &self.proof)
+        HMAC::verify(self.hello.signed_by(b"client"), key(secret), &self.proof)
     }
 }
 
@@ -100,7 +105,7 @@ fn a_proof_serves_only_its_own_request_role_and_secret() {
     let (hello, other) = (Hello::new(1, 2, 3, 4), Hello::new(1, 2, 4, 4));
     let request = hello.request(b"secret");
     assert_eq!(request.as_bytes().len(), 56);
-    assert!(request.is_genuine(b"secret") && !request.is_genuine(b"") && !request.is_genuine(b"secreT"));
+    assert!(request.is_genuine(b"secret") && !request.is_genuine(b"") && !request.is_genuine(b"secret\0"));
     assert!(!Request { hello: other, ..request }.is_genuine(b"secret"));
     let (accept, reflected) = (hello.acceptance(b"secret"), Answer { proof: request.proof, ..Answer::new(ACCEPTED) });
     assert!(hello.is_accepted_by(accept.as_bytes(), b"secret") && !other.is_accepted_by(accept.as_bytes(), b"secret"));

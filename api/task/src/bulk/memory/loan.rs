@@ -147,7 +147,8 @@ impl Loan {
         revoked.map(|()| *claim.lock() = None)
     }
 
-    /// [Revokes](Self::revoke) it, and gives its range as [`Memory::slice_mut`] does.
+    /// [Revokes](Self::revoke) it, and gives its range as [`Memory::slice_mut`] does. If that fails, the loan has
+    /// still ended.
     pub fn take_back(&self) -> Result<SliceMut> {
         self.revoke()?;
         self.0.memory.slice_mut(self.0.range.clone())
