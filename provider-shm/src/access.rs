@@ -6,10 +6,10 @@
 
 use std::ops::Range;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Release, SeqCst};
-use std::sync::atomic::{AtomicU64, AtomicUsize};
 
 use soft::Placement;
 
+use crate::atomic::{AtomicU64, AtomicUsize};
 use crate::segment::Segment;
 
 /// The most that is copied under one mark. It bounds what an owner waits for, and what it may have to detach.

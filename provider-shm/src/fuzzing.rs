@@ -1,11 +1,11 @@
 //! What must hold for the ring's reader, whatever is in the segment. The seeded test and the fuzz target run this.
 
 use std::collections::VecDeque;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use soft::{Frame, Kind, Spans};
 
+use crate::atomic::AtomicU64;
 use crate::inline_slot::{self, InlineWriter};
 use crate::ring::{Corrupt, MAX_RECORD_PAYLOAD, Reader, Writer};
 use crate::segment::Segment;
@@ -83,7 +83,8 @@ impl Sides {
             2 => &self.near.our_ring().0,
             _ => &self.near.our_ring().record(self.reader.position())[..2],
         };
-        words[at / 8 % words.len()].fetch_xor(u64::from(value) << (at % 8 * 8), Relaxed);
+        let word = &words[at / 8 % words.len()];
+        word.store(word.load(Relaxed) ^ u64::from(value) << (at % 8 * 8), Relaxed);
         self.expected = None;
     }
 

@@ -16,6 +16,8 @@ pub mod fuzzing;
 mod grants;
 mod inline_slot;
 mod link;
+#[cfg(test)]
+mod loom_models;
 mod mapping;
 mod medium;
 mod name;
@@ -26,9 +28,15 @@ mod reach;
 mod ring;
 mod segment;
 mod socket;
+mod wake_state;
+
+#[cfg(not(test))]
+use std::sync::atomic;
 
 use dat_core::OpenError;
 use dat_core::provider::{Entry, Host, Ia, inventory};
+#[cfg(test)]
+use weak_memory as atomic;
 
 inventory::submit!(Entry::new("shm", open, || vec![String::new()]));
 

@@ -5,7 +5,7 @@
 
 use std::io;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
+use std::sync::atomic::Ordering::{Relaxed, Release};
 use std::sync::atomic::{AtomicU8, AtomicU64};
 
 use soft::{Frame, Kind, Placement, Spans};
@@ -35,7 +35,7 @@ fn is_atomic(request: &Frame) -> bool {
 /// Whether the peer still lets its payloads be fetched.
 #[inline(always)]
 fn is_open(segment: &Segment) -> bool {
-    segment.theirs().close_frame.0.load(SeqCst) == 0
+    segment.their_close_frame() == 0
 }
 
 impl Reach {

@@ -5,11 +5,11 @@
 use std::os::fd::OwnedFd;
 use std::ptr::NonNull;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 
 use dat_core::{Error, Result};
 
 use crate::access::AccessMark;
+use crate::atomic::{AtomicU32, AtomicU64, Ordering};
 use crate::mapping::{self, Mapping};
 use crate::ring::Ring;
 
@@ -126,6 +126,26 @@ impl Segment {
             rings: sides.map(|side| NonNull::from(&layout.rings[side])),
             _mapping: Arc::new(mapping),
         })
+    }
+
+    /// The other side's view, at the same addresses.
+    #[cfg(test)]
+    pub fn mirrored(mut self) -> Self {
+        self.status.reverse();
+        self.inline_slot.reverse();
+        self.grants.reverse();
+        self.rings.reverse();
+        self
+    }
+
+    /// Follows this side's last record, and ends the peer's right to fetch. `word` is not 0.
+    pub fn close(&self, word: u64) {
+        self.ours().close_frame.0.store(word, Ordering::SeqCst);
+    }
+
+    #[inline(always)]
+    pub fn their_close_frame(&self) -> u64 {
+        self.theirs().close_frame.0.load(Ordering::SeqCst)
     }
 
     #[inline(always)]

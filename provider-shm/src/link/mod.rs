@@ -5,8 +5,7 @@ mod rendezvous;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
-use std::sync::atomic::fence;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::{Duration, Instant};
 
 use flow::Flow;
@@ -22,8 +21,9 @@ use crate::peer::Peer;
 use crate::polling_peer;
 use crate::reach::Reach;
 use crate::ring::{Corrupt, MAX_RECORD_PAYLOAD, Reader, Record, Writer};
-use crate::segment::{ARMED, BLOCKED, POLLING, SIGNALLED, Segment};
+use crate::segment::{BLOCKED, Segment};
 use crate::socket::Socket;
+use crate::wake_state;
 
 const CLOSED: u64 = 1 << 63;
 
@@ -114,20 +114,20 @@ impl ShmLink {
     /// Wakes the peer's thread, unless that has been done already.
     #[inline(never)]
     fn wake_peer(&self) {
-        if self.segment.theirs().wake_state.0.swap(SIGNALLED, SeqCst) != SIGNALLED {
+        if wake_state::signal(&self.segment) {
             self.socket.wake_peer();
         }
     }
 
     #[inline(always)]
     fn is_open(&self) -> bool {
-        self.segment.theirs().close_frame.0.load(Acquire) == 0 && self.lost.is_none() && !self.writer.corrupt
+        self.segment.their_close_frame() == 0 && self.lost.is_none() && !self.writer.corrupt
     }
 
     /// Why nothing more will be written to the ring, if that is so.
     #[inline(never)]
     fn check_open(&self) -> Result<(), Down> {
-        match self.segment.theirs().close_frame.0.load(Acquire) {
+        match self.segment.their_close_frame() {
             _ if self.writer.corrupt => Err(Corrupt.into()),
             0 => self.lost.as_deref().cloned().map_or(Ok(()), Err),
             word if word >> 40 == CLOSED >> 40 => {
@@ -266,9 +266,7 @@ impl Link for ShmLink {
             return;
         }
         (self.unflushed, self.reader.made_room) = (false, false);
-        // Pairs with the fence in `set_armed`: either the peer sees the records, or this sees that it is armed.
-        fence(SeqCst);
-        if urgent || self.segment.theirs().wake_state.0.load(Relaxed) == ARMED {
+        if wake_state::publish(&self.segment) || urgent {
             self.wake_peer();
         }
     }
@@ -318,15 +316,8 @@ impl Link for ShmLink {
     }
 
     fn set_armed(&mut self, armed: bool) {
-        let wake_state = &self.segment.ours().wake_state.0;
         (self.flow.is_armed, self.flow.says_blocked) = (armed, false);
-        if armed {
-            wake_state.store(ARMED, SeqCst);
-            fence(SeqCst);
-        } else {
-            // If it has been signalled meanwhile, the thread is coming and will reset it.
-            let _ = wake_state.compare_exchange(ARMED, POLLING, SeqCst, SeqCst);
-        }
+        if armed { wake_state::arm(&self.segment) } else { wake_state::disarm(&self.segment) }
     }
 
     fn recall(&mut self) {
@@ -341,8 +332,7 @@ impl Link for ShmLink {
         }
         self.beat();
         self.note_service();
-        self.segment.ours().wake_state.0.store(POLLING, SeqCst);
-        fence(SeqCst);
+        wake_state::reset(&self.segment);
     }
 
     /// A socket's end shows most deaths at once. The pidfd shows a peer whose forked child has kept the socket open.
@@ -401,7 +391,7 @@ impl Link for ShmLink {
 
     fn close(&mut self, close_frame: CloseFrame) -> bool {
         let word = CLOSED | u64::from(close_frame.fault_number()) << 32 | u64::from(close_frame.ack);
-        self.segment.ours().close_frame.0.store(word, SeqCst);
+        self.segment.close(word);
         self.reach.close(&self.segment);
         self.handle.close(&mut self.socket);
         self.socket.shut_down();

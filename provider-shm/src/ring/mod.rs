@@ -17,7 +17,7 @@
 mod reader;
 mod writer;
 
-use std::sync::atomic::AtomicU64;
+use crate::atomic::AtomicU64;
 
 pub use reader::{Reader, Record};
 pub use writer::Writer;

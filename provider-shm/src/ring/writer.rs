@@ -1,6 +1,5 @@
 //! The side that fills a ring.
 
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use soft::{Frame, Kind, Spans};
@@ -9,6 +8,7 @@ use super::{
     EXTENDED, EXTENDED_HEADER, IN_FLIGHT_SHIFT, KIND_SHIFT, LEN_SHIFT, LINE, MAX_IN_FLIGHT, MAX_RECORD_PAYLOAD,
 };
 use super::{Position, RENDEZVOUS, RING_BYTES, STAMP_SHIFT, WORD, payload_of};
+use crate::atomic::AtomicU64;
 use crate::segment::Segment;
 
 /// The reader's cache has the lines of the last lap. Each post ends with a fence, which would wait for every line to come

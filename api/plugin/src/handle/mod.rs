@@ -3,6 +3,8 @@
 //! A call pins its slot with one atomic addition. Freeing only marks the slot, and whoever unpins it last drops the
 //! object, so a call that races with a free never sees freed memory.
 
+mod state;
+
 use std::any::Any;
 use std::cell::UnsafeCell;
 use std::collections::VecDeque;
@@ -10,12 +12,13 @@ use std::marker::PhantomData;
 use std::ops::Deref;
 use std::ptr;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicPtr, AtomicU64};
 
 use dat_abi::*;
 use parking_lot::Mutex;
 use slab::Slab;
+use state::{FIRST_KIND, State};
 
 use crate::failure::{Failure, Result};
 use crate::instance::Instance;
@@ -25,13 +28,6 @@ const QUARANTINE: usize = 1024;
 const SLOTS_PER_BLOCK: usize = 256;
 /// Nothing is mapped below this address, where null and the special values of handles lie.
 const FIRST_ADDRESS: usize = 4096;
-
-/// A slot's state has a tag in its low byte, and the number of pins above that.
-const PIN: u64 = 1 << u8::BITS;
-/// It is 0 so that the end of a pin needs only the flags of its subtraction.
-const RETIRED: u8 = 0;
-const VACANT: u8 = 1;
-const FIRST_KIND: u8 = 2;
 
 /// A type of object that handles name.
 pub trait Kind: Any + Send + Sync {
@@ -47,7 +43,7 @@ pub trait Kind: Any + Send + Sync {
 struct Slot {
     /// Consumers and registries read this word. It stays in place when the slot is freed.
     table: AtomicPtr<DAT_PROVIDER>,
-    state: AtomicU64,
+    state: State,
     consumer_context: AtomicU64,
     content: UnsafeCell<Option<Content>>,
 }
@@ -63,7 +59,7 @@ struct Content {
 #[derive(Default)]
 pub struct LiveHandles(Mutex<Slab<&'static Slot>>);
 
-// SAFETY: `content` is written only while the tag is `VACANT`, by the one thread that owns the slot then, and read
+// SAFETY: `content` is written only while the slot is vacant, by the one thread that owns the slot then, and read
 // only under a pin that saw a kind's tag.
 unsafe impl Sync for Slot {}
 
@@ -72,7 +68,7 @@ static VACANT_SLOTS: Mutex<VecDeque<&'static Slot>> = Mutex::new(VecDeque::new()
 impl Slot {
     fn vacant() -> Self {
         let (table, consumer_context, content) = Default::default();
-        Self { table, state: AtomicU64::new(VACANT.into()), consumer_context, content }
+        Self { table, state: State::vacant(), consumer_context, content }
     }
 
     /// # Safety
@@ -95,9 +91,8 @@ impl Slot {
     #[cold]
     #[inline(never)]
     fn vacate(&'static self) {
-        // This fails if a stale handle has pinned the slot meanwhile. That pin's end then comes here too.
-        if self.state.compare_exchange(RETIRED.into(), VACANT.into(), Acquire, Relaxed).is_ok() {
-            // SAFETY: the tag is `VACANT` with no earlier pin left, and the slot is not yet on the list.
+        if self.state.vacate() {
+            // SAFETY: the slot is vacant with no earlier pin left, and is not yet on the list.
             let content = unsafe { (*self.content.get()).take() };
             VACANT_SLOTS.lock().push_back(self);
             drop(content);
@@ -112,7 +107,7 @@ impl Pinned {
     /// Pins a slot in any state, and returns its tag.
     #[inline(always)]
     fn slot(slot: &'static Slot) -> (Self, u8) {
-        (Self(slot), slot.state.fetch_add(PIN, Acquire) as u8)
+        (Self(slot), slot.state.pin())
     }
 
     /// # Safety
@@ -147,8 +142,7 @@ impl Pinned {
 
     /// Makes the handle invalid. Returns false if another thread just has.
     fn retire(&self) -> bool {
-        let retired = |state: u64| (state as u8 >= FIRST_KIND).then_some(state - state % PIN + u64::from(RETIRED));
-        let was_live = self.0.state.fetch_update(AcqRel, Acquire, retired).is_ok();
+        let was_live = self.0.state.retire();
         if was_live {
             let Content { instance, place, .. } = self.content();
             instance.handles.0.lock().remove(*place);
@@ -160,7 +154,7 @@ impl Pinned {
 impl Drop for Pinned {
     #[inline(always)]
     fn drop(&mut self) {
-        if self.0.state.fetch_sub(PIN, Release) == PIN + u64::from(RETIRED) {
+        if self.0.state.unpin() {
             self.0.vacate();
         }
     }
@@ -185,7 +179,7 @@ impl<T: Kind> Ref<T> {
         let place = instance.handles.0.lock().insert(slot);
         // SAFETY: the slot is vacant, and this thread took it off the list.
         unsafe { *slot.content.get() = Some(Content { object: Box::new(object), instance: instance.clone(), place }) };
-        slot.state.fetch_add(PIN + u64::from(Self::TAG - VACANT), Release);
+        slot.state.publish(Self::TAG);
         instance.tally.created(T::TYPE);
         Self(Pinned(slot), PhantomData)
     }
