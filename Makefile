@@ -3,9 +3,10 @@
 #   CHECK_TARGETS    run by `make check` and `make test`, with PROFILE=dev. They need no lab
 #   TEST_TARGETS     run by `make test` after those
 #   CI_TARGETS       run by `make ci` after those, with PROFILE=dev
+#   CI_BUILDS        run beside those, at the lowest priority. Each has a build folder of its own, and times nothing
+#   CI_LAST_TARGETS  run by `make ci` once both lists have ended
 #   PACKAGES         Debian packages that the tests need
 #   SHIPPED_CRATES   what `make build` compiles in the release profile
-#   WINDOWS_CRATES   what `make check-windows` checks
 
 SHELL := bash
 .SHELLFLAGS := -euo pipefail -c
@@ -31,6 +32,8 @@ PACKAGES := shellcheck
 CHECK_TARGETS := test-cargo test-loom
 TEST_TARGETS :=
 CI_TARGETS :=
+CI_BUILDS :=
+CI_LAST_TARGETS :=
 
 include $(sort $(wildcard tools/make/*.mk))
 
@@ -58,7 +61,7 @@ lint: build-packages ## Check formatting, shell scripts, clippy and rustdoc
 	@$(RUN_TIMED) $(LINT_TARGETS)
 
 ci: packages ## Run the checks that `make test` leaves to CI
-	@$(RUN_TIMED) $(CI_TARGETS)
+	@$(RUN_TIMED) --beside '$(CI_BUILDS)' $(CI_TARGETS) --then $(CI_LAST_TARGETS)
 
 build-packages:
 	@tools/scripts/install-packages $(BUILD_PACKAGES)

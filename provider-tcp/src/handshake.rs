@@ -45,12 +45,14 @@ impl PendingSocket {
             match self.socket.send(&[IoSlice::new(&self.unsent)]) {
                 Ok(Some(count)) => drop(self.unsent.drain(..count)),
                 Ok(None) => break,
-                // Some systems say this both while a socket connects and when it has failed to.
-                Err(error) if error.kind() == ErrorKind::NotConnected => {
-                    let failure = self.socket.0.take_error().unwrap_or_else(Some);
-                    return failure.map_or(Ok(()), |error| Err(ending("connecting", error)));
+                // Windows keeps the cause of a failed connect apart, and says `NotConnected` while one is under way.
+                Err(error) => {
+                    return match self.socket.0.take_error().unwrap_or_else(Some) {
+                        Some(cause) => Err(ending("connecting", cause)),
+                        None if error.kind() == ErrorKind::NotConnected => Ok(()),
+                        None => Err(ending("sending a handshake", error)),
+                    };
                 }
-                Err(error) => return Err(ending("sending a handshake", error)),
             }
         }
         Ok(())

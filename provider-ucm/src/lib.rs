@@ -12,6 +12,8 @@ mod liveness;
 mod manager;
 mod settings;
 mod state;
+#[cfg(test)]
+mod tests;
 
 #[cfg(unix)]
 pub use device::open;

@@ -1,5 +1,4 @@
 //! Which provider a name reaches, and what the error says when it reaches none.
-#![cfg(target_os = "linux")]
 
 use udapl::conf::DatConf;
 use udapl::provider::{self, inventory};
@@ -35,13 +34,14 @@ fn assert_fails_saying(conf: &DatConf, name: &str, words: &str) {
 
 #[test]
 fn names_that_need_no_configuration_open() {
-    for name in ["shm", "mock", "tcp"] {
+    for name in [udapl::DEFAULT_ADAPTER, "mock", "tcp"] {
         let adapter = open(&sample("empty"), name).unwrap();
         assert_eq!((adapter.name(), adapter.attributes().provider.as_str()), (name, name));
     }
 }
 
 #[test]
+#[cfg_attr(windows, ignore = "it needs shm")]
 fn local_is_shm_in_each_sample() {
     for file in ["clean", "windows-editor", "spacing", "letter-case", "mixed-versions", "open-quote", "other-hosts"] {
         let adapter = open(&sample(file), "local").unwrap();
@@ -59,7 +59,7 @@ fn a_linked_provider_gets_its_parameters_from_a_name_or_an_entry() {
 
 #[test]
 fn a_configured_name_comes_first() {
-    assert_eq!(open(&conf(&[("echo", "builtin:shm", "")]), "echo").unwrap().attributes().provider, "shm");
+    assert_eq!(open(&conf(&[("echo", "builtin:tcp", "")]), "echo").unwrap().attributes().provider, "tcp");
 }
 
 #[test]
@@ -77,6 +77,7 @@ fn the_original_libraries_mean_our_providers_unless_they_have_a_folder() {
 }
 
 #[test]
+#[cfg_attr(windows, ignore = "it needs shm")]
 fn entries_of_one_name_are_tried_in_order() {
     assert_eq!(open(&sample("fallbacks"), "cluster").unwrap().attributes().provider, "shm");
 
@@ -103,6 +104,7 @@ fn an_entry_that_cannot_be_used_says_why() {
 }
 
 #[test]
+#[cfg_attr(windows, ignore = "it loads libraries")]
 fn entries_for_other_hosts_say_what_is_missing() {
     let conf = sample("other-hosts");
     assert_fails_saying(&conf, "phi", "Xeon Phi's provider, libdaplomcm.so.2, is not supported");
@@ -117,7 +119,7 @@ fn an_unknown_name_brings_the_near_ones() {
     let cases: [(&str, &[&str]); 6] = [
         ("fabrik", &["fabric"]),
         ("ROCE", &["roce"]),
-        ("smh", &["shm"]),
+        ("tpc", &["tcp"]),
         ("ehco:one:1", &["echo:one:1"]),
         ("unlike-any", &[]),
         ("", &[]),
@@ -134,4 +136,13 @@ fn discovery_lists_the_default_first_and_a_vendors_adapters_too() {
     assert_eq!(found[0].name, udapl::DEFAULT_ADAPTER);
     let echo = found.iter().find(|entry| entry.name == "echo:one:1").unwrap();
     assert_eq!((echo.provider(), echo.parameters.as_str()), (Some("echo"), "one:1"));
+}
+
+#[cfg(windows)]
+#[test]
+fn what_only_linux_has_says_so() {
+    assert_eq!(udapl::DEFAULT_ADAPTER, "tcp");
+    for name in ["shm", "cma:eth0", "ucm:mlx5_0:1", "windows"] {
+        assert_fails_saying(&sample("other-hosts"), name, "Linux");
+    }
 }

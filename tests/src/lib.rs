@@ -19,6 +19,7 @@
 //! | Variable | Meaning |
 //! |---|---|
 //! | `UDAPL_KIT_PATIENCE` | Seconds to wait for something that must happen (30). A whole case gets four times that |
+//! | `UDAPL_KIT_RUNNER` | A command, such as an emulator, to start the workers with |
 //! | `UDAPL_KIT_SERVE` | `ADDRESS:PORT`: run no case, but be the passive side for one run on another host |
 //! | `UDAPL_KIT_PEER` | `ADDRESS:PORT` of such a passive side |
 //! | `UDAPL_KIT_INTERFACE` | The adapter's network interface, which the kit may then cut and take down |
@@ -35,6 +36,7 @@ mod cases;
 mod harness;
 #[cfg(doctest)]
 mod misuse;
+mod os;
 mod rig;
 mod rules;
 mod schedule;
@@ -79,7 +81,7 @@ pub fn soak(subject: impl Into<Subject>, duration: Duration) -> ExitCode {
 /// disconnect, and are stopped, resumed and killed.
 ///
 /// It fails on a completion that is lost, repeated or out of order, a wrong byte, an access after a revocation, or a
-/// hang. A failure prints its seed and its schedule.
+/// hang. A failure prints its seed and its schedule. It needs Linux.
 #[must_use]
 pub fn schedules(subject: impl Into<Subject>, options: &Schedules) -> ExitCode {
     run_alone("schedule test", &subject.into(), |subject| schedule::coordinate(subject, options))
@@ -97,10 +99,10 @@ pub fn aborts(subject: impl Into<Subject>, count: u64, seed: u64) -> ExitCode {
 
 /// Connects each of 2 to 256 `processes` to every other, and has all send before they post their receives.
 ///
-/// It fails on a wrong byte or completion, or if they stall.
+/// It fails on a wrong byte or completion, or if they stall. It needs Linux.
 #[must_use]
 pub fn all_to_all(subject: impl Into<Subject>, processes: usize) -> ExitCode {
-    run_alone("all-to-all", &subject.into(), |subject| schedule::all_to_all::coordinate(subject, processes))
+    run_alone("all-to-all", &subject.into(), |subject| schedule::all_to_all(subject, processes))
 }
 
 /// Runs a test that is not made of cases, and prints its summary.

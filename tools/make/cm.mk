@@ -2,7 +2,6 @@
 
 TEST_TARGETS += test-cm
 PACKAGES += qemu-system-x86 busybox-static cpio kmod iproute2 rdma-core ibverbs-providers libdapl2 dapl2-utils
-WINDOWS_CRATES += udapl-provider-ucm
 
 .PHONY: test-cm bench-ucm-loss cm-programs
 

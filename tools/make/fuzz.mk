@@ -1,6 +1,6 @@
 # The fuzz targets, with libFuzzer. The flags are those that `cargo fuzz` would pass, so it need not be installed.
 
-CI_TARGETS += fuzz-briefly
+CI_BUILDS += fuzz-briefly
 
 FUZZ_DIR := $(TARGET_DIR)/fuzz
 FUZZ_TARGETS ?= $(basename $(notdir $(wildcard tools/fuzz/fuzz_targets/*.rs)))

@@ -11,7 +11,8 @@ DEB_TREE := $(TARGET_DIR)/deb
 COMPLETIONS := bash:bash-completion/completions/udapl zsh:zsh/site-functions/_udapl fish:fish/vendor_completions.d/udapl.fish
 
 PACKAGES += libdapl2 libdapl-dev dapl2-utils util-linux
-CI_TARGETS += check-doctor check-deb check-git-install check-crates
+CI_TARGETS += check-doctor check-deb
+CI_BUILDS += check-git-install check-crates
 
 .PHONY: install uninstall deb check-doctor check-deb check-git-install check-crates
 

@@ -1,6 +1,7 @@
 # The conformance kit under AddressSanitizer.
 
-CI_TARGETS += test-asan
+CI_BUILDS += asan-kit
+CI_LAST_TARGETS += test-asan
 
 ASAN_DIR := $(TARGET_DIR)/asan
 

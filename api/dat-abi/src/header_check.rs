@@ -31,7 +31,9 @@ fn refuted(conditions: &[String]) -> Option<String> {
     let file = folder.path().join("check.c");
     let checks: String = conditions.iter().map(|check| format!("_Static_assert({check}, \"{check}\");\n")).collect();
     std::fs::write(&file, format!("{PRELUDE}{checks}")).unwrap();
-    let output = Command::new("cc").args(["-fsyntax-only", "-w"]).arg(&file).output().expect("cannot run cc");
+    // A cross-build names its own.
+    let compiler = std::env::var_os("HEADER_CHECK_CC").unwrap_or("cc".into());
+    let output = Command::new(compiler).args(["-fsyntax-only", "-w"]).arg(&file).output().expect("cannot run cc");
     (!output.status.success()).then(|| String::from_utf8_lossy(&output.stderr).into_owned())
 }
 

@@ -122,7 +122,7 @@ fn a_bad_batch_is_refused_before_anything_moves() {
 
 #[test]
 fn the_longest_list_moves_on_each_transport() {
-    for transport in [Transport::Shm, Transport::Tcp] {
+    for &transport in support::TRANSPORTS {
         let (near, far) = (Agent::new(Options::default().transports([transport])).unwrap(), agent());
         let ((peer, _other), count) = (connect(&near, &far), Batch::MAX_SPANS);
         let bytes: Vec<u8> = (0..count).map(|index| (index % 251) as u8).collect();
@@ -238,7 +238,7 @@ fn a_connect_that_cannot_work_says_why() {
 
 #[test]
 fn exposed_memory_is_taken_back_only_by_its_last_handle() {
-    let (client, server) = support::pair_on("shm", udapl::task::Options::default());
+    let (client, server) = support::pair_on(udapl::DEFAULT_ADAPTER, udapl::task::Options::default());
     let mut exposed = server.zone().expose(4, Access::REMOTE_WRITE).unwrap();
     let write = |bytes: &[u8], to| block_on(client.write(client.zone().buffer_from(bytes).unwrap(), to));
     let clone = exposed.clone();

@@ -15,11 +15,11 @@ use udapl::task::{ByteStream, Connection, Error, Events, Options, block_on};
 use udapl::{Access, Close, ConnChange, DtoStatus, Event, Op};
 
 fn pair() -> (Connection, Connection) {
-    pair_on("shm", Options::default())
+    pair_on(udapl::DEFAULT_ADAPTER, Options::default())
 }
 
 fn pair_without_receives() -> (Connection, Connection) {
-    pair_on("shm", Options::default().message_len(0))
+    pair_on(udapl::DEFAULT_ADAPTER, Options::default().message_len(0))
 }
 
 #[test]
@@ -57,7 +57,7 @@ fn keeps_its_waker(future: impl Future) -> bool {
 #[test]
 fn a_dropped_future_leaves_no_waker() {
     let (client, _server) = pair_without_receives();
-    let acceptor = node("shm", Options::default()).listen(None).unwrap();
+    let acceptor = node(udapl::DEFAULT_ADAPTER, Options::default()).listen(None).unwrap();
     let listener = block_on(udapl::task::listen("127.0.0.1:0")).unwrap();
     assert!(!keeps_its_waker(client.recv()));
     assert!(!keeps_its_waker(client.closed()));
@@ -78,7 +78,7 @@ fn a_dropped_copy_leaves_nothing_to_claim() {
 
 #[test]
 fn a_message_past_a_short_message_length_breaks_the_connection() {
-    let (client, server) = pair_on("shm", Options::default().message_len(8));
+    let (client, server) = pair_on(udapl::DEFAULT_ADAPTER, Options::default().message_len(8));
     [8, 9, 8].into_iter().for_each(|len| client.send_bytes(&vec![0; len]).detach());
     assert_eq!(block_on(server.recv()).unwrap().unwrap().len(), 8);
     assert!(block_on(server.closed()).unwrap_err().to_string().contains("9 bytes did not fit a receive of 8"));
@@ -110,7 +110,8 @@ fn a_dropped_operation_finishes_and_keeps_its_buffer() {
 
 #[test]
 fn a_dropped_accept_loses_no_request_and_private_data_crosses() {
-    let (near, far) = (node("shm", Options::default()), node("shm", Options::default()));
+    let (near, far) =
+        (node(udapl::DEFAULT_ADAPTER, Options::default()), node(udapl::DEFAULT_ADAPTER, Options::default()));
     let acceptor = far.listen(None).unwrap();
     assert!(is_pending(acceptor.accept()));
     let mut connecting = pin!(near.connect_with(far.address(), acceptor.qualifier(), b"knock"));
@@ -121,7 +122,7 @@ fn a_dropped_accept_loses_no_request_and_private_data_crosses() {
 
 #[test]
 fn a_rejection_carries_its_data() {
-    let near = node("shm", Options::default());
+    let near = node(udapl::DEFAULT_ADAPTER, Options::default());
     let acceptor = near.listen(None).unwrap();
     let mut connecting = pin!(near.connect(near.address(), acceptor.qualifier()));
     assert!(is_pending(&mut connecting));
@@ -185,7 +186,7 @@ fn closing_the_adapter_ends_what_is_awaited() {
 
 #[test]
 fn a_stream_of_events_wakes_its_task_and_ends_with_its_queue() {
-    let queue = udapl::open("shm").unwrap().create_queue(4).unwrap();
+    let queue = udapl::open(udapl::DEFAULT_ADAPTER).unwrap().create_queue(4).unwrap();
     let mut events = Events::new(queue.clone());
     let mut next = || block_on(poll_fn(|context| Pin::new(&mut events).poll_next(context)));
     std::thread::scope(|scope| {

@@ -19,7 +19,7 @@ const UNREAD_LEN: usize = 200_000;
 const UNSENT_LEN: usize = 1_700_000;
 
 fn on_each_adapter(test: impl Fn(Connection, Connection)) {
-    for adapter in ["mock", "shm", "tcp"] {
+    for adapter in ["mock", udapl::DEFAULT_ADAPTER, "tcp"] {
         println!("on {adapter}");
         let (near, far) = pair_on(adapter, Options::default());
         test(near, far);
@@ -306,6 +306,7 @@ fn be_the_writer(orders: &str) -> ! {
     match ending {
         "shutdown" => block_on(stream.shutdown()).unwrap(),
         "drop" => drop(stream),
+        _ if cfg!(windows) => std::process::abort(),
         _ => assert!(Command::new("sh").args(["-c", "kill -KILL $PPID"]).status().is_err()),
     }
     std::process::exit(0)
@@ -317,7 +318,9 @@ fn a_writer_that_dies_or_exits_early_is_an_error_at_its_reader() {
         be_the_writer(&orders);
     }
     let ends = [(100, "kill"), (UNREAD_LEN, "kill"), (UNREAD_LEN, "drop"), (100, "shutdown")];
-    for (adapter, (len, ending)) in ["shm", "tcp"].into_iter().flat_map(|adapter| ends.map(|end| (adapter, end))) {
+    for (adapter, (len, ending)) in
+        [udapl::DEFAULT_ADAPTER, "tcp"].into_iter().flat_map(|adapter| ends.map(|end| (adapter, end)))
+    {
         let acceptor = node(adapter, Options::default()).listen(None).unwrap();
         let mut writer = Command::new(std::env::current_exe().unwrap())
             .args(["--exact", "a_writer_that_dies_or_exits_early_is_an_error_at_its_reader"])
@@ -326,7 +329,8 @@ fn a_writer_that_dies_or_exits_early_is_an_error_at_its_reader() {
             .spawn()
             .unwrap();
         let mut reader = ByteStream::new(block_on(acceptor.accept()).unwrap());
-        assert_eq!(writer.wait().unwrap().code(), (ending != "kill").then_some(0));
+        let code = writer.wait().unwrap().code();
+        assert!(if ending == "kill" { code.is_none_or(|code| cfg!(windows) && code != 0) } else { code == Some(0) });
         match (ending, read_all(&mut reader)) {
             // A link may outlive its writer with the whole of a dropped stream in it, the end included.
             ("shutdown" | "drop", Ok(read)) if read == len => {}

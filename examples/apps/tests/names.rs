@@ -22,7 +22,7 @@ fn pair(server: Options, client: Options) -> Result<(Connection, Connection), Er
 }
 
 fn on_each_transport(test: impl Fn(Connection, Connection)) {
-    for transport in [Transport::Shm, Transport::Tcp] {
+    for &transport in support::TRANSPORTS {
         let (near, far) = pair(Options::default(), only(transport)).unwrap();
         test(near, far);
     }
@@ -35,6 +35,7 @@ fn assert_fails<T: std::fmt::Debug>(result: Result<T, impl Into<Error>>, kind: E
 }
 
 #[test]
+#[cfg_attr(windows, ignore = "it needs shm")]
 fn the_best_transport_that_both_allow_is_chosen_and_explained() {
     let any = Options::default;
     for (server, client, transport, why) in [
@@ -60,7 +61,7 @@ fn a_client_reaches_the_server_at_its_address_and_no_other_on_that_port() {
     let second = block_on(listen(format!("127.0.0.3:{port}"))).unwrap();
     for (called, other) in [(&first, &second), (&second, &first)] {
         let client = block_on(connect(called.local_addr())).unwrap();
-        assert_eq!(client.route().unwrap().transport, Transport::Shm);
+        assert_eq!(client.route().unwrap().transport, support::TRANSPORTS[0]);
         assert_eq!(block_on(called.accept()).unwrap().peer_addr().unwrap(), client.local_addr().unwrap());
         assert!(is_pending(other.accept()));
     }
@@ -206,7 +207,7 @@ fn a_task_that_always_has_work_lets_others_run() {
 
 #[test]
 fn a_connection_is_served_while_its_runtime_is_blocked_and_after_it_has_gone() {
-    for transport in [Transport::Shm, Transport::Tcp] {
+    for &transport in support::TRANSPORTS {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
         let listener = runtime.block_on(listen("127.0.0.1:0")).unwrap();
         let client = block_on(only(transport).connect(listener.local_addr())).unwrap();
@@ -257,9 +258,12 @@ fn what_was_written_before_an_exit_arrives() {
         let mut stream = block_on(ByteStream::connect(name)).unwrap();
         block_on(stream.write_all(&[7; LEN])).unwrap();
         drop(stream);
-        std::process::exit(0)
+        // There, only a return from `main` leaves time to deliver.
+        return if !cfg!(windows) {
+            std::process::exit(0)
+        };
     }
-    for (variable, transport) in [("", Transport::Shm), ("TCP", Transport::Tcp)] {
+    for (variable, transport) in [("", support::TRANSPORTS[0]), ("TCP", Transport::Tcp)] {
         let listener = block_on(StreamListener::bind("127.0.0.1:0")).unwrap();
         let mut writer = Command::new(std::env::current_exe().unwrap())
             .args(["--exact", "what_was_written_before_an_exit_arrives"])

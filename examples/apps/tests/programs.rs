@@ -3,7 +3,7 @@
 use std::io::{BufRead, BufReader, Write};
 use std::process::{Child, ChildStdout, Command, Output, Stdio};
 
-const ADAPTERS: [&str; 2] = ["shm", "tcp"];
+const ADAPTERS: &[&str] = if cfg!(windows) { &["tcp"] } else { &["shm", "tcp"] };
 
 /// A server that has printed where it listens.
 struct Server {
@@ -29,8 +29,9 @@ impl Server {
     }
 
     fn client(&self, program: &str, before: &[&str], after: &[&str], input: &str) -> Output {
-        let mut command = Command::new("timeout");
-        command.args(["60", program]).args(before).args(&self.at).args(after);
+        let words = if cfg!(windows) { &[program][..] } else { &["timeout", "60", program] };
+        let mut command = Command::new(words[0]);
+        command.args(&words[1..]).args(before).args(&self.at).args(after);
         let mut client = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
         client.stdin.take().unwrap().write_all(input.as_bytes()).unwrap();
         client.wait_with_output().unwrap()
@@ -84,7 +85,8 @@ fn kv_cache_moves_every_page_by_the_best_path() {
     let program = env!("CARGO_BIN_EXE_kv-cache");
     let mut server = Server::start(program, &["prefill", "127.0.0.1:0"]);
     let report = printed(server.client(program, &["decode"], &[], ""));
-    assert!(report.contains("checked 1024 pages") && report.contains("shm: up, 33554432 bytes"), "{report}");
+    let used = report.lines().find(|line| line.contains(": up, 33554432 bytes")).unwrap_or_default();
+    assert!(report.contains("checked 1024 pages") && used.contains(udapl::DEFAULT_ADAPTER), "{report}");
     assert_eq!((0..9).filter(|_| server.line().ends_with("are free again")).count(), 8);
     assert!(server.process.wait().unwrap().success());
 }

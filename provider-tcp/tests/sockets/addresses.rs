@@ -47,6 +47,7 @@ fn another_programs_port_is_in_use() {
 }
 
 #[test]
+#[cfg_attr(windows, ignore = "there, sharing a port would let a second listener take it")]
 fn a_connections_own_port_can_be_listened_on() {
     let rig = Rig::on("127.0.0.81", TIME_LIMIT);
     let _active = rig.dial(&rig);

@@ -23,7 +23,10 @@ use crate::{Error, OpenError};
 pub use entry::{Api, Entry, LineError};
 
 const OVERRIDE_VARIABLE: &str = "DAT_OVERRIDE";
-const SYSTEM_FILES: [&str; 2] = ["/etc/dat.conf", "/etc/rdma/dat.conf"];
+const SYSTEM_FILES: &[&str] =
+    if cfg!(windows) { &[r"C:\DAT\dat.conf"] } else { &["/etc/dat.conf", "/etc/rdma/dat.conf"] };
+/// `DAT_OVERRIDE` names it in order to have no file read.
+const NULL_DEVICE: &str = if cfg!(windows) { "NUL" } else { "/dev/null" };
 const MAX_FILE_BYTES: u64 = 1 << 20;
 
 /// What one dat.conf file says. The default is the absence of a file.
@@ -62,13 +65,14 @@ pub struct ReadError {
 }
 
 impl DatConf {
-    /// Reads this host's file: `$DAT_OVERRIDE`, else `/etc/dat.conf`, else `/etc/rdma/dat.conf`.
+    /// Reads this host's file: `$DAT_OVERRIDE`, else `/etc/dat.conf`, else `/etc/rdma/dat.conf`. Windows has
+    /// `C:\DAT\dat.conf` in place of the last two.
     ///
     /// A host with none of them has no entries. A `$DAT_OVERRIDE` that names no file is an error.
     pub fn load() -> Result<Self, ReadError> {
         match env::var_os(OVERRIDE_VARIABLE).filter(|path| !path.is_empty()) {
             Some(path) => Self::read(path).map_err(|error| ReadError { from_override: true, ..error }),
-            None => Self::read_first(&SYSTEM_FILES),
+            None => Self::read_first(SYSTEM_FILES),
         }
     }
 
@@ -151,8 +155,11 @@ impl fmt::Display for Warning {
 }
 
 fn read_bounded(path: &Path) -> io::Result<Vec<u8>> {
+    if path == Path::new(NULL_DEVICE) {
+        return Ok(Vec::new());
+    }
     // A pipe or a terminal could block for ever, and would be empty at the next reading.
-    if !fs::metadata(path)?.is_file() && path != Path::new("/dev/null") {
+    if !fs::metadata(path)?.is_file() {
         return Err(io::Error::new(io::ErrorKind::InvalidInput, "it is not a regular file"));
     }
     let mut bytes = Vec::new();

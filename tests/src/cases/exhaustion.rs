@@ -2,12 +2,9 @@
 
 use std::fmt::Display;
 
-use rustix::process::Resource;
-use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
-
 use super::prelude::*;
+use crate::os::{self, Limit, lower};
 use crate::outcome::Stop;
-use crate::rig::process::{Lowered, memory_size};
 
 pub(super) const CASES: &[Case] = &[
     pair!(descriptors_run_out, FAIL_6),
@@ -69,9 +66,9 @@ impl Traffic {
 fn descriptors_run_out(rig: &Rig) -> Outcome {
     let (psp, spare, notifier) = (rig.psp(4)?, rig.link()?, rig.adapter.create_notifier()?);
     let traffic = Traffic::prepare(rig)?;
-    let lowered = rig.is_active().then(|| Lowered::to(Resource::Nofile, NO_DESCRIPTORS)).transpose()?;
+    let lowered = rig.is_active().then(|| lower(Limit::Descriptors, NO_DESCRIPTORS)).transpose()?;
     if rig.is_active() {
-        check!(works_or_names_limit(notifier.descriptor())?.is_none(), "the limit had no effect");
+        check!(works_or_names_limit(os::descriptor_of(&notifier)?)?.is_none(), "the limit had no effect");
         works_or_names_limit((rig.subject.open)(&AdapterOptions::default()))?;
         works_or_names_limit(rig.zone.buffer(1 << 20))?;
         works_or_names_limit(rig.adapter.listen(None, &psp.queue))?;
@@ -103,7 +100,7 @@ fn a_listener_outlasts_a_lack_of_descriptors(rig: &Rig) -> Outcome {
         link.dial((address, qualifier), b"fed")?;
     } else {
         let psp = rig.psp(16)?;
-        let lowered = Lowered::to(Resource::Nofile, NO_DESCRIPTORS)?;
+        let lowered = lower(Limit::Descriptors, NO_DESCRIPTORS)?;
         rig.tell_place(psp.listener.qualifier());
         traffic.goes_on(rig)?;
         drop(lowered);
@@ -124,8 +121,8 @@ fn memory_runs_out(rig: &Rig) -> Outcome {
     if !rig.is_active() {
         return traffic.goes_on(rig);
     }
-    let limit = memory_size("VmSize")? + HEADROOM;
-    let _lowered = Lowered::to(Resource::As, limit)?;
+    let limit = os::mapped_bytes()? + HEADROOM;
+    let _lowered = lower(Limit::AddressSpace, limit)?;
     match rig.zone.buffer(4 * HEADROOM as usize) {
         Err(error @ Error::Exhausted { .. }) => names_limit(error, limit)?,
         Err(Error::TooLarge { .. }) => return Err(Stop::skipped("no region is large enough to use up memory")),
@@ -138,15 +135,10 @@ fn locked_memory_runs_out(rig: &Rig) -> Outcome {
     const LIMIT: u64 = 1 << 16;
     const LEN: usize = 4 << 20;
     let (links, receive, send) = (rig.loopback()?, rig.buffer(64)?, rig.message(0, 64)?);
-    // The capability overrides the limit. It is given up on a thread that does nothing else, because RDMA devices
+    // A capability overrides the limit. It is given up on a thread that does nothing else, because RDMA devices
     // refuse most calls from a thread whose credentials have changed.
-    let register = || -> Outcome<_> {
-        let mut held = capabilities(None)?;
-        held.effective.remove(CapabilitySet::IPC_LOCK);
-        set_capabilities(None, held)?;
-        Ok(rig.zone.buffer(LEN))
-    };
-    let _lowered = Lowered::to(Resource::Memlock, LIMIT)?;
+    let register = || os::obey_locked_memory_limit().map(|()| rig.zone.buffer(LEN));
+    let _lowered = lower(Limit::LockedMemory, LIMIT)?;
     match std::thread::scope(|scope| joined(scope.spawn(register)))? {
         Ok(_) => return Err(Stop::skipped("the provider locks no memory")),
         refused => {

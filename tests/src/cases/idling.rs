@@ -3,15 +3,9 @@
 use std::time::Duration;
 
 use super::prelude::*;
+use crate::os::processor_time;
 
 pub(super) const CASES: &[Case] = &[pair!(idle_connections_use_almost_no_processor_time, IDLE_1).on_request()];
-
-fn processor_time() -> Outcome<Duration> {
-    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
-    // SAFETY: the call writes only to `time`.
-    check_eq!(unsafe { libc::clock_gettime(libc::CLOCK_PROCESS_CPUTIME_ID, &mut time) }, 0);
-    Ok(Duration::new(time.tv_sec as u64, time.tv_nsec as u32))
-}
 
 fn idle_connections_use_almost_no_processor_time(rig: &Rig) -> Outcome {
     let queue = rig.queue(512)?;

@@ -1,26 +1,14 @@
 //! Nonsense from outside, sent to the sockets on which the case's own adapter listens.
 
 use std::io::{ErrorKind, Read};
-use std::os::fd::{BorrowedFd, RawFd};
 
-use socket2::{SockAddr, SockRef, Socket, Type};
+use socket2::{SockAddr, Socket, Type};
 
 use super::prelude::*;
+use crate::os::{QUIET_SEND, listening_sockets};
 use crate::outcome::Stop;
 
 pub(super) const CASES: &[Case] = &[solo!(nonsense_at_a_listening_socket_is_turned_away, FAIL_8)];
-
-pub(super) fn listening_sockets() -> Outcome<Vec<(SockAddr, Type)>> {
-    let describe = |number: RawFd| {
-        // SAFETY: the descriptor is only queried, so if it has been closed since it was listed, the queries just fail.
-        let descriptor = unsafe { BorrowedFd::borrow_raw(number) };
-        let socket = SockRef::from(&descriptor);
-        socket.is_listener().ok()?.then_some((socket.local_addr().ok()?, socket.r#type().ok()?))
-    };
-    let numbers =
-        std::fs::read_dir("/proc/self/fd")?.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
-    Ok(numbers.filter_map(describe).collect())
-}
 
 pub(super) fn say((address, kind): &(SockAddr, Type), bytes: &[u8]) -> Outcome<Socket> {
     let socket = Socket::new(address.domain(), *kind, None)?;
@@ -28,7 +16,7 @@ pub(super) fn say((address, kind): &(SockAddr, Type), bytes: &[u8]) -> Outcome<S
     socket.set_read_timeout(Some(time_limit()))?;
     if !bytes.is_empty() {
         // The listener may hang up before it has heard everything.
-        let _ = socket.send_with_flags(bytes, libc::MSG_NOSIGNAL);
+        let _ = socket.send_with_flags(bytes, QUIET_SEND);
     }
     Ok(socket)
 }

@@ -2,8 +2,6 @@
 
 use std::time::Duration;
 
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
-
 use super::prelude::*;
 
 pub(super) const CASES: &[Case] = &[
@@ -130,16 +128,13 @@ fn the_descriptor_is_readable_while_triggered(rig: &Rig) -> Outcome {
         return (0..3).try_for_each(|cookie| rig.meet().and_then(|()| rig.send_all(&link, cookie..cookie + 1)));
     }
     let notifier = rig.notifier_on(&link.receives)?;
-    let descriptor = notifier.descriptor()?;
-    let readable = |seconds: u64| {
-        let timeout = Timespec { tv_sec: seconds as _, tv_nsec: 0 };
-        rustix::io::retry_on_intr(|| poll(&mut [PollFd::new(&descriptor, PollFlags::IN)], Some(&timeout)))
-    };
+    let descriptor = crate::os::descriptor_of(&notifier)??;
+    let readable = |time| descriptor.is_readable_within(time);
     rig.post_receives(&link, 0..3)?;
     for cookie in 0..3 {
-        check_eq!(readable(0)?, 0);
+        check!(!readable(Duration::ZERO)?);
         rig.meet()?;
-        check_eq!((readable(time_limit().as_secs())?, readable(0)?), (1, 1));
+        check_eq!((readable(time_limit())?, readable(Duration::ZERO)?), (true, true));
         check_eq!(notifier.take()?, Some(link.receives.clone()));
         link.received_all(cookie..cookie + 1)?;
     }

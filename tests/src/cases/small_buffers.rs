@@ -1,7 +1,7 @@
 //! Small buffers share registrations, and nothing but their cost shows it.
 
 use super::prelude::*;
-use crate::rig::process::memory_size;
+use crate::os::resident_bytes;
 
 pub(super) const CASES: &[Case] = &[
     solo!(small_buffers_start_as_zeros_and_share_no_cache_line, MEM_1, OBJ_1),
@@ -39,9 +39,9 @@ fn small_buffers_cost_little_more_than_their_bytes(rig: &Rig) -> Outcome {
     const COUNT: u64 = 50_000;
     /// A million then take less than 256 MiB.
     const MOST_BYTES_EACH: u64 = 256;
-    let (zone, before) = (rig.adapter.create_zone()?, memory_size("VmRSS")?);
+    let (zone, before) = (rig.adapter.create_zone()?, resident_bytes()?);
     let buffers = (0..COUNT).map(|_| zone.buffer_from(&[1; 64])).collect::<Result<Vec<_>>>()?;
-    let each = memory_size("VmRSS")?.saturating_sub(before) / COUNT;
+    let each = resident_bytes()?.saturating_sub(before) / COUNT;
     check!(each <= MOST_BYTES_EACH, "a buffer of 64 bytes takes {each}");
     rig.adapter.close(Close::Abrupt)?;
     check_matches!(zone.buffer(64), Err(Error::Freed(_)));

@@ -1,14 +1,12 @@
 //! What peers that say nothing, or have gone, can make a process hold.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::time::{Duration, Instant};
 
-use rustix::process::Resource;
-
-use super::nonsense::{listening_sockets, say};
+use super::nonsense::say;
 use super::prelude::*;
+use crate::os::{Limit, heap_in_use, holdings, listening_sockets, lower};
 use crate::outcome::Stop;
-use crate::rig::process::{Holdings, Lowered, heap_in_use};
 
 pub(super) const CASES: &[Case] = &[
     solo!(silent_sockets_shut_out_neither_a_client_nor_the_program, FAIL_6, FAIL_8),
@@ -29,7 +27,7 @@ fn silent_sockets_shut_out_neither_a_client_nor_the_program(rig: &Rig) -> Outcom
     }
 
     // This process holds the silent peers' own ends too.
-    let _lowered = Lowered::to(Resource::Nofile, (fs::read_dir("/proc/self/fd")?.count() + SILENT + SPARE) as u64)?;
+    let _lowered = lower(Limit::Descriptors, (holdings()?.descriptors + SILENT + SPARE) as u64)?;
     let _silent = sockets.iter().cycle().take(SILENT).map(|socket| say(socket, &[])).collect::<Outcome<Vec<_>>>()?;
     for (server, psp) in rigs.iter().zip(&psps) {
         let links = [rig.link()?, server.link()?];
@@ -50,7 +48,7 @@ fn a_request_whose_requester_has_gone_holds_no_descriptor(rig: &Rig) -> Outcome 
     };
     // This one pays for whatever the provider keeps for each peer adapter.
     let _first = ask()?;
-    let before = Holdings::now()?.with_any_mappings();
+    let before = holdings()?.with_any_mappings();
     let unanswered = (0..8).map(|_| ask()).collect::<Outcome<Vec<_>>>()?;
     unanswered.iter().try_for_each(|(link, _)| link.disconnect(Close::Abrupt))?;
     before.are_regained()

@@ -97,10 +97,16 @@ fn read_up_to(socket: &mut impl Socket, len: usize, piece: usize) -> io::Result<
     Ok(bytes)
 }
 
+/// A write that Unix refuses with `BrokenPipe` gets `WSAECONNABORTED`, `WSAECONNRESET` or `WSAESHUTDOWN` on Windows.
+fn kind_on_unix(error: io::Error) -> io::ErrorKind {
+    let is_broken_pipe = cfg!(windows) && matches!(error.raw_os_error(), Some(10053 | 10054 | 10058));
+    if is_broken_pipe { io::ErrorKind::BrokenPipe } else { error.kind() }
+}
+
 /// Makes calls whose results a socket defines, and ends by dropping one side.
 fn play<S: Socket>(seed: u64, sockets: [S; 2]) -> Seen {
     let (mut random, mut seen) = (Rng::with_seed(seed), Seen::new());
-    let mut note = |call, result: io::Result<Vec<u8>>| seen.push((call, result.map_err(|error| error.kind())));
+    let mut note = |call, result: io::Result<Vec<u8>>| seen.push((call, result.map_err(kind_on_unix)));
     let [mut one, mut other] = sockets.map(|socket| End { socket, unread: 0, is_shut_down: false });
     for _ in 0..SCRIPT_STEPS {
         if random.bool() {

@@ -3,7 +3,7 @@
 use std::sync::Barrier;
 
 use super::prelude::*;
-use crate::rig::process::Holdings;
+use crate::os::holdings;
 
 pub(super) const CASES: &[Case] = &[
     solo!(objects_are_dropped_in_any_order_on_any_thread, FAIL_10, EP_32),
@@ -63,7 +63,7 @@ fn one_of_everything(rig: &Rig, adapter: Adapter) -> Outcome<Vec<Step>> {
 fn objects_are_dropped_in_any_order_on_any_thread(rig: &Rig) -> Outcome {
     // Whatever a provider keeps for the whole process is made by a first use.
     rig.exchange_between(&rig.loopback()?)?;
-    let before = Holdings::now()?;
+    let before = holdings()?;
     for seed in 0..12 {
         log::debug!("the order has seed {seed}");
         let adapter = rig.open_adapter(|_| {})?;
@@ -109,7 +109,7 @@ fn connections_that_come_and_go_leave_nothing_behind(rig: &Rig) -> Outcome {
         rig.meet()
     };
     (0..2).try_for_each(cycle)?;
-    let before = Holdings::now()?;
+    let before = holdings()?;
     rig.meet()?;
     (2..14).try_for_each(cycle)?;
     before.are_regained()

@@ -1,12 +1,12 @@
 //! The side channel between two processes or threads of the kit, which does not use the provider.
 
-use std::fs::File;
 use std::io::{self, BufRead, BufReader, Write};
-use std::os::fd::OwnedFd;
-use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
 use crossbeam_channel::Receiver;
+use socket2::Socket;
+
+use crate::os;
 
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) enum Message {
@@ -58,7 +58,7 @@ impl Message {
 /// Both receivers disconnect when the other end closes.
 #[derive(Clone)]
 pub(crate) struct Line {
-    socket: Arc<File>,
+    socket: Arc<Socket>,
     /// For the harness: `Run` and `Verdict`.
     pub control: Receiver<Message>,
     /// For the running case: `Say` and `Finished`.
@@ -66,12 +66,12 @@ pub(crate) struct Line {
 }
 
 impl Line {
-    pub fn new(socket: OwnedFd) -> io::Result<Self> {
-        let socket = Arc::new(File::from(socket));
+    pub fn new(socket: Socket) -> io::Result<Self> {
+        let socket = Arc::new(socket);
         let ((to_control, control), (to_talk, talk)) = (crossbeam_channel::unbounded(), crossbeam_channel::unbounded());
-        let reader = BufReader::new(socket.clone());
+        let reader = socket.clone();
         std::thread::Builder::new().name("kit line".into()).spawn(move || {
-            for message in reader.split(0).map_while(|bytes| Message::decode(&bytes.ok()?)) {
+            for message in BufReader::new(&*reader).split(0).map_while(|bytes| Message::decode(&bytes.ok()?)) {
                 let to = if matches!(message, Message::Run(_) | Message::Verdict(_)) { &to_control } else { &to_talk };
                 let _ = to.send(message);
             }
@@ -82,9 +82,9 @@ impl Line {
     }
 
     /// A line, and the socket at its other end.
-    pub fn pair() -> io::Result<(Self, OwnedFd)> {
-        let (near, far) = UnixStream::pair()?;
-        Ok((Self::new(near.into())?, far.into()))
+    pub fn pair() -> io::Result<(Self, Socket)> {
+        let (near, far) = os::socket_pair()?;
+        Ok((Self::new(near)?, far))
     }
 
     /// A closed line shows on the receivers, so sending reports nothing.

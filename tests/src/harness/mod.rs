@@ -10,7 +10,6 @@ mod supervisor;
 mod worker;
 
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
 use std::process::{Child, Command, ExitCode};
 use std::sync::LazyLock;
 use std::time::Duration;
@@ -19,9 +18,9 @@ pub(crate) use line::{Line, Message, Verdict};
 pub(crate) use remote::is_between_hosts;
 pub(crate) use supervisor::supervise;
 
-use crate::Subject;
+use crate::{Subject, os};
 
-/// `ROLE:SUBJECT_NUMBER` in a worker, whose standard input is then its line to whoever started it.
+/// `ROLE:SUBJECT_NUMBER` in a worker, whose standard input then brings its line to whoever started it.
 const ROLE: &str = "UDAPL_KIT_ROLE";
 
 /// How long to wait for something that must happen.
@@ -48,12 +47,12 @@ fn work(role: &str, subjects: &[Subject]) -> io::Result<()> {
     let (side, number) = role.split_once(':').ok_or_else(unknown)?;
     let subject = number.parse().ok().and_then(|number: usize| subjects.get(number)).ok_or_else(unknown)?;
     // A worker that hangs must not outlive a supervisor that is interrupted.
-    rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL))?;
+    os::end_with_parent()?;
     journal::start();
     if let Some(outcome) = crate::schedule::work(side, subject) {
         return outcome.map_err(|stop| io::Error::other(stop.to_string()));
     }
-    let line = Line::new(io::stdin().as_fd().try_clone_to_owned()?)?;
+    let line = Line::new(os::input_socket()?)?;
     match side {
         "active" => worker::lead(subject, number, &line)?,
         "passive" => worker::follow(subject, &line),
@@ -69,13 +68,18 @@ fn work(role: &str, subjects: &[Subject]) -> io::Result<()> {
 pub(crate) struct Worker(Child);
 
 impl Worker {
-    pub fn start(role: &str, environment: &[(String, String)], line: OwnedFd) -> io::Result<Self> {
-        // Unlike the program's path, this still names the same file after a rebuild.
-        let mut command = Command::new("/proc/self/exe");
+    pub fn start(role: &str, environment: &[(String, String)], input: impl Into<os::Input>) -> io::Result<Self> {
+        let runner = std::env::var("UDAPL_KIT_RUNNER").unwrap_or_default();
+        let mut words = runner.split_whitespace();
+        let mut command = Command::new(words.next().map_or_else(os::own_program, |runner| Ok(runner.into()))?);
+        if !runner.trim().is_empty() {
+            command.args(words).arg(std::env::current_exe()?);
+        }
         command.args(std::env::args_os().skip(1)).envs(environment.iter().cloned()).env(ROLE, role);
-        command.stdin(line).stdout(io::stderr()).spawn().map(Self)
+        os::spawn_worker(command.stdout(io::stderr()), input.into()).map(Self)
     }
 
+    #[cfg(target_os = "linux")]
     pub fn pid(&self) -> rustix::process::Pid {
         rustix::process::Pid::from_child(&self.0)
     }

@@ -48,7 +48,7 @@ pub(super) fn serve(address: SocketAddr, subject: &Subject) -> io::Result<()> {
         loop {
             let (stream, _) = listener.accept()?;
             stream.set_nodelay(true)?;
-            worker.replace(Worker::start("passive:0", &environment, stream.into())?);
+            worker.replace(Worker::start("passive:0", &environment, stream)?);
         }
     });
     run.read(&mut [0]).map(drop)

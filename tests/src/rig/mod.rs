@@ -6,7 +6,7 @@ mod link;
 mod memory;
 pub(crate) mod network;
 mod peer;
-pub(crate) mod process;
+mod process;
 mod stopping;
 
 use std::any::Any;

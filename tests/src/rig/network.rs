@@ -4,7 +4,6 @@ use std::net::{IpAddr, Ipv4Addr};
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
-use rustix::thread::{UnshareFlags, gettid, unshare_unsafe};
 use udapl::AdapterOptions;
 
 use super::Rig;
@@ -36,12 +35,10 @@ pub(crate) fn run(command: &str) -> Outcome {
     Ok(())
 }
 
-/// Moves the calling thread, and all that it starts from now on, to a network with nothing in it.
-fn enter_namespace() -> Outcome {
-    // SAFETY: only the network is unshared, so every descriptor stays valid on every thread.
-    unsafe { unshare_unsafe(UnshareFlags::NEWNET) }
-        .map_err(|error| Stop::skipped(format!("this user cannot make a network namespace: {error}")))?;
-    run("ip link set lo up")
+/// Returns the id of the calling thread, which names the namespace.
+fn enter_namespace() -> Outcome<i32> {
+    let thread = crate::os::enter_network_namespace()?;
+    run("ip link set lo up").map(|()| thread)
 }
 
 /// An adapter on a network interface that the case may break.
@@ -72,12 +69,12 @@ impl Rig {
         if self.subject.open_at.is_none() {
             return Err(Stop::skipped("no link lies between the sides; UDAPL_KIT_PEER puts them on two hosts"));
         }
-        enter_namespace()?;
+        let own_thread = enter_namespace()?;
         if self.is_active() {
             let thread: i32 = self.hear()?;
             run(&format!("ip link add {OWN_INTERFACE} type veth peer name {OWN_INTERFACE} netns {thread}"))?;
         } else {
-            self.tell(gettid().as_raw_nonzero());
+            self.tell(own_thread);
         }
         self.meet()?;
         self.on_own_interface()

@@ -90,12 +90,12 @@ impl Peer {
         Ok(())
     }
 
-    /// Passes the passive side of the case, and sends its process SIGKILL.
+    /// Passes the passive side of the case, and kills its process.
     pub fn die(&self) -> Outcome {
         self.send(&Message::Finished(None));
         self.send(&Message::Verdict(Verdict::Passed));
-        rustix::process::kill_process(rustix::process::getpid(), rustix::process::Signal::KILL)?;
-        fail!("the process survived SIGKILL")
+        crate::os::kill(std::process::id())?;
+        fail!("the process survived being killed")
     }
 
     /// Returns when the other side's process has ended.

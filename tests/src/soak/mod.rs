@@ -16,8 +16,8 @@ use udapl::{Abilities, AdapterOptions, Address, Close, EventQueue, Listener};
 
 use crate::Subject;
 use crate::harness::{Line, Message, Verdict, Worker};
+use crate::os::{Holdings, heap_in_use, holdings};
 use crate::outcome::{Outcome, Stop};
-use crate::rig::process::{Holdings, heap_in_use};
 use crate::rig::{Peer, listen_by};
 
 const VICTIMS: usize = 3;
@@ -145,7 +145,7 @@ fn settle(before: (Holdings, u64), tidy: impl Fn()) -> Outcome<i64> {
 
 /// Returns a summary.
 pub(crate) fn survive(subject: &Subject, duration: Duration) -> Outcome<String> {
-    let at_start = (Holdings::now()?, heap_in_use()?);
+    let at_start = (holdings()?, heap_in_use()?);
     let listening = listen(subject)?;
     let (node, _, requests) = &listening;
     // Requests from the last victims may still be on their way.
@@ -155,7 +155,7 @@ pub(crate) fn survive(subject: &Subject, duration: Duration) -> Outcome<String> 
     let mut kills = storm(subject, &listening, duration / 10)?;
     std::thread::sleep(Duration::from_millis(200));
     refuse_the_rest();
-    let warmed_up = (Holdings::now()?.with_any_mappings(), heap_in_use()?);
+    let warmed_up = (holdings()?.with_any_mappings(), heap_in_use()?);
     kills += storm(subject, &listening, duration - duration / 10)?;
     let open_growth = settle(warmed_up, refuse_the_rest)?;
 

@@ -15,15 +15,19 @@ use anyhow::Result;
 use clap::{ArgAction, CommandFactory, Parser, Subcommand};
 use log::LevelFilter;
 
-const ENVIRONMENT: &str = "\
+#[cfg(windows)]
+const ADAPTERS: &str =
+    r"Adapters are named in %DAT_OVERRIDE%, else C:\DAT\dat.conf. These names need no file: mock, tcp and tcp:ADDRESS.";
+#[cfg(not(windows))]
+const ADAPTERS: &str = "\
 Adapters are named in $DAT_OVERRIDE, else /etc/dat.conf, else /etc/rdma/dat.conf. These names need no file: shm, mock, \
-tcp, tcp:INTERFACE, cma:INTERFACE, openib:DEVICE:PORT and ucm:DEVICE:PORT.
-
-The exit status is 0 if all went well, 1 if something failed, and 2 for a wrong command line.";
+tcp, tcp:INTERFACE, cma:INTERFACE, openib:DEVICE:PORT and ucm:DEVICE:PORT.";
+const EXIT_STATUS: &str =
+    "The exit status is 0 if all went well, 1 if something failed, and 2 for a wrong command line.";
 
 /// List, check and measure DAT (uDAPL) adapters
 #[derive(Parser)]
-#[command(name = "udapl", version, after_help = ENVIRONMENT)]
+#[command(name = "udapl", version, after_help = format!("{ADAPTERS}\n\n{EXIT_STATUS}"))]
 struct Cli {
     /// Print the library's warnings; twice, its whole log
     #[arg(short, long, global = true, action = ArgAction::Count)]

@@ -6,13 +6,14 @@ use std::process::{Child, Command, Output, Stdio};
 
 use serde_json::Value;
 use tempfile::NamedTempFile;
+use udapl::DEFAULT_ADAPTER;
 
-const LOCAL: &str = "local u2.0 nonthreadsafe default builtin:shm udapl.1.0 \"\" \"\"\n";
+const LOCAL: &str = "local u2.0 nonthreadsafe default builtin:tcp udapl.1.0 \"\" \"\"\n";
 
 /// The command, with no dat.conf.
 fn udapl(arguments: &str) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_udapl"));
-    command.args(arguments.split_whitespace()).env("DAT_OVERRIDE", "/dev/null");
+    command.args(arguments.split_whitespace()).env("DAT_OVERRIDE", if cfg!(windows) { "NUL" } else { "/dev/null" });
     command
 }
 
@@ -64,28 +65,30 @@ impl Drop for Running {
 #[test]
 fn info_gives_limits_or_the_cause() {
     let conf =
-        format!("{LOCAL}broken line\n{}", LOCAL.replace("local", "gone").replace("builtin:shm", "/absent/lib.so"));
-    expect(with_conf("info", &conf), 0, &["local: opens", "line 2: too few fields", "cannot load /absent/lib.so"]);
-    expect(with_conf("info gone", &conf), 1, &["cannot load /absent/lib.so"]);
-    expect(run("info smh"), 1, &["did you mean `shm`"]);
+        format!("{LOCAL}broken line\n{}", LOCAL.replace("local", "gone").replace("builtin:tcp", "/absent/lib.so"));
+    let cause = if cfg!(windows) { "/absent/lib.so, load only on Linux" } else { "cannot load /absent/lib.so" };
+    expect(with_conf("info", &conf), 0, &["local: opens", "line 2: too few fields", cause]);
+    expect(with_conf("info gone", &conf), 1, &[cause]);
+    expect(run("info tpc"), 1, &["did you mean `tcp`"]);
 
     let report = json(with_conf("info --json", &conf));
     let adapter = |name| report["adapters"].as_array().unwrap().iter().find(|adapter| adapter["name"] == name).unwrap();
     assert_eq!(report["warnings"][0]["line"], 2);
-    assert_eq!(adapter("local")["provider"], "shm");
-    assert!(adapter("shm")["limits"]["max_message"].as_u64().unwrap() >= 1 << 20);
+    assert_eq!(adapter("local")["provider"], "tcp");
+    assert!(adapter(DEFAULT_ADAPTER)["limits"]["max_message"].as_u64().unwrap() >= 1 << 20);
     assert_eq!(adapter("gone")["opens"], false);
 }
 
 #[test]
 fn the_printed_conf_reads_back() {
-    let conf = expect(run("info --conf"), 0, &["builtin:shm", "builtin:tcp"]);
+    let conf = expect(run("info --conf"), 0, &[&format!("builtin:{DEFAULT_ADAPTER}"), "builtin:tcp"]);
     assert!(!conf.contains("mock"));
-    let report = json(with_conf("info --json shm tcp", &conf));
+    let report = json(with_conf(&format!("info --json {DEFAULT_ADAPTER} tcp"), &conf));
     assert_eq!(report["warnings"], serde_json::json!([]));
 }
 
 #[test]
+#[cfg_attr(windows, ignore = "it reads Debian's file")]
 fn debians_conf_is_read_whole_and_tried_in_silence() {
     // It comes with libdapl2, which `make test` installs.
     let output = udapl("info --json").env("DAT_OVERRIDE", "/etc/dat.conf").output().unwrap();
@@ -98,8 +101,9 @@ fn debians_conf_is_read_whole_and_tried_in_silence() {
 
 #[test]
 fn doctor_transfers_on_each_adapter() {
-    let verified = ["shm: send, write and read verified", "tcp: send, write", "mock: send, write", "All is well"];
-    expect(run("doctor shm tcp mock"), 0, &verified);
+    let first = format!("{DEFAULT_ADAPTER}: send, write and read verified");
+    let verified = [&*first, "tcp: send, write", "mock: send, write", "All is well"];
+    expect(run(&format!("doctor {DEFAULT_ADAPTER} tcp mock")), 0, &verified);
 }
 
 #[test]
@@ -116,7 +120,7 @@ fn doctor_names_each_fault_of_the_conf() {
 
 #[test]
 fn perf_runs_each_case_on_each_software_adapter() {
-    for adapter in ["shm", "tcp", "mock"] {
+    for adapter in [DEFAULT_ADAPTER, "tcp", "mock"] {
         let report = json(run(&format!("perf {adapter} --json --sizes 1,13,70001 --iterations 5")));
         let results = report["results"].as_array().unwrap();
         assert_eq!(results.len(), 3 * 3 * 2);
@@ -137,11 +141,13 @@ fn perf_runs_each_case_on_each_software_adapter() {
 
 #[test]
 fn perf_prints_a_row_for_each_size_with_both_sides_on_one_cpu() {
-    let allowed = rustix::thread::sched_getaffinity(None).unwrap();
-    let cpu = (0..).find(|&cpu| allowed.is_set(cpu)).unwrap();
+    #[cfg(unix)]
+    let cpu = (0..).find(|&cpu| rustix::thread::sched_getaffinity(None).unwrap().is_set(cpu)).unwrap();
+    #[cfg(windows)]
+    let cpu = 0;
     for waiting in ["", "--wait"] {
         let output = run(&format!("perf -s 1K..4K -t 0.005 --cpu {cpu} --peer-cpu {cpu} {waiting}"));
-        let table = expect(output, 0, &["provider shm", "2 KiB", "verified"]);
+        let table = expect(output, 0, &[&format!("provider {DEFAULT_ADAPTER}"), "2 KiB", "verified"]);
         assert_eq!(table.lines().filter(|line| line.contains("KiB")).count(), 9);
     }
 }
@@ -154,7 +160,8 @@ fn perf_measures_batches_and_shows_their_paths() {
     };
     assert_eq!(report["results"].as_array().unwrap().len(), 6);
     // Each case has two runs to warm up, two that are timed, and one that checks.
-    assert_eq!([bytes_by("shm"), bytes_by("tcp 127.0.0.1")], [(6 * 5) << 20, 0]);
+    let paths = ["shm", "tcp 127.0.0.1"].into_iter().skip(cfg!(windows).into());
+    paths.zip([(6 * 5) << 20, 0]).for_each(|(name, bytes)| assert_eq!(bytes_by(name), bytes));
     expect(run("perf tcp --batch=64K -o read -s 1000 -n 1"), 0, &["read      1000 B        65", "tcp 127.0.0.1: up"]);
     expect(run("perf --batch -o send"), 1, &["do not send"]);
     expect(run("perf --batch=1K"), 1, &["0 pages of 4096 bytes"]);
@@ -200,5 +207,5 @@ fn perf_refuses_what_it_cannot_do() {
 fn conform_runs_the_kit_on_a_configured_adapter() {
     let output = expect(with_conf("conform local atomic", LOCAL), 0, &["test result: ok"]);
     assert!(!output.contains(" 0 passed"), "{output}");
-    expect(run("conform smh"), 1, &["did you mean `shm`"]);
+    expect(run("conform tpc"), 1, &["did you mean `tcp`"]);
 }

@@ -38,7 +38,12 @@ fn layouts_and_constants_match_the_header() {
     let folder = tempfile::tempdir().unwrap();
     let file = folder.path().join("layout.c");
     std::fs::write(&file, source).unwrap();
-    let compiler = Command::new("cc").arg("-fsyntax-only").arg(&file).output().expect("a C compiler");
+    // A cross-build names its own.
+    let compiler = Command::new(std::env::var_os("HEADER_CHECK_CC").unwrap_or("cc".into()))
+        .arg("-fsyntax-only")
+        .arg(&file)
+        .output()
+        .expect("a C compiler");
     assert!(compiler.status.success(), "{}", String::from_utf8_lossy(&compiler.stderr));
 }
 

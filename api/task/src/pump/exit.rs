@@ -31,8 +31,20 @@ impl Drop for Entry {
     }
 }
 
-/// The adapters' threads still run here. All connections drain at once, so stalled ones cost one wait between them.
+/// `std::process::exit` ends the other threads first, and only then may the C library run its handlers.
+#[cfg(windows)]
+fn threads_have_ended() -> bool {
+    windows_link::link!("ntdll.dll" "system" fn RtlDllShutdownInProgress() -> u8);
+    // SAFETY: the call has no arguments.
+    unsafe { RtlDllShutdownInProgress() != 0 }
+}
+
+/// It needs the adapters' threads. All connections drain at once, so stalled ones cost one wait between them.
 extern "C" fn drain_all() {
+    #[cfg(windows)]
+    if threads_have_ended() {
+        return;
+    }
     let mut pumps: Vec<Arc<Pump>> = CONNECTIONS.lock().iter().filter_map(|(_, pump)| pump.upgrade()).collect();
     let inherited: Vec<_> = pumps.extract_if(.., |pump| pump.is_inherited()).collect();
     std::mem::forget(inherited);

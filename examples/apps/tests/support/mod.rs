@@ -3,7 +3,11 @@
 use std::pin::pin;
 use std::task::{Context, Waker};
 
-use udapl::task::{Connection, Node, Options, block_on};
+use udapl::task::{Connection, Node, Options, Transport, block_on};
+
+/// Those that need no device, best first.
+#[allow(dead_code, reason = "not every test connects by name")]
+pub const TRANSPORTS: &[Transport] = if cfg!(windows) { &[Transport::Tcp] } else { &[Transport::Shm, Transport::Tcp] };
 
 pub fn node(adapter: &str, options: Options) -> Node {
     Node::with_options(udapl::open(adapter).unwrap().create_zone().unwrap(), options)

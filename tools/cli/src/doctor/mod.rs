@@ -1,6 +1,7 @@
 //! `udapl doctor`.
 
 mod finding;
+#[cfg(target_os = "linux")]
 mod host;
 mod transfers;
 
@@ -36,7 +37,10 @@ pub fn run(options: &Options) -> Result<ExitCode> {
             vec![Finding::problem("dat.conf", error, "make it a readable dat.conf; `udapl info --conf` prints one")]
         }
     };
+    #[cfg(target_os = "linux")]
     general.extend(host::check());
+    #[cfg(not(target_os = "linux"))]
+    general.push(Finding::note("RDMA", "shm and RDMA devices work only on Linux", "none is needed for tcp"));
     for finding in general {
         let aside = !everything && finding.level == Level::Problem;
         show(if aside { Finding { level: Level::Note, ..finding } } else { finding })?;

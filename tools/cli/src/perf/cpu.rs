@@ -1,10 +1,9 @@
 //! Pinning, and polling that gives way when the CPU is shared.
 
-use std::mem::MaybeUninit;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, anyhow, ensure};
-use rustix::thread::{CpuSet, sched_setaffinity};
+use anyhow::{Result, ensure};
+use system::Yielder;
 
 /// Some tens of microseconds of polling: longer than a small message's round trip, which so makes no system call.
 const MOST_POLLS_PER_YIELD: u32 = 2000;
@@ -12,11 +11,8 @@ const MOST_POLLS_PER_YIELD: u32 = 2000;
 /// Keeps the calling thread on one CPU.
 pub fn pin(cpu: Option<usize>) -> Result<()> {
     let Some(cpu) = cpu else { return Ok(()) };
-    let absent = || anyhow!("CPU {cpu} is not one that this process may use; see `lscpu` and `taskset -p`");
-    ensure!(cpu < CpuSet::MAX_CPU, absent());
-    let mut set = CpuSet::new();
-    set.set(cpu);
-    sched_setaffinity(None, &set).map_err(|_| absent())
+    ensure!(system::pin(cpu), "CPU {cpu} is not one that this process may use; see {}", system::LISTS_CPUS);
+    Ok(())
 }
 
 /// Decides what to do after a poll that found nothing.
@@ -24,13 +20,13 @@ pub struct Spinner {
     time_limit: Option<Duration>,
     polls: u32,
     polls_per_yield: u32,
-    preemptions: libc::c_long,
+    yielder: Yielder,
     first_yield: Option<Instant>,
 }
 
 impl Spinner {
     pub fn new(time_limit: Option<Duration>) -> Self {
-        Self { time_limit, polls: 0, polls_per_yield: 0, preemptions: 0, first_yield: None }
+        Self { time_limit, polls: 0, polls_per_yield: 0, yielder: Yielder::default(), first_yield: None }
     }
 
     #[inline]
@@ -47,24 +43,68 @@ impl Spinner {
 
     #[cold]
     fn give_way(&mut self) -> bool {
-        std::thread::yield_now();
         // If another thread ran here, it may be the one that we wait for, and spinning would only delay it.
-        let before = std::mem::replace(&mut self.preemptions, preemptions());
+        let is_shared = self.yielder.give_way();
         // One yield that runs nothing proves little, since the scheduler may decline, so spinning returns by steps.
         let longer = (2 * self.polls_per_yield + 1).min(MOST_POLLS_PER_YIELD);
-        self.polls_per_yield = if before == self.preemptions { longer } else { 0 };
+        self.polls_per_yield = if is_shared { 0 } else { longer };
         self.polls = 0;
         let now = Instant::now();
         self.time_limit.is_none_or(|time_limit| now - *self.first_yield.get_or_insert(now) < time_limit)
     }
 }
 
-/// How often this thread has lost its CPU while it could run.
-fn preemptions() -> libc::c_long {
-    let mut usage = MaybeUninit::<libc::rusage>::zeroed();
-    // SAFETY: the pointer is to a whole `rusage`, which holds only integers, and so is valid even if the call fails.
-    unsafe {
-        libc::getrusage(libc::RUSAGE_THREAD, usage.as_mut_ptr());
-        usage.assume_init().ru_nivcsw
+#[cfg(not(windows))]
+mod system {
+    use std::mem::MaybeUninit;
+
+    use rustix::thread::{CpuSet, sched_setaffinity};
+
+    pub const LISTS_CPUS: &str = "`lscpu` and `taskset -p`";
+
+    pub fn pin(cpu: usize) -> bool {
+        let mut set = CpuSet::new();
+        (cpu < CpuSet::MAX_CPU).then(|| set.set(cpu)).is_some() && sched_setaffinity(None, &set).is_ok()
+    }
+
+    /// Holds how often this thread has lost its CPU while it could run.
+    #[derive(Default)]
+    pub struct Yielder(libc::c_long);
+
+    impl Yielder {
+        /// Returns whether another thread has run on this CPU.
+        pub fn give_way(&mut self) -> bool {
+            std::thread::yield_now();
+            let mut usage = MaybeUninit::<libc::rusage>::zeroed();
+            // SAFETY: the pointer is to a whole `rusage`, which holds only integers, and so is valid even if the call fails.
+            let preemptions = unsafe {
+                libc::getrusage(libc::RUSAGE_THREAD, usage.as_mut_ptr());
+                usage.assume_init().ru_nivcsw
+            };
+            std::mem::replace(&mut self.0, preemptions) != preemptions
+        }
+    }
+}
+
+#[cfg(windows)]
+mod system {
+    use windows_sys::Win32::System::Threading::{GetCurrentThread, SetThreadAffinityMask, SwitchToThread};
+
+    pub const LISTS_CPUS: &str = "Task Manager";
+
+    pub fn pin(cpu: usize) -> bool {
+        // SAFETY: the handle is always valid.
+        cpu < usize::BITS as usize && unsafe { SetThreadAffinityMask(GetCurrentThread(), 1 << cpu) } != 0
+    }
+
+    #[derive(Default)]
+    pub struct Yielder {}
+
+    impl Yielder {
+        /// Returns whether another thread has run on this CPU.
+        pub fn give_way(&mut self) -> bool {
+            // SAFETY: the call has no arguments.
+            unsafe { SwitchToThread() != 0 }
+        }
     }
 }

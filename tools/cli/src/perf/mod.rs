@@ -104,7 +104,7 @@ mod tests {
 
     #[test]
     fn every_kind_of_case_notices_wrong_data() {
-        let (adapter, time_limit) = (&udapl::open("shm").unwrap(), Duration::from_secs(60));
+        let (adapter, time_limit) = (&udapl::open(udapl::DEFAULT_ADAPTER).unwrap(), Duration::from_secs(60));
         let responder = Responder::listen(adapter, None).unwrap();
         for operation in [Operation::Send, Operation::Write, Operation::Read] {
             for mode in [Mode::Latency, Mode::Bandwidth] {

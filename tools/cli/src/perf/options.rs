@@ -13,7 +13,7 @@ use crate::size::Size;
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// The adapter to measure [default: shm, or with --batch every path to the peer]
+    /// The adapter to measure [default: shm (on Windows, tcp), or with --batch every path to the peer]
     pub adapter: Option<String>,
     /// Measure batches of scattered pages, this many bytes in each, and show the paths that they use
     #[arg(long, value_name = "SIZE", num_args = 0..=1, require_equals = true, default_missing_value = "64M")]

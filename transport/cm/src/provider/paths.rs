@@ -27,6 +27,20 @@ pub(super) trait PortReader: Send + Sync + 'static {
     fn read(&self) -> Result<Reading, String>;
 }
 
+impl PortReader for Port {
+    fn changes(&self) -> u64 {
+        0
+    }
+
+    fn holds(&self, _: GidEntry) -> bool {
+        true
+    }
+
+    fn read(&self) -> Result<Reading, String> {
+        Ok(Reading { port: self.clone(), held: Vec::new() })
+    }
+}
+
 struct Table {
     changes: u64,
     port: Arc<Port>,
@@ -81,6 +95,13 @@ pub struct Paths {
 }
 
 impl Paths {
+    /// For a port that never changes, and has no interface.
+    #[doc(hidden)]
+    pub fn fixed(port: Port) -> Paths {
+        let table = Table { changes: 0, port: Arc::new(port.clone()), held: Vec::new() };
+        Paths { table: Mutex::new(Arc::new(table)), reader: Box::new(port) }
+    }
+
     #[cfg_attr(not(unix), allow(dead_code))]
     pub(super) fn new(reader: impl PortReader) -> Result<Paths, String> {
         Ok(Paths { table: Mutex::new(Table::read(&reader)?), reader: Box::new(reader) })
