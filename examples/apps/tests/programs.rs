@@ -29,9 +29,13 @@ impl Server {
     }
 
     fn client(&self, program: &str, before: &[&str], after: &[&str], input: &str) -> Output {
+        self.client_on("", program, before, after, input)
+    }
+
+    fn client_on(&self, transports: &str, program: &str, before: &[&str], after: &[&str], input: &str) -> Output {
         let words = if cfg!(windows) { &[program][..] } else { &["timeout", "60", program] };
         let mut command = Command::new(words[0]);
-        command.args(&words[1..]).args(before).args(&self.at).args(after);
+        command.env("UDAPL_TRANSPORTS", transports).args(&words[1..]).args(before).args(&self.at).args(after);
         let mut client = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
         client.stdin.take().unwrap().write_all(input.as_bytes()).unwrap();
         client.wait_with_output().unwrap()
@@ -55,8 +59,7 @@ fn echo_returns_every_line_to_each_client() {
     let input: String = (0..100).map(|number| format!("{}\n", "x".repeat(number))).collect();
     let server = Server::start(env!("CARGO_BIN_EXE_echo-server"), &["127.0.0.1:0"]);
     for transport in ADAPTERS {
-        let client = [&format!("UDAPL_TRANSPORTS={transport}"), env!("CARGO_BIN_EXE_echo-client")];
-        let output = server.client("env", &client, &[], &input);
+        let output = server.client_on(transport, env!("CARGO_BIN_EXE_echo-client"), &[], &[], &input);
         assert!(output.stderr.starts_with(format!("connected by {transport} (").as_bytes()), "{output:?}");
         assert_eq!(printed(output), input);
     }
@@ -67,13 +70,11 @@ fn copy_reproduces_files_of_any_size() {
     let program = env!("CARGO_BIN_EXE_copy");
     let folder = tempfile::tempdir().unwrap();
     let [from, to] = ["from", "to"].map(|name| folder.path().join(name).to_str().unwrap().to_owned());
-    for (adapter, len) in ADAPTERS.into_iter().flat_map(|adapter| [0, 1, 2 << 20, 9_000_001].map(|len| (adapter, len)))
-    {
+    for (adapter, len) in ADAPTERS.iter().flat_map(|adapter| [0, 1, 2 << 20, 9_000_001].map(|len| (adapter, len))) {
         let bytes: Vec<u8> = (0..len).map(|index: u32| (index.wrapping_mul(2_654_435_761) >> 24) as u8).collect();
         std::fs::write(&from, &bytes).unwrap();
         let mut server = Server::start(program, &["receive", "127.0.0.1:0", &to]);
-        let report =
-            printed(server.client("env", &[&format!("UDAPL_TRANSPORTS={adapter}"), program, "send"], &[&from], ""));
+        let report = printed(server.client_on(adapter, program, &["send"], &[&from], ""));
         assert_eq!(report, format!("copied {len} bytes, CRC-32 {:08x}\n", crc32fast::hash(&bytes)));
         assert!(server.process.wait().unwrap().success());
         assert!(std::fs::read(&to).unwrap() == bytes, "{len} bytes over {adapter} differ");
