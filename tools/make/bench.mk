@@ -5,6 +5,7 @@ UCX_HOME ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/udapl-ucx
 BENCH ?= --plots docs/performance
 BENCH_DIR := $(TARGET_DIR)/bench
 BENCH_PROGRAMS := $(addprefix $(BENCH_DIR)/,cost dat.so ucx.so fabric.so)
+PYTHON_PEERS := $(BENCH_DIR)/python-peers
 BENCH_FLAGS := -O2 -Wall -Wextra -Werror
 RUN_BENCH = $(OUT)/udapl-bench --udapl $(UDAPL) --library $(LIB_DIR) --channels $(BENCH_DIR) --grpc $(OUT)/grpc-bench
 
@@ -16,13 +17,18 @@ CI_TARGETS += bench-briefly
 
 .PHONY: bench bench-briefly
 
-bench: packages lib grpc $(BENCH_PROGRAMS) ## Compare with UCX, libfabric, perftest and the original uDAPL
+bench: packages lib grpc $(BENCH_PROGRAMS) python-site $(PYTHON_PEERS) ## Compare with UCX, libfabric, NIXL, Mooncake, perftest and the original
 	@tools/scripts/install-packages perftest
-	$(RUN_BENCH) --json $(TARGET_DIR)/bench.json $(BENCH)
+	PYTHONPATH=$(PYTHON_SITE):$(PYTHON_PEERS) $(RUN_BENCH) --python $(VENV)/bin/python --json $(TARGET_DIR)/bench.json $(BENCH)
 
 # It shows that every contender runs and delivers the right bytes, and judges no speed.
 bench-briefly: packages lib grpc $(BENCH_PROGRAMS)
 	$(RUN_BENCH) --json /dev/null --rounds 1 --shorten 100 --unjudged ', 8 B' ', 1 MiB' 'async shm round trip' >/dev/null
+
+# NIXL would bring PyTorch and CUDA, and needs neither here.
+$(PYTHON_PEERS): | python-site
+	$(VENV)/bin/pip install --quiet --disable-pip-version-check --no-deps --target $@ \
+	  nixl-cu12==1.5.2 mooncake-transfer-engine-non-cuda==0.3.13.post1
 
 $(BENCH_DIR)/cost: tools/bench/cost.c
 	mkdir -p $(@D)

@@ -119,6 +119,27 @@ fn in_batches(programs: &Programs) -> Vec<Planned<'_>> {
     plan
 }
 
+fn from_python(programs: &Programs) -> Vec<Planned<'_>> {
+    // The pages, and the targets on NumPy's memory, on ours and on tcp.
+    let rows = [(16_000, 4 << 10, [3.0, 5.0, 1.0]), (2000, 32 << 10, [2.0, 3.0, 2.0]), (64, MIB, [1.0, 1.5, 1.5])];
+    let rows = rows.map(|(pages, page, [on_heap, allocated, on_tcp])| {
+        let run = |contender| move || programs.python(contender, page, pages);
+        let planned = |path| Planned::new(format!("Python on {path}, {pages} × {}", size_name(page)), "GB/s");
+        [
+            planned("one host")
+                .with("NumPy's memory", Role::Ours(Heap, AtLeast(on_heap)), run("udapl"))
+                .with("our allocation", Role::Ours(Library, AtLeast(allocated)), run("udapl-allocated"))
+                .with("NIXL", Role::PEER, run("nixl")),
+            planned("tcp").with(OURS, Role::ours(AtLeast(on_tcp)), run("udapl-tcp")).with(
+                "Mooncake",
+                Role::PEER,
+                run("mooncake"),
+            ),
+        ]
+    });
+    rows.into_iter().flatten().collect()
+}
+
 pub fn on_this_host(programs: &Programs) -> Vec<Planned<'_>> {
     let mut plan = Vec::new();
     for pattern in [PingPong, Stream] {
@@ -136,6 +157,7 @@ pub fn on_this_host(programs: &Programs) -> Vec<Planned<'_>> {
     }
     plan.extend(under_tokio(programs));
     plan.extend(in_batches(programs));
+    plan.extend(from_python(programs));
     for name in ["shm", "tcp"] {
         plan.extend([
             Planned::new(format!("{name} latency with 1,000 idle endpoints"), "µs")

@@ -23,6 +23,9 @@ pub struct Programs {
     /// The benchmark of examples/grpc
     #[arg(long, default_value = "target/release/grpc-bench")]
     grpc: PathBuf,
+    /// An interpreter that finds NumPy, udapl, NIXL and Mooncake
+    #[arg(long, default_value = "target/python/venv/bin/python")]
+    python: PathBuf,
     /// Makes each run this many times shorter
     #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..))]
     shorten: u32,
@@ -78,6 +81,15 @@ impl Programs {
         command.args(["1gbit ".repeat(links), client, format!("{perf} --listen >/dev/null")]);
         let report: serde_json::Value = serde_json::from_str(&output(&mut command)?)?;
         Ok(report["results"][0]["bytes_per_second"].as_f64().context("udapl perf gave no figure")? / 1e9)
+    }
+
+    /// Gigabytes a second from Python. The peers listen where they like, so each run has a network of its own.
+    pub fn python(&self, contender: &str, page: usize, pages: usize) -> Result<f64> {
+        let mut command = Command::new("unshare");
+        command.args(["--net", "--map-root-user", "sh", "-c", "PATH=$PATH:/usr/sbin ip link set lo up && exec \"$@\""]);
+        command.args(["sh", "timeout", "300"]).arg(&self.python).args(["tools/bench/python/pages.py", contender]);
+        command.args([page, pages, 5usize.div_ceil(self.shorten as usize)].map(|number| number.to_string()));
+        Ok(output(&mut command)?.lines().last().context("the run gave no figure")?.parse()?)
     }
 
     /// Microseconds for one gRPC call.
