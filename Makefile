@@ -43,7 +43,7 @@ RUN_TIMED = MAKE='$(MAKE) PROFILE=dev' tools/scripts/time-targets
 .PHONY: help build demo check test lint ci build-packages packages test-cargo test-loom $(LINT_TARGETS)
 
 help: ## List these targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  %-16s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
+	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / {printf "  %-16s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
 
 build: build-packages ## Compile the command and the libraries (PROFILE=dev: the tests too)
 	$(CARGO) build --profile $(PROFILE) $(SELECTION)
@@ -63,7 +63,7 @@ lint: build-packages ## Check formatting, shell scripts, clippy and rustdoc
 ci: packages ## Run the checks that `make test` leaves to CI
 	@$(RUN_TIMED) --beside '$(CI_BUILDS)' $(CI_TARGETS) --then $(CI_LAST_TARGETS)
 
-build-packages:
+build-packages: ## Install the Debian packages that building with RDMA needs
 	@tools/scripts/install-packages $(BUILD_PACKAGES)
 
 packages:

@@ -167,6 +167,8 @@ def main() -> None:
         print(pull(name, work, runs, ours), flush=True)
     finally:
         owner.kill()
+    # NIXL can crash while the interpreter finalises.
+    os._exit(0)
 
 
 if __name__ == "__main__":
