@@ -105,7 +105,10 @@ fn a_peer_that_is_killed_is_lost_on_either_side() {
     for peer in peers {
         let error =
             std::iter::repeat_with(|| peer.notification().wait().map(Option::unwrap)).find_map(Result::err).unwrap();
-        assert!(error.kind() == ErrorKind::PeerLost && error.to_string().contains("exited"), "{error}");
+        // Wine may keep a killed process's socket open, and the peer is then found by its silence.
+        let causes = if cfg!(windows) { &["exited", "stopped answering"][..] } else { &["exited"] };
+        let is_named = causes.iter().any(|cause| error.to_string().contains(cause));
+        assert!(error.kind() == ErrorKind::PeerLost && is_named, "{error}");
     }
 }
 

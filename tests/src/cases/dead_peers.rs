@@ -96,10 +96,14 @@ fn has_fabric_address(rig: &Rig) -> bool {
     matches!(rig.adapter.address(), Address::Fabric(_))
 }
 
+fn kill_may_be_silent(rig: &Rig) -> bool {
+    has_fabric_address(rig) || crate::os::may_keep_killed_sockets()
+}
+
 /// A rig whose dead-peer time is short, if that is what a killed peer is found by.
 fn for_a_kill(rig: &Rig) -> Outcome<Option<Rig>> {
     let open = || rig.beside(rig.open_adapter(|options| options.dead_peer_time = DEAD_PEER_TIME)?);
-    has_fabric_address(rig).then(open).transpose()
+    kill_may_be_silent(rig).then(open).transpose()
 }
 
 fn kill_passive_side(rig: &Rig, link: &Link) -> Outcome<ConnChange> {
@@ -107,7 +111,7 @@ fn kill_passive_side(rig: &Rig, link: &Link) -> Outcome<ConnChange> {
         rig.die()?;
     }
     rig.await_death()?;
-    ends_within(link, if has_fabric_address(rig) { DEAD_PEER_TIME + TIMER_SLACK } else { AFTER_A_KILL })
+    ends_within(link, if kill_may_be_silent(rig) { DEAD_PEER_TIME + TIMER_SLACK } else { AFTER_A_KILL })
 }
 
 fn an_idle_peer_is_killed(rig: &Rig) -> Outcome {

@@ -53,6 +53,11 @@ pub fn kill(process: u32) -> io::Result<()> {
     signal(process, Signal::KILL)
 }
 
+/// Whether the sockets of a killed process can stay open.
+pub fn may_keep_killed_sockets() -> bool {
+    false
+}
+
 pub fn stop(process: u32) -> io::Result<()> {
     signal(process, Signal::STOP)
 }

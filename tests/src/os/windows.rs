@@ -20,6 +20,7 @@ use windows_sys::Win32::System::JobObjects::{
     AssignProcessToJobObject, CreateJobObjectW, JOB_OBJECT_LIMIT_KILL_ON_JOB_CLOSE,
     JOBOBJECT_EXTENDED_LIMIT_INFORMATION, JobObjectExtendedLimitInformation, SetInformationJobObject,
 };
+use windows_sys::Win32::System::LibraryLoader::{GetModuleHandleA, GetProcAddress};
 use windows_sys::Win32::System::Threading::{
     GetCurrentProcess, GetProcessTimes, OpenProcess, PROCESS_SUSPEND_RESUME, PROCESS_TERMINATE, TerminateProcess,
 };
@@ -139,6 +140,13 @@ fn open(process: u32) -> io::Result<OwnedHandle> {
 pub fn kill(process: u32) -> io::Result<()> {
     // SAFETY: the handle is open until the call has returned.
     succeeded(unsafe { TerminateProcess(open(process)?.as_raw_handle(), 1) })
+}
+
+/// Whether the sockets of a killed process can stay open. Wine's server keeps one that a thread was just using.
+pub fn may_keep_killed_sockets() -> bool {
+    // SAFETY: both names end in a zero, and every process has that library.
+    unsafe { GetProcAddress(GetModuleHandleA(c"ntdll.dll".as_ptr().cast()), c"wine_get_version".as_ptr().cast()) }
+        .is_some()
 }
 
 pub fn stop(process: u32) -> io::Result<()> {
