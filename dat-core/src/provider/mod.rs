@@ -44,6 +44,7 @@ mod fifo;
 mod list;
 mod memory;
 mod progress;
+mod sharing;
 mod sinks;
 #[cfg(target_os = "linux")]
 mod standby;
@@ -63,6 +64,8 @@ pub use inventory;
 pub use list::{ListResult, MAX_LIST, RecvEntry, SendEntry, post_each};
 pub use memory::{Memory, heap_memory};
 pub use progress::{Poller, ProgressThread};
+#[doc(hidden)]
+pub use sharing::yield_processor;
 pub use sinks::{ConnSink, End, FaultSink, Host, Incoming, ListenerSink};
 pub(crate) use sinks::{FaultTarget, Reporter};
 pub use timers::{TimerKey, Timers};

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use super::{EventQueue, Health, QueueCore, State, Waiter};
 use crate::error::one_to;
+use crate::provider::yield_processor;
 use crate::sync::{self, MutexGuard};
 use crate::{Error, Event, Result};
 
@@ -14,8 +15,6 @@ use crate::{Error, Event, Result};
 const SPIN: Duration = Duration::from_micros(10);
 /// Longer than a sleeping peer takes to wake and answer, so that two waiters find their way back to spinning.
 const YIELD: Duration = Duration::from_micros(100);
-/// A yield that takes this long has run another thread.
-const CONTENDED_YIELD: Duration = Duration::from_nanos(1500);
 
 impl EventQueue {
     /// Removes the oldest event, if there is one. It never blocks.
@@ -229,7 +228,7 @@ impl QueueCore {
                 let spin = now - start < SPIN && !state.shares_core;
                 drop(state);
                 deferred.dispatch();
-                let contended = (!spin).then(yield_ran_another_thread);
+                let contended = (!spin).then(yield_processor);
                 state = self.lock();
                 state.shares_core = contended.unwrap_or(state.shares_core);
                 continue;
@@ -246,10 +245,4 @@ impl QueueCore {
             }
         }
     }
-}
-
-fn yield_ran_another_thread() -> bool {
-    let start = Instant::now();
-    std::thread::yield_now();
-    start.elapsed() >= CONTENDED_YIELD
 }

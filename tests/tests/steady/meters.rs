@@ -49,7 +49,7 @@ unsafe impl GlobalAlloc for Counting {
 #[global_allocator]
 static ALLOCATOR: Counting = Counting;
 
-/// Stands in for the C library's. A waiter times its yields, and would take the filter's delay for a busy processor.
+/// Stands in for the C library's. Under the filter, a yield would wake the counting thread, and so find a busy processor.
 #[unsafe(no_mangle)]
 extern "C" fn sched_yield() -> libc::c_int {
     SYSTEM_CALLS.fetch_add(1, Relaxed);
@@ -72,7 +72,7 @@ pub fn count_system_calls() -> io::Result<()> {
 
     let statement = |code: u32, k| sock_filter { code: code as u16, jt: 0, jf: 0, k };
     let mut filter = vec![statement(BPF_LD | BPF_W | BPF_ABS, 0)];
-    // Yields are counted above, and `getrusage` is this test's own. Reading the clock is a call only on some hardware.
+    // Yields are counted above. `getrusage` follows a yield, or is this test's own. Only some clocks need a call.
     for uncounted in [libc::SYS_sched_yield, libc::SYS_getrusage, libc::SYS_clock_gettime] {
         filter.push(sock_filter { jf: 1, ..statement(BPF_JMP | BPF_JEQ | BPF_K, uncounted as u32) });
         filter.push(statement(BPF_RET | BPF_K, libc::SECCOMP_RET_ALLOW));

@@ -8,9 +8,7 @@ const FLOW_GAP: Duration = Duration::from_micros(200);
 const FLOW_EVENTS: u32 = 8;
 const MOST_FLOW_EVENTS: u32 = 4 * FLOW_EVENTS;
 const MOST_RECENT_BYTES: usize = 512 << 10;
-/// A yield that takes this long has run another thread.
-const CONTENDED_YIELD: Duration = Duration::from_nanos(2500);
-/// One that takes this long has lost a time slice, which sleeping would not have. Polling then pauses for many times that.
+/// A yield that takes this long has lost a time slice, which sleeping would not have. Polling then pauses for many times that.
 const LOST_SLICE: Duration = Duration::from_micros(1400);
 const PAUSE_PER_LOST_SLICE: u32 = 32;
 /// The most posts before calls try polling again.
@@ -101,7 +99,6 @@ impl Pace {
     /// Notes that this thread let others run from `start` to `end`. Returns how much of that was not polling.
     pub(super) fn note_yield(&mut self, start: Instant, end: Instant) -> Duration {
         let taken = end - start;
-        self.shares_core = taken >= CONTENDED_YIELD;
         if taken >= LOST_SLICE {
             self.paused_until = Some(start + taken.min(8 * LOST_SLICE) * PAUSE_PER_LOST_SLICE);
         }

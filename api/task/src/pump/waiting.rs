@@ -8,6 +8,7 @@
 use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
+use dat_core::provider::yield_processor;
 use parking_lot::MutexGuard;
 
 use super::Pump;
@@ -121,7 +122,7 @@ impl Pump {
         let mut lets_peer_run = !time.is_zero() && state.pace.shares_core && state.pace.has_posted;
         loop {
             if lets_peer_run {
-                MutexGuard::unlocked(&mut state, std::thread::yield_now);
+                state.pace.shares_core = MutexGuard::unlocked(&mut state, yield_processor);
                 let before = std::mem::replace(&mut now, Instant::now());
                 end += state.pace.note_yield(before, now);
             }

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use system::Yielder;
+use udapl::provider::yield_processor;
 
 /// Some tens of microseconds of polling: longer than a small message's round trip, which so makes no system call.
 const MOST_POLLS_PER_YIELD: u32 = 2000;
@@ -20,13 +20,12 @@ pub struct Spinner {
     time_limit: Option<Duration>,
     polls: u32,
     polls_per_yield: u32,
-    yielder: Yielder,
     first_yield: Option<Instant>,
 }
 
 impl Spinner {
     pub fn new(time_limit: Option<Duration>) -> Self {
-        Self { time_limit, polls: 0, polls_per_yield: 0, yielder: Yielder::default(), first_yield: None }
+        Self { time_limit, polls: 0, polls_per_yield: 0, first_yield: None }
     }
 
     #[inline]
@@ -44,7 +43,7 @@ impl Spinner {
     #[cold]
     fn give_way(&mut self) -> bool {
         // If another thread ran here, it may be the one that we wait for, and spinning would only delay it.
-        let is_shared = self.yielder.give_way();
+        let is_shared = yield_processor();
         // One yield that runs nothing proves little, since the scheduler may decline, so spinning returns by steps.
         let longer = (2 * self.polls_per_yield + 1).min(MOST_POLLS_PER_YIELD);
         self.polls_per_yield = if is_shared { 0 } else { longer };
@@ -56,8 +55,6 @@ impl Spinner {
 
 #[cfg(not(windows))]
 mod system {
-    use std::mem::MaybeUninit;
-
     use rustix::thread::{CpuSet, sched_setaffinity};
 
     pub const LISTS_CPUS: &str = "`lscpu` and `taskset -p`";
@@ -66,45 +63,16 @@ mod system {
         let mut set = CpuSet::new();
         (cpu < CpuSet::MAX_CPU).then(|| set.set(cpu)).is_some() && sched_setaffinity(None, &set).is_ok()
     }
-
-    /// Holds how often this thread has lost its CPU while it could run.
-    #[derive(Default)]
-    pub struct Yielder(libc::c_long);
-
-    impl Yielder {
-        /// Returns whether another thread has run on this CPU.
-        pub fn give_way(&mut self) -> bool {
-            std::thread::yield_now();
-            let mut usage = MaybeUninit::<libc::rusage>::zeroed();
-            // SAFETY: the pointer is to a whole `rusage`, which holds only integers, and so is valid even if the call fails.
-            let preemptions = unsafe {
-                libc::getrusage(libc::RUSAGE_THREAD, usage.as_mut_ptr());
-                usage.assume_init().ru_nivcsw
-            };
-            std::mem::replace(&mut self.0, preemptions) != preemptions
-        }
-    }
 }
 
 #[cfg(windows)]
 mod system {
-    use windows_sys::Win32::System::Threading::{GetCurrentThread, SetThreadAffinityMask, SwitchToThread};
+    use windows_sys::Win32::System::Threading::{GetCurrentThread, SetThreadAffinityMask};
 
     pub const LISTS_CPUS: &str = "Task Manager";
 
     pub fn pin(cpu: usize) -> bool {
         // SAFETY: the handle is always valid.
         cpu < usize::BITS as usize && unsafe { SetThreadAffinityMask(GetCurrentThread(), 1 << cpu) } != 0
-    }
-
-    #[derive(Default)]
-    pub struct Yielder {}
-
-    impl Yielder {
-        /// Returns whether another thread has run on this CPU.
-        pub fn give_way(&mut self) -> bool {
-            // SAFETY: the call has no arguments.
-            unsafe { SwitchToThread() != 0 }
-        }
     }
 }
