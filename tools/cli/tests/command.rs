@@ -175,6 +175,14 @@ fn perf_runs_its_two_sides_apart() {
 }
 
 #[test]
+fn a_batch_listener_gives_the_address_of_its_adapter() {
+    let (mut listener, target) = Running::start("perf tcp:127.0.0.1 --batch --listen --qualifier 0");
+    assert!(target.starts_with("127.0.0.1@"), "{target}");
+    expect(run(&format!("perf --batch=64K --connect {target} -s 4K -n 1")), 0, &["verified"]);
+    assert!(listener.0.wait().unwrap().success());
+}
+
+#[test]
 fn a_listener_fails_when_its_peer_is_killed() {
     let (mut listener, target) = Running::start("perf --listen --qualifier 0 --timeout 5");
     // Its first line comes with the first row, and many cases remain.

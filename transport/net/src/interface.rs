@@ -1,5 +1,6 @@
 //! From an adapter's name to its address.
 
+use std::collections::HashSet;
 use std::io::ErrorKind;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, UdpSocket};
 use std::time::{Duration, Instant};
@@ -34,11 +35,15 @@ pub struct Interface {
 /// The interfaces that are up and have an address, loopback left out. The default route's comes first, and the rest in
 /// the order of their indices, which puts cards before the bridges that were made later.
 pub fn interfaces() -> Vec<Interface> {
-    let mut all = host::addresses().unwrap_or_default();
-    all.retain(|address| address.is_up && !address.ip.is_loopback());
+    best_of_each(host::addresses().unwrap_or_default()).into_iter().map(Interface::from).collect()
+}
+
+fn best_of_each(mut all: Vec<LocalAddress>) -> Vec<LocalAddress> {
+    // On Windows an interface has an index for each family, so only its name tells which addresses are its own.
+    let mut seen = HashSet::new();
+    all.retain(|address| address.is_up && !address.ip.is_loopback() && seen.insert(address.interface.clone()));
     all.sort_by_key(|address| (!address.has_default_route, address.index, address.interface.clone()));
-    all.dedup_by(|next, best| next.interface == best.interface);
-    all.into_iter().map(Interface::from).collect()
+    all
 }
 
 impl From<LocalAddress> for Interface {
@@ -180,6 +185,13 @@ mod tests {
         for name in ["nosuch0", "203.0.113.77", "fe80::1%nosuch0", "fe80::1/0/17", "a\0b"] {
             assert!(matches!(Interface::find(name), Err(OpenError::NoSuchInterface { .. })), "{name}");
         }
+    }
+
+    #[test]
+    fn an_interface_is_known_by_its_best_address_whatever_index_its_others_have() {
+        let [best, other] = [host::tests::held(2, "192.0.2.1/24"), host::tests::held(3, "198.51.100.1/24")];
+        let worse = LocalAddress { index: 1, ..host::tests::held(3, "2001:db8::1/64") };
+        assert_eq!(best_of_each(vec![other.clone(), best.clone(), worse]), [best, other]);
     }
 
     #[test]

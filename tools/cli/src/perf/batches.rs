@@ -1,13 +1,14 @@
 //! `udapl perf --batch`. The listener lends memory of the size that it is asked for, and the other side does the rest.
 
 use std::io::{self, Write};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Value, json};
+use udapl::Access;
 use udapl::bulk::{self, Agent, Batch, Descriptor, ErrorKind, Memory, PathState, Span};
 use udapl::task::Node;
-use udapl::{Access, Address};
 
 use super::case::Operation;
 use super::initiator::Budget;
@@ -18,11 +19,12 @@ use crate::size::Size;
 const LARGEST_BATCH: u64 = 2 << 30;
 
 pub fn run(options: &Options, total: Size) -> Result<()> {
-    let nodes = options.adapter.as_ref().map(|name| anyhow::Ok(Node::new(&udapl::open(name)?)?)).transpose()?;
+    let node = options.adapter.as_ref().map(|name| anyhow::Ok(Node::new(&udapl::open(name)?)?)).transpose()?;
+    let own = node.as_ref().and_then(|node| node.address().socket(0));
     cpu::pin(options.cpu.filter(|_| options.listen || options.connect.is_some()))?;
-    let agent = Agent::new(bulk::Options::default().nodes(nodes).connect_timeout(options.timeout))?;
+    let agent = Agent::new(bulk::Options::default().nodes(node).connect_timeout(options.timeout))?;
     if options.listen {
-        return listen(&agent, options);
+        return listen(&agent, own, options);
     }
     let cases = options.batch_cases();
     ensure!(total.0 <= LARGEST_BATCH, "a batch of {total} is above the limit of {}", Size(LARGEST_BATCH));
@@ -49,11 +51,17 @@ fn port(qualifier: u64) -> Result<u16> {
     qualifier.try_into().with_context(|| format!("with --batch the qualifier is a TCP port, and {qualifier} is none"))
 }
 
-fn listen(agent: &Agent, options: &Options) -> Result<()> {
-    let host = if options.spawned { "127.0.0.1" } else { "0.0.0.0" };
-    let listener = agent.listen(format!("{host}:{}", port(options.qualifier)?)).wait()?;
-    let best = net::interfaces().first().filter(|_| !options.spawned).map(|interface| interface.address().into());
-    let target = Target { address: best.unwrap_or(Address::LOOPBACK), qualifier: listener.local_addr().port().into() };
+/// `own` is the IP address of the adapter, if one is named and has one.
+fn listen(agent: &Agent, own: Option<SocketAddr>, options: &Options) -> Result<()> {
+    let best = own.or_else(|| net::interfaces().first().map(net::Interface::address));
+    let address = best.filter(|_| !options.spawned).unwrap_or((Ipv4Addr::LOCALHOST, 0).into());
+    let ip = match address.ip() {
+        ip if ip.is_loopback() => ip,
+        IpAddr::V4(_) => Ipv4Addr::UNSPECIFIED.into(),
+        IpAddr::V6(_) => Ipv6Addr::UNSPECIFIED.into(),
+    };
+    let listener = agent.listen(SocketAddr::new(ip, port(options.qualifier)?)).wait()?;
+    let target = Target { address: address.into(), qualifier: listener.local_addr().port().into() };
     writeln!(io::stdout(), "{target}")?;
     if !options.spawned {
         eprintln!("Listening. On the other side, run: udapl perf --batch --connect {target}");
