@@ -22,6 +22,8 @@ use crate::qualifier::port;
 use crate::stream::Stream;
 
 const INSPECTION_PAUSE: Duration = Duration::from_millis(500);
+/// The unanswered keepalive probes that end a connect. Windows keeps its default, which Wine 8 refuses to change.
+const PROBES: u32 = if cfg!(windows) { 10 } else { 3 };
 /// Past this, a time would overflow the clock sooner than it would pass.
 const LONGEST_DEAD_PEER_TIME: Duration = Duration::from_secs(365 * 86_400);
 
@@ -53,8 +55,9 @@ impl Tcp {
         let socket = new_socket(destination)?;
         if !destination.ip().is_loopback() {
             // Heartbeats begin with the accept. Until then, only the kernel can find that the host has gone silent.
-            let pause = (self.dead_peer_time / 5).clamp(Duration::from_secs(1), Duration::from_secs(32_767));
-            socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(pause).with_interval(pause).with_retries(3))?;
+            let pause = (self.dead_peer_time / (PROBES + 2)).clamp(Duration::from_secs(1), Duration::from_secs(32_767));
+            let keepalive = TcpKeepalive::new().with_time(pause).with_interval(pause);
+            socket.set_tcp_keepalive(&if cfg!(windows) { keepalive } else { keepalive.with_retries(PROBES) })?;
         }
         if let Some(source) = self.source(destination) {
             put_off_choosing_a_port(&socket);

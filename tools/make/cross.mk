@@ -16,6 +16,7 @@ build-windows:
 	$(CROSS)/windows build $(CROSS_DIR)
 
 test-windows: build-windows build ## Build for Windows, and run the portable tests under Wine
+	@tools/scripts/install-packages iproute2 util-linux
 	$(CROSS)/windows test $(CROSS_DIR) $(UDAPL)
 
 check-windows: build-windows
