@@ -191,6 +191,20 @@ fn a_listener_fails_when_its_peer_is_killed() {
 }
 
 #[test]
+fn a_stream_whose_listener_is_killed_reports_more_than_the_flush() {
+    let (listener, target) = Running::start("perf --listen --qualifier 0");
+    let mut client = udapl(&format!("perf --connect {target} -o write -m bandwidth -s 64K -t 60 --timeout 5"));
+    let client = client.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    // The kill then falls in the stream, unless the machine is very slow.
+    std::thread::sleep(std::time::Duration::from_secs(1));
+    drop(listener);
+    let output = client.wait_with_output().unwrap();
+    let errors = String::from_utf8_lossy(&output.stderr).into_owned();
+    assert!(!errors.contains(&udapl::DtoStatus::Flushed.to_string()), "{errors}");
+    expect(output, 1, &[]);
+}
+
+#[test]
 fn perf_refuses_what_it_cannot_do() {
     for (arguments, status, words) in [
         ("--sizes 0", 2, "at least 1"),

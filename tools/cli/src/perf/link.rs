@@ -339,10 +339,13 @@ impl Link {
         }
         self.spinner.found_something();
         let mut batch = std::mem::take(&mut self.batch);
-        batch.iter_mut().try_for_each(
-            #[inline(always)]
-            |event| self.handle(event),
-        )?;
+        let mut events = batch.iter_mut();
+        while let Some(event) = events.next() {
+            if let Event::Completion(Completion { op, result: Err(status), .. }) = *event {
+                return Err(self.failure(op, status, events.as_slice()));
+            }
+            self.handle(event)?;
+        }
         batch.clear();
         self.batch = batch;
         Ok(())
@@ -365,7 +368,7 @@ impl Link {
     #[inline(always)]
     fn complete(&mut self, done: &mut Completion) -> Result<()> {
         if let Err(status) = done.result {
-            return Err(self.failure(done.op, status));
+            return Err(self.failure(done.op, status, &[]));
         }
         let buffer = done.buffers.pop();
         match (done.op, buffer) {
@@ -393,14 +396,16 @@ impl Link {
         Ok(())
     }
 
-    /// A flush is only the effect, so this looks for the cause in the events that follow it.
+    /// A flush is only the effect, so this looks for the cause in the events that follow it: `taken`, then the queue's.
     #[cold]
-    fn failure(&self, mut op: Op, mut status: DtoStatus) -> Error {
+    fn failure(&self, mut op: Op, mut status: DtoStatus, taken: &[Event]) -> Error {
+        let mut taken = taken.iter();
         while status == DtoStatus::Flushed {
-            match self.queue.wait(Some(Duration::from_secs(1))) {
-                Ok(Event::Completion(done)) => (op, status) = (done.op, done.result.err().unwrap_or(status)),
-                Ok(other) => return unexpected(&other),
-                Err(_) => break,
+            let waited = (taken.len() == 0).then(|| self.queue.wait(Some(Duration::from_secs(1))).ok()).flatten();
+            match taken.next().or(waited.as_ref()) {
+                Some(Event::Completion(done)) => (op, status) = (done.op, done.result.err().unwrap_or(status)),
+                Some(other) => return unexpected(other),
+                None => break,
             }
         }
         anyhow!("an operation ({op:?}) failed: {status}")
