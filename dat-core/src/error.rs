@@ -6,6 +6,8 @@ use std::io;
 use crate::exhaustion::diagnose;
 use crate::{Buffers, EpState, ObjectKind, Streams};
 
+const LISTS_ADDRESSES: &str = if cfg!(windows) { "ipconfig" } else { "ip address" };
+
 /// The result of most calls.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -235,7 +237,7 @@ pub enum OpenError {
         present: Vec<String>,
     },
     /// No local network interface has this name or address.
-    #[error("there is no such interface or local address as `{name}`; `ip address` lists them")]
+    #[error("there is no such interface or local address as `{name}`; `{}` lists them", LISTS_ADDRESSES)]
     NoSuchInterface {
         /// The name or address asked for.
         name: String,

@@ -155,7 +155,7 @@ impl fmt::Display for Warning {
 }
 
 fn read_bounded(path: &Path) -> io::Result<Vec<u8>> {
-    if path == Path::new(NULL_DEVICE) {
+    if path == Path::new(NULL_DEVICE) || (cfg!(windows) && path.as_os_str().eq_ignore_ascii_case(NULL_DEVICE)) {
         return Ok(Vec::new());
     }
     // A pipe or a terminal could block for ever, and would be empty at the next reading.

@@ -59,6 +59,7 @@ impl Drop for SharedZone {
 fn provider(transport: Transport) -> Result<&'static Entry, Error> {
     let (name, absence) = match transport {
         Transport::Shm => ("shm", "this system has no shm provider"),
+        Transport::Rdma if cfg!(windows) => ("cma", "RDMA devices work only on Linux"),
         Transport::Rdma => ("cma", "this program was built without the cargo feature `rdma`"),
         Transport::Tcp => ("tcp", "the tcp provider is not linked; use this crate through `udapl`"),
     };
