@@ -3,7 +3,7 @@
 ABORTS ?= 10000
 LAB_ABORTS ?= 200
 
-PACKAGES += iproute2 util-linux
+PACKAGES += ethtool iproute2 util-linux
 CI_TARGETS += test-rails aborts-briefly
 
 .PHONY: test-rails aborts aborts-briefly
