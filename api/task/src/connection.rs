@@ -241,6 +241,8 @@ impl Connection {
 
     /// Takes the oldest outcome, with its buffers, of a dropped [`Operation`] or an unfilled [`offer`](Self::offer). A
     /// dropped [`send_bytes`](Self::send_bytes) leaves none, nor does anything on a connection that was made by name.
+    ///
+    /// It does not wait. Every operation, a refused one too, has its outcome by the time [`closed`](Self::closed) ends.
     pub fn take_unclaimed(&self) -> Option<Result<Completion, Failure>> {
         self.pump.run();
         self.pump.state.lock().unclaimed.pop_front()

@@ -75,6 +75,8 @@ fn a_dropped_request_that_is_refused_breaks_the_connection() {
     check_loss(|near| drop(refused_send(near)), "limit of 4");
     on_each_adapter(|near, _far| {
         drop(refused_send(&near));
+        // The adapter's thread makes the post if it is still running the pump, so the refusal may come later.
+        assert_fails(block_on(near.closed()), "limit of 4");
         assert_eq!(near.take_unclaimed().unwrap().unwrap_err().buffers.len(), 5);
     });
 }
