@@ -28,7 +28,15 @@ def test_an_unconfirmed_notification_is_in_doubt(stopped):
     assert raised.value.in_doubt
 
 
-def test_ctrl_c_aborts_a_read_for_good(stopped):
+@pytest.fixture
+def ctrl_c():
+    """A shell starts a background job with SIGINT ignored, and Python then installs no handler for it."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+def test_ctrl_c_aborts_a_read_for_good(stopped, ctrl_c):
     transfer = stopped.peer.start(stopped.batch)
     # The timer's thread can run only if the wait releases the GIL.
     with pytest.raises(KeyboardInterrupt):
