@@ -5,7 +5,7 @@
 //! ends, whereas a destroyed queue pair just goes quiet.
 //!
 //! The listener sends its handshake first, and the other side answers only if it keeps the socket. Any further byte
-//! closes the socket without meaning that its sender has gone.
+//! closes the socket without meaning that its sender has gone, and its value says why.
 
 use std::collections::{HashMap, VecDeque};
 use std::io;
@@ -24,6 +24,11 @@ const FIRST_REDIAL: Duration = Duration::from_millis(50);
 /// A peer's last datagrams may be just behind the end of its socket.
 const LOSS_DELAY: Duration = Duration::from_millis(50);
 
+/// The last byte on a socket whose handshake was too slow in coming.
+const EVICTED: u8 = 0;
+/// The last byte on a socket whose handshake names a queue pair that has been replaced.
+const RENUMBERED: u8 = 1;
+
 /// What a look-up finds.
 #[derive(Clone, Copy)]
 pub struct Listening {
@@ -37,6 +42,10 @@ pub enum LivenessEvent {
     LookedUp(SocketAddr, Result<Listening, End>),
     /// An adapter has closed, or its process has ended.
     Lost(Address),
+    /// An adapter's queue pair has a new number, so it no longer has this address.
+    PeerRenumbered(Address),
+    /// Our own has.
+    Renumbered,
 }
 
 enum Stage {
@@ -72,7 +81,7 @@ struct Peer {
 
 pub struct LivenessSockets {
     site: Arc<Site>,
-    pub number: u32,
+    number: u32,
     listeners: Listeners,
     /// Each listener's port.
     ports: HashMap<Token, u16>,
@@ -100,6 +109,27 @@ impl LivenessSockets {
             timers: Timers::default(),
             events: VecDeque::new(),
         }
+    }
+
+    pub fn number(&self) -> u32 {
+        self.number
+    }
+
+    /// Follows the queue pair to a new number, and tells every peer that has had the old one.
+    pub fn set_number(&mut self, number: u32) {
+        if std::mem::replace(&mut self.number, number) == number {
+            return;
+        }
+        for (token, mut socket) in self.sockets.extract_if(|_, it| !matches!(it.stage, Stage::Connecting { .. })) {
+            self.listeners.forget(token);
+            socket.unsent.push(RENUMBERED);
+            // It fails only if the peer has gone.
+            let _ = socket.write();
+            socket.stream.close();
+        }
+        self.peers.clear();
+        self.targets.clear();
+        self.events.push_back(LivenessEvent::Renumbered);
     }
 
     /// Takes connections for the listener on `qualifier`.
@@ -191,7 +221,8 @@ impl LivenessSockets {
             socket.stage = Stage::Established(adapter);
             self.listeners.forget(socket.stream.token());
         }
-        if matches!(socket.stage, Stage::Established(_)) && !socket.received.is_empty() {
+        if let (Stage::Established(adapter), Some(last)) = (&socket.stage, socket.received.first()) {
+            self.events.extend((*last == RENUMBERED).then_some(LivenessEvent::PeerRenumbered(*adapter)));
             return Err(nonsense("bytes follow its handshake".into()));
         }
         open.and_then(|()| socket.write()).map(|()| true)
@@ -233,7 +264,7 @@ impl LivenessSockets {
                 && let Some(mut socket) = self.sockets.remove(&token)
             {
                 // Its handshake may only be slow, and then it must not take a bare close for our death.
-                let _ = socket.stream.write(&[0]);
+                let _ = socket.stream.write(&[EVICTED]);
             }
         }
     }

@@ -114,7 +114,7 @@ impl Protocol for DatagramManager {
     }
 
     fn connect(&self, attempt: Attempt, address: Address, qualifier: u64, data: PrivateData) -> Result<()> {
-        let params = ConnectParams { port: port_of(qualifier)?, data };
+        let params = ConnectParams::new(port_of(qualifier)?, data);
         if let Address::Fabric(FabricAddress { gid, lid, queue_pair }) = address {
             let to = wire::Address { lid, gid: gid.into(), qpn: queue_pair };
             if !wire::is_qpn(to.qpn) {
@@ -123,7 +123,7 @@ impl Protocol for DatagramManager {
             return self.state.change(|it| it.request(attempt, to, params, None)).map_err(|(_, error)| error);
         }
         let target = self.interface.tcp_destination(address, tcp_port(qualifier)?)?;
-        self.state.change(|state| state.connect_by_ip(attempt, target, params))
+        self.state.change(|state| state.connect_by_ip(attempt, target, params)).map_err(|(_, error)| error)
     }
 
     fn accept(&self, mut attempt: Attempt, request: Box<dyn Request>, data: PrivateData) {

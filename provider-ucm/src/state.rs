@@ -20,6 +20,8 @@ use crate::manager::DatagramManager;
 
 /// While the send ring is full, nothing is due sooner than this.
 const BLOCKED_PAUSE: Duration = Duration::from_millis(1);
+/// How often a request is made again because a queue pair was replaced. The request may be what fails it.
+const MAX_REPEATS: u8 = 3;
 
 /// A request that the consumer has yet to answer.
 #[derive(Clone, Copy)]
@@ -33,15 +35,29 @@ pub struct PendingRequest {
 /// What a connect asks for.
 #[derive(Clone, Copy)]
 pub struct ConnectParams {
-    pub port: u16,
-    pub data: PrivateData,
+    port: u16,
+    data: PrivateData,
+    repeats: u8,
 }
 
 impl ConnectParams {
+    pub fn new(port: u16, data: PrivateData) -> ConnectParams {
+        ConnectParams { port, data, repeats: 0 }
+    }
+
     /// A tunnel may have led to a listener on another port than the one that was dialled.
     fn at(self, found: Listening) -> ConnectParams {
         ConnectParams { port: found.port.unwrap_or(self.port), ..self }
     }
+}
+
+/// A request that the listener has yet to answer.
+#[derive(Clone, Copy)]
+struct Unanswered {
+    to: Address,
+    /// What was looked up to find that adapter.
+    target: Option<SocketAddr>,
+    params: ConnectParams,
 }
 
 pub struct CmState {
@@ -56,8 +72,12 @@ pub struct CmState {
     on_hold: Attempts<(SocketAddr, u64)>,
     look_ups: HashMap<SocketAddr, BTreeMap<u64, ConnectParams>>,
     last_serial: u64,
-    /// For each unanswered request that a look-up led to, what was looked up.
-    targets: HashMap<Id, SocketAddr>,
+    unanswered: BTreeMap<Id, Unanswered>,
+}
+
+/// The consumer's call has returned, so the error becomes an event.
+fn end_refused((attempt, error): (Attempt, Error)) {
+    attempt.end(End::Broken(error.to_string()));
 }
 
 impl Settle for CmState {
@@ -86,21 +106,26 @@ impl CmState {
             on_hold: Attempts::default(),
             look_ups: HashMap::new(),
             last_serial: 0,
-            targets: HashMap::new(),
+            unanswered: BTreeMap::new(),
         }
     }
 
     /// Connects to whichever adapter listens at `target`.
-    pub fn connect_by_ip(&mut self, attempt: Attempt, target: SocketAddr, params: ConnectParams) -> Result<()> {
+    pub fn connect_by_ip(
+        &mut self,
+        attempt: Attempt,
+        target: SocketAddr,
+        params: ConnectParams,
+    ) -> Result<(), (Attempt, Error)> {
         if let Some(found) = self.liveness.known(target) {
-            return self.request(attempt, found.adapter, params.at(found), Some(target)).map_err(|(_, error)| error);
+            return self.request(attempt, found.adapter, params.at(found), Some(target));
         }
         let waiting = match self.look_ups.entry(target) {
             Entry::Occupied(entry) => entry.into_mut(),
-            Entry::Vacant(entry) => {
-                self.liveness.look_up(target, Instant::now())?;
-                entry.insert(BTreeMap::new())
-            }
+            Entry::Vacant(entry) => match self.liveness.look_up(target, Instant::now()) {
+                Ok(()) => entry.insert(BTreeMap::new()),
+                Err(error) => return Err((attempt, error)),
+            },
         };
         self.last_serial += 1;
         waiting.insert(self.last_serial, params);
@@ -130,7 +155,7 @@ impl CmState {
             Ok(id) => {
                 attempt.keep_port(port);
                 self.attempts.insert(id, attempt);
-                self.targets.extend(target.map(|target| (id, target)));
+                self.unanswered.insert(id, Unanswered { to, target, params });
                 Ok(())
             }
             Err(full) => Err((attempt, Error::Exhausted { resource: "connection records", detail: full.to_string() })),
@@ -152,8 +177,27 @@ impl CmState {
 
     fn close(&mut self, id: Id) {
         // A request that is given up unanswered may have gone to a queue pair that has been replaced.
-        self.targets.remove(&id).into_iter().for_each(|target| self.liveness.forget(target));
+        self.unanswered.remove(&id).and_then(|it| it.target).inspect(|target| self.liveness.forget(*target));
         self.protocol.close(id, Instant::now());
+    }
+
+    /// A request names both queue pairs, so once either has been replaced it can never be answered.
+    fn repeat_requests(&mut self, is_stale: impl Fn(Address) -> bool) {
+        let stale = self.unanswered.iter().filter(|(_, request)| is_stale(request.to));
+        for (id, Unanswered { to, target, params }) in stale.map(|(id, request)| (*id, *request)).collect::<Vec<_>>() {
+            self.close(id);
+            let Some(attempt) = self.attempts.remove(id) else { continue };
+            if params.repeats == MAX_REPEATS {
+                attempt.end(End::Unreachable("a connection manager's queue pair keeps failing".into()));
+                continue;
+            }
+            let params = ConnectParams { repeats: params.repeats + 1, ..params };
+            let repeated = match target {
+                Some(target) => self.connect_by_ip(attempt, target, params),
+                None => self.request(attempt, to, params, None),
+            };
+            repeated.unwrap_or_else(end_refused);
+        }
     }
 
     /// The thread's work. `events` is `None` when nothing says what is ready.
@@ -179,12 +223,14 @@ impl CmState {
 
     /// Acts on all events, and sends what there is to send.
     pub fn flush(&mut self) {
-        self.liveness.number = self.io.number();
+        self.liveness.set_number(self.io.number());
         self.protocol.set_qpn(self.io.number());
         while let Some(event) = self.liveness.poll_event() {
             match event {
                 LivenessEvent::LookedUp(target, outcome) => self.on_look_up(target, &outcome),
                 LivenessEvent::Lost(adapter) => self.protocol.handle_peer_lost(adapter, Instant::now()),
+                LivenessEvent::PeerRenumbered(adapter) => self.repeat_requests(|to| to == adapter),
+                LivenessEvent::Renumbered => self.repeat_requests(|_| true),
             }
         }
         self.report();
@@ -197,7 +243,9 @@ impl CmState {
     fn poll_timeout(&self, now: Instant) -> Option<Instant> {
         let soonest = if self.io.is_blocked() { now + BLOCKED_PAUSE } else { now };
         let protocol = self.protocol.poll_timeout(now).map(|due| due.max(soonest));
-        earliest([protocol, self.liveness.poll_timeout(now), self.io.has_more().then_some(now)])
+        // A send may have found that the queue pair had failed.
+        let has_work = self.io.has_more() || self.io.number() != self.liveness.number();
+        earliest([protocol, self.liveness.poll_timeout(now), has_work.then_some(now)])
     }
 
     /// Whether every message has left, and every disconnect has been answered.
@@ -210,10 +258,7 @@ impl CmState {
             let Some(attempt) = self.on_hold.remove((target, serial)) else { continue };
             match outcome {
                 Ok(found) => {
-                    if let Err((attempt, error)) = self.request(attempt, found.adapter, params.at(*found), Some(target))
-                    {
-                        attempt.end(End::Broken(error.to_string()));
-                    }
+                    self.request(attempt, found.adapter, params.at(*found), Some(target)).unwrap_or_else(end_refused)
                 }
                 Err(end) => attempt.end(end.clone()),
             }
@@ -222,7 +267,7 @@ impl CmState {
 
     fn report(&mut self) {
         while let Some((id, event)) = self.protocol.poll_event() {
-            let target = self.targets.remove(&id);
+            let target = self.unanswered.remove(&id).and_then(|request| request.target);
             match event {
                 Event::Requested { port, from, to, offer } => {
                     self.on_request(port, from, PendingRequest { id, to, offer })

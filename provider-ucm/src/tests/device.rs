@@ -28,6 +28,29 @@ pub type Losses = Arc<Mutex<Vec<Op>>>;
 struct UdpPort {
     socket: UdpSocket,
     losses: Losses,
+    failures: Losses,
+    thread: ProgressThread,
+}
+
+fn takes(losses: &Losses, message: &[u8]) -> bool {
+    let (op, mut losses) = (Message::decode(message).unwrap().op, losses.lock().unwrap());
+    losses.iter().position(|lost| *lost == op).map(|index| losses.remove(index)).is_some()
+}
+
+impl UdpPort {
+    fn watch(&mut self) {
+        self.thread.registry().register(&mut self.socket, CM_QUEUE_PAIR, Interest::READABLE).unwrap();
+    }
+
+    /// Returns whether the queue pair has failed at this message, and has been replaced.
+    fn fails_at(&mut self, message: &[u8]) -> bool {
+        let fails = takes(&self.failures, message);
+        if fails {
+            self.socket = bind();
+            self.watch();
+        }
+        fails
+    }
 }
 
 fn bind() -> UdpSocket {
@@ -41,11 +64,9 @@ impl DatagramPort for UdpPort {
     }
 
     fn send(&mut self, _: GidEntry, to: wire::Address, bytes: &[u8]) -> Result<bool> {
-        let (op, mut losses) = (Message::decode(bytes).unwrap().op, self.losses.lock().unwrap());
-        match losses.iter().position(|lost| *lost == op) {
-            Some(index) => _ = losses.remove(index),
-            // Any failure is a loss.
-            None => _ = self.socket.send_to(bytes, (Ipv4Addr::LOCALHOST, to.qpn as u16).into()),
+        if !takes(&self.losses, bytes) && !self.fails_at(bytes) {
+            // Any error is a loss.
+            _ = self.socket.send_to(bytes, (Ipv4Addr::LOCALHOST, to.qpn as u16).into());
         }
         Ok(true)
     }
@@ -54,6 +75,7 @@ impl DatagramPort for UdpPort {
         let (mut bytes, gid) = ([0; wire::MAX_LEN], Ipv4Addr::LOCALHOST.to_ipv6_mapped());
         loop {
             match self.socket.recv_from(&mut bytes) {
+                Ok((len, _)) if self.fails_at(&bytes[..len]) => {}
                 Ok((len, from)) => deliver(wire::Address { lid: 0, gid, qpn: from.port().into() }, &bytes[..len]),
                 // Windows reports here that an earlier datagram found no socket.
                 Err(error) if error.kind() == std::io::ErrorKind::ConnectionReset => {}
@@ -66,6 +88,8 @@ impl DatagramPort for UdpPort {
 pub struct Opened {
     pub adapter: Adapter,
     pub losses: Losses,
+    /// The messages, sent or received, at which the queue pair fails and gets a new number.
+    pub failures: Losses,
     /// A datagram to this address stands for a completion. The thread passes its byte to `completions`.
     pub device: SocketAddr,
     pub completions: mpsc::Receiver<u8>,
@@ -73,13 +97,15 @@ pub struct Opened {
 
 pub fn open(config: Config, by_ip: bool) -> Opened {
     let (losses, mut events, (completed, completions)) = (Losses::default(), bind(), mpsc::channel());
-    let (mut datagrams, device) = (UdpPort { socket: bind(), losses: losses.clone() }, events.local_addr().unwrap());
+    let (failures, device) = (Losses::default(), events.local_addr().unwrap());
     let adapter = Adapter::from_provider("udp", &AdapterOptions::default(), |host| {
         let gid = GidEntry { index: 0, gid: Ipv4Addr::LOCALHOST.to_ipv6_mapped(), roce_v2: true, on_interface: true };
         let port = Port::new(Link::Ethernet, vec![gid], None, Mtu::from_code(3).unwrap(), None).unwrap();
         let poller = Poller::new()?;
         let thread = poller.thread();
-        thread.registry().register(&mut datagrams.socket, CM_QUEUE_PAIR, Interest::READABLE).unwrap();
+        let mut datagrams =
+            UdpPort { socket: bind(), losses: losses.clone(), failures: failures.clone(), thread: thread.clone() };
+        datagrams.watch();
         thread.registry().register(&mut events, DEVICE, Interest::READABLE).unwrap();
         let (paths, dead_peer_time) = (Paths::fixed(port.clone()), config.dead_peer_time);
         let site = Site { port, paths, thread: thread.clone(), dead_peer_time };
@@ -93,7 +119,7 @@ pub fn open(config: Config, by_ip: bool) -> Opened {
         })?;
         Ok(Box::new(Device { manager, thread }))
     });
-    Opened { adapter: adapter.unwrap(), losses, device, completions }
+    Opened { adapter: adapter.unwrap(), losses, failures, device, completions }
 }
 
 struct Device {

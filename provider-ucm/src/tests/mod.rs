@@ -135,6 +135,28 @@ fn a_request_that_is_always_lost_is_given_up() {
 }
 
 #[test]
+fn a_request_follows_either_sides_queue_pair_to_its_new_number() {
+    let (by_ip, by_fabric) = (Pair::new(untimed(), true), Pair::new(untimed(), false));
+    let cases =
+        [(&by_ip, &by_ip.server), (&by_ip, &by_ip.client), (&by_ip, &by_ip.server), (&by_fabric, &by_fabric.client)];
+    for (pair, side) in cases {
+        side.failures.lock().unwrap().push(Op::Request);
+        pair.connect();
+        assert!(side.failures.lock().unwrap().is_empty());
+        assert!(pair.requests.try_next().unwrap().is_none(), "a repeated request was reported again");
+    }
+}
+
+#[test]
+fn a_request_that_always_fails_a_queue_pair_is_given_up() {
+    for side in 0..2 {
+        let pair = Pair::new(untimed(), true);
+        [&pair.client, &pair.server][side].failures.lock().unwrap().extend([Op::Request; 10_000]);
+        assert!(pair.dial(b"").changes(Unreachable).cause.contains("queue pair keeps failing"));
+    }
+}
+
+#[test]
 fn closing_an_adapter_ends_its_thread_and_its_peers_connections() {
     for pair in Pair::both_ways(untimed()) {
         let [_near, far] = pair.connect();

@@ -41,8 +41,11 @@ CASE(connecting_outlasts_a_failure_of_the_managers_queue_pair) {
     void (*fail_queue_pairs)(void) = dlsym(RTLD_DEFAULT, "card_fail_datagram_queue_pairs");
     if (!fail_queue_pairs) skip("it needs a card profile");
     struct adapter adapter = open_adapter();
-    struct side client = new_side(&adapter), server = new_side(&adapter);
-    fail_queue_pairs();
-    connect_sides(&adapter, &client, &server);
-    exchange(&client, &server);
+    /* The second connect starts from the number that the first has looked up. */
+    for (int round = 0; round < 2; round++) {
+        struct side client = new_side(&adapter), server = new_side(&adapter);
+        fail_queue_pairs();
+        connect_sides(&adapter, &client, &server);
+        exchange(&client, &server);
+    }
 }
