@@ -54,6 +54,10 @@ unsafe impl<M: Medium> provider::Ia for SocketAdapter<M> {
         let mut table = self.0.table.lock();
         let token = self.0.register(&mut socket, Interest::READABLE)?;
         table.entries.insert(token, Entry::Listener { socket, qualifier, sink });
+        // The caller's thread may be about to exit, and Wine loses a socket whose poll request ends just then.
+        if cfg!(windows) {
+            self.0.handle(token).renew_listener();
+        }
         Ok(Box::new(Listening(self.0.clone(), token)))
     }
 

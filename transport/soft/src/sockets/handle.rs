@@ -31,6 +31,7 @@ pub(super) struct Requests {
 
 #[derive(Default)]
 pub(super) struct DeferredOps {
+    pub listeners: Vec<Token>,
     pub recalled: BTreeSet<Token>,
     pub alarms: Vec<(Instant, Token)>,
     pub lingering: Vec<(Token, Instant, Box<dyn Linger>)>,
@@ -61,6 +62,12 @@ impl ReactorHandle {
         if recalled.insert(self.token) && recalled.len() == 1 {
             self.thread.wake();
         }
+    }
+
+    /// Has the thread register the listening socket again, so that the poll request is its own.
+    pub(super) fn renew_listener(&self) {
+        self.requests.lock().deferred.listeners.push(self.token);
+        self.thread.wake();
     }
 
     /// Has the link serviced at `time`, or a little later.

@@ -112,7 +112,8 @@ impl<M: Medium> Reactor<M> {
     }
 
     fn pass(self: &Arc<Self>, events: &Events, own: &mut ThreadState) -> Option<Instant> {
-        let DeferredOps { recalled, alarms, lingering } = self.take_deferred();
+        let DeferredOps { listeners, recalled, alarms, lingering } = self.take_deferred();
+        listeners.into_iter().for_each(|token| self.renew_listener(token));
         self.add_lingering(lingering);
         for (time, token) in alarms {
             own.alarms.insert(time, token);
@@ -140,6 +141,16 @@ impl<M: Medium> Reactor<M> {
         let mut requests = self.requests.lock();
         requests.attended = true;
         std::mem::take(&mut requests.deferred)
+    }
+
+    fn renew_listener(&self, token: Token) {
+        let (registry, mut table) = (self.thread.registry(), self.table.lock());
+        if let Some(Entry::Listener { socket, qualifier, .. }) = table.entries.get_mut(&token)
+            && let Err(error) =
+                registry.deregister(socket).and_then(|()| registry.register(socket, token, Interest::READABLE))
+        {
+            log::error!("cannot watch the listener on qualifier {qualifier}: {error}");
+        }
     }
 
     fn forget_closed(&self) {
