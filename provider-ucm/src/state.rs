@@ -76,7 +76,7 @@ pub struct CmState {
 }
 
 /// The consumer's call has returned, so the error becomes an event.
-fn end_refused((attempt, error): (Attempt, Error)) {
+fn end_broken((attempt, error): (Attempt, Error)) {
     attempt.end(End::Broken(error.to_string()));
 }
 
@@ -196,7 +196,7 @@ impl CmState {
                 Some(target) => self.connect_by_ip(attempt, target, params),
                 None => self.request(attempt, to, params, None),
             };
-            repeated.unwrap_or_else(end_refused);
+            repeated.unwrap_or_else(end_broken);
         }
     }
 
@@ -258,7 +258,7 @@ impl CmState {
             let Some(attempt) = self.on_hold.remove((target, serial)) else { continue };
             match outcome {
                 Ok(found) => {
-                    self.request(attempt, found.adapter, params.at(*found), Some(target)).unwrap_or_else(end_refused)
+                    self.request(attempt, found.adapter, params.at(*found), Some(target)).unwrap_or_else(end_broken)
                 }
                 Err(end) => attempt.end(end.clone()),
             }
