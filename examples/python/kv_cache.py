@@ -1,6 +1,7 @@
 """Moves scattered pages of a KV cache from a prefill process to a decode process, checks them, and prints the speed.
 
-With no option it starts both. On two hosts, run it with --listen on one and --connect on the other.
+With no option it starts both. On two hosts, run it with --listen on one and --connect on the other,
+with the same UDAPL_SECRET.
 """
 
 import argparse

@@ -22,6 +22,7 @@
 //! | `UDAPL_KIT_RUNNER` | A command, such as an emulator, to start the workers with |
 //! | `UDAPL_KIT_SERVE` | `ADDRESS:PORT`: run no case, but be the passive side for one run on another host |
 //! | `UDAPL_KIT_PEER` | `ADDRESS:PORT` of such a passive side |
+//! | `UDAPL_KIT_INSECURE` | If 1 on both of those sides, they need no `UDAPL_SECRET` |
 //! | `UDAPL_KIT_INTERFACE` | The adapter's network interface, which the kit may then cut and take down |
 //! | `UDAPL_KIT_SOFT_ROCE` | The adapter's Soft-RoCE device on that interface, which the kit may delete and add again |
 //!

@@ -33,9 +33,16 @@ pub struct Agent(bulk::Agent);
 #[pymethods]
 impl Agent {
     #[new]
-    fn new(py: Python<'_>, secret: &[u8], transports: Vec<String>, connect_timeout: f64) -> Result<Self> {
+    fn new(
+        py: Python<'_>,
+        secret: Option<&[u8]>,
+        insecure: bool,
+        transports: Vec<String>,
+        connect_timeout: f64,
+    ) -> Result<Self> {
         let transports: Vec<_> = transports.iter().map(|name| transport(name)).collect::<Result<_>>()?;
-        let options = Options::default().secret(secret).transports(transports);
+        let options =
+            secret.into_iter().fold(Options::default(), Options::secret).insecure(insecure).transports(transports);
         let options = options.connect_timeout(duration(connect_timeout)?);
         Ok(Self(py.detach(|| bulk::Agent::new(options))?))
     }

@@ -98,6 +98,11 @@ def test_a_forked_child_cannot_use_or_harm_its_parents_objects(transport):
     assert (done.stdout, done.stderr) == ("a forked child must make an agent of its own\n0\n{7} {7}\n", "")
 
 
+def test_an_insecure_agent_takes_no_secret():
+    with pytest.raises(udapl.InvalidError, match="insecure"):
+        udapl.Agent(secret="right", insecure=True)
+
+
 def test_a_wrong_secret_is_refused_and_logged():
     program = """
     import logging, udapl
@@ -111,7 +116,7 @@ def test_a_wrong_secret_is_refused_and_logged():
         print(type(error))
     """
     done = python("-c", textwrap.dedent(program))
-    assert done.stdout == "<class 'udapl.WrongSecretError'>\n" and "INFO:udapl:refusing 127.0.0.1" in done.stderr
+    assert done.stdout == "<class 'udapl.WrongSecretError'>\n" and "WARNING:udapl:refusing 127.0.0.1" in done.stderr
 
 
 def test_it_needs_no_rdma_library_and_no_numpy():

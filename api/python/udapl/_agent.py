@@ -29,6 +29,7 @@ class Agent(Resource):
         self,
         *,
         secret: bytes | str | None = None,
+        insecure: bool = False,
         transports: Iterable[str] | str | None = None,
         connect_timeout: float = 10.0,
     ) -> None:
@@ -36,19 +37,19 @@ class Agent(Resource):
 
         `transports` has some of 'shm', 'rdma' and 'tcp', and by default all.
 
-        With a `secret`, it connects only to peers that have the same, in either direction. The secret never crosses the
-        wire, but the data is not encrypted.
+        It admits only the same user on the same host, in either direction. With a `secret`, or else UDAPL_SECRET, it
+        admits the peers that have the same, and with `insecure` anyone who has set that too. The secret never crosses
+        the wire, but the data is not encrypted.
         """
         _log.start()
         if not isinstance(secret, str | bytes | bytearray | None):
             raise TypeError(f"a secret is bytes or a string, not '{type(secret).__name__}'")
-        if secret is not None and len(secret) == 0:
-            raise InvalidError("the secret is empty, which would admit anyone; pass None for that")
-        key = secret.encode(errors="surrogateescape") if isinstance(secret, str) else bytes(secret or b"")
+        key = secret.encode(errors="surrogateescape") if isinstance(secret, str) else secret
+        key = None if key is None else bytes(key)
         if transports is None:
             transports = ("shm", "rdma", "tcp")
         names = [transports] if isinstance(transports, str) else list(transports)
-        self._native: _native.Agent | None = _native.Agent(key, names, connect_timeout)
+        self._native: _native.Agent | None = _native.Agent(key, insecure, names, connect_timeout)
         self._members: Members[Resource] = Members()
         self._loans: set[Loan] = set()
         _agents.add(self)

@@ -40,7 +40,7 @@ class RefusedError(Error, ConnectionRefusedError):
 
 
 class WrongSecretError(Error, PermissionError):
-    """The two sides do not have the same secret."""
+    """The two sides have different secrets, or have none and are not the same user on the same host."""
 
 
 class OutOfMemoryError(Error, MemoryError):

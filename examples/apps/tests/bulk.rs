@@ -213,14 +213,18 @@ fn only_a_peer_with_the_secret_gets_in_and_a_recording_does_not() {
     replay.read_exact(&mut answer).unwrap();
     assert_eq!((recorded[3][5], answer[5]), (2, 3));
 
-    for secret in ["", "wrong"] {
-        fails(with(secret).connect(listener.local_addr()).wait(), ErrorKind::WrongSecret, "same secret");
-    }
-    let open = with("").listen("127.0.0.1:0").wait().unwrap();
-    fails(with(SECRET).connect(open.local_addr()).wait(), ErrorKind::WrongSecret, "same secret");
+    fails(with("wrong").connect(listener.local_addr()).wait(), ErrorKind::WrongSecret, "same secret");
     assert!(block_on(udapl::task::connect(listener.local_addr())).is_err());
     assert!(support::is_pending(listener.accept()));
     assert!(!format!("{:?}", with(SECRET)).contains("horse"));
+}
+
+/// The calls come from a loopback address and reach the same user, but any program could be the one between.
+#[test]
+fn a_forwarded_port_needs_a_secret() {
+    let listener = agent().listen("127.0.0.1:0").wait().unwrap();
+    fails(agent().connect(record(listener.local_addr()).0).wait(), ErrorKind::WrongSecret, "UDAPL_SECRET");
+    assert!(support::is_pending(listener.accept()));
 }
 
 #[test]

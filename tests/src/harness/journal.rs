@@ -34,6 +34,27 @@ pub(super) fn start() {
     }
 }
 
+struct Printer;
+
+impl log::Log for Printer {
+    fn enabled(&self, _: &log::Metadata<'_>) -> bool {
+        true
+    }
+
+    fn log(&self, record: &log::Record<'_>) {
+        eprintln!("{}", record.args());
+    }
+
+    fn flush(&self) {}
+}
+
+/// For a process that runs no case. It too does nothing in a program that has a logger.
+pub(super) fn print_warnings() {
+    if log::set_logger(&Printer).is_ok() {
+        log::set_max_level(log::LevelFilter::Warn);
+    }
+}
+
 pub(crate) fn take() -> String {
     JOURNAL.0.lock().drain(..).collect()
 }

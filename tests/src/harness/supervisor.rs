@@ -26,9 +26,12 @@ pub(crate) fn supervise(subjects: &[Subject], options: Vec<OsString>) -> io::Res
     let mut arguments = Arguments::from_iter(std::iter::once("udapl-conformance".into()).chain(options));
     // Cases lower limits and cut links, so they run one at a time.
     arguments.test_threads = Some(1);
-    let _run = remote::other_host()?.map(remote::connect).transpose()?;
+    let (run, mut subjects) = (remote::other_host()?.map(remote::join).transpose()?, subjects.to_vec());
+    for subject in &mut subjects {
+        subject.environment.extend(run.as_ref().map(|(ticket, _)| ticket.setting()));
+    }
 
-    let supervisor = Arc::new(Mutex::new(Supervisor { subjects: subjects.to_vec(), current: None }));
+    let supervisor = Arc::new(Mutex::new(Supervisor { subjects: subjects.clone(), current: None }));
     let mut trials = Vec::new();
     for (number, subject) in subjects.iter().enumerate() {
         trials.extend(cases::all().enumerate().map(|(index, case)| {

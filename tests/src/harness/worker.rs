@@ -66,7 +66,7 @@ fn next_case(line: &Line) -> Option<(usize, &'static Case)> {
 impl Passive {
     fn start(subject: &Subject, number: &str, abilities: Abilities) -> io::Result<Self> {
         if let Some(address) = remote::other_host()? {
-            return Ok(Self { line: Line::new(remote::connect(address)?.into())?, process: None });
+            return Ok(Self { line: Line::new(remote::Ticket::inherited().connect(address)?.into())?, process: None });
         }
         let (line, far) = Line::pair()?;
         if abilities.contains(Abilities::CROSS_PROCESS) {

@@ -75,7 +75,7 @@ impl Programs {
 
     /// Gigabytes a second of `udapl perf --batch`, between two network namespaces that so many links of 1 Gb/s join.
     pub fn on_links(&self, links: usize, operation: &str) -> Result<f64> {
-        let perf = format!("timeout 120 '{}' perf --batch", self.udapl.display());
+        let perf = format!("timeout 120 '{}' perf --batch --insecure", self.udapl.display());
         let client = format!("{perf} --connect 192.0.2.2 --op {operation} --sizes 32K --iterations 1 --json");
         let mut command = Command::new("tools/lab/linked-hosts");
         command.args(["1gbit ".repeat(links), client, format!("{perf} --listen >/dev/null")]);

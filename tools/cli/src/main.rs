@@ -58,8 +58,10 @@ enum Command {
 
 fn main() -> ExitCode {
     let cli = Cli::parse();
-    if cli.verbose > 0 && log::set_logger(&StderrLog).is_ok() {
-        log::set_max_level(if cli.verbose == 1 { LevelFilter::Warn } else { LevelFilter::Trace });
+    // Only the log says that a peer was refused.
+    let admits_peers = matches!(&cli.command, Command::Perf(options) if options.listen && options.batch.is_some());
+    if (cli.verbose > 0 || admits_peers) && log::set_logger(&StderrLog).is_ok() {
+        log::set_max_level(if cli.verbose <= 1 { LevelFilter::Warn } else { LevelFilter::Trace });
     }
     run(cli.command).unwrap_or_else(|error| {
         // A reader that has seen enough, such as `head`, needs no complaint.

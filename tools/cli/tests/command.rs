@@ -183,6 +183,25 @@ fn a_batch_listener_gives_the_address_of_its_adapter() {
 }
 
 #[test]
+fn a_batch_listener_admits_only_its_secret_and_reports_the_others() {
+    let mut command = udapl("perf tcp:127.0.0.1 --batch --listen --qualifier 0");
+    command.env("UDAPL_SECRET", "right").stdout(Stdio::piped()).stderr(Stdio::piped());
+    let mut listener = Running(command.spawn().unwrap());
+    let target = BufReader::new(listener.0.stdout.as_mut().unwrap()).lines().next().unwrap().unwrap();
+    let connect = |options: &str, secret: Option<&str>| {
+        let mut command = udapl(&format!("perf --batch=64K --connect {target} -s 4K -n 1 {options}"));
+        command.env_remove("UDAPL_SECRET").envs(secret.map(|secret| ("UDAPL_SECRET", secret))).output().unwrap()
+    };
+    expect(connect("", None), 1, &["this side has no secret", "UDAPL_SECRET"]);
+    expect(connect("", Some("wrong")), 1, &["do not have the same secret"]);
+    expect(connect("", Some("")), 1, &["UDAPL_SECRET is empty"]);
+    expect(connect("--insecure", Some("right")), 1, &["this side is insecure"]);
+    expect(connect("", Some("right")), 0, &["verified"]);
+    let log = std::io::read_to_string(listener.0.stderr.take().unwrap()).unwrap();
+    assert_eq!(log.matches("refusing 127.0.0.1").count(), 3, "{log}");
+}
+
+#[test]
 fn a_listener_fails_when_its_peer_is_killed() {
     let (mut listener, target) = Running::start("perf --listen --qualifier 0 --timeout 5");
     // Its first line comes with the first row, and many cases remain.
@@ -223,6 +242,22 @@ fn perf_refuses_what_it_cannot_do() {
     ] {
         expect(run(&format!("perf {arguments}")), status, &[words]);
     }
+}
+
+#[test]
+fn the_kits_server_admits_only_its_secret_and_reports_the_others() {
+    let address = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().to_string();
+    let side = |variable, secret| {
+        let mut command = udapl("conform tcp:127.0.0.1 atomic");
+        command.env(variable, &address).env("UDAPL_SECRET", secret);
+        command
+    };
+    let mut server = Running(side("UDAPL_KIT_SERVE", "right").stderr(Stdio::piped()).spawn().unwrap());
+    expect(side("UDAPL_KIT_PEER", "wrong").output().unwrap(), 1, &["UDAPL_SECRET", "UDAPL_KIT_INSECURE"]);
+    let output = expect(side("UDAPL_KIT_PEER", "right").output().unwrap(), 0, &["test result: ok"]);
+    assert!(!output.contains(" 0 passed") && server.0.wait().unwrap().success(), "{output}");
+    let logged = BufReader::new(server.0.stderr.take().unwrap()).lines().next().unwrap().unwrap();
+    assert!(logged.contains("refusing 127.0.0.1"), "{logged}");
 }
 
 #[test]

@@ -9,6 +9,7 @@ use std::time::Duration;
 use dat_core::{Access, AdapterOptions};
 use parking_lot::Mutex;
 
+use super::admission::Admission;
 use super::device::Devices;
 use super::memory::Lent;
 use super::{Call, Error, Listener, Memory, Options, Peer, Result};
@@ -19,6 +20,7 @@ pub struct Agent(pub(super) Arc<AgentCore>);
 
 pub(super) struct AgentCore {
     pub options: Options,
+    pub admission: Admission,
     pub devices: Devices,
     pub loans: Mutex<HashMap<u64, Weak<Lent>>>,
     pub dead_peer_time: Duration,
@@ -42,9 +44,10 @@ impl Agent {
         if options.connect_timeout.is_zero() || options.connect_timeout > Duration::from_secs(86_400) {
             return Err(Error::invalid("the connect timeout must be above zero, and at most a day"));
         }
+        let admission = Admission::new(&options)?;
         let (devices, dead_peer_time) = (Devices::new(&options)?, AdapterOptions::default().dead_peer_time);
         let (loans, process) = (Mutex::default(), std::process::id());
-        Ok(Self(Arc::new(AgentCore { options, devices, loans, dead_peer_time, process })))
+        Ok(Self(Arc::new(AgentCore { options, admission, devices, loans, dead_peer_time, process })))
     }
 
     /// Takes over a `Vec<u8>`, a `Box<[u8]>` or the like, without a copy. [`Memory::unregister`] gives it back.

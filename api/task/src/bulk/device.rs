@@ -1,4 +1,4 @@
-//! An agent's adapters. Each has a zone of the agent's own, so that only peers which have the secret reach its memory.
+//! An agent's adapters. Each has a zone of the agent's own, so that only peers which it has admitted reach its memory.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};

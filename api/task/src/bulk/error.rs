@@ -27,7 +27,7 @@ pub enum ErrorKind {
     Cancelled,
     /// The peer has closed, has exited or cannot be reached any more.
     PeerLost,
-    /// The two sides do not have the same secret.
+    /// The two sides do not admit each other: their secrets differ, or they have none and are not one user on one host.
     WrongSecret,
     /// The system, the network or a device failed, with the kind that a socket would give.
     Io(io::ErrorKind),

@@ -3,7 +3,7 @@
 //! A client first calls with no session, and is rejected with a random number. That is its challenge, and then names its
 //! session. Each rail's request and accept carry an HMAC-SHA-256 of the request under the secret's SHA-256. A request cannot be
 //! replayed, since a challenge starts one session and each path's serial numbers must rise; nor can an accept, since it
-//! covers the client's own random bytes.
+//! covers the client's own random bytes. [`admission`](super::admission) says which secret a session has.
 
 use hmac_sha256::{HMAC, Hash};
 use zerocopy::little_endian::{U16, U32, U64};

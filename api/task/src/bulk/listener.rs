@@ -12,6 +12,7 @@ use dat_core::{Address, ConnRequest, Event, EventQueue};
 use parking_lot::Mutex;
 use zerocopy::IntoBytes;
 
+use super::admission::Gate;
 use super::agent::AgentCore;
 use super::device::Device;
 use super::handshake::{Answer, BACKLOG_FULL, Hello, NO_RESOURCES, NO_SESSION, Request, WRONG_SECRET};
@@ -37,6 +38,7 @@ pub struct Listener(Arc<Server>);
 pub(super) struct Server {
     agent: Arc<AgentCore>,
     address: SocketAddr,
+    gate: Gate,
     thread: OnceLock<Thread>,
     /// The first is at the name's TCP port. There are none once it has ended.
     services: Mutex<Vec<Service>>,
@@ -86,8 +88,10 @@ impl Listener {
         let device = agent.devices.open(Transport::Tcp, &Address::from(address).to_string());
         let device = device.map_err(|error| crate::Error::Io(error.into()))?;
         let first = listen_on_tcp(&mut address, |qualifier| Service::new(device.clone(), Some(qualifier)))?;
+        let gate = Gate::new().map_err(|error| crate::Error::Io(error.into()))?;
         let (agent, services) = (agent.clone(), Mutex::new(vec![first]));
-        let server = Arc::new(Server { agent, address, thread: OnceLock::new(), services, state: Mutex::default() });
+        let server =
+            Arc::new(Server { agent, address, gate, thread: OnceLock::new(), services, state: Mutex::default() });
         let own = server.clone();
         let thread = std::thread::Builder::new().name("udapl-listen".into()).spawn(move || own.serve());
         let thread = thread.map_err(|error| failure(error.kind(), format_args!("starting a thread: {error}")))?;
@@ -208,12 +212,19 @@ impl Server {
             let challenge = random().ok().filter(|_| may_begin)?;
             state.challenges.truncate(CHALLENGES - 1);
             state.challenges.push_front(challenge);
+            drop(state);
+            self.gate.greet(&self.agent.admission, &hello, challenge, self.address);
             return Some(Answer::challenge(challenge));
         }
-        if !signed.is_genuine(&self.agent.options.secret) {
-            log::info!("refusing {}, which does not have the secret", request.peer().0);
-            return Some(Answer::new(WRONG_SECRET));
+        // The peer of an earlier listener at this port is no stranger, though its secret may have gone with that one.
+        if !state.sessions.contains_key(&id) && !state.challenges.contains(&id) {
+            return Some(Answer::new(NO_SESSION));
         }
+        let Some(acceptance) = self.gate.check(&self.agent.admission, &signed) else {
+            drop(state);
+            log::warn!("refusing {} at {}: {}", request.peer().0, self.address, self.agent.admission.refusal());
+            return Some(Answer::new(WRONG_SECRET));
+        };
         let carries_data = !is_first || self.agent.devices.may_open(Transport::Tcp);
         if path >= MAX_PATHS || !(if path == 0 { is_first } else { carries_data }) {
             return None;
@@ -227,7 +238,7 @@ impl Server {
             },
         };
         drop(state);
-        session.send(Command::Accept(request.clone(), device.clone(), hello));
+        session.send(Command::Accept(request.clone(), device.clone(), hello, acceptance));
         None
     }
 

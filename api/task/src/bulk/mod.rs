@@ -12,8 +12,10 @@
 //! peer.run(&batch.timeout(Duration::from_secs(1))).await?;
 //! ```
 //!
-//! The data is not encrypted.
+//! An agent admits only the same user on the same host, unless it has a [secret](Options::secret). The data is not
+//! encrypted.
 
+mod admission;
 mod agent;
 mod batch;
 mod call;

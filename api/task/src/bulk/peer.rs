@@ -15,7 +15,7 @@ use parking_lot::Mutex;
 
 use super::agent::AgentCore;
 use super::device::Device;
-use super::handshake::Hello;
+use super::handshake::{Answer, Hello};
 use super::message::Place;
 use super::session::{self, CREDIT_STEP, Job};
 use super::{Batch, Call, Error, ErrorKind, Result};
@@ -74,7 +74,8 @@ pub(super) enum Command {
     Cancel(u64),
     Revoked(u64),
     Taken(u64),
-    Accept(ConnRequest, Arc<Device>, Hello),
+    /// With the answer that accepts it.
+    Accept(ConnRequest, Arc<Device>, Hello, Answer),
     Places(Vec<Place>),
     /// Names the path by its place in [`Peer::paths`].
     Cut(usize),

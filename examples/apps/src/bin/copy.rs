@@ -1,7 +1,7 @@
 //! Copies a file in batches, over whatever paths join the two hosts.
 //!
 //! The sender maps the file and lends it. The receiver reads it into two buffers in turn, stores one while the other
-//! fills, and answers with the checksum of what it stored. Both need the same `COPY_SECRET`, if either has one.
+//! fills, and answers with the checksum of what it stored. On two hosts, both need the same `UDAPL_SECRET`.
 
 use std::fs::File;
 use std::io::{Read, Write};
@@ -60,7 +60,7 @@ fn send(agent: &Agent, name: &str, path: &str) -> Result<()> {
 
 fn run() -> Result<()> {
     let arguments: Vec<String> = std::env::args().skip(1).collect();
-    let agent = || Agent::new(Options::default().secret(std::env::var("COPY_SECRET").unwrap_or_default()));
+    let agent = || Agent::new(Options::default());
     match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         ["receive", name, path] => receive(&agent()?, name, path),
         ["send", name, path] => send(&agent()?, name, path),

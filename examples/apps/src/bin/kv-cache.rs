@@ -2,6 +2,7 @@
 //!
 //! The prefill side lends its whole cache for reading, once. For each request it names the pages that hold it. The decode
 //! side reads those into free pages of its own, with a deadline, and its notification lets the prefill side reuse them.
+//! On two hosts, both need the same `UDAPL_SECRET`.
 
 use std::process::ExitCode;
 use std::time::{Duration, Instant};

@@ -22,7 +22,8 @@ pub fn run(options: &Options, total: Size) -> Result<()> {
     let node = options.adapter.as_ref().map(|name| anyhow::Ok(Node::new(&udapl::open(name)?)?)).transpose()?;
     let own = node.as_ref().and_then(|node| node.address().socket(0));
     cpu::pin(options.cpu.filter(|_| options.listen || options.connect.is_some()))?;
-    let agent = Agent::new(bulk::Options::default().nodes(node).connect_timeout(options.timeout))?;
+    let settings = bulk::Options::default().nodes(node).connect_timeout(options.timeout).insecure(options.insecure);
+    let agent = Agent::new(settings)?;
     if options.listen {
         return listen(&agent, own, options);
     }
@@ -64,7 +65,11 @@ fn listen(agent: &Agent, own: Option<SocketAddr>, options: &Options) -> Result<(
     let target = Target { address: address.into(), qualifier: listener.local_addr().port().into() };
     writeln!(io::stdout(), "{target}")?;
     if !options.spawned {
-        eprintln!("Listening. On the other side, run: udapl perf --batch --connect {target}");
+        let (flag, note) = match options.insecure {
+            true => (" --insecure", ""),
+            false => ("", "\nAnother host or user needs the same UDAPL_SECRET on both sides, or --insecure on both."),
+        };
+        eprintln!("Listening. On the other side, run: udapl perf --batch{flag} --connect {target}{note}");
     }
     let peer = listener.accept().wait()?;
     let size = peer.notification().wait()?.and_then(|bytes| bytes.try_into().ok()).map(u64::from_le_bytes);

@@ -66,6 +66,10 @@ pub struct Options {
     /// How long to wait for a listener to appear, or for a silent peer
     #[arg(long, value_name = "SECONDS", value_parser = seconds, default_value = "30")]
     pub timeout: Duration,
+    /// With --batch, admit any peer that has this option too [default: one with the same UDAPL_SECRET, or with none set,
+    /// the same user on this host]
+    #[arg(long, requires = "batch")]
+    pub insecure: bool,
     /// The listener was started by the measuring side, and should not outlive it
     #[arg(long, hide = true, requires = "listen")]
     pub spawned: bool,

@@ -76,7 +76,8 @@ impl fmt::Debug for Descriptor {
     }
 }
 
-/// A range that the agent's peers can reach if they have its [`Descriptor`]. Dropping it revokes it.
+/// A range that the agent's peers can reach. They name it by its [`Descriptor`], but all that the agent has admitted are
+/// trusted with it. Dropping it revokes it.
 #[must_use = "dropping it revokes it"]
 pub struct Loan(Arc<Lent>);
 

@@ -11,6 +11,7 @@ use zerocopy::IntoBytes;
 use super::routes::{self, Route, Source};
 use super::{Rail, Role, Session, Slot, Stage, publish_end, spawn};
 use crate::Transport;
+use crate::bulk::admission::Applicant;
 use crate::bulk::agent::AgentCore;
 use crate::bulk::handshake::{Answer, BACKLOG_FULL, CHALLENGE, Hello, NO_SESSION, WRONG_SECRET};
 use crate::bulk::message::{Message, Place};
@@ -30,6 +31,7 @@ const RETRY_TIME: Duration = Duration::from_secs(3);
 pub(super) struct Client {
     name: String,
     server: SocketAddr,
+    secret: Vec<u8>,
     /// By path.
     attempts: Vec<Attempts>,
     last_serial: u32,
@@ -97,21 +99,24 @@ fn call(agent: &AgentCore, name: &str, mut server: SocketAddr) -> Result<(u64, C
     let (queue, start) = (device.adapter.create_queue(2)?, Instant::now());
     let endpoint = device.adapter.create_endpoint(&EndpointConfig::new(&device.zone, &queue))?;
     let place = Place { provider: "tcp".into(), address: server.into(), qualifier: qualifier(server.port()) };
+    let hello = Hello::new(0, 0, 0, random()?);
+    let applicant = Applicant::new(&agent.admission, &hello, server)?;
     // Whoever answers is not known yet, and gets nothing that depends on the secret.
-    let request = Hello::new(0, 0, 0, 0).request(&[]);
+    let request = hello.request(&[]);
     endpoint.connect_once((place.address, place.qualifier), request.as_bytes(), Some(agent.options.connect_timeout))?;
     let Event::Connection(event) = queue.wait(None)? else { return Err(Error::io(io::ErrorKind::Other, "no answer")) };
     let answer = Answer::decode(&event.private_data).filter(|answer| answer.verdict == CHALLENGE);
-    let id = answer.ok_or_else(|| refusal(&event))?.challenge.get();
+    let id = answer.ok_or_else(|| refusal(agent, &event))?.challenge.get();
+    let secret = applicant.secret(id)?;
     let attempts = vec![Attempts::new(Route { place, source: Source::Device(device) }, start)];
     let (name, brief) = (name.into(), rdma_time(start.elapsed()));
-    Ok((id, Client { name, server, attempts, last_serial: 0, is_asking: true, brief, ready_at: None }))
+    Ok((id, Client { name, server, secret, attempts, last_serial: 0, is_asking: true, brief, ready_at: None }))
 }
 
-fn refusal(event: &ConnEvent) -> Error {
+fn refusal(agent: &AgentCore, event: &ConnEvent) -> Error {
     let refused = |why| Error::io(io::ErrorKind::ConnectionRefused, why);
     match (event.change, Answer::decode(&event.private_data).map(|answer| answer.verdict)) {
-        (_, Some(WRONG_SECRET)) => Error::new(ErrorKind::WrongSecret, "the two sides do not have the same secret"),
+        (_, Some(WRONG_SECRET)) => agent.admission.refusal(),
         (_, Some(NO_SESSION)) => refused("the listener does not know this peer"),
         (_, Some(BACKLOG_FULL)) => refused("the listener's backlog is full"),
         (_, Some(_)) => refused("the listener could not set up a connection; its log says why"),
@@ -149,7 +154,7 @@ impl Session {
         let rail = Rail::new(attempts.route.source.open(&agent.devices)?, client.last_serial)?;
         let (Place { address, qualifier, .. }, timeout) = (&attempts.route.place, agent.options.connect_timeout);
         let timeout = if attempts.has_been_tried { timeout.min(RETRY_TIME.max(2 * client.brief)) } else { timeout };
-        let request = attempts.hello.request(&agent.options.secret);
+        let request = attempts.hello.request(&client.secret);
         rail.endpoint.connect_once((*address, *qualifier), request.as_bytes(), Some(timeout))?;
         self.paths[path].rail = Some(rail);
         Ok(())
@@ -159,17 +164,17 @@ impl Session {
     pub(super) fn check_acceptance(&mut self, path: usize, event: &ConnEvent) -> bool {
         let Role::Client(client) = &mut self.role else { return true };
         let attempts = &mut client.attempts[path];
-        let is_genuine = attempts.hello.is_accepted_by(&event.private_data, &self.shared.agent.options.secret);
+        let is_genuine = attempts.hello.is_accepted_by(&event.private_data, &client.secret);
         if is_genuine {
             (attempts.has_been_tried, attempts.has_worked, attempts.pause) = (true, true, FIRST_PAUSE);
         } else {
-            self.cannot_connect(path, Error::new(ErrorKind::WrongSecret, "the listener does not have the secret"));
+            self.cannot_connect(path, self.shared.agent.admission.refusal());
         }
         is_genuine
     }
 
     pub(super) fn attempt_failed(&mut self, path: usize, event: &ConnEvent) {
-        self.cannot_connect(path, refusal(event));
+        self.cannot_connect(path, refusal(&self.shared.agent, event));
     }
 
     fn cannot_connect(&mut self, path: usize, error: Error) {

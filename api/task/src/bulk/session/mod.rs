@@ -207,7 +207,7 @@ impl Session {
             Command::Revoked(loan) => _ = self.channel.push(Message::Revoked(loan)),
             Command::Taken(count) => _ = self.channel.push(Message::Taken(count)),
             Command::Places(places) => _ = self.channel.push(Message::Places(places)),
-            Command::Accept(request, device, hello) => self.accept(&request, device, &hello),
+            Command::Accept(request, device, hello, answer) => self.accept(&request, device, &hello, &answer),
             Command::Cut(place) => {
                 let view = self.shared.view.lock();
                 let path = view.paths.iter().enumerate().filter(|(_, path)| path.is_some()).nth(place).map(|it| it.0);

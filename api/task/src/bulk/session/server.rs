@@ -22,7 +22,7 @@ pub(in crate::bulk) fn start(shared: &Arc<Shared>, server: Arc<Server>, id: u64)
 
 impl Session {
     /// Dropping a request refuses it.
-    pub(super) fn accept(&mut self, request: &ConnRequest, device: Arc<Device>, hello: &Hello) {
+    pub(super) fn accept(&mut self, request: &ConnRequest, device: Arc<Device>, hello: &Hello, answer: &Answer) {
         let (path, serial, (address, port)) = (usize::from(hello.path.get()), hello.serial.get(), request.peer());
         self.paths.resize_with(self.paths.len().max(path + 1), Slot::default);
         if self.is_closing() || serial <= self.paths[path].last_serial {
@@ -35,7 +35,6 @@ impl Session {
         } else if let Some(address) = address.socket(port as u16) {
             self.shared.address.get_or_init(|| address);
         }
-        let answer = hello.acceptance(&self.shared.agent.options.secret);
         let accepted = Rail::new(device, serial).and_then(|rail| {
             request.accept(&rail.endpoint, answer.as_bytes())?;
             Ok(rail)
