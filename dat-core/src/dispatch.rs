@@ -72,6 +72,8 @@ impl DeferredCalls {
             }
             self.running.store(false, SeqCst);
         }
-        callbacks.into_iter().for_each(|job| job());
+        for callback in callbacks {
+            log::contain_panic(callback);
+        }
     }
 }

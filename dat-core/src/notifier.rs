@@ -83,7 +83,8 @@ impl Notifier {
     }
 
     /// Has `agent` called once, with the queue, at the next trigger. It runs with no lock held, on the provider's
-    /// thread or one that is calling the library, and may call the library. It should not block.
+    /// thread or one that is calling the library, and may call the library. It should not block. If it panics, the
+    /// panic hook reports that, and the library goes on.
     pub fn set_agent(&self, agent: impl FnOnce(EventQueue) + Send + 'static) -> Result<()> {
         self.replace_agent(Some(Box::new(agent)))
     }

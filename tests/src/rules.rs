@@ -138,6 +138,7 @@ rules! {
     FAIL_10 "objects can be dropped in any order, from any thread"
     FAIL_11 "once a free, an unbind or a disconnect has succeeded, no peer reads or changes a byte, even one that was stopped"
     FAIL_12 "a stopped peer holds up no other connection, and its own for no longer than the dead-peer time"
+    FAIL_13 "a panic of the program's logger, waker or callback disturbs nothing else"
 
     TASK_1 "an empty write with immediate data needs no key, so a byte stream can mark its ends with one"
     TASK_2 "a refused request that nobody awaits breaks the connection, and no later message arrives"

@@ -27,7 +27,7 @@ impl Wake for Tasks {
     fn wake(self: Arc<Self>) {
         let mut to_wake = Vec::new();
         self.0.lock().move_to(&mut to_wake);
-        to_wake.into_iter().for_each(Waker::wake);
+        to_wake.into_iter().for_each(crate::waiters::wake);
     }
 }
 

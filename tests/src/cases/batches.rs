@@ -20,9 +20,9 @@ pub(super) const CASES: &[Case] = &[
 const LEN: usize = 300_000;
 const BOTH: Access = Access::REMOTE_READ.union(Access::REMOTE_WRITE);
 
-struct Side {
-    agent: Agent,
-    peer: Peer,
+pub(super) struct Side {
+    pub agent: Agent,
+    pub peer: Peer,
 }
 
 impl Drop for Side {
@@ -32,7 +32,7 @@ impl Drop for Side {
     }
 }
 
-fn connect(rig: &Rig) -> Outcome<[Side; 2]> {
+pub(super) fn connect(rig: &Rig) -> Outcome<[Side; 2]> {
     let (near, far) = (rig.agent()?, rig.agent()?);
     let listener = far.listen("127.0.0.1:0").wait()?;
     let peer = near.connect(listener.local_addr()).wait()?;

@@ -18,6 +18,7 @@ mod nonsense;
 mod notifiers;
 mod objects;
 mod one_sided;
+mod panics;
 mod pipelines;
 mod polling;
 mod posting;
@@ -82,6 +83,7 @@ pub(crate) fn all() -> impl Iterator<Item = &'static Case> {
         strangers::CASES,
         exhaustion::CASES,
         sandboxes::CASES,
+        panics::CASES,
         stopped_peers::CASES,
         idling::CASES,
         // These come last, because a failure in them may leave the host's network broken.

@@ -154,7 +154,7 @@ impl Server {
             self.services.lock().clear();
         }
         self.thread.get().inspect(|thread| thread.unpark());
-        to_wake.into_iter().for_each(Waker::wake);
+        to_wake.into_iter().for_each(crate::waiters::wake);
     }
 
     pub fn ask_places(&self, session: u64) {

@@ -127,7 +127,7 @@ impl Shared {
         change(&mut view);
         view.waiters.move_to(&mut to_wake);
         drop(view);
-        to_wake.into_iter().for_each(std::task::Waker::wake);
+        to_wake.into_iter().for_each(crate::waiters::wake);
     }
 
     async fn until<T>(&self, mut find: impl FnMut(&mut View) -> Option<T>) -> Result<T> {
@@ -272,7 +272,7 @@ impl Future for Transfer {
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
         let Some(receiver) = &mut self.outcome else { return Poll::Pending };
-        let polled = Pin::new(receiver).poll(context);
+        let polled = Pin::new(receiver).poll(&mut Context::from_waker(&crate::waiters::contained(context.waker())));
         if polled.is_pending() {
             self.peer.shared().agent.check_process()?;
         }

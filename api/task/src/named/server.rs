@@ -271,7 +271,7 @@ impl Server {
         change(&mut backlog);
         backlog.tasks.move_to(&mut to_wake);
         drop(backlog);
-        to_wake.into_iter().for_each(Waker::wake);
+        to_wake.into_iter().for_each(crate::waiters::wake);
     }
 
     /// A reject fails only if the requester has gone.

@@ -196,7 +196,7 @@ impl Pump {
         std::mem::swap(&mut state.to_wake, &mut pass.to_wake);
         MutexGuard::unlocked(state, || {
             pass.to_drop.clear();
-            pass.to_wake.drain(..).for_each(Waker::wake);
+            pass.to_wake.drain(..).for_each(crate::waiters::wake);
         });
     }
 

@@ -152,7 +152,7 @@ impl Pump {
         }
         let to_wake = std::mem::take(&mut state.to_wake);
         self.run_if_asked(state);
-        to_wake.into_iter().for_each(Waker::wake);
+        to_wake.into_iter().for_each(crate::waiters::wake);
     }
 
     fn run_if_asked(&self, state: Locked<'_>) {

@@ -31,6 +31,8 @@ impl Owner {
 impl Drop for Owner {
     fn drop(&mut self) {
         // SAFETY: the pointer is a box's, and this is its last use.
-        drop(unsafe { Box::from_raw(self.0) });
+        let value = unsafe { Box::from_raw(self.0) };
+        // A peer's thread may be the last to let go of it.
+        log::contain_panic(|| drop(value));
     }
 }
