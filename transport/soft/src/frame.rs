@@ -15,7 +15,7 @@ pub enum Kind {
     Ready,
     /// The discarded requests follow again.
     Restart,
-    /// The data of the oldest unanswered read, or the old value of an atomic, in the responder's byte order.
+    /// The data of the oldest unanswered read, or the old value of an atomic, which is little-endian.
     Response,
     /// A message for the next receive. `operand` counts the earlier requests in flight, if the link carries it.
     Send,

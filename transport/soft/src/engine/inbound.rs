@@ -167,7 +167,7 @@ impl Engine {
         } else {
             // SAFETY: the word is aligned, and lies in registered memory that grants atomics.
             let word = unsafe { AtomicU64::from_ptr(std::ptr::with_exposed_provenance_mut(frame.address as usize)) };
-            Reply::Atomic(frame.apply(word).to_ne_bytes())
+            Reply::Atomic(frame.apply(word).to_le_bytes())
         });
         self.executed = self.executed.wrapping_add(1);
         Ok(())
@@ -267,6 +267,13 @@ impl Engine {
         match frame.kind {
             _ if done < frame.payload_len() as usize => self.inbound = Inbound::Filling(*frame, done),
             Kind::Response => {
+                if cfg!(target_endian = "big") && self.requests[0].frame.kind != Kind::Read {
+                    // SAFETY: an atomic's segments have 8 bytes, which were checked above and have just been filled.
+                    unsafe {
+                        let old = Spans::new(&self.requests[0].segments, frame.len);
+                        old.copy_from(u64::from_le_bytes(old.last()).to_ne_bytes().as_ptr());
+                    }
+                }
                 self.requests[0].stage = Stage::Ended(Ok(()));
                 self.reads_out -= 1;
                 self.complete(&mut None)?;
