@@ -137,15 +137,67 @@ fn threads() -> Option<Shortage> {
     own_limit("threads", "user-processes", Resource::Nproc, 'u')
 }
 
+/// Where a controller's cgroups are mounted, and the process's own among them.
+fn control_group(controller: &str) -> Option<(String, String)> {
+    let (groups, tag) = (fs::read_to_string("/proc/self/cgroup").ok()?, format!(":{controller}:"));
+    if let Some((_, own)) = groups.lines().find_map(|line| line.split_once(&tag)) {
+        return Some((format!("/sys/fs/cgroup/{controller}"), own.into()));
+    }
+    groups.lines().find_map(|line| Some(("/sys/fs/cgroup".into(), line.strip_prefix("0::")?.into())))
+}
+
 /// The process's cgroup, or one above it, that has as many threads as it may.
 fn full_control_group() -> Option<(String, u64)> {
-    let groups = fs::read_to_string("/proc/self/cgroup").ok()?;
-    let first_version = groups.lines().find_map(|line| Some(("/sys/fs/cgroup/pids", line.split_once(":pids:")?.1)));
-    let (root, own) = first_version
-        .or_else(|| groups.lines().find_map(|line| Some(("/sys/fs/cgroup", line.strip_prefix("0::")?))))?;
-    Path::new(own).ancestors().find_map(|group| {
+    let (root, own) = control_group("pids")?;
+    Path::new(&own).ancestors().find_map(|group| {
         let read = |file| number_in(format!("{root}{}/{file}", group.display()));
         let limit = read("pids.max")?;
         (read("pids.current")? >= limit).then(|| (group.display().to_string(), limit))
     })
+}
+
+/// The limit that `len` bytes exceed by themselves, if any. The kernel grants such a mapping if it is shared, if it
+/// overcommits, or if only a cgroup stands in the way, and kills the process when the pages are used.
+pub(crate) fn impossible_allocation(len: u64) -> Option<String> {
+    if len <= INCIDENTAL_BYTES {
+        return None;
+    }
+    // SAFETY: zeros are a valid `sysinfo`, and the call writes only to that.
+    let system = unsafe {
+        let mut system: libc::sysinfo = std::mem::zeroed();
+        (libc::sysinfo(&mut system) == 0).then_some(system)
+    }?;
+    let [memory, swap] = [system.totalram, system.totalswap].map(|units| units as usize as u64 * u64::from(system.mem_unit));
+    if len > memory + swap {
+        return Some(format!("the host's limit of {}, its memory and swap; ask for less", memory + swap));
+    }
+    let (root, own) = control_group("memory")?;
+    let (group, limit) = tightest_memory_group(&root, &own, swap).filter(|(_, limit)| len > *limit)?;
+    Some(format!("the limit of {limit} in the cgroup {group}; ask for less, or raise its `memory.max`"))
+}
+
+/// The cgroup, from `own` upwards, that allows the least memory and swap together.
+fn tightest_memory_group(root: &str, own: &str, host_swap: u64) -> Option<(String, u64)> {
+    let limits = Path::new(own).ancestors().filter_map(|group| {
+        let read = |file| number_in(format!("{root}{}/{file}", group.display()));
+        let memory = read("memory.max").or_else(|| read("memory.limit_in_bytes"))?;
+        let swap = read("memory.swap.max").map_or(host_swap, |swap| swap.min(host_swap));
+        Some((group.display().to_string(), memory.saturating_add(swap)))
+    });
+    limits.min_by_key(|(_, limit)| *limit)
+}
+
+#[test]
+fn the_tightest_cgroup_counts_with_the_swap_that_it_may_use() {
+    let root = tempfile::tempdir().unwrap();
+    fs::create_dir_all(root.path().join("pod/job")).unwrap();
+    let set = |file, text| fs::write(root.path().join(file), text).unwrap();
+    let tightest = || tightest_memory_group(root.path().to_str().unwrap(), "/pod/job", 50);
+    set("pod/job/memory.max", "max\n");
+    assert_eq!(tightest(), None);
+    set("pod/memory.max", "1000\n");
+    assert_eq!(tightest(), Some(("/pod".into(), 1050)));
+    set("pod/job/memory.max", "1010\n");
+    set("pod/job/memory.swap.max", "0\n");
+    assert_eq!(tightest(), Some(("/pod/job".into(), 1010)));
 }

@@ -70,6 +70,7 @@ impl Zone {
     /// Allocates and registers `len` zeroed bytes, which stay valid as long as the `RegionCore` does.
     pub(super) fn allocate(&self, len: usize, access: Access) -> Result<Handle<RegionCore>> {
         self.check_region_len(len)?;
+        provider::check_possible(len)?;
         let memory = self.0.header.adapter.provider()?.allocate(len)?;
         let base = memory.base();
         // SAFETY: the region owns the memory, and frees it only after revoking it.

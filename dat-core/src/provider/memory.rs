@@ -30,8 +30,19 @@ unsafe impl Send for Heap {}
 // SAFETY: shared access only reads the address.
 unsafe impl Sync for Heap {}
 
+/// Refuses more than the process could ever use. Only Linux would grant that.
+#[cfg_attr(not(target_os = "linux"), expect(unused_variables))]
+pub(crate) fn check_possible(len: usize) -> Result<()> {
+    #[cfg(target_os = "linux")]
+    if let Some(limit) = crate::exhaustion::impossible_allocation(len as u64) {
+        return Err(Error::Exhausted { resource: "memory", detail: format!("{len} bytes are above {limit}") });
+    }
+    Ok(())
+}
+
 /// Allocates on the heap, as adapters do by default.
 pub fn heap_memory(len: usize) -> Result<Box<dyn Memory>> {
+    check_possible(len)?;
     #[cfg(target_os = "linux")]
     if len >= mapped::SHORTEST {
         return mapped::Mapped::new(len).map(|mapped| Box::new(mapped) as _);

@@ -62,6 +62,7 @@ pub use env::env_number;
 pub use fifo::Fifo;
 pub use inventory;
 pub use list::{ListResult, MAX_LIST, RecvEntry, SendEntry, post_each};
+pub(crate) use memory::check_possible;
 pub use memory::{Memory, heap_memory};
 pub use progress::{Poller, ProgressThread};
 #[doc(hidden)]

@@ -10,6 +10,7 @@ pub(super) const CASES: &[Case] = &[
     pair!(descriptors_run_out, FAIL_6),
     pair!(a_listener_outlasts_a_lack_of_descriptors, FAIL_6).needs(Abilities::CROSS_PROCESS),
     pair!(memory_runs_out, FAIL_6),
+    solo!(more_memory_than_the_host_has_is_refused, FAIL_6),
     solo!(locked_memory_runs_out, FAIL_6),
 ];
 
@@ -129,6 +130,28 @@ fn memory_runs_out(rig: &Rig) -> Outcome {
         other => fail!("a buffer past the address-space limit gave {other:?}"),
     }
     traffic.goes_on(rig)
+}
+
+fn more_memory_than_the_host_has_is_refused(rig: &Rig) -> Outcome {
+    const BUFFER_LEN: usize = 1 << 20;
+    let Ok(sizes) = std::fs::read_to_string("/proc/meminfo") else { return Err(Stop::skipped("it needs Linux")) };
+    let totals = sizes.lines().filter(|line| line.starts_with("MemTotal:") || line.starts_with("SwapTotal:"));
+    let host: u64 = totals.filter_map(|line| line.split_whitespace().nth(1)?.parse::<u64>().ok()).sum::<u64>() << 10;
+    // A container may be shown less than the kernel has, and then has a cgroup of that size.
+    let len = (2 * host as usize).next_multiple_of(BUFFER_LEN);
+    for refused in [rig.zone.expose(len, EVERY_RIGHT).map(drop), rig.zone.pool(len / BUFFER_LEN, BUFFER_LEN).map(drop)] {
+        if len as u64 > rig.limits().max_region {
+            check_matches!(refused, Err(Error::TooLarge { .. }));
+        } else {
+            check_matches!(refused, Err(Error::Exhausted { resource: "memory", detail }) if detail.contains("limit of"));
+        }
+    }
+    let out_of_memory = udapl::bulk::ErrorKind::Io(std::io::ErrorKind::OutOfMemory);
+    let agent = udapl::bulk::Agent::new(Default::default())?;
+    for len in [len, usize::MAX] {
+        check_matches!(agent.allocate(len), Err(error) if error.kind() == out_of_memory);
+    }
+    Ok(())
 }
 
 fn locked_memory_runs_out(rig: &Rig) -> Outcome {

@@ -68,7 +68,7 @@ impl Agent {
     }
 
     /// Allocates zeros that peers on shm can map, which about doubles their speed. An agent that has an RDMA device gives
-    /// ordinary pages instead.
+    /// ordinary pages instead. More than the host, or the process's cgroup, has of memory and swap is refused.
     pub fn allocate(&self, len: usize) -> Result<Memory> {
         Memory::allocate(&self.0, len)
     }

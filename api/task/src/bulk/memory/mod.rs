@@ -109,7 +109,8 @@ impl Memory {
         let devices = agent.devices.all();
         let on = |transport| devices.iter().find(|device| device.transport == transport);
         let at = |start: *mut u8| std::ptr::slice_from_raw_parts_mut(start, len);
-        let (owner, source) = match on(Transport::Shm).filter(|_| len > 0 && on(Transport::Rdma).is_none()) {
+        let fits = |shm: &&Arc<Device>| (1..=shm.adapter.attributes().limits.max_region).contains(&(len as u64));
+        let (owner, source) = match on(Transport::Shm).filter(fits).filter(|_| on(Transport::Rdma).is_none()) {
             Some(shm) => {
                 let pages = shm.zone.expose(len, Access::empty())?;
                 let start = std::ptr::with_exposed_provenance_mut(pages.remote().address as usize);
