@@ -95,7 +95,9 @@ fn is_this_host(address: Address) -> Result<bool> {
     Ok(ip.is_loopback() || interfaces()?.iter().any(|interface| interface.ip() == ip))
 }
 
-impl Medium for SharedMemory {
+// SAFETY: the arena allocates at least the length asked for. A link withdraws its grants and payloads when it is told
+// to, and reports a copy that its peer is still making.
+unsafe impl Medium for SharedMemory {
     type Listener = Socket;
     type Socket = Socket;
     type Link = ShmLink;

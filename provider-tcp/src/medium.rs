@@ -128,7 +128,8 @@ impl Source for Listener {
     }
 }
 
-impl Medium for Tcp {
+// SAFETY: it allocates nothing, and a link copies what it is given within the call.
+unsafe impl Medium for Tcp {
     type Listener = Listener;
     type Socket = PendingSocket;
     type Link = TcpLink;

@@ -118,6 +118,10 @@ pub fn downcast<T: Any>(object: &dyn Any) -> Result<&T> {
 ///   [`Srq::close`]) succeeds, and never if the post returns an error. Only receives, reads and atomics write to one.
 /// - A peer reaches only memory registered or bound with the right that it uses, and only until
 ///   [`Region::revoke`] succeeds.
+/// - The memory that [`allocate`](Self::allocate) returns was allocated for at least the `len` of that call.
+///
+/// The other traits are safe because the core gets their objects only from this one. So whoever implements this vouches
+/// for them too, and must not hand out an object that safe code has supplied.
 pub unsafe trait Ia: Send + Sync {
     /// Describes the adapter. The core asks once.
     fn attributes(&self) -> Attributes;

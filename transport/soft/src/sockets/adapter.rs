@@ -31,7 +31,8 @@ impl<M: Medium> Drop for Listening<M> {
 }
 
 // SAFETY: a queue pair touches a segment only under its lock, after checking its key, and before it completes it.
-// Disconnecting and revoking take that lock, and the peer is served only through keys with the right that it uses.
+// Disconnecting and revoking take that lock, and the peer is served only through keys with the right that it uses. The
+// medium vouches for its links, and for the length of what it allocates.
 unsafe impl<M: Medium> provider::Ia for SocketAdapter<M> {
     fn attributes(&self) -> Attributes {
         self.0.medium.attributes()

@@ -29,7 +29,15 @@ pub use {HandshakeMessage as Greeting, ReactorHandle as Ticket};
 use crate::Link;
 
 /// A kind of socket, and the link that it turns into. No method blocks.
-pub trait Medium: Send + Sync + 'static {
+///
+/// # Safety
+///
+/// [`open`] makes an [`Ia`](dat_core::provider::Ia) of it, whose promises rest on these:
+///
+/// - The memory that [`allocate`](Self::allocate) returns was allocated for at least the `len` of that call.
+/// - Its links keep no address of a [`Spans`](crate::Spans) past the call, but as [`Link::begin`] allows. A peer of theirs
+///   reaches this process's memory only within a [grant](Link::grant), and only until they say that it has stopped.
+pub unsafe trait Medium: Send + Sync + 'static {
     /// A listening socket.
     type Listener: Source + Send;
     /// A socket that is exchanging handshakes. Dropping it closes it.
