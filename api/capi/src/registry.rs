@@ -192,7 +192,7 @@ fn listed() -> Vec<DAT_PROVIDER_INFO> {
 /// MPI libraries open only names that are listed, and by default the first that works. So those that reach other
 /// hosts come first, RDMA before TCP. Whoever names a file in `DAT_OVERRIDE` gets that file's list alone.
 fn unconfigured() -> Vec<Entry> {
-    if std::env::var_os("DAT_OVERRIDE").is_some_and(|path| !path.is_empty()) {
+    if DatConf::override_path().is_some() {
         return Vec::new();
     }
     let mut entries = udapl::discover();

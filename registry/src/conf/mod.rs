@@ -70,10 +70,21 @@ impl DatConf {
     ///
     /// A host with none of them has no entries. A `$DAT_OVERRIDE` that names no file is an error.
     pub fn load() -> Result<Self, ReadError> {
-        match env::var_os(OVERRIDE_VARIABLE).filter(|path| !path.is_empty()) {
+        match Self::override_path() {
             Some(path) => Self::read(path).map_err(|error| ReadError { from_override: true, ..error }),
             None => Self::read_first(SYSTEM_FILES),
         }
+    }
+
+    /// The file that `$DAT_OVERRIDE` names. A program that is set-uid or set-gid, or has file capabilities, has none: the
+    /// file names libraries to load, and so would let its caller run any code with its privilege.
+    pub fn override_path() -> Option<PathBuf> {
+        #[cfg(target_os = "linux")]
+        // SAFETY: the call has no preconditions.
+        if unsafe { libc::getauxval(libc::AT_SECURE) } != 0 {
+            return None;
+        }
+        env::var_os(OVERRIDE_VARIABLE).filter(|path| !path.is_empty()).map(PathBuf::from)
     }
 
     fn read_first(paths: &[impl AsRef<Path>]) -> Result<Self, ReadError> {
