@@ -193,6 +193,8 @@ fn without_signals<T>(spawn: impl FnOnce() -> T) -> T {
     let previous = unsafe {
         let (mut all, mut previous) = (std::mem::zeroed(), std::mem::zeroed());
         libc::sigfillset(&mut all);
+        // A copy to or from a mapped file can raise this, and would kill the process if it were blocked.
+        libc::sigdelset(&mut all, libc::SIGBUS);
         libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut previous);
         previous
     };
