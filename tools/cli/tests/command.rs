@@ -120,7 +120,7 @@ fn doctor_names_each_fault_of_the_conf() {
 
 #[test]
 fn perf_runs_each_case_on_each_software_adapter() {
-    for adapter in [DEFAULT_ADAPTER, "tcp", "mock"] {
+    for adapter in [DEFAULT_ADAPTER, "tcp", "mock", "--same-bytes", "--window 1", "--window 2 --wait"] {
         let report = json(run(&format!("perf {adapter} --json --sizes 1,13,70001 --iterations 5")));
         let results = report["results"].as_array().unwrap();
         assert_eq!(results.len(), 3 * 3 * 2);
@@ -159,9 +159,9 @@ fn perf_measures_batches_and_shows_their_paths() {
         report["paths"].as_array().unwrap().iter().find(|path| path["name"] == name).unwrap()["bytes"].clone()
     };
     assert_eq!(report["results"].as_array().unwrap().len(), 6);
-    // Each case has two runs to warm up, two that are timed, and one that checks.
+    // Each case has one run to warm up, and two that are timed.
     let paths = ["shm", "tcp 127.0.0.1"].into_iter().skip(cfg!(windows).into());
-    paths.zip([(6 * 5) << 20, 0]).for_each(|(name, bytes)| assert_eq!(bytes_by(name), bytes));
+    paths.zip([(6 * 3) << 20, 0]).for_each(|(name, bytes)| assert_eq!(bytes_by(name), bytes));
     expect(run("perf tcp --batch=64K -o read -s 1000 -n 1"), 0, &["read      1000 B        65", "tcp 127.0.0.1: up"]);
     expect(run("perf --batch -o send"), 1, &["do not send"]);
     expect(run("perf --batch=1K"), 1, &["0 pages of 4096 bytes"]);

@@ -1,4 +1,5 @@
-//! `udapl perf --batch`. The listener lends memory of the size that it is asked for, and the other side does the rest.
+//! `udapl perf --batch`. The listener lends memory of the size that it is asked for, and fills or checks that between
+//! the other side's runs.
 
 use std::io::{self, Write};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
@@ -9,6 +10,8 @@ use serde_json::{Value, json};
 use udapl::Access;
 use udapl::bulk::{self, Agent, Batch, Descriptor, ErrorKind, Memory, PathState, Span};
 use udapl::task::Node;
+use zerocopy::big_endian::{U32, U64};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::case::Operation;
 use super::initiator::Budget;
@@ -17,6 +20,47 @@ use super::{Options, cpu, pattern};
 use crate::size::Size;
 
 const LARGEST_BATCH: u64 = 2 << 30;
+
+/// Has the listener fill its pages, or check them. It answers with what is wrong, if anything is.
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct Order {
+    fills: u8,
+    page: U32,
+    /// The number of the message in the first page. The others count up from it.
+    first: U64,
+}
+
+impl Order {
+    fn give(&self, peer: &bulk::Peer) -> Result<()> {
+        peer.notify(self.as_bytes()).wait()?;
+        let answer = peer.notification().wait()?.context("the listener has left; its output says why")?;
+        ensure!(
+            answer.is_empty(),
+            "at the listener: {}",
+            String::from_utf8_lossy(&answer).replace(char::is_control, "")
+        );
+        Ok(())
+    }
+
+    fn obey(bytes: &[u8], memory: &Memory) -> Result<()> {
+        let order =
+            Self::read_from_bytes(bytes).ok().filter(|it| (1..=memory.size()).contains(&(it.page.get() as usize)));
+        let order = order.context("the other side is another version of udapl perf")?;
+        let mut page = vec![0; order.page.get() as usize];
+        for index in 0..memory.size() / page.len() {
+            let (offset, number) = (index * page.len(), order.first.get().wrapping_add(index as u64));
+            if order.fills != 0 {
+                pattern::fill(&mut page, number);
+                memory.copy_from(offset, &page)?;
+            } else {
+                memory.copy_to(offset, &mut page)?;
+                pattern::check(&page, number)?;
+            }
+        }
+        Ok(())
+    }
+}
 
 pub fn run(options: &Options, total: Size) -> Result<()> {
     let node = options.adapter.as_ref().map(|name| anyhow::Ok(Node::new(&udapl::open(name)?)?)).transpose()?;
@@ -74,9 +118,17 @@ fn listen(agent: &Agent, own: Option<SocketAddr>, options: &Options) -> Result<(
     let peer = listener.accept().wait()?;
     let size = peer.notification().wait()?.and_then(|bytes| bytes.try_into().ok()).map(u64::from_le_bytes);
     let size = size.filter(|size| *size <= LARGEST_BATCH).context("the other side asked for no memory, or too much")?;
-    let loan = agent.allocate(size as usize)?.lend(.., Access::REMOTE_READ | Access::REMOTE_WRITE)?;
-    let _sent = peer.notify(&loan.descriptor().to_bytes());
-    while peer.notification().wait()?.is_some() {}
+    let memory = agent.allocate(size as usize)?;
+    let loan = memory.lend(.., Access::REMOTE_READ | Access::REMOTE_WRITE)?;
+    let mut _sent = peer.notify(&loan.descriptor().to_bytes());
+    while let Some(order) = peer.notification().wait()? {
+        if let Err(error) = Order::obey(&order, &memory) {
+            // The other side may close before it has acknowledged this.
+            let _ = peer.notify(error.to_string().as_bytes()).wait();
+            return Err(error);
+        }
+        _sent = peer.notify(&[]);
+    }
     Ok(peer.close().wait()?)
 }
 
@@ -99,43 +151,49 @@ fn connect(agent: &Agent, target: Target, limit: Duration) -> Result<bulk::Peer>
     }
 }
 
-/// Returns the runs that were timed, and their time. What was written must then be read back whole.
+/// Returns the runs that were timed, and their time. Each moves new bytes, which are checked after it.
 fn time(
     peer: &bulk::Peer,
     memory: &Memory,
     theirs: &Descriptor,
-    (case, number): ((Operation, usize), u64),
+    ((operation, len), case_number): ((Operation, usize), u64),
     options: &Options,
 ) -> Result<(u64, Duration)> {
-    let (operation, len) = case;
     let mut pages: Vec<_> = (0..memory.size() / len).collect();
-    fastrand::Rng::with_seed(number).shuffle(&mut pages);
-    let spans = || pages.iter().enumerate().map(|(index, page)| Span { local: index * len, remote: page * len, len });
-    let [write, read] = [Batch::write(memory, theirs, spans())?, Batch::read(memory, theirs, spans())?];
-    let [write, read] = [write, read].map(|batch| batch.timeout(options.timeout));
-    let (moved, timed) = (..pages.len() * len, if operation == Operation::Write { &write } else { &read });
-    // Both are run once before the data is there, so that it can only come from the timed runs.
-    memory.slice_mut(..)?.fill(0);
-    [&write, &read].into_iter().try_for_each(|batch| peer.run(batch).wait())?;
-    pattern::fill(&mut memory.slice_mut(moved)?, number);
-    if operation == Operation::Read {
-        peer.run(&write).wait()?;
-        memory.slice_mut(..)?.fill(0);
-    }
-    let (start, mut count) = (Instant::now(), 0);
+    fastrand::Rng::with_seed(case_number).shuffle(&mut pages);
+    let spans = pages.iter().enumerate().map(|(index, page)| Span { local: index * len, remote: page * len, len });
+    let is_write = operation == Operation::Write;
+    let batch = if is_write { Batch::write } else { Batch::read }(memory, theirs, spans)?.timeout(options.timeout);
+    let run = |number: u64| {
+        let first = (case_number << 48).wrapping_add(number * (pages.len() as u64 | 1));
+        let order = Order { fills: (!is_write).into(), page: (len as u32).into(), first: first.into() };
+        let numbers = || pages.iter().map(|page| first.wrapping_add(*page as u64));
+        if is_write {
+            memory.slice_mut(..)?.chunks_mut(len).zip(numbers()).for_each(|(page, it)| pattern::fill(page, it));
+        } else {
+            order.give(peer)?;
+        }
+        let start = Instant::now();
+        peer.run(&batch).wait()?;
+        let elapsed = start.elapsed();
+        if is_write {
+            order.give(peer)?;
+        } else {
+            memory.slice(..)?.chunks(len).zip(numbers()).try_for_each(|(page, it)| pattern::check(page, it))?;
+        }
+        anyhow::Ok(elapsed)
+    };
+    // The first run is not timed, since it fetches the keys and maps the pages.
+    run(0)?;
+    let (start, mut count, mut elapsed) = (Instant::now(), 0, Duration::ZERO);
     while match options.budget() {
         Budget::Time(time) => count == 0 || start.elapsed() < time,
         Budget::Count(wanted) => count < wanted,
     } {
-        peer.run(timed).wait()?;
         count += 1;
+        elapsed += run(count)?;
     }
-    let elapsed = start.elapsed();
-    if operation == Operation::Write {
-        memory.slice_mut(..)?.fill(0);
-        peer.run(&read).wait()?;
-    }
-    pattern::check(&memory.slice(moved)?, number).map(|()| (count, elapsed))
+    Ok((count, elapsed))
 }
 
 fn measure(agent: &Agent, target: Target, total: usize, cases: &[(Operation, usize)], options: &Options) -> Result<()> {

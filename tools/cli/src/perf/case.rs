@@ -11,13 +11,15 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 use crate::size::Size;
 
 /// A mark and the format's version.
-const SIGNATURE: [u8; 5] = *b"perf\x01";
+const SIGNATURE: [u8; 5] = *b"perf\x02";
 /// More buffers than this would measure the memory bus, where other tools reuse one buffer in the cache.
 const BYTES_IN_FLIGHT: u32 = 2 << 20;
 const DEFAULT_WINDOW: u32 = 64;
 const MOST_BYTES_IN_FLIGHT: u64 = 2 << 30;
-/// Request slots beyond the window, for the empty messages between phases.
-pub const SPARE_REQUESTS: u32 = 1;
+/// So few reads are followed by a notice that the 99th percentile does not show those.
+const LATENCY_SLOTS: u32 = 1024;
+/// Requests beyond the window, for notices and for the empty messages between phases.
+pub const SPARE_REQUESTS: u32 = 2;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum Operation {
@@ -38,9 +40,8 @@ pub enum Mode {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Phase {
     WarmUp,
-    /// Only the last 8 bytes of each message change, and are checked.
     Timed,
-    /// The same traffic, with every byte of each message new, and checked.
+    /// The same traffic, with every byte checked even in a case that has `same_bytes`.
     Verifying,
 }
 
@@ -57,6 +58,8 @@ pub struct Case {
     pub waits: bool,
     /// Whether a stream of sends stops after each window until the responder has receives again, as iWARP needs.
     pub uses_credits: bool,
+    /// Whether at most the last 8 bytes of each timed message are written and checked, in place of all.
+    pub same_bytes: bool,
     /// Whether the responder ends after this case.
     pub last: bool,
     /// The number of the first message, so that nothing left from another case can pass for this one's.
@@ -69,7 +72,7 @@ struct Request {
     signature: [u8; 5],
     operation: u8,
     mode: u8,
-    /// Bit 0 is `waits`, and bit 1 `uses_credits`.
+    /// Bit 0 is `waits`, bit 1 `uses_credits`, and bit 2 `same_bytes`.
     manner: u8,
     last: u8,
     size: U32,
@@ -93,6 +96,7 @@ impl Case {
             window,
             waits: false,
             uses_credits: false,
+            same_bytes: false,
             last: false,
             seed: fastrand::u32(..).into(),
         }
@@ -102,6 +106,22 @@ impl Case {
     /// seldom finds none and backs off.
     pub fn receives(&self, limits: &Limits) -> u32 {
         buffers_for(self.size, 4 * self.window).max(self.window).min(limits.max_depth)
+    }
+
+    /// Whether the responder must be told when to check or refill its memory.
+    #[inline]
+    pub fn uses_slots(&self) -> bool {
+        !self.same_bytes
+            && matches!((self.operation, self.mode), (Operation::Read, _) | (Operation::Write, Mode::Bandwidth))
+    }
+
+    /// The messages in each half of that memory.
+    pub fn slots_per_half(&self) -> u32 {
+        match self.mode {
+            _ if !self.uses_slots() => 0,
+            Mode::Latency => buffers_for(self.size, LATENCY_SLOTS),
+            Mode::Bandwidth => self.window,
+        }
     }
 
     pub fn check(&self, limits: &Limits) -> Result<()> {
@@ -120,7 +140,7 @@ impl Case {
             signature: SIGNATURE,
             operation: self.operation as u8,
             mode: self.mode as u8,
-            manner: u8::from(self.waits) | u8::from(self.uses_credits) << 1,
+            manner: u8::from(self.waits) | u8::from(self.uses_credits) << 1 | u8::from(self.same_bytes) << 2,
             last: self.last.into(),
             size: self.size.into(),
             window: self.window.into(),
@@ -141,6 +161,7 @@ impl Case {
             window: request.window.get(),
             waits: request.manner & 1 != 0,
             uses_credits: request.manner & 2 != 0,
+            same_bytes: request.manner & 4 != 0,
             last: request.last != 0,
             seed: request.seed.get(),
         };

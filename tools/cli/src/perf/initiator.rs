@@ -113,6 +113,7 @@ fn run(mut link: Link, budget: Budget) -> Result<Measurement> {
 
 /// Returns when the responder has taken all that was posted.
 fn meet(link: &mut Link) -> Result<()> {
+    link.finish_slots()?;
     link.mark()?;
     link.await_mark()
 }
@@ -144,6 +145,9 @@ fn run_phase(link: &mut Link, budget: Budget) -> Result<Measurement> {
             #[inline(always)]
             |link| answered(link.await_write()?),
         ),
+        (Mode::Latency, Operation::Read) if link.case.uses_slots() => {
+            bounce(link, budget, 1.0, Link::read_slot, Link::drain)
+        }
         (Mode::Latency, Operation::Read) => bounce(link, budget, 1.0, Link::read, Link::drain),
         (Mode::Bandwidth, Operation::Send) => stream(
             link,
@@ -151,6 +155,8 @@ fn run_phase(link: &mut Link, budget: Budget) -> Result<Measurement> {
             #[inline(always)]
             |link| link.send(),
         ),
+        (Mode::Bandwidth, Operation::Write) if link.case.uses_slots() => stream(link, budget, Link::write_slot),
+        (Mode::Bandwidth, Operation::Read) if link.case.uses_slots() => stream(link, budget, Link::read_slot),
         (Mode::Bandwidth, Operation::Write) => stream(link, budget, Link::write_fixed),
         (Mode::Bandwidth, Operation::Read) => stream(link, budget, Link::read),
     }
@@ -171,6 +177,10 @@ fn bounce(
     let (count, time) = budget.limits();
     loop {
         await_answer(link)?;
+        // The peer's program has no part in a read's latency.
+        if link.lacks_slots() {
+            watch.pause(|| link.await_half())?;
+        }
         post(link)?;
         iterations += 1;
         if watch.lap() >= time || iterations >= count {

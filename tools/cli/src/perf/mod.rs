@@ -107,8 +107,10 @@ mod tests {
         let (adapter, time_limit) = (&udapl::open(udapl::DEFAULT_ADAPTER).unwrap(), Duration::from_secs(60));
         let responder = Responder::listen(adapter, None).unwrap();
         for operation in [Operation::Send, Operation::Write, Operation::Read] {
-            for mode in [Mode::Latency, Mode::Bandwidth] {
-                let case = Case::new(operation, mode, 100, &adapter.attributes().limits);
+            for (mode, same_bytes) in
+                [Mode::Latency, Mode::Bandwidth].into_iter().flat_map(|it| [(it, false), (it, true)])
+            {
+                let case = Case { same_bytes, ..Case::new(operation, mode, 100, &adapter.attributes().limits) };
                 let mut initiator =
                     Initiator { adapter, target: responder.target(), time_limit, awaits_listener: false };
                 let (measured, answered) = thread::scope(|scope| {

@@ -17,7 +17,7 @@ pub struct Options {
     pub adapter: Option<String>,
     /// Measure batches of scattered pages, this many bytes in each, and show the paths that they use
     #[arg(long, value_name = "SIZE", num_args = 0..=1, require_equals = true, default_missing_value = "64M")]
-    #[arg(conflicts_with_all = ["modes", "window", "wait"])]
+    #[arg(conflicts_with_all = ["modes", "window", "wait", "same_bytes"])]
     pub batch: Option<Size>,
 
     /// The operations to measure
@@ -43,6 +43,9 @@ pub struct Options {
     /// Wait for events, on both sides, in place of polling
     #[arg(long)]
     wait: bool,
+    /// Move the same bytes again and again while timing, as perftest does, in place of writing and checking each
+    #[arg(long)]
+    same_bytes: bool,
     /// Print JSON in place of the table
     #[arg(long)]
     pub json: bool,
@@ -55,7 +58,7 @@ pub struct Options {
     pub peer_cpu: Option<usize>,
 
     /// Be the answering side for one run, and print the address to connect to
-    #[arg(long, conflicts_with_all = ["connect", "operations", "modes", "sizes", "time", "iterations", "window", "wait", "json"])]
+    #[arg(long, conflicts_with_all = ["connect", "operations", "modes", "sizes", "time", "iterations", "window", "wait", "same_bytes", "json"])]
     pub listen: bool,
     /// Be the measuring side; give what --listen printed, or that host's name or IP address
     #[arg(long, value_name = "ADDRESS")]
@@ -86,7 +89,7 @@ impl Options {
             for &size in self.sizes.iter().flat_map(|sizes| &sizes.0) {
                 for &mode in &self.modes {
                     let mut case = Case::new(operation, mode, size, limits);
-                    case.waits = self.wait;
+                    (case.waits, case.same_bytes) = (self.wait, self.same_bytes);
                     case.window = self.window.filter(|_| mode == Mode::Bandwidth).unwrap_or(case.window);
                     case.check(limits)?;
                     cases.push(case);

@@ -10,11 +10,21 @@ pub fn last_byte(number: u64) -> u8 {
     number as u8 | 0x80
 }
 
+/// What each word of a message adds to the one before. With no more than an addition, the loops run at the memory's speed.
+const STEP: u64 = 0x9e37_79b9_7f4a_7c15;
+
+#[inline]
+fn mixed(number: u64) -> u64 {
+    let product = number.wrapping_mul(STEP);
+    product ^ product >> 29
+}
+
 #[inline]
 fn word(number: u64, from_end: usize) -> [u8; 8] {
-    let mixed = (number ^ (from_end as u64).rotate_left(36)).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-    let mixed = mixed ^ mixed >> 29;
-    if from_end == 0 { mixed << 8 | u64::from(last_byte(number)) } else { mixed }.to_be_bytes()
+    match from_end {
+        0 => (mixed(number) << 8 | u64::from(last_byte(number))).to_be_bytes(),
+        _ => mixed(number).wrapping_sub(STEP.wrapping_mul(from_end as u64)).to_le_bytes(),
+    }
 }
 
 #[inline]
@@ -31,12 +41,28 @@ pub fn check(bytes: &[u8], number: u64) -> Result<()> {
 }
 
 fn fill_words(bytes: &mut [u8], number: u64) {
-    for (from_end, chunk) in bytes.rchunks_mut(8).enumerate() {
-        chunk.copy_from_slice(&word(number, from_end)[8 - chunk.len()..]);
+    let (head, words) = bytes.as_rchunks_mut::<8>();
+    head.copy_from_slice(&word(number, words.len())[8 - head.len()..]);
+    let Some((last, body)) = words.split_last_mut() else { return };
+    let mut value = u64::from_le_bytes(word(number, body.len()));
+    for place in body {
+        (*place, value) = (value.to_le_bytes(), value.wrapping_add(STEP));
     }
+    *last = word(number, 0);
 }
 
 fn check_words(bytes: &[u8], number: u64) -> Result<()> {
+    let (head, words) = bytes.as_rchunks::<8>();
+    let Some((last, body)) = words.split_last() else { return find_wrong_word(bytes, number) };
+    let (mut value, mut wrong_bits) = (u64::from_le_bytes(word(number, body.len())), 0);
+    for found in body {
+        (wrong_bits, value) = (wrong_bits | (u64::from_le_bytes(*found) ^ value), value.wrapping_add(STEP));
+    }
+    let is_right = wrong_bits == 0 && *last == word(number, 0) && word(number, words.len()).ends_with(head);
+    if is_right { Ok(()) } else { find_wrong_word(bytes, number) }
+}
+
+fn find_wrong_word(bytes: &[u8], number: u64) -> Result<()> {
     for (from_end, found) in bytes.rchunks(8).enumerate() {
         let expected = &word(number, from_end)[8 - found.len()..];
         if found != expected {

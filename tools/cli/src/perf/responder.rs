@@ -102,6 +102,7 @@ fn meet(link: &mut Link) -> Result<()> {
 
 fn run_phase(link: &mut Link) -> Result<()> {
     match (link.case.mode, link.case.operation) {
+        _ if link.case.uses_slots() => link.serve_slots()?,
         (Mode::Latency, Operation::Send) => {
             while link.await_send()? {
                 link.send()?;

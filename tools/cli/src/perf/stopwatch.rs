@@ -27,13 +27,14 @@ pub struct Stopwatch {
     previous: u64,
     looked: u64,
     elapsed: Duration,
+    paused: u64,
 }
 
 impl Stopwatch {
     pub fn start() -> Result<Self> {
         let (laps, start) = (Histogram::new_with_max(LONGEST_LAP, 3)?, Instant::now());
         let first = ticks(start);
-        Ok(Self { laps, start, first, previous: first, looked: first, elapsed: Duration::ZERO })
+        Ok(Self { laps, start, first, previous: first, looked: first, elapsed: Duration::ZERO, paused: 0 })
     }
 
     /// Ends a lap, and returns roughly how long it has been running.
@@ -47,10 +48,19 @@ impl Stopwatch {
         self.elapsed
     }
 
+    /// Leaves the time that `work` takes out of the lap, and out of the total.
+    pub fn pause<T>(&mut self, work: impl FnOnce() -> T) -> T {
+        let (before, result) = (ticks(self.start), work());
+        let length = ticks(self.start).saturating_sub(before);
+        (self.previous, self.paused) = (self.previous + length, self.paused + length);
+        result
+    }
+
     /// Returns how long it ran, and the nanoseconds of the laps at these quantiles.
     pub fn stop<const N: usize>(self, quantiles: [f64; N]) -> (Duration, [f64; N]) {
         let elapsed = self.start.elapsed();
         let tick = elapsed.as_nanos() as f64 / ticks(self.start).saturating_sub(self.first).max(1) as f64;
+        let elapsed = elapsed.saturating_sub(Duration::from_nanos((self.paused as f64 * tick) as u64));
         (elapsed, quantiles.map(|quantile| self.laps.value_at_quantile(quantile) as f64 * tick))
     }
 }

@@ -1,5 +1,7 @@
 //! One side of a case's connection: its buffers, and the steps that both sides' loops are made of.
 
+mod slots;
+
 use std::time::Duration;
 
 use anyhow::{Error, Result, anyhow, bail, ensure};
@@ -8,6 +10,7 @@ use udapl::{
     EventQueue, Exposed, Op, RemoteMemory, Zone,
 };
 
+use self::slots::{NOTICE_LEN, Slots};
 use super::case::{Case, Mode, Operation, Phase, SPARE_REQUESTS};
 use super::cpu::Spinner;
 use super::pattern;
@@ -31,6 +34,7 @@ pub struct Link {
     /// A ping-pong of sends completes them apart, so that reading those completions never delays an answer.
     request_queue: Option<EventQueue>,
     exposed: Option<Exposed>,
+    slots: Slots,
     /// Buffers for requests that are not in flight.
     idle: Vec<Buffer>,
     in_flight: u32,
@@ -47,7 +51,7 @@ pub struct Link {
     next_in: u64,
     /// What `next_in` was when the current window began.
     window_start: u64,
-    /// The number of the one message that all reads, or all streamed writes, carry in this phase.
+    /// With `same_bytes`, the number of the one message that all reads, or all streamed writes, carry in this phase.
     fixed: u64,
     /// The peer's empty messages that have not been acted on.
     marks: u32,
@@ -62,7 +66,7 @@ impl Link {
         let bounces = case.mode == Mode::Latency && case.operation != Operation::Read;
         let (is_source, is_target) = (role == Role::Initiator || bounces, role == Role::Responder || bounces);
         let takes_sends = is_target && case.operation == Operation::Send;
-        let (receives, receive_len) = if takes_sends { (case.receives(limits), size) } else { (2, 1) };
+        let (receives, receive_len) = if takes_sends { (case.receives(limits), size) } else { (2, NOTICE_LEN) };
 
         let zone = adapter.create_zone()?;
         let queue = adapter.create_queue((case.window + SPARE_REQUESTS + receives + 2).min(limits.max_events))?;
@@ -82,13 +86,17 @@ impl Link {
 
         let access = Access::LOCAL_WRITE | Access::REMOTE_WRITE | Access::REMOTE_READ;
         let exposes = is_target && !takes_sends;
+        let sends_notices = case.uses_slots() && role == Role::Initiator;
+        let slots =
+            Slots::new(case, if sends_notices { buffers(&zone, SPARE_REQUESTS, NOTICE_LEN)? } else { Vec::new() });
         Ok(Self {
             case: *case,
             endpoint,
             peer_memory: RemoteMemory::default(),
             queue,
             request_queue,
-            exposed: exposes.then(|| zone.expose(size.next_multiple_of(8), access)).transpose()?,
+            exposed: exposes.then(|| zone.expose(slots.memory_len(), access)).transpose()?,
+            slots,
             idle: if is_source { buffers(&zone, case.window, size)? } else { Vec::new() },
             in_flight: 0,
             batch: Vec::new(),
@@ -126,9 +134,13 @@ impl Link {
     pub fn prepare(&mut self, phase: Phase) -> Result<()> {
         self.drain()?;
         let size = self.case.size as usize;
-        self.changing = if phase == Phase::Verifying { 0 } else { size.saturating_sub(STAMP_LEN) };
+        let is_stamped = self.case.same_bytes && phase != Phase::Verifying;
+        self.changing = if is_stamped { size.saturating_sub(STAMP_LEN) } else { 0 };
         (self.fixed, self.window_start) = (self.fixed.wrapping_add(1), self.next_in);
         self.idle.iter_mut().for_each(|buffer| pattern::fill(buffer, self.fixed));
+        if self.case.uses_slots() {
+            return self.prepare_slots();
+        }
         if let (Operation::Read, Some(exposed)) = (self.case.operation, &self.exposed) {
             pattern::fill(&mut self.scratch, self.fixed);
             exposed.write(0, &self.scratch)?;
@@ -376,6 +388,14 @@ impl Link {
                 self.marks += 1;
                 self.endpoint.post_recv(buffer, 0)?;
             }
+            (Op::Receive, Some(buffer)) if self.case.uses_slots() => {
+                self.slots.noticed.push_back(u32::from_be_bytes(buffer[..].try_into()?));
+                self.endpoint.post_recv(buffer, 0)?;
+            }
+            (Op::Send, Some(buffer)) if self.case.uses_slots() && self.in_flight > 0 => {
+                self.in_flight -= 1;
+                self.slots.idle.push(buffer);
+            }
             (Op::Receive, Some(buffer)) => {
                 ensure!(done.len == self.case.size as usize, "a message of {} bytes arrived", done.len);
                 pattern::check(&buffer[self.changing..], advance(&mut self.next_in))?;
@@ -386,7 +406,8 @@ impl Link {
                 self.in_flight -= 1;
                 if let Some(buffer) = buffer {
                     if op == Op::Read {
-                        pattern::check(&buffer[self.changing..], self.fixed)?;
+                        let number = if self.case.same_bytes { self.fixed } else { advance(&mut self.next_in) };
+                        pattern::check(&buffer[self.changing..], number)?;
                     }
                     self.idle.push(buffer);
                 }
