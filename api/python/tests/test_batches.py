@@ -72,6 +72,7 @@ def test_a_million_spans(pair):
     ("arguments", "kind", "cause"),
     [
         (dict(local=[0, 8], length=1), ValueError, "span 1.*this side's memory"),
+        (dict(remote=[5, 2], length=1), ValueError, "targets overlap.*`local`"),
         (dict(remote=1), ValueError, "the peer's loan"),
         (dict(local=np.array([0, -1], np.int8), length=1), ValueError, "local is negative for span 1"),
         (dict(length=-1), ValueError, "length is negative"),

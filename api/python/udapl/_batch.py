@@ -17,7 +17,7 @@ class Batch:
     array, a list, or one integer for all the spans, of which there can be 1,048,576. They count bytes, or pages if
     `page_size` is given. `length` defaults to one page, or without `page_size` to the whole loan.
 
-    Spans move in any order. One that lies outside either memory raises `InvalidError`.
+    Spans move in any order. One that lies outside either memory raises `InvalidError`, as do targets that overlap.
     """
 
     _memory: Memory

@@ -121,6 +121,70 @@ fn a_bad_batch_is_refused_before_anything_moves() {
 }
 
 #[test]
+fn a_batch_is_refused_exactly_if_it_writes_a_byte_that_it_also_writes_or_reads() {
+    let (near, mut random) = (agent(), fastrand::Rng::with_seed(1));
+    let memory = near.register(vec![0; 40]);
+    let loans = [memory.lend(8.., BOTH).unwrap(), agent().register(vec![0; 32]).lend(.., BOTH).unwrap()];
+    let mut refused = 0;
+    for _ in 0..4000 {
+        let (is_write, is_own) = (random.bool(), random.bool());
+        let spans: Vec<_> = (0..4).map(|_| span(random.usize(..35), random.usize(..27), random.usize(..7))).collect();
+        let (loan, loan_start) = if is_own { (&loans[0], 8) } else { (&loans[1], 40) };
+        let (mut reads, mut writes) = ([0; 72], [0; 72]);
+        for Span { local, remote, len } in &spans {
+            let (source, target) = if is_write { (*local, loan_start + remote) } else { (loan_start + remote, *local) };
+            (0..*len).for_each(|at| (reads[source + at], writes[target + at]) = (1, writes[target + at] + 1));
+        }
+        let batch = if is_write { Batch::write } else { Batch::read }(&memory, &loan.descriptor(), spans.clone());
+        if writes.iter().zip(reads).any(|(writes, reads)| writes + reads > 1) {
+            fails(batch, ErrorKind::Invalid, "overlap");
+            refused += 1;
+        } else {
+            assert!(batch.is_ok(), "{spans:?}: {batch:?}");
+        }
+    }
+    assert!((1000..3000).contains(&refused), "{refused}");
+}
+
+#[test]
+fn peers_that_have_left_hold_no_place_and_lose_no_notification() {
+    let near = Agent::new(Options::default().transports([Transport::Tcp])).unwrap();
+    let listener = near.listen("127.0.0.1:0").wait().unwrap();
+    let visit = |number: u32| {
+        let peer = near.connect(listener.local_addr()).wait().unwrap();
+        if number % 2 == 0 {
+            peer.notify(&number.to_le_bytes()).wait().unwrap();
+        }
+        peer.close().wait().unwrap();
+    };
+    std::thread::scope(|scope| {
+        for first in 0..4 {
+            scope.spawn(move || (first..2200).step_by(4).for_each(visit));
+        }
+    });
+    let mut missing: std::collections::HashSet<_> =
+        (0..2200u32).step_by(2).map(|it| it.to_le_bytes().to_vec()).collect();
+    while !missing.is_empty() {
+        let notification = listener.accept().wait().unwrap().notification().wait().unwrap();
+        assert!(notification.is_none_or(|notification| missing.remove(&notification)));
+    }
+}
+
+#[test]
+fn a_listener_refuses_new_peers_rather_than_forget_notifications() {
+    let (near, listener) = (agent(), agent().listen("127.0.0.1:0").wait().unwrap());
+    let visit = || {
+        let peer = near.connect(listener.local_addr()).wait()?;
+        let sent: Vec<_> = (0..4096).map(|_| peer.notify(&[7; 4096])).collect();
+        sent.into_iter().try_for_each(|transfer| transfer.wait()).and_then(|()| peer.close().wait())
+    };
+    let refused = ErrorKind::Io(std::io::ErrorKind::ConnectionRefused);
+    fails((0..20).try_for_each(|_| visit()), refused, "never accepted");
+    while !support::is_pending(listener.accept()) {}
+    visit().unwrap();
+}
+
+#[test]
 fn the_longest_list_moves_on_each_transport() {
     for &transport in support::TRANSPORTS {
         let (near, far) = (Agent::new(Options::default().transports([transport])).unwrap(), agent());
@@ -160,7 +224,7 @@ fn closing_cancels_what_is_unfinished_and_frees_the_port() {
     drop(listener);
     fails(near.connect(name).wait(), ErrorKind::Io(std::io::ErrorKind::ConnectionRefused), "no listener");
     let loan = far.register(vec![1; 1 << 20]).lend(.., BOTH).unwrap();
-    let endless = Batch::read(&memory, &loan.descriptor(), std::iter::repeat_n(span(0, 0, 1 << 20), 1 << 20)).unwrap();
+    let endless = Batch::read(&memory, &loan.descriptor(), [span(0, 0, 1 << 20)]).unwrap().repeated(1 << 20);
     let (kept, _) = (client.run(&endless), drop(client.run(&endless)));
     client.close().wait().unwrap();
     fails(kept.wait(), ErrorKind::Cancelled, "closed");

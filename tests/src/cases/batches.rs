@@ -18,6 +18,7 @@ pub(super) const CASES: &[Case] = &[
 ];
 
 const LEN: usize = 300_000;
+const WHOLE: [Span; 1] = [Span { local: 0, remote: 0, len: LEN }];
 const BOTH: Access = Access::REMOTE_READ.union(Access::REMOTE_WRITE);
 
 pub(super) struct Side {
@@ -44,12 +45,8 @@ fn lend(side: &Side, seed: u64) -> Outcome<Loan> {
     Ok(side.agent.register(pattern(seed, LEN)).lend(.., BOTH)?)
 }
 
-fn whole(count: usize) -> impl Iterator<Item = Span> {
-    std::iter::repeat_n(Span { local: 0, remote: 0, len: LEN }, count)
-}
-
 fn reads(memory: &Memory, from: &Descriptor, count: usize) -> Outcome<Batch> {
-    Ok(Batch::read(memory, from, whole(count))?.timeout(2 * time_limit()))
+    Ok(Batch::read(memory, from, WHOLE)?.repeated(count).timeout(2 * time_limit()))
 }
 
 fn scattered_spans_move_both_ways_and_again(rig: &Rig) -> Outcome {
@@ -101,7 +98,8 @@ fn a_stale_descriptor_fails_alone(rig: &Rig) -> Outcome {
     // A descriptor may be stale before its first use, or become so in the middle of a batch.
     for (is_write, is_in_use) in [(false, false), (false, true), (true, false), (true, true)] {
         let loan = lend(&far, 2)?;
-        let endless = if is_write { Batch::write } else { Batch::read }(&memory, &loan.descriptor(), whole(1 << 20))?;
+        let endless =
+            if is_write { Batch::write } else { Batch::read }(&memory, &loan.descriptor(), WHOLE)?.repeated(1 << 20);
         let mut doomed = is_in_use.then(|| near.peer.run(&endless));
         near.peer.run(&reads(&kept, &lasting.descriptor(), 1)?).wait()?;
         kept.slice_mut(..)?.fill(0);

@@ -160,13 +160,12 @@ impl<'a> Side<'a> {
         let (descriptor, len) = (Descriptor::from_bytes(&next_notification(&self.peer)?)?, round.page);
         let pages =
             (0..memory.size()).step_by(len).map(|local| Span { local, remote: memory.size() - len - local, len });
-        let prepare = if round.is_write { Batch::write } else { Batch::read };
+        let prepare = |count| if round.is_write { Batch::write } else { Batch::read }(memory, &descriptor, pages.clone().take(count));
         if round.is_warm {
-            self.peer.run(&prepare(memory, &descriptor, pages.clone().cycle().take(2))?).wait()?;
+            self.peer.run(&prepare(2)?).wait()?;
         }
-        let count = round.passes * memory.size() / len;
         let timeout = if round.abort == Abort::Timeout { round.delay * 2 } else { time_limit() };
-        let batch = prepare(memory, &descriptor, pages.cycle().take(count))?.timeout(timeout);
+        let batch = prepare(usize::MAX)?.repeated(round.passes).timeout(timeout);
         let batch = if round.abort == Abort::TakeBack { batch } else { batch.notify(b"batch") };
         let (mut transfer, bystander, mut stopped) = (self.peer.run(&batch), self.peer.run(&self.bystander), None);
         let outcome = if round.abort == Abort::TakeBack {

@@ -7,7 +7,7 @@ use std::time::Duration;
 use dat_core::Access;
 
 use super::memory::{Claim, Extent, Use};
-use super::{Descriptor, Error, Memory, Result};
+use super::{Descriptor, Error, Memory, Result, overlap};
 
 /// One range of a batch.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -22,7 +22,7 @@ pub struct Span {
 
 /// Reads or writes, ready to be [run](super::Peer::run) any number of times. Clones share the list.
 ///
-/// Its spans move in any order. Where two have the same target bytes, each byte comes from one or the other.
+/// Its spans move in any order, so none may write a byte that another writes or reads.
 #[derive(Clone)]
 #[must_use = "`Peer::run` runs it"]
 pub struct Batch {
@@ -32,6 +32,7 @@ pub struct Batch {
     pub(super) timeout: Option<Duration>,
 }
 
+#[derive(Clone)]
 pub(super) struct Plan {
     pub memory: Memory,
     pub remote: Descriptor,
@@ -75,13 +76,13 @@ impl Batch {
 
     pub(super) const EMPTY: Self = Self { plan: None, notification: None, timeout: None };
 
-    /// Fills spans of `memory` from a peer's loan. It fails if any lies outside either.
+    /// Fills spans of `memory` from a peer's loan. It fails if any lies outside either, or if their targets overlap.
     pub fn read(memory: &Memory, from: &Descriptor, spans: impl IntoIterator<Item = Span>) -> Result<Self> {
         memory.check_writable()?;
         Self::new(memory, from, false, spans.into_iter())
     }
 
-    /// Copies spans of `memory` to a peer's loan. It fails if any lies outside either.
+    /// Copies spans of `memory` to a peer's loan. It fails if any lies outside either, or if their targets overlap.
     pub fn write(memory: &Memory, to: &Descriptor, spans: impl IntoIterator<Item = Span>) -> Result<Self> {
         Self::new(memory, to, true, spans.into_iter())
     }
@@ -104,6 +105,7 @@ impl Batch {
             spans.extend((span.len > 0).then_some(span));
         }
         merge(&mut spans);
+        overlap::check(&spans, is_write, memory.address_of(remote).map(|loan| (memory.as_ptr().addr(), loan)))?;
         let extent = Extent::covering(spans.iter().map(|span| span.local..span.local + span.len));
         let plan =
             (bytes > 0).then(|| Plan { memory: memory.clone(), remote: *remote, is_write, spans, bytes, extent });
@@ -115,9 +117,21 @@ impl Batch {
         Self { notification: Some(notification.into()), ..self }
     }
 
-    /// Gives each run a deadline, this long after its start. It then fails within another 0.1 s.
+    /// Gives each run a deadline, this long after its start. It then fails within another 0.1 s, unless this side's driver
+    /// is still closing a connection or registering memory.
     pub fn timeout(self, timeout: Duration) -> Self {
         Self { timeout: Some(timeout), ..self }
+    }
+
+    /// Moves each span up to so many times, for tests that need a long batch in little memory.
+    #[doc(hidden)]
+    pub fn repeated(mut self, times: usize) -> Self {
+        if let Some(plan) = self.plan.as_mut().map(Arc::make_mut) {
+            let times = times.clamp(1, Self::MAX_SPANS / plan.spans.len());
+            plan.spans = plan.spans.iter().flat_map(|span| std::iter::repeat_n(*span, times)).collect();
+            plan.bytes *= times as u64;
+        }
+        self
     }
 }
 

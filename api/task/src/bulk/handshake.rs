@@ -37,6 +37,7 @@ pub(super) const WRONG_SECRET: u8 = 3;
 pub(super) const NO_SESSION: u8 = 4;
 pub(super) const BACKLOG_FULL: u8 = 5;
 pub(super) const NO_RESOURCES: u8 = 6;
+pub(super) const UNREAD_FULL: u8 = 7;
 
 #[derive(Default, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]

@@ -14,8 +14,9 @@ use zerocopy::IntoBytes;
 
 use super::admission::Gate;
 use super::agent::AgentCore;
+use super::backlog::Backlog;
 use super::device::Device;
-use super::handshake::{Answer, BACKLOG_FULL, Hello, NO_RESOURCES, NO_SESSION, Request, WRONG_SECRET};
+use super::handshake::{Answer, Hello, NO_RESOURCES, NO_SESSION, Request, WRONG_SECRET};
 use super::message::{MAX_PATHS, Place};
 use super::peer::{Command, Shared};
 use super::session::{self, Signal};
@@ -25,8 +26,6 @@ use crate::named::server::{listen_at_first, listen_on, listen_on_tcp, random};
 use crate::named::{failure, unblock};
 use crate::waiters::{Waiters, poll_with_key};
 
-/// The peers that may wait to be accepted.
-const BACKLOG: usize = 1024;
 /// The challenges that may be unanswered. The oldest gives way.
 const CHALLENGES: usize = 16 * 1024;
 /// How long the list of places is taken to hold.
@@ -56,9 +55,7 @@ struct Service {
 struct State {
     challenges: VecDeque<u64>,
     sessions: HashMap<u64, Arc<Shared>>,
-    /// Those whose clients are still trying their paths.
-    connecting: HashMap<u64, Peer>,
-    backlog: VecDeque<Peer>,
+    backlog: Backlog,
     /// The sessions that want the list of places.
     asking: Vec<u64>,
     tasks: Waiters,
@@ -104,7 +101,8 @@ impl Listener {
         self.0.address
     }
 
-    /// Waits for a peer. As with a socket, peers connect whether or not this is waiting, up to 1,024 of them.
+    /// Waits for a peer. As with a socket, peers connect whether or not this is waiting, up to 1,024 of them. Those
+    /// that have left do not count, and still come out of this with their notifications.
     pub fn accept(&self) -> Call<Peer> {
         let server = self.0.clone();
         Call::new(async move {
@@ -112,7 +110,7 @@ impl Listener {
             let poll = |key, context: &mut Context<'_>| {
                 let mut state = server.state.lock();
                 let closed = || Err(Error::io(io::ErrorKind::NotConnected, "the listener has been closed"));
-                let found = state.backlog.pop_front().map(Ok).or_else(|| state.is_closed.then(closed));
+                let found = state.backlog.take().map(Ok).or_else(|| state.is_closed.then(closed));
                 let _replaced = found.is_none().then(|| state.tasks.insert(key, context.waker()));
                 drop(state);
                 found.map_or(Poll::Pending, Poll::Ready)
@@ -128,10 +126,13 @@ impl Listener {
 impl Drop for Listener {
     fn drop(&mut self) {
         if !self.0.agent.is_inherited() {
-            self.0.change(|state| {
+            let backlog = self.0.change(|state| {
                 state.is_closed = true;
-                (std::mem::take(&mut state.backlog), std::mem::take(&mut state.connecting))
+                std::mem::take(&mut state.backlog)
             });
+            if let count @ 1.. = backlog.unread_notifications() {
+                log::warn!("closing {} with {count} notifications from peers that were never accepted", self.0.address);
+            }
         }
     }
 }
@@ -143,10 +144,10 @@ impl fmt::Debug for Listener {
 }
 
 impl Server {
-    /// Makes a change, wakes whoever waits, and frees the port if nothing needs it. What it gives is dropped unlocked.
-    fn change<T>(&self, change: impl FnOnce(&mut State) -> T) {
+    /// Makes a change, wakes whoever waits, and frees the port if nothing needs it. What it gives can be dropped unlocked.
+    fn change<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
         let (mut state, mut to_wake) = (self.state.lock(), Vec::new());
-        let _given = change(&mut state);
+        let given = change(&mut state);
         state.tasks.move_to(&mut to_wake);
         let has_ended = state.is_closed && state.sessions.is_empty();
         drop(state);
@@ -155,6 +156,7 @@ impl Server {
         }
         self.thread.get().inspect(|thread| thread.unpark());
         to_wake.into_iter().for_each(crate::waiters::wake);
+        given
     }
 
     pub fn ask_places(&self, session: u64) {
@@ -162,11 +164,11 @@ impl Server {
     }
 
     pub fn note_ready(&self, session: u64) {
-        self.change(|state| state.backlog.extend(state.connecting.remove(&session)));
+        self.change(|state| state.backlog.note_ready(session));
     }
 
     pub fn note_end(&self, session: u64) {
-        self.change(|state| (state.sessions.remove(&session), state.connecting.remove(&session)));
+        self.change(|state| (state.sessions.remove(&session), state.backlog.note_end(session)));
     }
 
     fn serve(self: Arc<Self>) {
@@ -245,14 +247,12 @@ impl Server {
     fn begin(self: &Arc<Self>, state: &mut State, hello: &Hello) -> Result<Arc<Shared>, u8> {
         let id = hello.session.get();
         state.challenges.remove(state.challenges.iter().position(|challenge| *challenge == id).ok_or(NO_SESSION)?);
-        if state.backlog.len() + state.connecting.len() >= BACKLOG {
-            return Err(BACKLOG_FULL);
-        }
+        state.backlog.check_room()?;
         let shared = Shared::new(&self.agent);
         let started = session::start_server(&shared, self.clone(), id);
         started.inspect_err(|error| log::warn!("refusing a peer: {error}")).map_err(|_| NO_RESOURCES)?;
         state.sessions.insert(id, shared.clone());
-        state.connecting.insert(id, Peer::new(shared.clone()));
+        state.backlog.add(id, Peer::new(shared.clone()));
         state.asking.push(id);
         Ok(shared)
     }

@@ -17,6 +17,7 @@
 
 mod admission;
 mod agent;
+mod backlog;
 mod batch;
 mod call;
 mod device;
@@ -26,6 +27,7 @@ mod listener;
 mod memory;
 mod message;
 mod options;
+mod overlap;
 mod peer;
 mod session;
 

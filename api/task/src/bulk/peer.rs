@@ -168,6 +168,12 @@ impl Peer {
         &self.0.0
     }
 
+    /// The number of notifications that the program has not taken, and their bytes.
+    pub(super) fn unread(&self) -> (usize, usize) {
+        let unread = &self.shared().view.lock().notifications;
+        (unread.len(), unread.iter().map(|notification| notification.len()).sum())
+    }
+
     pub(super) fn connect(agent: &Arc<AgentCore>, name: String) -> Call<Self> {
         let peer = Self::new(Shared::new(agent));
         let started = agent.check_process().and_then(|()| session::start_client(peer.shared(), name));
@@ -259,7 +265,8 @@ impl Transfer {
         crate::block_on(self)
     }
 
-    /// Has it stop. Its outcome follows within 0.1 s, and is a success if it finished first. Other batches go on.
+    /// Has it stop. Its outcome follows as promptly as after a [deadline](Batch::timeout), and is a success if it finished
+    /// first. Other batches go on.
     pub fn cancel(&self) {
         if self.outcome.is_some() && !self.peer.shared().agent.is_inherited() {
             self.peer.shared().send(Command::Cancel(self.id));

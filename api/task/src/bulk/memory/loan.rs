@@ -114,6 +114,13 @@ impl Memory {
         agent.loans.lock().insert(descriptor.id, Arc::downgrade(&lent));
         Ok(Loan(lent))
     }
+
+    /// Where a loan of this memory's own agent lies.
+    pub(in crate::bulk) fn address_of(&self, descriptor: &Descriptor) -> Option<usize> {
+        let agent = Some(&self.0.agent).filter(|agent| !agent.is_inherited())?;
+        let lent = agent.loans.lock().get(&descriptor.id)?.upgrade()?;
+        (lent.descriptor == *descriptor).then(|| lent.memory.0.address + lent.range.start)
+    }
 }
 
 impl Lent {

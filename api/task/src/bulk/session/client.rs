@@ -13,7 +13,7 @@ use super::{Rail, Role, Session, Slot, Stage, publish_end, spawn};
 use crate::Transport;
 use crate::bulk::admission::Applicant;
 use crate::bulk::agent::AgentCore;
-use crate::bulk::handshake::{Answer, BACKLOG_FULL, CHALLENGE, Hello, NO_SESSION, WRONG_SECRET};
+use crate::bulk::handshake::{Answer, BACKLOG_FULL, CHALLENGE, Hello, NO_SESSION, UNREAD_FULL, WRONG_SECRET};
 use crate::bulk::message::{Message, Place};
 use crate::bulk::peer::Shared;
 use crate::bulk::{Error, ErrorKind, Result};
@@ -119,6 +119,9 @@ fn refusal(agent: &AgentCore, event: &ConnEvent) -> Error {
         (_, Some(WRONG_SECRET)) => agent.admission.refusal(),
         (_, Some(NO_SESSION)) => refused("the listener does not know this peer"),
         (_, Some(BACKLOG_FULL)) => refused("the listener's backlog is full"),
+        (_, Some(UNREAD_FULL)) => {
+            refused("the listener's backlog is full of notifications from peers that it never accepted")
+        }
         (_, Some(_)) => refused("the listener could not set up a connection; its log says why"),
         (ConnChange::NonPeerRejected, _) => refused("no listener for bulk transfers is there"),
         (ConnChange::PeerRejected | ConnChange::Established, _) => refused("another kind of listener is there"),

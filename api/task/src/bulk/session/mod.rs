@@ -243,6 +243,9 @@ impl Session {
             Stage::Connecting(until) if self.is_due(until) => {
                 self.end(Error::new(ErrorKind::TimedOut, "no answer came within the timeout"));
             }
+            Stage::Connecting(_) if self.is_abandoned() => {
+                self.end(Error::new(ErrorKind::PeerLost, "the peer gave up its connect"));
+            }
             Stage::Closing { until, confirmed_by } => {
                 if is_alone || self.is_due(until) || confirmed_by.is_some_and(|count| self.channel.acked >= count) {
                     self.end(Error::new(ErrorKind::PeerLost, "the connection has been closed"));
@@ -273,10 +276,10 @@ impl Session {
         self.jobs.keys().copied().collect::<Vec<_>>().into_iter().for_each(|id| self.abort(id, error.clone()));
         self.retry_unfreed();
         std::mem::forget(std::mem::take(&mut self.unfreed));
+        self.publish_notifications();
         if let Role::Server(server) = &self.role {
             server.note_end(self.id);
         }
-        self.publish_notifications();
         publish_end(&self.shared, error);
     }
 }

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use dat_core::ConnRequest;
 use zerocopy::IntoBytes;
 
-use super::{Rail, Role, Session, Slot, Stage, spawn};
+use super::{Rail, Role, Session, Slot, spawn};
 use crate::bulk::device::Device;
 use crate::bulk::handshake::{Answer, Hello, NO_RESOURCES};
 use crate::bulk::listener::Server;
@@ -44,12 +44,16 @@ impl Session {
             Err(error) => {
                 log::warn!("refusing a connection from {address}: {error}");
                 self.update_path(path, |path| path.cause = error.to_string());
-                // A client whose first rail is refused does not try again.
-                self.has_exited |= path == 0 && matches!(self.stage, Stage::Connecting(_));
                 // It fails only if the requester has gone.
                 let _ = request.reject(Answer::new(NO_RESOURCES).as_bytes());
             }
         }
+    }
+
+    /// Whether the client's first rail has come and gone, or was refused, and no other is up. During a connect, that ends it.
+    pub(super) fn is_abandoned(&self) -> bool {
+        let (is_server, first) = (matches!(self.role, Role::Server(_)), &self.paths[0]);
+        is_server && first.last_serial > 0 && first.rail.is_none() && self.rails().next().is_none()
     }
 
     /// Lists a path for the program, unless it is listed already.
