@@ -167,7 +167,8 @@ pub(crate) fn impossible_allocation(len: u64) -> Option<String> {
         let mut system: libc::sysinfo = std::mem::zeroed();
         (libc::sysinfo(&mut system) == 0).then_some(system)
     }?;
-    let [memory, swap] = [system.totalram, system.totalswap].map(|units| units as usize as u64 * u64::from(system.mem_unit));
+    let [memory, swap] =
+        [system.totalram, system.totalswap].map(|units| units as usize as u64 * u64::from(system.mem_unit));
     if len > memory + swap {
         return Some(format!("the host's limit of {}, its memory and swap; ask for less", memory + swap));
     }

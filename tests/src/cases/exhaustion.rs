@@ -139,7 +139,8 @@ fn more_memory_than_the_host_has_is_refused(rig: &Rig) -> Outcome {
     let host: u64 = totals.filter_map(|line| line.split_whitespace().nth(1)?.parse::<u64>().ok()).sum::<u64>() << 10;
     // A container may be shown less than the kernel has, and then has a cgroup of that size.
     let len = (2 * host as usize).next_multiple_of(BUFFER_LEN);
-    for refused in [rig.zone.expose(len, EVERY_RIGHT).map(drop), rig.zone.pool(len / BUFFER_LEN, BUFFER_LEN).map(drop)] {
+    for refused in [rig.zone.expose(len, EVERY_RIGHT).map(drop), rig.zone.pool(len / BUFFER_LEN, BUFFER_LEN).map(drop)]
+    {
         if len as u64 > rig.limits().max_region {
             check_matches!(refused, Err(Error::TooLarge { .. }));
         } else {

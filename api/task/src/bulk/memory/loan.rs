@@ -1,8 +1,10 @@
 //! Lending memory to peers, and taking it back.
 
 use std::fmt;
+use std::mem::ManuallyDrop;
 use std::ops::{Range, RangeBounds};
 use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use dat_core::{Access, RemoteMemory};
 use parking_lot::Mutex;
@@ -18,6 +20,8 @@ use crate::named::server::random;
 const MAGIC: [u8; 3] = *b"uDL";
 const VERSION: u8 = 1;
 const RIGHTS: Access = Access::REMOTE_READ.union(Access::REMOTE_WRITE);
+/// Nothing announces that a frozen peer has resumed, so a loan that was dropped under one looks this often.
+const REVOKE_PAUSE: Duration = Duration::from_millis(100);
 
 /// Names a [`Loan`] to a peer. It holds no address and no key, so it works on any path.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -165,9 +169,21 @@ impl Loan {
 
 impl Drop for Loan {
     fn drop(&mut self) {
-        let is_inherited = self.0.memory.0.agent.is_inherited();
-        if is_inherited || self.revoke().inspect_err(|error| log::error!("leaking lent memory: {error}")).is_err() {
-            std::mem::forget(self.0.clone());
+        if self.0.memory.0.agent.is_inherited() {
+            return std::mem::forget(self.0.clone());
+        }
+        let Err(error) = self.revoke() else { return };
+        log::warn!("memory stays lent, and busy, until its peer has resumed or exited: {error}");
+        // The frozen copy may still land, so the memory must outlive even a thread that cannot start.
+        let kept = ManuallyDrop::new(Self(self.0.clone()));
+        let retry = move || {
+            while kept.revoke().is_err() {
+                std::thread::sleep(REVOKE_PAUSE);
+            }
+            drop(ManuallyDrop::into_inner(kept));
+        };
+        if let Err(error) = std::thread::Builder::new().name("udapl-revoke".into()).spawn(retry) {
+            log::error!("leaking lent memory, since no thread can wait for its peer: {error}");
         }
     }
 }
