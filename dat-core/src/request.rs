@@ -79,6 +79,11 @@ impl ConnRequest {
         self.0.datagram
     }
 
+    /// Whether the requester is known to have given up, so that an accept would fail. Not every transport can tell.
+    pub fn is_withdrawn(&self) -> bool {
+        self.0.incoming.lock().as_ref().is_some_and(|incoming| incoming.request.is_withdrawn())
+    }
+
     /// The endpoint that was reserved or made for it, until it is answered.
     pub fn endpoint(&self) -> Option<Endpoint> {
         match &*self.0.named.lock() {

@@ -25,6 +25,8 @@ pub(crate) enum Role {
     },
     /// A request that the consumer has not answered.
     Request,
+    /// Such a request, whose requester has given up.
+    Withdrawn,
     Connection(Connection),
     /// Disconnected here. The id stays until the peer answers, so that the kernel repeats a lost message.
     Leaving,
@@ -91,6 +93,10 @@ impl Connections {
         places.into_iter().filter_map(|(_, (_, place))| place.lock().take()).collect()
     }
 
+    pub fn is_withdrawn(&self, key: usize) -> bool {
+        self.find(key).is_some_and(|(_, place)| matches!(*place.lock(), Some(Record { role: Role::Withdrawn, .. })))
+    }
+
     pub fn confirm(&self, key: usize) {
         if let Some((_, place)) = self.find(key)
             && let Some(Record { id, role: Role::Connection(connection) }) = &mut *place.lock()
@@ -149,7 +155,11 @@ impl Connections {
                 }
                 true
             }
-            Role::Request => true,
+            Role::Request if event.kind == RDMA_CM_EVENT_REJECTED => {
+                *role = Role::Withdrawn;
+                true
+            }
+            Role::Request | Role::Withdrawn => true,
         };
         drop(record);
         if !keep {

@@ -126,6 +126,10 @@ impl Request for CmaRequest {
     fn reject(mut self: Box<Self>, private_data: &[u8]) {
         self.send_rejection(&wire::rejection(private_data));
     }
+
+    fn is_withdrawn(&self) -> bool {
+        self.connections.is_withdrawn(self.key)
+    }
 }
 
 impl Drop for CmaRequest {

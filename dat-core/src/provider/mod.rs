@@ -376,4 +376,9 @@ pub trait Listener: Send {}
 pub trait Request: Any + Send {
     /// Gives the requester [`End::Rejected`].
     fn reject(self: Box<Self>, private_data: &[u8]);
+
+    /// Whether the requester is known to have given up. It must not block or report.
+    fn is_withdrawn(&self) -> bool {
+        false
+    }
 }

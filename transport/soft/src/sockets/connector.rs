@@ -56,6 +56,10 @@ impl<M: Medium> provider::Request for Pending<M> {
         let reject = HandshakeMessage::new(Verb::Reject, private_data);
         let _ = self.socket.take().and_then(|mut socket| self.reactor.medium.send(&mut socket, &reject));
     }
+
+    fn is_withdrawn(&self) -> bool {
+        self.socket.0.lock().is_err()
+    }
 }
 
 impl<M: Medium> Drop for Pending<M> {
