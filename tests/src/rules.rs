@@ -144,7 +144,10 @@ rules! {
     TASK_2 "a refused request that nobody awaits breaks the connection, and no later message arrives"
     TASK_3 "a byte stream behaves as a TCP stream does, whatever the settings of its ends"
     TASK_4 "a connection by name carries messages of any size up to its limit, in order and with back-pressure"
-    TASK_5 "closing a connection ends in bounded time"
+    TASK_5 "closing a connection delivers what was sent, and waits for its reader only past the peer's window"
+    TASK_6 "a connection ends cleanly only if its peer closed or dropped it"
+    TASK_7 "the peer of a connection by name reaches only memory that was exposed through that connection"
+    TASK_8 "peers that have left hold no place in a listener's backlog, unless they have left data"
 
     BULK_1 "a batch moves exactly its spans, and its notification arrives once, after them"
     BULK_2 "a batch that is long, cancelled, late or stale neither holds up nor fails another"

@@ -8,10 +8,10 @@ use dat_core::{
     Address, Buffer, Buffers, Completion, ConnRequest, Counters, Endpoint, Op, PostFlags, RemoteMemory, Work, Zone,
 };
 
-use crate::marks::{CHUNK, Mark, Phase};
-use crate::named::SharedZone;
-use crate::pump::{Handle, STALL_TIME};
-use crate::state::{Interest, Receive};
+use crate::marks::{CHUNK, END_MESSAGE, Mark};
+use crate::named::SharedAdapter;
+use crate::pump::Handle;
+use crate::state::{Interest, Message, Receive, append};
 use crate::{Error, Failure, Operation, Options, Route};
 
 /// One end of a connection. Clones share it.
@@ -33,8 +33,13 @@ impl Connection {
         Ok(Self::start_pump(pump))
     }
 
-    pub(crate) fn named(zone: &SharedZone, options: &Options, request: Option<&ConnRequest>) -> Result<Self, Error> {
-        let pump = Handle::new(zone, options, Some(zone.clone()), request)?;
+    /// Anyone may connect by name, so each connection has a zone of its own.
+    pub(crate) fn named(
+        shared: &SharedAdapter,
+        options: &Options,
+        request: Option<&ConnRequest>,
+    ) -> Result<Self, Error> {
+        let pump = Handle::new(&shared.create_zone()?, options, Some(shared.clone()), request)?;
         pump.use_chunks()?;
         Ok(Self::start_pump(pump))
     }
@@ -50,7 +55,7 @@ impl Connection {
         &self.pump.endpoint
     }
 
-    /// Its totals. They include the empty writes by which streams and connections made by name give credit.
+    /// Its totals. They include the empty writes that give credit and mark the end.
     pub fn counters(&self) -> Counters {
         self.endpoint().counters()
     }
@@ -77,7 +82,8 @@ impl Connection {
         self.route().map_or_else(peers, |route| Ok(route.peer))
     }
 
-    /// The zone that its buffers must come from.
+    /// The zone whose exposed memory its peer can reach. A node's connections share one, and their buffers must come from
+    /// it. A connection by name has its own, and copies the buffers of any other.
     pub fn zone(&self) -> &Zone {
         &self.pump.zone
     }
@@ -103,8 +109,7 @@ impl Connection {
     /// Waits for the next message, or for `None` once either side has closed or dropped the connection. A write with
     /// immediate data gives an empty one; [`recv_completion`](Self::recv_completion) has its value.
     ///
-    /// A peer that aborts or dies gives an error on a connection that was made by name. On a node's it gives `None`,
-    /// since transports report all three alike.
+    /// A peer that aborts, dies or disconnects without closing gives an error.
     pub async fn recv(&self) -> Result<Option<Buffer>, Error> {
         let Some(mut done) = self.recv_completion().await? else { return Ok(None) };
         let mut buffer = only(&mut done);
@@ -120,7 +125,7 @@ impl Connection {
             self.pump.replenish()?;
             let found = self.pump.until(Interest::Messages, |state| {
                 let can_lend = state.inbound.can_lend();
-                if let Some(message) = state.inbound.pop() {
+                if let Some(message) = state.inbound.unread.pop() {
                     return Some(Some(Ok((Some(message), can_lend, state.inbound.has_made_room()))));
                 }
                 let end = state.end_of_messages().map(|end| Some(end.map(|()| (None, true, false))));
@@ -129,7 +134,7 @@ impl Connection {
             });
             let Some(found) = found.await else { continue };
             let (message, can_lend, has_made_room) = found?;
-            let message = message.map(|message| if can_lend { Ok(message) } else { self.copy_out(message) });
+            let message = message.map(|message| self.hand_over(message, can_lend));
             if has_made_room {
                 self.pump.run();
             }
@@ -137,24 +142,31 @@ impl Connection {
         }
     }
 
-    /// Gives a message a buffer of its own size, for a consumer who keeps many.
-    fn copy_out(&self, mut message: Completion) -> Result<Completion, Error> {
-        if message.cookie != Receive::Chunk as u64 || message.op == Op::Receive && message.len > CHUNK {
-            return Ok(message);
-        }
-        let len = if message.op == Op::Receive { message.len } else { 0 };
-        match self.zone().buffer_from(&message.buffers[0][..len]) {
-            Ok(copy) => message.buffers = copy.into(),
+    /// Finds a buffer for a message that has spilled, and one of its own size for a consumer who keeps many.
+    fn hand_over(&self, mut message: Message, can_lend: bool) -> Result<Completion, Error> {
+        let (bytes, is_chunk) = (message.bytes(), message.done.cookie == Receive::Chunk as u64);
+        let buffer = match message.spilled {
+            Some(_) => self.buffer(bytes.len()),
+            None if !can_lend && is_chunk && bytes.len() <= CHUNK => {
+                self.zone().buffer(bytes.len()).map_err(Error::from)
+            }
+            None => return Ok(message.done),
+        };
+        match buffer {
+            Ok(mut buffer) => {
+                buffer.copy_from_slice(bytes);
+                message.done.buffers = buffer.into();
+                Ok(message.done)
+            }
             Err(error) => {
-                self.pump.state.lock().inbound.put_back(message);
-                return Err(error.into());
+                self.pump.state.lock().inbound.unread.put_back(message);
+                Err(error)
             }
         }
-        Ok(message)
     }
 
-    /// Posts a receive of the consumer's, behind those that are posted already. If it is never filled, it comes back
-    /// through [`take_unclaimed`](Self::take_unclaimed). Streams, and connections made by name, refuse it.
+    /// Posts a receive of the consumer's, behind those that are posted already. If no message fills it, it is dropped when
+    /// the connection ends. Streams, and connections made by name, refuse it.
     pub fn offer(&self, buffer: Buffer) -> Result<(), Failure> {
         self.pump.offer(buffer)
     }
@@ -166,7 +178,7 @@ impl Connection {
 
     /// Sends a copy of `bytes`. The copy is made in this call, so [`send`](Self::send) suits a long message better.
     pub fn send_bytes(&self, bytes: &[u8]) -> Operation<()> {
-        self.post_copy(Work::Send, bytes, drop).unclaimable()
+        self.post_copy(Work::Send, bytes, drop)
     }
 
     /// Writes a buffer to the peer's memory, and gives it back.
@@ -199,7 +211,7 @@ impl Connection {
     }
 
     fn post_copy<T>(&self, work: Work, bytes: &[u8], extract: fn(Completion) -> T) -> Operation<T> {
-        match self.check_request(work, bytes.len()).and_then(|()| self.buffer(bytes.len())) {
+        match self.check_request(work, &[bytes]).and_then(|()| self.buffer(bytes.len())) {
             Ok(mut buffer) => {
                 buffer.copy_from_slice(bytes);
                 Operation::start(&self.pump, work, buffer.into(), PostFlags::empty(), extract)
@@ -209,55 +221,60 @@ impl Connection {
     }
 
     fn start<T>(&self, work: Work, buffers: Buffers, flags: PostFlags, extract: fn(Completion) -> T) -> Operation<T> {
-        let len = buffers.iter().map(|buffer| buffer.len()).sum();
-        match self.pump.check_zone(&buffers).and_then(|()| self.check_request(work, len)) {
-            Ok(()) => Operation::start(&self.pump, work, buffers, flags, extract),
+        match self.check_request(work, &buffers).and_then(|()| self.stand_in(work, &buffers)) {
+            Ok(None) => Operation::start(&self.pump, work, buffers, flags, extract),
+            Ok(Some(own)) => Operation::start(&self.pump, work, own.into(), flags, extract).in_place_of(buffers),
             Err(why) => Operation::failed(&self.pump, Failure { why, buffers }, extract),
         }
     }
 
-    /// Refuses what a connection that was made by name cannot carry.
-    fn check_request(&self, work: Work, len: usize) -> Result<(), Error> {
+    /// A buffer of this connection's zone, if a request cannot be posted with its own.
+    fn stand_in(&self, work: Work, buffers: &[Buffer]) -> Result<Option<Buffer>, Error> {
+        let Err(foreign) = self.pump.check_zone(buffers) else { return Ok(None) };
+        let len = total_len(buffers);
+        if !self.pump.is_named {
+            return Err(foreign);
+        }
+        // A long message is copied into chunks anyway.
+        if work == Work::Send && len > CHUNK {
+            return Ok(None);
+        }
+        let mut own = self.buffer(len)?;
+        if !matches!(work, Work::Read(_)) {
+            own.set_len(0)?;
+            buffers.iter().for_each(|buffer| append(&mut own, buffer));
+        }
+        Ok(Some(own))
+    }
+
+    /// Refuses what the connection cannot carry.
+    fn check_request(&self, work: Work, parts: &[impl AsRef<[u8]>]) -> Result<(), Error> {
+        let (len, is_named) = (total_len(parts), self.pump.is_named);
         let too_large = |what, limit: usize| dat_core::Error::TooLarge { what, size: len as u64, limit: limit as u64 };
         let invalid = |name, why: &str| dat_core::Error::Invalid { name, why: why.into() };
         Err(Error::Call(match work {
-            _ if !self.pump.is_named => return Ok(()),
-            Work::Send if len > Self::MAX_MESSAGE => too_large("the message", Self::MAX_MESSAGE),
-            Work::SendWithInvalidate(_) if len > CHUNK => too_large("the message that invalidates", CHUNK),
+            Work::Send if is_named && len > Self::MAX_MESSAGE => too_large("the message", Self::MAX_MESSAGE),
+            Work::SendWithInvalidate(_) if is_named && len > CHUNK => too_large("the message that invalidates", CHUNK),
             Work::WriteWithImmediate(_, value) if len == 0 && Mark::is_reserved(value) => {
                 invalid("immediate data", "with no bytes, 0x75440000 to 0x7544ffff are the connection's own")
             }
-            Work::Send | Work::SendWithInvalidate(_) | Work::WriteWithImmediate(..)
-                if self.pump.state.lock().outbound.phase == Phase::Ended =>
+            Work::Send | Work::SendWithInvalidate(_)
+                if !self.pump.has_immediate_data && parts.iter().flat_map(AsRef::as_ref).eq(END_MESSAGE) =>
             {
-                return Err(Error::Io(io::Error::new(
-                    io::ErrorKind::BrokenPipe,
-                    "this side has closed the connection",
-                )));
+                invalid("message", "with no immediate data, these 16 bytes mark the connection's end")
             }
             _ => return Ok(()),
         }))
     }
 
-    /// Takes the oldest outcome, with its buffers, of a dropped [`Operation`] or an unfilled [`offer`](Self::offer). A
-    /// dropped [`send_bytes`](Self::send_bytes) leaves none, nor does anything on a connection that was made by name.
+    /// Waits for every request to finish, tells the peer that nothing follows, and disconnects. It fails as
+    /// [`closed`](Self::closed) does.
     ///
-    /// It does not wait. Every operation, a refused one too, has its outcome by the time [`closed`](Self::closed) ends.
-    pub fn take_unclaimed(&self) -> Option<Result<Completion, Failure>> {
-        self.pump.run();
-        self.pump.state.lock().unclaimed.pop_front()
-    }
-
-    /// Waits for every request to finish, and then disconnects. It fails as [`closed`](Self::closed) does.
-    ///
-    /// It gives up, and fails, when no request has finished between two checks. Those are a second apart, plus a
-    /// second for each megabyte of the oldest request.
+    /// It waits for a slow reader for as long as that lives. To set a limit, drop this future and [`abort`](Self::abort).
+    /// If this side's unread messages hold the peer back meanwhile, later ones are discarded, and
+    /// [`recv`](Self::recv) gives an error in their place.
     pub async fn close(&self) -> Result<(), Error> {
-        let closing = self.pump.start_closing(STALL_TIME);
-        // A peer may exit as soon as it has the end, so the acknowledgements of the bytes must be here first.
-        closing.drained().await;
-        self.pump.state.lock().end_outbound();
-        closing.drained().await;
+        self.pump.finish().await;
         self.abort();
         self.closed().await
     }
@@ -269,8 +286,8 @@ impl Connection {
         self.pump.run();
     }
 
-    /// Waits until it has ended: well if either side disconnected and no detached or dropped [`Operation`] failed, and
-    /// otherwise with the cause.
+    /// Waits until it has ended: well if this side disconnected or the peer closed, and no detached or dropped
+    /// [`Operation`] failed; otherwise with the cause.
     pub async fn closed(&self) -> Result<(), Error> {
         self.pump.until(Interest::Requests, |state| state.end_of_requests()).await
     }
@@ -279,6 +296,10 @@ impl Connection {
 fn socket_address(address: Address, port: u64) -> io::Result<SocketAddr> {
     let not_ip = || io::Error::new(io::ErrorKind::Unsupported, format!("{address} is not an IP address"));
     address.socket(port.try_into().unwrap_or(0)).ok_or_else(not_ip)
+}
+
+fn total_len(parts: &[impl AsRef<[u8]>]) -> usize {
+    parts.iter().map(|part| part.as_ref().len()).sum()
 }
 
 fn only(done: &mut Completion) -> Buffer {

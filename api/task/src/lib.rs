@@ -10,12 +10,13 @@
 //! | Future | If it is dropped |
 //! |---|---|
 //! | [`Connection::recv`], an `accept`, [`Events::next`] | Nothing is taken; the next call gets it |
-//! | [`Operation`] | The work goes on. On a node's connection, its buffers wait in [`Connection::take_unclaimed`] |
+//! | [`Operation`] | The work goes on. Its buffers are released when it ends |
 //! | A `connect` | The attempt is abandoned |
 //!
 //! If an operation that was dropped or detached fails, so does [`Connection::close`]. A [`Connection`] that is dropped
 //! finishes its requests in the background.
 
+mod acceptor;
 pub mod bulk;
 mod connection;
 mod error;
@@ -31,11 +32,12 @@ mod state;
 mod stream;
 mod waiters;
 
+pub use acceptor::Acceptor;
 pub use connection::Connection;
 pub use error::{Error, Failure};
 pub use events::Events;
 pub use named::{Listener, Route, Transport, connect, listen};
-pub use node::{Acceptor, Node};
+pub use node::Node;
 pub use operation::Operation;
 pub use options::Options;
 #[cfg(feature = "tokio")]

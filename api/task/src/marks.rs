@@ -1,7 +1,7 @@
-//! What the two ends of a stream, or of a connection made by name, tell each other beside the consumer's bytes.
+//! What the two ends of a connection tell each other beside the consumer's bytes.
 //!
-//! A mark is an empty write with immediate data. That needs no key, keeps its place among the messages, and reads as no
-//! bytes at a peer of release 1. Messages hold the consumer's bytes and nothing else.
+//! A mark is an empty write with immediate data. That needs no key, and keeps its place among the messages. Messages hold
+//! the consumer's bytes and nothing else.
 
 use dat_core::{Completion, Op, RemoteMemory, Work};
 
@@ -19,16 +19,16 @@ const VALUE: u32 = (1 << VALUE_BITS) - 1;
 const LONG: u32 = 2 << VALUE_BITS;
 const OPEN: u32 = 0x5301;
 const END: u32 = 0x5302;
-const OPENED: u32 = 0x5303;
+
+/// On an adapter that has no immediate data, a message of these bytes stands for [`Mark::End`].
+pub(crate) const END_MESSAGE: &[u8; 16] = b"uDS\x02\x9b\x4e\xe1\x37\xc8\x05\x7a\xd2\x63\xbf\x1c\x90";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Mark {
-    /// A stream begins. A transport reports a peer that disconnects and one that dies alike, so it is whole only if an
-    /// end follows.
+    /// A stream begins.
     Open,
-    /// Answers `Open`, which a peer of release 1 does not.
-    Opened,
-    /// Every byte came before this.
+    /// Every byte came before this. A transport reports a peer that disconnects and one that dies alike, so only this
+    /// makes an end clean.
     End,
     /// There are receives of [`CHUNK`] bytes for all messages before this number, of which only the low bits travel.
     Credit(u32),
@@ -38,14 +38,17 @@ pub(crate) enum Mark {
 
 impl Mark {
     pub fn work(self) -> Work {
+        Work::WriteWithImmediate(RemoteMemory::default(), self.immediate())
+    }
+
+    pub fn immediate(self) -> u32 {
         let low = match self {
             Self::Open => OPEN,
-            Self::Opened => OPENED,
             Self::End => END,
             Self::Credit(limit) => limit & VALUE,
             Self::Long(chunks) => LONG | chunks,
         };
-        Work::WriteWithImmediate(RemoteMemory::default(), PREFIX | low)
+        PREFIX | low
     }
 
     /// Whether an empty write with this immediate data could be taken for a mark.
@@ -58,7 +61,6 @@ impl Mark {
         let immediate = message.immediate.filter(|_| (message.op, message.len) == (Op::ReceiveImmediate, 0))?;
         match immediate ^ PREFIX {
             OPEN => Some(Self::Open),
-            OPENED => Some(Self::Opened),
             END => Some(Self::End),
             low @ ..=VALUE => Some(Self::Credit(low)),
             low if low & !VALUE == LONG => Some(Self::Long(low & VALUE)),
@@ -81,7 +83,7 @@ pub(crate) fn lead(count: u32, other: u32) -> u32 {
 /// How far one direction has got.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) enum Phase {
-    /// It carries messages, or its writer is of release 1.
+    /// It carries messages.
     #[default]
     Messages,
     Stream,

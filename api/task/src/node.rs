@@ -1,14 +1,14 @@
 //! Making connections on an adapter that the consumer has opened.
 
-use dat_core::{Adapter, Address, ConnRequest, Event, Listener, Streams, Zone};
+use dat_core::{Adapter, Address, ConnRequest, Zone};
 
-use crate::{Connection, Error, Events, Options};
+use crate::{Acceptor, Connection, Error, Options};
 
 /// An adapter with one zone, which all its connections share.
 #[derive(Clone, Debug)]
 pub struct Node {
     zone: Zone,
-    options: Options,
+    pub(crate) options: Options,
 }
 
 impl Node {
@@ -34,9 +34,7 @@ impl Node {
 
     /// Listens on a qualifier, or with `None` on a free one.
     pub fn listen(&self, qualifier: impl Into<Option<u64>>) -> Result<Acceptor, Error> {
-        let adapter = self.zone.adapter();
-        let queue = adapter.create_queue_for(Streams::REQUESTS, self.options.backlog)?;
-        Ok(Acceptor { node: self.clone(), listener: adapter.listen(qualifier, &queue)?, requests: Events::new(queue) })
+        Acceptor::new(self.clone(), qualifier.into())
     }
 
     /// Connects to a listener.
@@ -58,37 +56,5 @@ impl Node {
         let connection = Connection::new(&self.zone, &self.options, Some(request))?;
         request.accept(connection.endpoint(), data)?;
         Ok(connection)
-    }
-}
-
-/// A listener whose requests are awaited.
-#[derive(Debug)]
-pub struct Acceptor {
-    node: Node,
-    listener: Listener,
-    requests: Events,
-}
-
-impl Acceptor {
-    /// The qualifier that it listens on.
-    pub fn qualifier(&self) -> u64 {
-        self.listener.qualifier()
-    }
-
-    /// Waits for a request, to [accept](Node::accept) or [reject](ConnRequest::reject).
-    pub async fn request(&self) -> Result<ConnRequest, Error> {
-        loop {
-            // A datagram endpoint cannot have a connection, and dropping its request refuses it.
-            if let Event::Request(request) = self.requests.next().await?
-                && !request.is_datagram()
-            {
-                return Ok(request);
-            }
-        }
-    }
-
-    /// Waits for a request, and accepts it.
-    pub async fn accept(&self) -> Result<Connection, Error> {
-        self.node.accept(&self.request().await?, &[])
     }
 }

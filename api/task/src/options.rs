@@ -22,7 +22,8 @@ pub struct Options {
     pub shape: EndpointShape,
     /// How long a connect waits for an answer; 10 s by default.
     pub connect_timeout: Option<Duration>,
-    /// The peers that may wait to be accepted; 1,024 by default. Further ones are refused.
+    /// The peers that may wait to be accepted; 1,024 by default. Further ones are refused. A peer that has left counts
+    /// only if it has left data.
     pub backlog: u32,
     /// What connections made by name may use; all by default. `UDAPL_TRANSPORTS` narrows it further.
     pub transports: Vec<Transport>,

@@ -6,13 +6,13 @@ use std::future::poll_fn;
 use std::hint::black_box;
 use std::pin::{Pin, pin};
 use std::sync::Arc;
-use std::task::{Context, Wake};
+use std::task::{Context, Poll, Wake, Waker};
 
 use futures_core::Stream;
 use support::{is_pending, node, pair_on};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use udapl::task::{ByteStream, Connection, Error, Events, Options, block_on};
-use udapl::{Access, Close, ConnChange, DtoStatus, Event, Op};
+use udapl::{Access, Buffers, Close, ConnChange, DtoStatus, Event, Op};
 
 fn pair() -> (Connection, Connection) {
     pair_on(udapl::DEFAULT_ADAPTER, Options::default())
@@ -69,14 +69,6 @@ fn a_dropped_future_leaves_no_waker() {
 }
 
 #[test]
-fn a_dropped_copy_leaves_nothing_to_claim() {
-    let (client, _server) = pair();
-    drop(client.send_bytes(b"dropped"));
-    block_on(client.close()).unwrap();
-    assert!(client.take_unclaimed().is_none());
-}
-
-#[test]
 fn a_message_past_a_short_message_length_breaks_the_connection() {
     let (client, server) = pair_on(udapl::DEFAULT_ADAPTER, Options::default().message_len(8));
     [8, 9, 8].into_iter().for_each(|len| client.send_bytes(&vec![0; len]).detach());
@@ -94,18 +86,58 @@ fn a_connection_has_addresses_and_counters() {
 }
 
 #[test]
-fn a_dropped_operation_finishes_and_keeps_its_buffer() {
+fn a_dropped_operation_finishes_and_releases_its_buffer() {
     let (client, server) = pair_without_receives();
-    assert!(is_pending(client.send(client.zone().buffer_from(b"early").unwrap())));
-    let (late, last) = (client.send(client.zone().buffer_from(b"late").unwrap()), client.send_bytes(b""));
+    let pool = client.zone().pool(2, 8).unwrap();
+    let send = |bytes| {
+        let mut buffer = pool.take().unwrap();
+        buffer.assign(bytes).unwrap();
+        client.send(buffer)
+    };
+    assert!(is_pending(send(b"early")));
+    let (late, last) = (send(b"late"), client.send_bytes(b""));
     (0..3).for_each(|_| server.offer(server.buffer(8).unwrap()).unwrap());
     block_on(last).unwrap();
     drop(late);
     for expected in [&b"early"[..], b"late"] {
-        assert_eq!(*client.take_unclaimed().unwrap().unwrap().buffers[0], *expected);
         assert_eq!(*block_on(server.recv()).unwrap().unwrap(), *expected);
     }
-    assert!(client.take_unclaimed().is_none());
+    await_full(&pool, 2);
+}
+
+/// The pump drops buffers just after it has reported their requests.
+fn await_full(pool: &udapl::Pool, count: usize) {
+    while pool.available() < count {
+        std::thread::yield_now();
+    }
+}
+
+#[test]
+fn dropped_sends_cannot_pile_up_and_none_is_lost() {
+    let ((client, server), message) = (pair(), [7; 16 << 10]);
+    let mut dropped = 0;
+    let refusal = loop {
+        let mut send = client.send_bytes(&message);
+        // One poll may only let other tasks run.
+        let mut poll = || Pin::new(&mut send).poll(&mut Context::from_waker(Waker::noop()));
+        if let Some(Poll::Ready(Err(failure))) = (0..2).map(|_| poll()).find(Poll::is_ready) {
+            break failure;
+        }
+        dropped += 1;
+        assert!(dropped * message.len() < 70 << 20);
+    };
+    assert!(refusal.to_string().contains("64 MiB of dropped requests"), "{refusal}");
+    (0..dropped).for_each(|_| assert_eq!(*block_on(server.recv()).unwrap().unwrap(), message));
+    block_on(client.send_bytes(b"room again")).unwrap();
+    assert_eq!(*block_on(server.recv()).unwrap().unwrap(), *b"room again");
+}
+
+#[test]
+fn work_that_is_posted_past_the_connection_breaks_it() {
+    let (client, server) = pair_without_receives();
+    server.endpoint().post_recv(Buffers::none(), 0).unwrap();
+    client.send_bytes(b"").detach();
+    assert!(block_on(server.recv()).unwrap_err().to_string().contains("past the connection"));
 }
 
 #[test]
@@ -136,7 +168,8 @@ fn a_rejection_carries_its_data() {
 #[test]
 fn a_disconnect_returns_every_buffer_posted_or_not() {
     let (client, server) = pair_without_receives();
-    client.offer(client.zone().buffer_from(b"offered").unwrap()).unwrap();
+    let pool = client.zone().pool(2, 8).unwrap();
+    (0..2).for_each(|_| client.offer(pool.take().unwrap()).unwrap());
     let sends: Vec<_> = (0..40).map(|number| client.send(client.zone().buffer_from(&[number]).unwrap())).collect();
     drop(server);
     for (send, number) in sends.into_iter().zip(0..) {
@@ -145,7 +178,7 @@ fn a_disconnect_returns_every_buffer_posted_or_not() {
         assert_eq!(*failure.buffers[0], [number]);
     }
     assert!(block_on(client.recv()).unwrap().is_none());
-    assert_eq!(*client.take_unclaimed().unwrap().unwrap_err().buffers[0], *b"offered");
+    await_full(&pool, 2);
 }
 
 #[test]

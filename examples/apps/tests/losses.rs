@@ -13,6 +13,8 @@ use udapl::{Buffers, Close, Completion, PostFlags, Work};
 
 /// More than the peer's receives and the endpoint's slots together, so that some requests wait their turn.
 const BACKLOG: u8 = 40;
+/// So long that a peer holds such messages by their number, and not by their bytes.
+const MESSAGE_LEN: usize = 5000;
 /// Several chunks, and less than a stream's window.
 const UNREAD_LEN: usize = 200_000;
 /// So near a stream's window that its last bytes wait for company.
@@ -33,14 +35,14 @@ fn assert_fails(result: Result<impl Debug, impl Display>, cause: &str) {
 }
 
 fn send_numbers(connection: &Connection, count: u8) {
-    (0..count).for_each(|number| connection.send_bytes(&[number]).detach());
+    (0..count).for_each(|number| connection.send_bytes(&[number; MESSAGE_LEN]).detach());
 }
 
 /// Checks that the numbers below `count` come next, and gives what follows them.
 #[track_caller]
 fn after_numbers(connection: &Connection, count: u8) -> Result<Option<Vec<u8>>, Error> {
     let next = || block_on(connection.recv()).map(|message| message.map(|message| message.to_vec()));
-    (0..count).for_each(|number| assert_eq!(next().unwrap(), Some(vec![number])));
+    (0..count).for_each(|number| assert_eq!(next().unwrap(), Some(vec![number; MESSAGE_LEN])));
     next()
 }
 
@@ -73,12 +75,6 @@ fn a_detached_request_that_is_refused_breaks_the_connection() {
 #[test]
 fn a_dropped_request_that_is_refused_breaks_the_connection() {
     check_loss(|near| drop(refused_send(near)), "limit of 4");
-    on_each_adapter(|near, _far| {
-        drop(refused_send(&near));
-        // The adapter's thread makes the post if it is still running the pump, so the refusal may come later.
-        assert_fails(block_on(near.closed()), "limit of 4");
-        assert_eq!(near.take_unclaimed().unwrap().unwrap_err().buffers.len(), 5);
-    });
 }
 
 #[test]
@@ -103,7 +99,7 @@ fn the_peer_hears_of_a_loss_on_a_dropped_connection() {
 fn a_refusal_that_is_awaited_leaves_the_connection_alone() {
     on_each_adapter(|near, far| {
         let refused = refused_send(&near);
-        block_on(near.send_bytes(&[0])).unwrap();
+        block_on(near.send_bytes(&[0; MESSAGE_LEN])).unwrap();
         assert_fails(block_on(refused), "limit of 4");
         block_on(near.close()).unwrap();
         assert_eq!(after_numbers(&far, 1).unwrap(), None);
@@ -260,41 +256,39 @@ fn an_answer_that_a_close_cut_off_is_an_error() {
     });
 }
 
-/// A stream of release 1 is plain messages and then a disconnect.
 #[test]
 fn a_stream_and_plain_messages_understand_each_other() {
     on_each_adapter(|near, far| {
         let mut reader = ByteStream::new(far);
-        send_numbers(&near, 5);
+        (0..5).for_each(|number| near.send_bytes(&[number]).detach());
         block_on(near.close()).unwrap();
         assert_eq!(read_all(&mut reader).unwrap(), 5);
     });
     on_each_adapter(|near, far| {
         drop(stream_with(near, 1));
-        assert_eq!(after_numbers(&far, 1).unwrap(), None);
+        assert_eq!(*block_on(far.recv()).unwrap().unwrap(), [0]);
+        assert_eq!(after_numbers(&far, 0).unwrap(), None);
     });
 }
 
-/// Release 1 posts receives of its message length, answers no mark, and reads to a disconnect.
 #[test]
-fn a_shutdown_disconnects_a_peer_that_knows_no_marks() {
-    let (near, far) = pair_on("tcp", Options::default().message_len(0));
-    let offer = || far.offer(far.buffer(16 << 10).unwrap()).unwrap();
-    offer();
-    std::thread::scope(|scope| {
-        let writer = scope.spawn(|| {
-            let mut writer = stream_with(near, UNREAD_LEN);
-            block_on(writer.shutdown()).map(|()| writer)
-        });
-        let mut bytes = Vec::new();
-        while let Some(message) = block_on(far.recv()).unwrap() {
-            bytes.extend_from_slice(&message);
-            offer();
-        }
-        assert!(bytes == pattern(UNREAD_LEN));
-        let _still_open = writer.join().unwrap().unwrap();
-        block_on(far.closed()).unwrap();
+fn a_peer_that_aborts_before_its_first_byte_is_an_error_at_a_stream() {
+    on_each_adapter(|near, far| {
+        block_on(far.established()).unwrap();
+        near.abort();
+        assert_fails(read_all(&mut ByteStream::new(far)), "before the end of its stream");
     });
+}
+
+#[test]
+fn close_waits_for_a_reader_that_pauses() {
+    let (near, far) = pair_on("mock", Options::default());
+    send_numbers(&near, BACKLOG);
+    let closing = std::thread::spawn(move || block_on(near.close()));
+    // Longer than a graceful disconnect waits.
+    std::thread::sleep(std::time::Duration::from_millis(2500));
+    assert_eq!(after_numbers(&far, BACKLOG).unwrap(), None);
+    closing.join().unwrap().unwrap();
 }
 
 /// Set in the process that writes: `ADAPTER QUALIFIER LENGTH ENDING`.

@@ -101,7 +101,7 @@ fn kill_may_be_silent(rig: &Rig) -> bool {
 }
 
 /// A rig whose dead-peer time is short, if that is what a killed peer is found by.
-fn for_a_kill(rig: &Rig) -> Outcome<Option<Rig>> {
+pub(super) fn for_a_kill(rig: &Rig) -> Outcome<Option<Rig>> {
     let open = || rig.beside(rig.open_adapter(|options| options.dead_peer_time = DEAD_PEER_TIME)?);
     kill_may_be_silent(rig).then(open).transpose()
 }

@@ -8,6 +8,7 @@ mod datagrams;
 mod dead_links;
 mod dead_peers;
 mod disconnecting;
+mod endings;
 mod exhaustion;
 mod idling;
 mod limits;
@@ -78,6 +79,7 @@ pub(crate) fn all() -> impl Iterator<Item = &'static Case> {
         streams::CASES,
         batches::CASES,
         names::CASES,
+        endings::CASES,
         teardown::CASES,
         nonsense::CASES,
         strangers::CASES,

@@ -2,10 +2,10 @@
 
 use std::io::ErrorKind;
 use std::pin::pin;
-use std::task::{Context, Waker};
 
 use udapl::task::{Connection, Options, Transport, block_on};
 
+use super::endings::is_pending;
 use super::prelude::*;
 use super::streams::{self, NEEDS};
 use crate::outcome::Stop;
@@ -15,11 +15,13 @@ pub(super) const CASES: &[Case] = &[
     solo!(small_writes_by_name_fill_the_window_by_bytes, TASK_3).needs(NEEDS),
     solo!(messages_of_any_size_arrive_whole_and_in_order, TASK_4).needs(NEEDS),
     solo!(a_reader_that_takes_nothing_holds_back_its_sender, TASK_4).needs(NEEDS),
-    solo!(a_peer_that_aborts_is_an_error_and_one_that_closes_is_not, TASK_4).needs(NEEDS),
-    solo!(close_by_name_gives_up_on_a_peer_that_takes_nothing, TASK_5).needs(NEEDS),
+    solo!(a_peer_reaches_no_memory_of_another_connection, TASK_7).needs(NEEDS),
+    solo!(the_buffers_of_another_connection_work_in_every_request, TASK_7).needs(NEEDS),
+    solo!(peers_that_left_with_nothing_sent_give_up_their_places, TASK_8).needs(NEEDS),
 ];
 
-fn connect(rig: &Rig) -> Outcome<[Connection; 2]> {
+/// A listener, and the options that reach it.
+fn listen(rig: &Rig, backlog: u32) -> Outcome<(udapl::task::Listener, Options)> {
     let transport = match &*rig.adapter.attributes().provider {
         "shm" => Transport::Shm,
         "tcp" => Transport::Tcp,
@@ -27,10 +29,14 @@ fn connect(rig: &Rig) -> Outcome<[Connection; 2]> {
         other => return Err(Stop::skipped(format_args!("connections by name do not use {other}"))),
     };
     let Some(address) = rig.adapter.address().socket(0) else { fail!("the adapter has no IP address") };
-    let options = Options::default().transports([transport]);
-    let listener = block_on(options.listen(address))?;
+    let options = Options::default().transports([transport]).backlog(backlog);
+    Ok((block_on(options.listen(address))?, options))
+}
+
+pub(super) fn connect(rig: &Rig) -> Outcome<[Connection; 2]> {
+    let (listener, options) = listen(rig, 1)?;
     let pair = [block_on(options.connect(listener.local_addr()))?, block_on(listener.accept())?];
-    check_eq!(pair.each_ref().map(|end| end.route().map(|route| route.transport)), [Some(transport); 2]);
+    check_eq!(pair.each_ref().map(|end| end.route().map(|route| route.transport)), [Some(options.transports[0]); 2]);
     check_eq!(pair[0].peer_addr()?, pair[1].local_addr()?);
     Ok(pair)
 }
@@ -41,10 +47,6 @@ fn a_stream_by_name_gives_what_a_socket_gives(rig: &Rig) -> Outcome {
 
 fn small_writes_by_name_fill_the_window_by_bytes(rig: &Rig) -> Outcome {
     streams::fill_with_small_writes(connect(rig)?, 1 << 20)
-}
-
-fn close_by_name_gives_up_on_a_peer_that_takes_nothing(rig: &Rig) -> Outcome {
-    streams::close_with_messages_untaken(connect(rig)?)
 }
 
 fn messages_of_any_size_arrive_whole_and_in_order(rig: &Rig) -> Outcome {
@@ -77,27 +79,74 @@ fn messages_of_any_size_arrive_whole_and_in_order(rig: &Rig) -> Outcome {
 
 fn a_reader_that_takes_nothing_holds_back_its_sender(rig: &Rig) -> Outcome {
     let [near, far] = connect(rig)?;
-    (0..16).try_for_each(|number| block_on(near.send_bytes(&[number])))?;
-    let mut held = pin!(near.send_bytes(&[16]));
+    // Shorter messages are held by their bytes.
+    let message = |number| [number; 5000];
+    (0..16).try_for_each(|number| block_on(near.send_bytes(&message(number))))?;
+    let mut held = pin!(near.send_bytes(&message(16)));
     // The other direction goes on, and its round trip leaves time for the held message to get through if it could.
     block_on(far.send_bytes(b"back"))?;
     check_eq!(block_on(near.recv())?.as_deref(), Some(&b"back"[..]));
-    check!(held.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_pending());
+    check!(is_pending(held.as_mut()));
     for number in 0..=16 {
-        check_eq!(block_on(far.recv())?.as_deref(), Some(&[number][..]));
+        check_eq!(block_on(far.recv())?.as_deref(), Some(&message(number)[..]));
     }
     Ok(block_on(held)?)
 }
 
-fn a_peer_that_aborts_is_an_error_and_one_that_closes_is_not(rig: &Rig) -> Outcome {
-    let [near, far] = connect(rig)?;
-    near.abort();
-    check_matches!(block_on(far.recv()), Err(error) if error.kind() == ErrorKind::ConnectionReset);
-    let [near, far] = connect(rig)?;
-    block_on(near.close())?;
-    check_matches!(block_on(far.recv()), Ok(None));
-    let [near, far] = connect(rig)?;
-    drop(near);
-    check_matches!(block_on(far.recv()), Ok(None));
+fn a_peer_reaches_no_memory_of_another_connection(rig: &Rig) -> Outcome {
+    // The memory is a client's and then a server's, and the stranger is the far end of a connection of the same kind.
+    for owner in 0..2 {
+        let own = connect(rig)?;
+        let memory = own[owner].zone().expose(8, Access::REMOTE_READ | Access::REMOTE_WRITE)?;
+        memory.write(0, b"personal")?;
+        let peer = &own[1 - owner];
+        check_eq!(&*block_on(peer.read(peer.buffer(8)?, memory.remote()))?, b"personal");
+        for work in [Work::Read(memory.remote()), Work::Write(memory.remote())] {
+            let other = connect(rig)?;
+            let stranger = &other[1 - owner];
+            let tried = block_on(stranger.post(work, stranger.zone().buffer_from(b"stranger")?, PostFlags::empty()));
+            check_matches!(tried, Err(failure) if *failure.buffers[0] == *b"stranger");
+        }
+        let mut kept = [0; 8];
+        memory.read(0, &mut kept)?;
+        check_eq!(&kept, b"personal");
+    }
+    Ok(())
+}
+
+fn the_buffers_of_another_connection_work_in_every_request(rig: &Rig) -> Outcome {
+    let ([near, far], [other, _]) = (connect(rig)?, connect(rig)?);
+    for len in [0, 100, 200_000] {
+        let bytes = pattern(len as u64, len);
+        let buffer = block_on(near.send(other.zone().buffer_from(&bytes)?))?;
+        same_bytes(&block_on(far.recv())?.map_or(vec![1], |message| message.to_vec()), &bytes)?;
+        let memory = far.zone().expose(len + 1, Access::REMOTE_READ | Access::REMOTE_WRITE)?;
+        let place = buffer.as_ptr();
+        let buffer = block_on(near.write(buffer, memory.remote()))?;
+        check_eq!(buffer.as_ptr(), place);
+        let parts = [other.zone().buffer(len / 3)?, near.zone().buffer(len - len / 3)?];
+        let read = block_on(near.post(Work::Read(memory.remote()), parts, PostFlags::empty()))?;
+        same_bytes(&[&*read.buffers[0], &*read.buffers[1]].concat(), &bytes)?;
+    }
+    Ok(())
+}
+
+fn peers_that_left_with_nothing_sent_give_up_their_places(rig: &Rig) -> Outcome {
+    let (listener, options) = listen(rig, 2)?;
+    // The server hears of a departure a moment after its client has gone.
+    let call = || {
+        poll_for("a place in the backlog", || match block_on(options.connect(listener.local_addr())) {
+            Err(error) if error.kind() == ErrorKind::ConnectionRefused => Ok(None),
+            made => Ok(Some(made?)),
+        })
+    };
+    let sender = call()?;
+    sender.send_bytes(b"left behind").detach();
+    block_on(sender.close())?;
+    block_on(call()?.close())?;
+    call()?.abort();
+    drop(call()?);
+    call()?;
+    check_eq!(block_on(block_on(listener.accept())?.recv())?.as_deref(), Some(&b"left behind"[..]));
     Ok(())
 }

@@ -15,7 +15,6 @@ pub(super) const CASES: &[Case] = &[
     solo!(seeded_calls_give_what_they_give_on_a_socket, TASK_3).needs(NEEDS),
     solo!(small_writes_fill_the_window_by_bytes, TASK_3).needs(NEEDS),
     solo!(both_directions_flow_at_once_between_owned_halves, TASK_3).needs(NEEDS),
-    solo!(close_gives_up_on_a_peer_that_takes_nothing, TASK_5).needs(NEEDS),
 ];
 
 const SCRIPT_STEPS: usize = 60;
@@ -162,7 +161,7 @@ pub(super) fn compare_with_sockets(seeds: u64, mut connect: impl FnMut(u64) -> O
     Ok(())
 }
 
-fn connect(rig: &Rig, [near, far]: [Options; 2]) -> Outcome<[Connection; 2]> {
+pub(super) fn connect(rig: &Rig, [near, far]: [Options; 2]) -> Outcome<[Connection; 2]> {
     let [near, far] = [near, far].map(|options| Node::with_options(rig.zone.clone(), options));
     let acceptor = far.listen(None)?;
     let qualifier = acceptor.qualifier();
@@ -211,14 +210,4 @@ fn both_directions_flow_at_once_between_owned_halves(rig: &Rig) -> Outcome {
             Err(_) => fail!("a reader panicked"),
         })
     })
-}
-
-pub(super) fn close_with_messages_untaken([near, _far]: [Connection; 2]) -> Outcome {
-    (0..200).for_each(|_| near.send_bytes(b"unread").detach());
-    check_matches!(block_on(near.close()), Err(error) if error.to_string().contains("has stopped taking them"));
-    Ok(())
-}
-
-fn close_gives_up_on_a_peer_that_takes_nothing(rig: &Rig) -> Outcome {
-    close_with_messages_untaken(connect(rig, Default::default())?)
 }

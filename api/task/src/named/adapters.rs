@@ -6,7 +6,7 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use dat_core::provider::{Entry, inventory};
-use dat_core::{Abilities, Adapter, AdapterOptions, Address, AsyncKind, Event, OpenError, Zone};
+use dat_core::{Abilities, Adapter, AdapterOptions, Address, AsyncKind, Event, OpenError};
 use parking_lot::Mutex;
 
 use super::reactor::{Helper, Runtime, RuntimeId};
@@ -22,36 +22,36 @@ static OPEN: Mutex<Vec<(Identity, Weak<Shared>)>> = Mutex::new(Vec::new());
 /// Long enough that a client which connects for each request opens its adapters once.
 const UNUSED_TIME: Duration = Duration::from_secs(2);
 
-/// The one zone of a shared adapter.
+/// An adapter that connections share.
 #[derive(Clone)]
-pub(crate) struct SharedZone(Arc<Shared>);
+pub(crate) struct SharedAdapter(Arc<Shared>);
 
 struct Shared {
     helper: Option<Helper>,
-    zone: Zone,
+    adapter: Adapter,
 }
 
-impl SharedZone {
+impl SharedAdapter {
     /// Says that a task is about to wait for one of the adapter's connections.
     pub fn note_wait(&self) {
         self.0.helper.iter().for_each(Helper::note_wait);
     }
 }
 
-impl std::ops::Deref for SharedZone {
-    type Target = Zone;
+impl std::ops::Deref for SharedAdapter {
+    type Target = Adapter;
 
-    fn deref(&self) -> &Zone {
-        &self.0.zone
+    fn deref(&self) -> &Adapter {
+        &self.0.adapter
     }
 }
 
-impl Drop for SharedZone {
+impl Drop for SharedAdapter {
     /// Closing an adapter can block, so that is left to its own thread.
     fn drop(&mut self) {
         if Arc::strong_count(&self.0) == 1 {
             let last = self.0.clone();
-            self.adapter().call_after(UNUSED_TIME, move || drop(last));
+            self.call_after(UNUSED_TIME, move || drop(last));
         }
     }
 }
@@ -77,30 +77,31 @@ pub(crate) fn rdma_interfaces() -> Result<Vec<String>, Error> {
     }
 }
 
-pub(super) fn zone_at(runtime: &Runtime, transport: Transport, address: SocketAddr) -> Result<SharedZone, Error> {
-    zone(runtime, transport, &Address::from(address).to_string())
+pub(super) fn shared_at(runtime: &Runtime, transport: Transport, address: SocketAddr) -> Result<SharedAdapter, Error> {
+    shared(runtime, transport, &Address::from(address).to_string())
 }
 
-pub(super) fn zone(runtime: &Runtime, transport: Transport, parameters: &str) -> Result<SharedZone, Error> {
+pub(super) fn shared(runtime: &Runtime, transport: Transport, parameters: &str) -> Result<SharedAdapter, Error> {
     let identity = (std::process::id(), runtime.id(), name(transport, parameters)?);
-    let find = |open: &[(Identity, Weak<Shared>)]| open.iter().find(|it| it.0 == identity)?.1.upgrade().map(SharedZone);
+    let find =
+        |open: &[(Identity, Weak<Shared>)]| open.iter().find(|it| it.0 == identity)?.1.upgrade().map(SharedAdapter);
     let known = find(&OPEN.lock());
     match known {
-        Some(zone) if has_failed(&zone.adapter()) => OPEN.lock().retain(|it| it.0 != identity),
-        Some(zone) => return Ok(zone),
+        Some(shared) if has_failed(&shared) => OPEN.lock().retain(|it| it.0 != identity),
+        Some(shared) => return Ok(shared),
         None => {}
     }
     let adapter = open(transport, parameters)?;
-    let zone = SharedZone(Arc::new(Shared { zone: adapter.create_zone()?, helper: runtime.help(&adapter) }));
+    let shared = SharedAdapter(Arc::new(Shared { helper: runtime.help(&adapter), adapter }));
     let mut open = OPEN.lock();
-    open.retain(|(_, zone)| zone.strong_count() > 0);
+    open.retain(|(_, shared)| shared.strong_count() > 0);
     // Another thread may have opened it meanwhile.
     let first = find(&open);
     if first.is_none() {
-        open.push((identity.clone(), Arc::downgrade(&zone.0)));
+        open.push((identity.clone(), Arc::downgrade(&shared.0)));
     }
     drop(open);
-    Ok(first.unwrap_or(zone))
+    Ok(first.unwrap_or(shared))
 }
 
 pub(crate) fn name(transport: Transport, parameters: &str) -> Result<String, Error> {

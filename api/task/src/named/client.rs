@@ -9,7 +9,7 @@ use dat_core::{Address, ConnChange};
 use parking_lot::Mutex;
 use zerocopy::IntoBytes;
 
-use super::adapters::SharedZone;
+use super::adapters::SharedAdapter;
 use super::reactor::Runtime;
 use super::transport::Transports;
 use super::wire::{ACCEPTED, Answer, BACKLOG_FULL, Hello, MAGIC, Offer};
@@ -31,8 +31,8 @@ static SILENT: Mutex<VecDeque<(SocketAddr, Instant)>> = Mutex::new(VecDeque::new
 /// One of a name's addresses, and what has been found out about reaching it.
 struct Target {
     server: SocketAddr,
-    tcp: SharedZone,
-    shm: Option<SharedZone>,
+    tcp: SharedAdapter,
+    shm: Option<SharedAdapter>,
     /// Those that may still work.
     transports: Transports,
     /// Why the others do not.
@@ -104,14 +104,14 @@ pub(crate) fn source_for(peer: SocketAddr) -> Result<SocketAddr, Error> {
 impl Target {
     /// It may block.
     fn new(runtime: &Runtime, mut server: SocketAddr, allowed: Transports) -> Result<Self, Error> {
-        let tcp = adapters::zone_at(runtime, Transport::Tcp, tcp_address_for(&mut server))?;
+        let tcp = adapters::shared_at(runtime, Transport::Tcp, tcp_address_for(&mut server))?;
         let mut target = Self { server, tcp, shm: None, transports: allowed, reasons: Vec::new() };
         for transport in Transport::ALL.into_iter().filter(|transport| !allowed.has(*transport)) {
             target.rule_out(transport, "not allowed here");
         }
-        let open_shm = || is_on_this_host(server).then(|| adapters::zone(runtime, Transport::Shm, ""));
+        let open_shm = || is_on_this_host(server).then(|| adapters::shared(runtime, Transport::Shm, ""));
         match allowed.has(Transport::Shm).then(open_shm) {
-            Some(Some(Ok(zone))) => target.shm = Some(zone),
+            Some(Some(Ok(adapter))) => target.shm = Some(adapter),
             Some(Some(Err(error))) => target.rule_out(Transport::Shm, error),
             Some(None) => target.rule_out(Transport::Shm, "the server is on another host"),
             None => {}
@@ -147,9 +147,9 @@ impl Target {
         self.rule_out_unserved(&answer);
         (hello.token, hello.client) = (offer.token, answer.client);
         let mut kind = ErrorKind::ConnectionRefused;
-        if let Some(zone) = self.shm.clone().filter(|_| self.transports.has(Transport::Shm)) {
+        if let Some(adapter) = self.shm.clone().filter(|_| self.transports.has(Transport::Shm)) {
             let listener = (Address::LOOPBACK, offer.shm_qualifier.get());
-            match request(&zone, options, listener, &hello, timeout).await.and_then(accepted) {
+            match request(&adapter, options, listener, &hello, timeout).await.and_then(accepted) {
                 Ok(made) => return Ok(self.finish(Transport::Shm, made)),
                 Err(Error::Ended { change: ConnChange::NonPeerRejected, .. }) => {
                     self.rule_out(Transport::Shm, NOT_TAKEN_ON_SHM);
@@ -209,12 +209,12 @@ async fn try_rdma(
     if limit.is_some() && SILENT.lock().iter().any(is_recent) {
         return Err(failure(ErrorKind::TimedOut, "it did not answer within the last minute"));
     }
-    let zone = unblock(move |runtime| {
+    let adapter = unblock(move |runtime| {
         adapters::rdma_interfaces()?;
-        adapters::zone_at(runtime, Transport::Rdma, source_for(place)?)
+        adapters::shared_at(runtime, Transport::Rdma, source_for(place)?)
     });
-    let (zone, listener) = (zone.await?, (place.into(), place.port().into()));
-    let made = request(&zone, options, listener, hello, limit.or(options.connect_timeout)).await.and_then(accepted);
+    let (adapter, listener) = (adapter.await?, (place.into(), place.port().into()));
+    let made = request(&adapter, options, listener, hello, limit.or(options.connect_timeout)).await.and_then(accepted);
     if matches!(made, Err(Error::Ended { change: ConnChange::TimedOut | ConnChange::Unreachable, .. })) {
         let mut silent = SILENT.lock();
         silent.truncate(MOST_SILENT - 1);
@@ -224,13 +224,13 @@ async fn try_rdma(
 }
 
 async fn request(
-    zone: &SharedZone,
+    adapter: &SharedAdapter,
     options: &Options,
     listener: (Address, u64),
     hello: &Hello,
     timeout: Option<Duration>,
 ) -> Result<Reply, Error> {
-    let connection = Connection::named(zone, options, None)?;
+    let connection = Connection::named(adapter, options, None)?;
     connection.endpoint().connect_once(listener, hello.as_bytes(), timeout)?;
     let (data, is_accepted) = match connection.established().await {
         Ok(()) => (connection.peer_data(), true),

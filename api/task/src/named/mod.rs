@@ -19,7 +19,7 @@ use std::fmt::{self, Display};
 use std::io::{self, ErrorKind};
 use std::net::{SocketAddr, ToSocketAddrs};
 
-pub(crate) use adapters::SharedZone;
+pub(crate) use adapters::SharedAdapter;
 use dat_core::provider::PRIVILEGED_PORTS;
 use reactor::Runtime;
 pub use server::Listener;

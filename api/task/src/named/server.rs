@@ -13,7 +13,7 @@ use dat_core::{Adapter, ConnRequest, Event, EventQueue, Streams};
 use parking_lot::Mutex;
 use zerocopy::IntoBytes;
 
-use super::adapters::SharedZone;
+use super::adapters::SharedAdapter;
 use super::reactor::Runtime;
 use super::transport::Transports;
 use super::wire::{ACCEPTED, Answer, BACKLOG_FULL, Hello, MAGIC, MAX_PLACES, NO_RESOURCES, OFFER, Offer};
@@ -56,7 +56,7 @@ struct Backlog {
 /// One adapter's listener.
 struct Service {
     transport: Transport,
-    zone: SharedZone,
+    adapter: SharedAdapter,
     listener: dat_core::Listener,
     queue: EventQueue,
 }
@@ -67,12 +67,12 @@ pub(crate) fn listen_on(adapter: &Adapter, qualifier: Option<u64>) -> Result<(da
 }
 
 impl Service {
-    fn new(transport: Transport, zone: SharedZone, qualifier: Option<u64>) -> Result<Self, Error> {
-        listen_on(&zone.adapter(), qualifier).map(|(listener, queue)| Self { transport, zone, listener, queue })
+    fn new(transport: Transport, adapter: SharedAdapter, qualifier: Option<u64>) -> Result<Self, Error> {
+        listen_on(&adapter, qualifier).map(|(listener, queue)| Self { transport, adapter, listener, queue })
     }
 
     fn address(&self) -> Option<SocketAddr> {
-        self.zone.adapter().address().socket(self.listener.qualifier().try_into().ok()?)
+        self.adapter.address().socket(self.listener.qualifier().try_into().ok()?)
     }
 }
 
@@ -110,18 +110,18 @@ pub(crate) fn listen_at_first<T>(name: &str, listen: impl Fn(SocketAddr) -> Resu
 }
 
 /// The RDMA adapters that `address` stands for.
-fn rdma_zones(runtime: &Runtime, address: SocketAddr) -> Result<Vec<Result<SharedZone, Error>>, Error> {
+fn rdma_adapters(runtime: &Runtime, address: SocketAddr) -> Result<Vec<Result<SharedAdapter, Error>>, Error> {
     if address.ip().is_loopback() {
         return Err(failure(ErrorKind::AddrNotAvailable, "no RDMA device has a loopback address"));
     }
     let interfaces = adapters::rdma_interfaces()?;
     if !address.ip().is_unspecified() {
-        return Ok(vec![adapters::zone_at(runtime, Transport::Rdma, address)]);
+        return Ok(vec![adapters::shared_at(runtime, Transport::Rdma, address)]);
     }
     let is_covered =
-        |zone: &SharedZone| zone.adapter().address().socket(0).is_some_and(|own| own.is_ipv4() || address.is_ipv6());
-    let zones = interfaces.iter().map(|interface| adapters::zone(runtime, Transport::Rdma, interface));
-    Ok(zones.filter(|zone| zone.as_ref().map_or(true, is_covered)).collect())
+        |adapter: &SharedAdapter| adapter.address().socket(0).is_some_and(|own| own.is_ipv4() || address.is_ipv6());
+    let found = interfaces.iter().map(|interface| adapters::shared(runtime, Transport::Rdma, interface));
+    Ok(found.filter(|adapter| adapter.as_ref().map_or(true, is_covered)).collect())
 }
 
 impl Listener {
@@ -132,21 +132,22 @@ impl Listener {
     }
 
     fn at(runtime: &Runtime, mut address: SocketAddr, allowed: Transports, options: Options) -> Result<Self, Error> {
-        let zone = adapters::zone_at(runtime, Transport::Tcp, address)?;
-        let tcp = listen_on_tcp(&mut address, |qualifier| Service::new(Transport::Tcp, zone.clone(), Some(qualifier)))?;
+        let adapter = adapters::shared_at(runtime, Transport::Tcp, address)?;
+        let tcp =
+            listen_on_tcp(&mut address, |qualifier| Service::new(Transport::Tcp, adapter.clone(), Some(qualifier)))?;
         let (mut services, mut faults) = (vec![tcp], Vec::new());
-        let mut add = |transport, zone: Result<SharedZone, Error>, qualifier| match zone
-            .and_then(|zone| Service::new(transport, zone, qualifier))
+        let mut add = |transport, adapter: Result<SharedAdapter, Error>, qualifier| match adapter
+            .and_then(|adapter| Service::new(transport, adapter, qualifier))
         {
             Ok(service) => services.push(service),
             Err(error) => faults.push(format!("no {transport}: {error}")),
         };
         if allowed.has(Transport::Shm) {
-            add(Transport::Shm, adapters::zone(runtime, Transport::Shm, ""), Some(random()?));
+            add(Transport::Shm, adapters::shared(runtime, Transport::Shm, ""), Some(random()?));
         }
         if allowed.has(Transport::Rdma) {
-            let zones = rdma_zones(runtime, address).unwrap_or_else(|error| vec![Err(error)]);
-            zones.into_iter().for_each(|zone| add(Transport::Rdma, zone, None));
+            let found = rdma_adapters(runtime, address).unwrap_or_else(|error| vec![Err(error)]);
+            found.into_iter().for_each(|adapter| add(Transport::Rdma, adapter, None));
         }
         faults.iter().for_each(|fault| log::debug!("listening on {address} with {fault}"));
         let transports: Transports = services.iter().map(|it| it.transport).filter(|it| allowed.has(*it)).collect();
@@ -274,6 +275,19 @@ impl Server {
         to_wake.into_iter().for_each(crate::waiters::wake);
     }
 
+    /// Whether the backlog has room for one more. Peers that have gone and have left no data give up their places.
+    fn has_place(&self, pending: usize) -> bool {
+        let has_place = |backlog: &Backlog| backlog.connections.len() + pending < self.options.backlog.max(1) as usize;
+        // Dropping a connection calls the library, so it waits until the backlog is unlocked.
+        let _deserted: VecDeque<_>;
+        let mut backlog = self.backlog.lock();
+        if !has_place(&backlog) {
+            (_deserted, backlog.connections) =
+                backlog.connections.drain(..).partition(|connection| connection.pump.state.lock().is_deserted());
+        }
+        has_place(&backlog)
+    }
+
     /// A reject fails only if the requester has gone.
     fn answer(&self, service: &Service, request: &ConnRequest, pending: usize) -> Option<Establishing> {
         let (hello, transport) = (Hello::decode(request.private_data())?, service.transport);
@@ -286,7 +300,7 @@ impl Server {
         let answer = |verdict| Answer { magic: MAGIC, verdict, transports: self.transports.0, client: peer.into() };
         let has_better = Transports(self.transports.0 & hello.transports).without(Transport::Tcp).0 != 0;
         let may_stay = self.transports.has(transport) && Transports(hello.transports).has(transport);
-        if self.backlog.lock().connections.len() + pending >= self.options.backlog.max(1) as usize {
+        if !self.has_place(pending) {
             return request.reject(answer(BACKLOG_FULL).as_bytes()).ok().and(None);
         }
         if transport == Transport::Tcp && (!may_stay || has_better && hello.token.get() == 0) {
@@ -296,7 +310,7 @@ impl Server {
         let mut local = if self.address.ip().is_unspecified() { hello.server.into() } else { self.address };
         local.set_port(self.address.port());
         let why = "it is the best that the client found to work".into();
-        let accepted = Connection::named(&service.zone, &self.options, Some(request)).and_then(|connection| {
+        let accepted = Connection::named(&service.adapter, &self.options, Some(request)).and_then(|connection| {
             connection.pump.state.lock().peer_data.clear();
             connection.pump.route.get_or_init(|| Route { transport, why, local, peer });
             request.accept(connection.endpoint(), answer(ACCEPTED).as_bytes()).inspect_err(|_| connection.abort())?;

@@ -1,85 +1,67 @@
-//! Waiting for the last requests, for no longer than the peer keeps taking them.
+//! Ending a connection in order.
 
 use std::time::Duration;
 
 use super::Pump;
-use crate::state::{Ending, Interest};
+use super::pass::Locked;
+use crate::state::Interest;
 
-/// How long requests may make no headway, as in a graceful disconnect.
-pub(crate) const STALL_TIME: Duration = Duration::from_secs(1);
-const STALL_TIME_PER_BYTE: Duration = Duration::from_micros(1);
-const LONGEST_STALL_TIME: Duration = Duration::from_secs(30);
+/// How long an end mark waits for a receive that its peer may never post.
+const END_TIME: Duration = Duration::from_secs(1);
 
-/// While it lasts, the connection is ended if its requests stall.
-pub(crate) struct Closing<'a>(&'a Pump, u64);
+/// Counts a call of `close` until it ends or is dropped.
+struct Closing<'a>(&'a Pump);
 
-impl Drop for Closing<'_> {
-    fn drop(&mut self) {
-        self.0.state.lock().closers.remove(&self.1);
+impl<'a> Closing<'a> {
+    fn new(pump: &'a Pump) -> Self {
+        pump.state.lock().closers += 1;
+        Self(pump)
     }
 }
 
-impl Closing<'_> {
-    pub async fn drained(&self) {
-        self.0.until(Interest::Requests, |state| state.may_disconnect().then_some(())).await;
+impl Drop for Closing<'_> {
+    fn drop(&mut self) {
+        self.0.state.lock().closers -= 1;
     }
 }
 
 impl Pump {
-    pub fn start_closing(&self, stall_time: Duration) -> Closing<'_> {
-        let mut state = self.state.lock();
-        state.last_closer += 1;
-        let closer = state.last_closer;
-        state.closers.insert(closer);
-        state.seal_chunk();
-        self.run_locked(state);
-        self.check_stall(closer, stall_time, None);
-        Closing(self, closer)
-    }
-
-    /// `before` is the count of completed requests at the last check.
-    fn check_stall(&self, closer: u64, stall_time: Duration, before: Option<u64>) {
-        let mut state = self.state.lock();
-        if !state.closers.contains(&closer) || state.ending.is_some() {
-            return;
-        }
-        let (completed, left) = (state.requests.completed, state.requests.unfinished());
-        // A thread that is copying a long request has the pump, and is making headway.
-        if before == Some(completed) && left > 0 && state.established && state.pass.is_some() {
-            let cause = format!("closing gave up on {left} requests, as the peer has stopped taking them");
-            state.unseen_failure.get_or_insert(Ending::broken(cause));
-            drop(state);
-            self.disconnect();
-            return self.run();
-        }
-        let moving = STALL_TIME_PER_BYTE * state.requests.oldest_len().try_into().unwrap_or(u32::MAX);
-        drop(state);
-        self.after(LONGEST_STALL_TIME.min(stall_time + moving), move |pump| {
-            pump.check_stall(closer, stall_time, Some(completed))
-        });
-    }
-
-    /// Without them, a stream is as in release 1: plain messages, and then a disconnect.
-    #[cfg(feature = "tokio")]
-    pub fn has_marks(&self) -> bool {
-        self.zone.adapter().attributes().abilities.contains(dat_core::Abilities::IMMEDIATE)
-    }
-
-    /// Follows a stream's shutdown. A peer of release 1 answers no mark, and knows no end but a disconnect.
-    #[cfg(feature = "tokio")]
-    pub fn disconnect_unless_understood(&self) {
-        let is_understood = |pump: &Self| pump.is_named || pump.state.lock().outbound.is_understood;
-        let check = move |pump: &Self| {
-            pump.run();
-            if !is_understood(pump) {
-                pump.disconnect();
-                pump.run();
-            }
+    /// Waits until the requests that have been made so far have finished, and the peer has the end mark.
+    pub async fn finish(&self) {
+        let _closing = Closing::new(self);
+        let last = {
+            let mut state = self.state.lock();
+            state.seal_chunk();
+            let last = state.requests.last_place();
+            self.run_locked(state);
+            last
         };
-        if !self.has_marks() {
-            check(self);
-        } else if !is_understood(self) {
-            self.after(STALL_TIME, check);
+        // A peer may exit as soon as it has the end, so the acknowledgements of the bytes must be here first.
+        self.delivered(last).await;
+        let last = {
+            let mut state = self.state.lock();
+            state.has_closed |= state.ending.is_none();
+            state.end_outbound();
+            state.requests.last_place()
+        };
+        self.delivered(last).await;
+    }
+
+    /// Waits until the requests up to this place have finished, or the connection has ended.
+    pub(super) async fn delivered(&self, place: u64) {
+        self.until(Interest::Requests, |state| state.has_delivered(place).then_some(())).await;
+    }
+
+    /// A plain endpoint, or a connection that receives only what it is offered, need not have a receive for the end
+    /// mark. It has every message by then, so disconnecting loses nothing.
+    pub(super) fn limit_wait_for_end(&self, state: &mut Locked<'_>) {
+        if state.take_unassured_end() {
+            Locked::unlocked(state, || {
+                self.after(END_TIME, |pump| {
+                    pump.disconnect();
+                    pump.run();
+                });
+            });
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Delivers what streams have accepted when the process exits, as a kernel does for its sockets.
+//! Delivers what connections have accepted when the process exits, as a kernel does for its sockets.
 
 use std::sync::{Arc, Once, Weak};
 use std::time::Duration;
@@ -7,9 +7,13 @@ use parking_lot::Mutex;
 use slab::Slab;
 
 use super::Pump;
+use crate::state::Ending;
 
-/// Longer than `close` waits, since nobody is left to hear of a failure.
-const EXIT_STALL_TIME: Duration = Duration::from_secs(10);
+/// An exit must end, so it gives up on a peer that takes nothing for this long, and for a microsecond more for each byte
+/// of the oldest request.
+const STALL_TIME: Duration = Duration::from_secs(10);
+const STALL_TIME_PER_BYTE: Duration = Duration::from_micros(1);
+const LONGEST_STALL_TIME: Duration = Duration::from_secs(30);
 
 static CONNECTIONS: Mutex<Slab<Weak<Pump>>> = Mutex::new(Slab::new());
 
@@ -49,9 +53,42 @@ extern "C" fn drain_all() {
     let inherited: Vec<_> = pumps.extract_if(.., |pump| pump.is_inherited()).collect();
     std::mem::forget(inherited);
     pumps.retain(|pump| !pump.state.lock().may_disconnect());
-    let closing: Vec<_> = pumps.iter().map(|pump| pump.start_closing(EXIT_STALL_TIME)).collect();
-    closing.iter().for_each(|closing| pollster::block_on(closing.drained()));
+    // Other threads may go on making requests, and those are not waited for.
+    let places: Vec<_> = pumps.iter().map(|pump| pump.begin_exit()).collect();
+    pumps.iter().zip(places).for_each(|(pump, place)| pollster::block_on(pump.delivered(place)));
     for error in pumps.iter().filter_map(|pump| pump.state.lock().check_unseen().err()) {
         log::error!("exiting without having delivered all that was sent: {error}");
+    }
+}
+
+impl Pump {
+    /// Returns the place of the last request that the exit waits for.
+    fn begin_exit(&self) -> u64 {
+        let mut state = self.state.lock();
+        state.seal_chunk();
+        let place = state.requests.last_place();
+        self.run_locked(state);
+        self.check_stall(place, None);
+        place
+    }
+
+    /// `before` is the count of completed requests at the last check.
+    fn check_stall(&self, place: u64, before: Option<u64>) {
+        let mut state = self.state.lock();
+        if state.has_delivered(place) {
+            return;
+        }
+        let (completed, left) = (state.requests.completed, state.requests.unfinished());
+        // A thread that is copying a long request has the pump, and is making headway.
+        if before == Some(completed) && state.pass.is_some() {
+            let cause = format!("the exit gave up on {left} requests, as the peer has stopped taking them");
+            state.unseen_failure.get_or_insert(Ending::broken(cause));
+            drop(state);
+            self.disconnect();
+            return self.run();
+        }
+        let moving = STALL_TIME_PER_BYTE * state.requests.oldest_len().try_into().unwrap_or(u32::MAX);
+        drop(state);
+        self.after(LONGEST_STALL_TIME.min(STALL_TIME + moving), move |pump| pump.check_stall(place, Some(completed)));
     }
 }

@@ -16,14 +16,15 @@ use std::sync::{Arc, OnceLock, Weak};
 use std::task::{Wake, Waker};
 use std::time::Duration;
 
-pub(crate) use closing::STALL_TIME;
-use dat_core::{Abilities, Close, ConnRequest, Endpoint, EndpointConfig, EndpointShape, EventQueue, Pool, Zone};
+use dat_core::{
+    Abilities, Close, ConnRequest, Endpoint, EndpointConfig, EndpointShape, EpState, EventQueue, Pool, Zone,
+};
 pub(crate) use pace::Pace;
 use parking_lot::Mutex;
 pub(crate) use pass::Pass;
 
 use crate::marks::{SHORTEST_RECEIVE, WINDOW};
-use crate::named::{Route, SharedZone};
+use crate::named::{Route, SharedAdapter};
 use crate::state::{RESERVED_RECEIVES, State};
 use crate::{Error, Options};
 
@@ -36,7 +37,7 @@ pub(crate) struct Pump {
     /// As the consumer gave it.
     shape: EndpointShape,
     pub is_named: bool,
-    shared: Option<SharedZone>,
+    shared: Option<SharedAdapter>,
     pub route: OnceLock<Route>,
     /// The qualifier that it was accepted on.
     pub qualifier: Option<u64>,
@@ -44,11 +45,12 @@ pub(crate) struct Pump {
     receives_ahead: u32,
     /// Whether the adapter reaches other processes. The mock does not, and its clock may stand still.
     is_real: bool,
+    pub has_immediate_data: bool,
     process: u32,
     this: Weak<Self>,
     waker: Waker,
     idle_waker: Waker,
-    at_exit: OnceLock<exit::Entry>,
+    _at_exit: Option<exit::Entry>,
     pub state: Mutex<State>,
 }
 
@@ -59,7 +61,7 @@ impl Handle {
     pub fn new(
         zone: &Zone,
         options: &Options,
-        shared: Option<SharedZone>,
+        shared: Option<SharedAdapter>,
         request: Option<&ConnRequest>,
     ) -> Result<Self, Error> {
         let (adapter, mut shape, is_named) = (zone.adapter(), options.shape, shared.is_some());
@@ -80,6 +82,8 @@ impl Handle {
         let count = 2 * receives_ahead as usize + 2;
         let pool = (message_len > 0).then(|| zone.pool(count, message_len.max(SHORTEST_RECEIVE))).transpose()?;
         let peer_data = request.map(|request| request.private_data().to_vec()).unwrap_or_default();
+        let abilities = adapter.attributes().abilities;
+        let is_real = abilities.contains(Abilities::CROSS_PROCESS);
         Ok(Self(Arc::new_cyclic(|this| Pump {
             endpoint,
             queue,
@@ -92,12 +96,13 @@ impl Handle {
             qualifier: request.map(|request| request.qualifier()),
             message_len,
             receives_ahead,
-            is_real: adapter.attributes().abilities.contains(Abilities::CROSS_PROCESS),
+            is_real,
+            has_immediate_data: abilities.contains(Abilities::IMMEDIATE),
             process: std::process::id(),
             this: this.clone(),
             waker: Arc::new(QueueWaker(this.clone())).into(),
             idle_waker: Arc::new(IdleWaker(this.clone())).into(),
-            at_exit: OnceLock::new(),
+            _at_exit: is_real.then(|| exit::Entry::new(this.clone())),
             state: Mutex::new(State::new(is_named, message_len, peer_data)),
         })))
     }
@@ -116,8 +121,10 @@ impl Drop for Handle {
         if self.is_inherited() {
             return;
         }
+        // The peer of a node that has accepted may have the connection already, and is owed its end.
+        let has_accepted = !self.is_named && self.qualifier.is_some() && self.endpoint.state() != EpState::Unconnected;
         let mut state = self.state.lock();
-        if !state.established && state.is_drained() {
+        if !state.established && !has_accepted && state.is_drained() {
             // The attempt is abandoned. Nobody has had the connection, or it has nothing to deliver.
             drop(state);
             return self.disconnect();
@@ -125,8 +132,10 @@ impl Drop for Handle {
         state.end_outbound();
         state.lingering = Some(self.0.clone());
         state.pace.stop_polling();
-        while let Some(unread) = state.inbound.pop() {
-            state.to_drop.push(unread.buffers);
+        // Nobody will read again. A peer that sends before it reads must not wait for this side for ever.
+        state.inbound.is_discarding = true;
+        while let Some(unread) = state.inbound.unread.pop() {
+            state.to_drop.push(unread.done.buffers);
         }
         self.run_locked(state);
     }

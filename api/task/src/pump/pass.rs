@@ -8,9 +8,9 @@ use dat_core::{Buffers, Completion, EpState, Event, Op, RecvRequest, Work};
 use parking_lot::MutexGuard;
 
 use super::Pump;
-use crate::Connection;
-use crate::marks::{CHUNK, Mark, Phase};
+use crate::marks::{CHUNK, END_MESSAGE, Mark, Phase};
 use crate::state::{Ending, NOWHERE, State, Waiting};
+use crate::{Connection, Failure};
 
 /// A run leaves the rest to a later one after this many passes, or once it has copied this much.
 const RUN_PASSES: usize = 8;
@@ -71,6 +71,7 @@ impl Pump {
         } else if is_unfinished {
             MutexGuard::unlocked(&mut state, || self.after(Duration::ZERO, Self::run));
         }
+        self.limit_wait_for_end(&mut state);
         if state.may_disconnect() && state.lingering.take().is_some() {
             // The consumer may have kept a clone of the endpoint, so dropping this one is not enough.
             MutexGuard::unlocked(&mut state, || self.disconnect());
@@ -129,6 +130,7 @@ impl Pump {
             Err(error) => state.lose_queue(Ending::broken(error.to_string())),
         }
         state.again |= state.awaits_ending() && (!awaits_ending || is_disconnected);
+        state.make_room();
         // A buffer that the last step has finished with can be posted again at once.
         self.release(&mut state, pass);
         self.post_receives(&mut state, pass);
@@ -159,9 +161,17 @@ impl Pump {
     /// Gives each long message's mark the buffer for that message. Returns how many events to take in now, and why the
     /// next cannot be, if it is discarded.
     fn prepare_events(&self, pass: &mut Pass, mut is_in_long: bool) -> (usize, Option<String>) {
+        let mut has_allocated = false;
         for index in 0..pass.events.len() {
             let Event::Completion(done) = &mut pass.events[index] else { continue };
+            if !self.has_immediate_data && done.op == Op::Receive && is_end_message(done) {
+                (done.op, done.len, done.immediate) = (Op::ReceiveImmediate, 0, Some(Mark::End.immediate()));
+            }
             if let Some(Mark::Long(chunks)) = Mark::of(done).filter(|_| self.is_named) {
+                // The first must pass the state's checks before a peer can have more memory allocated.
+                if std::mem::replace(&mut has_allocated, true) {
+                    return (index, None);
+                }
                 if let Err(cause) = self.allocate_long(done, chunks as usize) {
                     pass.events.remove(index);
                     return (index, Some(cause));
@@ -205,7 +215,7 @@ impl Pump {
             return;
         }
         let mut posted = Ok(());
-        if state.inbound.pool.is_none() && state.inbound.phase != Phase::Messages && self.pool.is_some() {
+        if state.inbound.pool.is_none() && state.inbound.phase == Phase::Stream && self.pool.is_some() {
             posted = MutexGuard::unlocked(state, || self.use_chunks());
         }
         state.inbound.plan_receives(&mut pass.receives);
@@ -213,7 +223,10 @@ impl Pump {
             posted = MutexGuard::unlocked(state, || {
                 self.endpoint.post_recv_list(&mut pass.receives).inspect_err(|_| pass.receives.clear())
             });
-        } else if state.lingering.is_some() {
+        } else if state.inbound.receives_posted == 0 && self.posts_messages(state) {
+            // The consumer's next `recv` tries again, and gives the error.
+            MutexGuard::unlocked(state, || drop(self.replenish()));
+        } else if state.inbound.is_discarding {
             MutexGuard::unlocked(state, || self.receive_for_nobody());
         }
         if let Err(error) = posted {
@@ -238,16 +251,28 @@ impl Pump {
     }
 
     fn post(&self, state: &mut Locked<'_>, Waiting { ticket, work, buffers, flags, is_counted, .. }: Waiting) {
-        let posted = MutexGuard::unlocked(state, || self.endpoint.post(work, buffers, ticket.slot as u64, flags));
-        if let Err(refused) = posted {
-            state.refused(refused.into(), is_counted);
+        let is_end_message = !self.has_immediate_data && work == Mark::End.work();
+        if is_end_message {
+            state.requests.replace_buffers(1, END_MESSAGE.len());
         }
+        let posted = MutexGuard::unlocked(state, || {
+            let (work, buffers) = if is_end_message { (Work::Send, self.end_message()?) } else { (work, buffers) };
+            Ok(self.endpoint.post(work, buffers, ticket.slot as u64, flags)?)
+        });
+        if let Err(refused) = posted {
+            state.refused(refused, is_counted);
+        }
+    }
+
+    fn end_message(&self) -> Result<Buffers, Failure> {
+        let made = self.zone.buffer_from(END_MESSAGE);
+        made.map(Buffers::from).map_err(|why| Failure { why: why.into(), buffers: Buffers::none() })
     }
 
     /// Ends the connection after a loss, once the requests ahead of the lost one have finished.
     ///
-    /// The peer would take a disconnect for a clean end. A write that it must refuse breaks its side instead, whatever
-    /// its release, and gives it no message that the consumer did not send.
+    /// A write that the peer must refuse tells it more than a disconnect would, and gives it no message that the consumer
+    /// did not send.
     fn signal_loss(&self, state: &mut Locked<'_>) {
         if state.loss.is_none() || state.ending.is_some() || !state.is_drained() {
             return;
@@ -259,4 +284,8 @@ impl Pump {
         }
         state.again = true;
     }
+}
+
+fn is_end_message(done: &Completion) -> bool {
+    done.result.is_ok() && matches!(&*done.buffers, [buffer] if **buffer == *END_MESSAGE)
 }

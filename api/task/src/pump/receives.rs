@@ -2,9 +2,9 @@
 
 use dat_core::{Buffer, Buffers, ObjectKind, Pool};
 
+use super::Pump;
 use super::pass::LONG_REQUEST;
-use super::{Pump, exit};
-use crate::marks::{CHUNK, WINDOW};
+use crate::marks::{CHUNK, Phase, WINDOW};
 use crate::state::{RESERVED_RECEIVES, Receive, State};
 use crate::{Error, Failure};
 
@@ -35,13 +35,10 @@ impl Pump {
         if self.state.lock().inbound.pool.is_some() {
             return Ok(());
         }
-        // A peer of release 1 sends messages of this side's length.
+        // A peer that is no stream sends messages of this side's length.
         let count = WINDOW + RESERVED_RECEIVES + LENT_CHUNKS;
         let inbound = self.zone.pool(count as usize, CHUNK.max(self.message_len))?;
         let outbound = self.zone.pool(WINDOW as usize, CHUNK)?;
-        if self.is_real {
-            self.at_exit.get_or_init(|| exit::Entry::new(self.this.clone()));
-        }
         let mut state = self.state.lock();
         if state.inbound.pool.is_none() {
             (state.inbound.pool, state.outbound.pool) = (Some(inbound), Some(outbound));
@@ -51,17 +48,20 @@ impl Pump {
 
     /// Whether it is for [`replenish`](Self::replenish) to post receives.
     pub fn posts_messages(&self, state: &State) -> bool {
-        self.pool.is_some() && state.inbound.pool.is_none() && state.ending.is_none()
+        self.pool.is_some()
+            && state.inbound.pool.is_none()
+            && state.ending.is_none()
+            && state.inbound.phase != Phase::Ended
     }
 
-    /// Tops up the connection's receives of the message length, for a consumer who wants a message.
+    /// Tops up the connection's receives of the message length.
     pub fn replenish(&self) -> Result<(), Error> {
         let Some(pool) = &self.pool else { return Ok(()) };
         loop {
             let mut state = self.state.lock();
             // It counts unread messages too, so that a slow reader pushes back.
-            let taken = state.inbound.receives_posted as usize + state.inbound.messages.len();
-            if !self.posts_messages(&state) || taken >= self.receives_ahead as usize {
+            let taken = state.inbound.receives_posted + state.inbound.unread.held;
+            if !self.posts_messages(&state) || taken >= self.receives_ahead {
                 return Ok(());
             }
             // A consumer that keeps every buffer still gets its next message, in a new one.
@@ -78,10 +78,11 @@ impl Pump {
         }
     }
 
-    /// Takes what a peer sends to a connection that has been dropped. With no buffer for that, it breaks the connection.
+    /// Takes what a peer sends to a connection that discards. With no buffer for that, it breaks the connection.
     pub(super) fn receive_for_nobody(&self) {
         let mut state = self.state.lock();
-        let is_needed = state.inbound.receives_posted == 0 && state.inbound.pool.is_none() && !state.may_disconnect();
+        let inbound = &state.inbound;
+        let is_needed = inbound.receives_posted == 0 && inbound.pool.is_none() && state.has_data_to_deliver();
         state.inbound.receives_posted += u32::from(is_needed);
         drop(state);
         let buffers = || self.zone.buffer(self.receive_len()).map_or_else(|_| Buffers::none(), Buffers::from);

@@ -1,12 +1,10 @@
 //! What has arrived: messages and marks, and the credit that the peer is owed.
 
-use std::collections::VecDeque;
-
 use dat_core::{Buffer, Buffers, Completion, Op, Pool, RecvRequest};
 
+use super::unread::Unread;
 use super::{Interest, State};
 use crate::marks::{CHUNK, Mark, Phase, WINDOW, lead};
-use crate::{Error, Failure};
 
 /// The receives that are posted beyond the credits, for marks.
 pub(crate) const RESERVED_RECEIVES: u32 = 4;
@@ -26,9 +24,7 @@ pub(crate) enum Receive {
 pub(crate) struct Inbound {
     pub phase: Phase,
     pub message_len: usize,
-    pub messages: VecDeque<Completion>,
-    /// The chunks that those came in.
-    held: u32,
+    pub unread: Unread,
     pub receives_posted: u32,
     chunks_posted: u32,
     /// The buffers for chunks. Once it has them, it posts no other receives.
@@ -36,35 +32,23 @@ pub(crate) struct Inbound {
     /// The peer's counted messages, and the first that it has been given no credit for.
     received: u32,
     pub(super) announced: Option<u32>,
-    owes_opened: bool,
     /// A long message, and the chunks of it that are still to come.
     long: Option<(Buffer, u32)>,
     /// Whether a message was lost, so that no later one may be delivered.
     pub(super) has_gap: bool,
+    /// Whether messages are discarded as they come, and whether one has been.
+    pub is_discarding: bool,
+    pub(super) has_discarded: bool,
 }
 
 /// Adds bytes to a buffer that has room for them.
-pub(super) fn append(buffer: &mut Buffer, bytes: &[u8]) {
+pub(crate) fn append(buffer: &mut Buffer, bytes: &[u8]) {
     let start = buffer.len();
     buffer.set_len(start + bytes.len()).expect("the caller has checked the room");
     buffer[start..].copy_from_slice(bytes);
 }
 
-fn chunks_in(message: &Completion) -> u32 {
-    let len = if message.op == Op::Receive { message.len } else { 0 };
-    len.div_ceil(CHUNK).max(1) as u32
-}
-
 impl Inbound {
-    pub fn pop(&mut self) -> Option<Completion> {
-        self.messages.pop_front().inspect(|message| self.held -= chunks_in(message))
-    }
-
-    pub fn put_back(&mut self, message: Completion) {
-        self.held += chunks_in(&message);
-        self.messages.push_front(message);
-    }
-
     pub fn is_in_long(&self) -> bool {
         self.long.is_some()
     }
@@ -89,17 +73,34 @@ impl Inbound {
         room >= granted + WINDOW / 2 || (granted == 0 && room > 0)
     }
 
-    /// Whether reading has made room that the peer should hear of.
+    fn room(&self) -> u32 {
+        WINDOW.saturating_sub(self.unread.held_chunks)
+    }
+
+    /// Whether the peer's next message has to wait.
+    fn is_full(&self) -> bool {
+        if self.pool.is_some() { self.room() == 0 } else { self.receives_posted == 0 }
+    }
+
+    fn should_spill(&self) -> bool {
+        let has_own_buffers = self.pool.is_some() || self.message_len > 0;
+        has_own_buffers && self.is_full() && self.phase == Phase::Messages && self.unread.can_spill()
+    }
+
+    /// Whether reading has made room that the peer should have now.
     pub fn has_made_room(&self) -> bool {
-        self.pool.is_some() && self.is_worth_announcing(WINDOW.saturating_sub(self.held))
+        match self.pool {
+            Some(_) => self.is_worth_announcing(self.room()) || self.should_spill(),
+            None => self.is_full() && self.message_len > 0,
+        }
     }
 
     /// Adds the receives for chunks that should be posted now.
     pub fn plan_receives(&mut self, receives: &mut Vec<RecvRequest>) {
         let Some(pool) = &self.pool else { return };
         // The second bound holds back a peer that takes no notice of credits.
-        let wanted = (RESERVED_RECEIVES + self.granted().max(WINDOW.saturating_sub(self.held)))
-            .min((WINDOW + RESERVED_RECEIVES).saturating_sub(self.messages.len() as u32));
+        let wanted = (RESERVED_RECEIVES + self.granted().max(self.room()))
+            .min((WINDOW + RESERVED_RECEIVES).saturating_sub(self.unread.held));
         while self.receives_posted < wanted
             && let Some(buffer) = pool.take()
         {
@@ -107,23 +108,32 @@ impl Inbound {
             (self.receives_posted, self.chunks_posted) = (self.receives_posted + 1, self.chunks_posted + 1);
         }
     }
-
-    /// Adds a stream's bytes to the last unread message if they fit, so that the window fills by bytes.
-    fn merge(&mut self, message: &Completion) -> bool {
-        let is_own_data = |it: &Completion| it.op == Op::Receive && it.cookie != Receive::Offered as u64;
-        let Some(last) = self.messages.back_mut().filter(|last| is_own_data(last) && is_own_data(message)) else {
-            return false;
-        };
-        let fits = last.len + message.len <= last.buffers[0].capacity().min(CHUNK);
-        if fits {
-            append(&mut last.buffers[0], &message.buffers[0]);
-            last.len += message.len;
-        }
-        fits
-    }
 }
 
 impl State {
+    /// Frees receives for a peer that has none left.
+    pub fn make_room(&mut self) {
+        if self.is_over || self.ending.is_some() {
+            return;
+        }
+        if self.inbound.should_spill() {
+            self.inbound.unread.spill(&mut self.to_drop);
+        }
+        // The peer may be closing too, or may send before it reads, and then each side would wait for the other.
+        let inbound = &self.inbound;
+        if self.closers == 0 || !inbound.is_full() || inbound.is_discarding {
+            return;
+        }
+        let is_stuck = match inbound.pool {
+            None if inbound.message_len == 0 => self.has_data_to_deliver(),
+            _ => inbound.unread.held > 0 && self.requests.unfinished() > 0,
+        };
+        if is_stuck {
+            self.inbound.unread.release_all(&mut self.to_drop);
+            self.inbound.is_discarding = true;
+        }
+    }
+
     fn counts_peers_messages(&self) -> bool {
         self.is_named || self.inbound.phase != Phase::Messages
     }
@@ -132,15 +142,12 @@ impl State {
     pub(super) fn owed_mark(&mut self) -> Option<Mark> {
         let is_live = self.counts_peers_messages() && !self.is_over && self.obstacle().is_none();
         let inbound = &mut self.inbound;
-        if !is_live || inbound.pool.is_none() {
+        if !is_live || inbound.pool.is_none() || inbound.phase == Phase::Ended {
             return None;
-        }
-        if std::mem::take(&mut inbound.owes_opened) {
-            return Some(Mark::Opened);
         }
         // A credit promises that the next receives all hold a chunk.
         let posted = if inbound.chunks_posted == inbound.receives_posted { inbound.chunks_posted } else { 0 };
-        let room = WINDOW.saturating_sub(inbound.held).min(posted.saturating_sub(RESERVED_RECEIVES));
+        let room = inbound.room().min(posted.saturating_sub(RESERVED_RECEIVES));
         let limit = inbound.received.wrapping_add(room);
         inbound.is_worth_announcing(room).then(|| Mark::Credit(*inbound.announced.insert(limit)))
     }
@@ -152,13 +159,10 @@ impl State {
         let is_offered = done.cookie == Receive::Offered as u64;
         self.is_over |= done.result.is_err();
         let spent = match done.result {
-            Err(status) if is_offered => {
-                return self.unclaimed.push_back(Err(Failure { why: Error::Transfer(status), buffers: done.buffers }));
-            }
             Ok(()) if !self.inbound.has_gap => match Mark::of(&done) {
-                // An offered buffer has to go back to the consumer, so a mark in one is also an empty message.
+                // The consumer must hear that an offered buffer has been used, so a mark in one is also an empty message.
                 Some(mark) if self.take_mark(mark) => {
-                    if is_offered {
+                    if is_offered && mark != Mark::End && done.buffers.len() == 1 {
                         self.deliver(done)
                     } else {
                         Some(done.buffers)
@@ -174,18 +178,14 @@ impl State {
     /// Returns whether it is a mark on this connection, and not the consumer's own immediate data.
     fn take_mark(&mut self, mark: Mark) -> bool {
         match mark {
-            Mark::Open if self.inbound.phase == Phase::Messages => {
-                (self.inbound.phase, self.inbound.owes_opened) = (Phase::Stream, !self.is_named);
-            }
-            Mark::End if self.counts_peers_messages() && self.inbound.long.is_none() => {
+            Mark::Open if self.inbound.phase == Phase::Messages => self.inbound.phase = Phase::Stream,
+            Mark::End if self.inbound.long.is_none() => {
                 self.inbound.phase = Phase::Ended;
                 self.wake(Interest::Messages);
             }
-            Mark::Opened if self.counts_own_messages() => {}
             Mark::Credit(low) if self.counts_own_messages() => self.take_credit(low),
             _ => return false,
         }
-        self.outbound.is_understood = true;
         true
     }
 
@@ -210,7 +210,7 @@ impl State {
                     return self.deliver(done);
                 }
             }
-            _ if inbound.phase == Phase::Stream && inbound.merge(&done) => {}
+            _ if inbound.phase == Phase::Stream && !inbound.is_discarding && inbound.unread.merge(&done) => {}
             _ => return self.deliver(done),
         }
         Some(done.buffers)
@@ -222,7 +222,17 @@ impl State {
         if self.is_named && self.inbound.granted() == 0 {
             return broke("it sent a message with no credit");
         }
-        if long.is_some() && done.op != Op::Receive {
+        if done.buffers.len() != 1 {
+            return Err(
+                "a receive has no buffer, or was posted on the connection's endpoint, past the connection".into()
+            );
+        }
+        if *phase == Phase::Ended {
+            return broke("it sent a message after its end");
+        }
+        // Short chunks would let a message hold more memory than it is counted for.
+        let lens = |left| if left > 1 { CHUNK..=CHUNK } else { 1..=CHUNK };
+        if long.as_ref().is_some_and(|(_, left)| done.op != Op::Receive || !lens(*left).contains(&done.len)) {
             return broke("a long message ends early");
         }
         // The shortest receives are longer than asked for, for a stream's sake.
@@ -234,12 +244,12 @@ impl State {
     }
 
     fn deliver(&mut self, message: Completion) -> Option<Buffers> {
-        // Nobody will read again. A peer that sends before it reads must not wait for this side for ever.
-        if self.lingering.is_some() {
+        if self.inbound.is_discarding {
+            self.inbound.has_discarded = true;
+            self.wake(Interest::Messages);
             return Some(message.buffers);
         }
-        self.inbound.held += chunks_in(&message);
-        self.inbound.messages.push_back(message);
+        self.inbound.unread.push(message);
         self.pace.note_message();
         self.wake(Interest::Messages);
         None

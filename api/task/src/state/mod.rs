@@ -3,15 +3,16 @@
 mod inbound;
 mod outbound;
 mod requests;
+mod unread;
 
-use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::task::Waker;
 
 use dat_core::{Buffers, Completion, ConnChange, ConnEvent, Event, Op, RemoteMemory};
-pub(crate) use inbound::{Inbound, RESERVED_RECEIVES, Receive};
+pub(crate) use inbound::{Inbound, RESERVED_RECEIVES, Receive, append};
 pub(crate) use outbound::Outbound;
-pub(crate) use requests::{Requests, Slot, Ticket, Waiting};
+pub(crate) use requests::{Requests, Slot, Ticket, Unawaited, Waiting};
+pub(crate) use unread::Message;
 
 use crate::marks::{Phase, WINDOW};
 use crate::pump::{Pace, Pass, Pump};
@@ -20,6 +21,8 @@ use crate::{Error, Failure};
 
 /// Where a side writes to tell its peer of a loss. No process has memory there, so every peer refuses the write.
 pub(crate) const NOWHERE: RemoteMemory = RemoteMemory { address: 0xdead_dead_dead_dead, len: 1, key: 0 };
+
+const NOT_CLOSED: &str = "the peer aborted or exited without closing the connection";
 
 pub(crate) type Outcome = Result<Completion, Failure>;
 
@@ -69,7 +72,6 @@ pub(crate) struct State {
     pub requests: Requests,
     pub inbound: Inbound,
     pub outbound: Outbound,
-    pub unclaimed: VecDeque<Outcome>,
     pub established: bool,
     pub peer_data: Vec<u8>,
     pub ending: Option<Ending>,
@@ -83,9 +85,9 @@ pub(crate) struct State {
     pub loss_is_signalled: bool,
     /// The first failure of a request that nobody awaited.
     pub unseen_failure: Option<Ending>,
-    /// The calls that wait for the last requests, and give up if those stall.
-    pub closers: BTreeSet<u64>,
-    pub last_closer: u64,
+    /// The calls of `close` that are waiting, and whether one has seen the requests before it finish.
+    pub closers: usize,
+    pub has_closed: bool,
     waiters: [Waiters; 3],
     pub to_wake: Vec<Waker>,
     /// Dropping a buffer can call the library, so it waits until the state is unlocked.
@@ -171,6 +173,16 @@ impl State {
         self.ending.is_some() || (self.is_drained() && self.loss.is_none())
     }
 
+    /// As [`may_disconnect`](Self::may_disconnect), for the requests up to a place in their order.
+    pub fn has_delivered(&self, place: u64) -> bool {
+        self.ending.is_some() || (self.requests.has_finished(place) && !self.is_over && self.loss.is_none())
+    }
+
+    /// Whether the peer has gone, and has left nothing to read.
+    pub fn is_deserted(&self) -> bool {
+        self.ending.is_some() && self.inbound.unread.is_empty()
+    }
+
     /// Why no further request can be sent.
     pub fn obstacle(&self) -> Option<Error> {
         self.loss.as_ref().or(self.ending.as_ref()).map(Ending::error)
@@ -181,39 +193,47 @@ impl State {
         self.loss.as_ref().or(self.unseen_failure.as_ref()).map_or(Ok(()), |failure| Err(failure.error()))
     }
 
-    /// How the connection ended, if it has.
-    fn end_of_connection(&self) -> Option<Result<(), Error>> {
-        let is_clean = self.ending.as_ref()?.change == ConnChange::Disconnected && self.loss.is_none();
-        Some(self.obstacle().filter(|_| !is_clean).map_or(Ok(()), Err))
+    /// How the connection ended, if it has. `unmarked` is the cause if the peer left with no end mark.
+    fn end_of_connection(&self, unmarked: &str) -> Option<Result<(), Error>> {
+        let ending = self.ending.as_ref()?;
+        Some(match &self.loss {
+            Some(loss) => Err(loss.error()),
+            // The peer may leave, or may fail to take the end mark, once it has everything.
+            None if self.has_closed => Ok(()),
+            None if ending.change != ConnChange::Disconnected => Err(ending.error()),
+            None if self.left_first || self.inbound.phase == Phase::Ended => Ok(()),
+            None => Err(reset(unmarked)),
+        })
     }
 
     /// What follows the last message, once that is known.
     pub fn end_of_messages(&self) -> Option<Result<(), Error>> {
-        if self.inbound.phase == Phase::Ended {
-            return Some(Ok(()));
-        }
-        let is_cut_off = self.is_named && !self.left_first;
-        let cause = "the peer aborted or exited without closing the connection";
-        Some(self.end_of_connection()?.and_then(|()| if is_cut_off { Err(reset(cause)) } else { Ok(()) }))
+        self.end_of_inbound().or_else(|| self.end_of_connection(NOT_CLOSED))
     }
 
     /// What follows the last byte of a stream, once that is known.
     #[cfg(feature = "tokio")]
     pub fn end_of_stream(&self) -> Option<Result<(), Error>> {
-        if self.inbound.phase == Phase::Ended {
-            return Some(Ok(()));
+        self.end_of_inbound().or_else(|| {
+            let end = self.end_of_connection("the peer aborted or exited before the end of its stream")?;
+            Some(end.and_then(|()| Err(reset("this side disconnected before the peer had ended its stream"))))
+        })
+    }
+
+    /// The end of what can be read, if that does not depend on how the connection ends.
+    fn end_of_inbound(&self) -> Option<Result<(), Error>> {
+        if self.inbound.has_discarded {
+            return Some(Err(reset("this side was closing with its window full, and discarded the later messages")));
         }
-        Some(self.end_of_connection()?.and_then(|()| match self.inbound.phase {
-            _ if self.left_first => Err(reset("this side disconnected before the peer had ended its stream")),
-            // The peer has written nothing, or is of release 1, whose disconnect is the only end that it sends.
-            Phase::Messages if !self.is_named => Ok(()),
-            _ => Err(reset("the peer aborted or exited before the end of its stream")),
-        }))
+        (self.inbound.phase == Phase::Ended).then_some(Ok(()))
     }
 
     /// How the connection ended, once every request has.
     pub fn end_of_requests(&self) -> Option<Result<(), Error>> {
-        self.end_of_connection().filter(|_| self.is_drained()).map(|end| end.and_then(|()| self.check_unseen()))
+        let end = self.end_of_connection(NOT_CLOSED).filter(|_| self.is_drained())?;
+        // A failure that followed from a disconnect says more than the disconnect does.
+        let is_disconnected = self.ending.as_ref().is_some_and(|ending| ending.change == ConnChange::Disconnected);
+        Some(if is_disconnected { self.check_unseen().and(end) } else { end.and_then(|()| self.check_unseen()) })
     }
 }
 

@@ -2,6 +2,7 @@
 
 use dat_core::{Buffer, Buffers, Pool, Work};
 
+use super::unread::{SPILL_LIMIT, spill_cost};
 use super::{Interest, Slot, State, Waiting};
 use crate::marks::{CHUNK, Mark, Phase, WINDOW, lead, whole_credit};
 
@@ -15,13 +16,15 @@ pub(crate) struct Outbound {
     /// The counted messages that have been queued, and those that have been posted.
     queued: u32,
     sent: u32,
-    /// The first that the peer has given no credit for. Absent until it has given any, as one of release 1 never does.
+    /// The first that the peer has given no credit for. Absent until it has given any.
     pub(super) limit: Option<u32>,
-    /// Whether a stream's opening mark is known to have arrived.
+    /// The place of a stream's last chunk in the order of requests.
     #[cfg(feature = "tokio")]
-    pub is_open: bool,
-    /// Whether the peer has shown that it understands marks.
-    pub is_understood: bool,
+    pub last_chunk: u64,
+    /// What the messages so far would cost a peer that has read none.
+    spill_cost: usize,
+    /// The place of an end mark for which the peer may never post a receive.
+    unassured_end: Option<u64>,
     /// The bytes of the first waiting request that have left in chunks, once its mark has.
     long_sent: Option<usize>,
     /// The buffers for chunks.
@@ -31,6 +34,10 @@ pub(crate) struct Outbound {
 impl Outbound {
     pub(super) fn count_queued(&mut self, request: &Waiting) {
         self.queued = self.queued.wrapping_add(request.is_counted.into());
+        if super::requests::takes_receive(request.work) {
+            let len = if matches!(request.work, Work::WriteWithImmediate(..)) { 0 } else { request.len() };
+            self.spill_cost = self.spill_cost.saturating_add(spill_cost(len));
+        }
     }
 
     /// Takes back the counts of a message whose post was refused.
@@ -61,11 +68,28 @@ impl State {
         }
     }
 
-    /// Ends this side's stream or messages, where the peer expects that.
+    /// Ends this side's stream or messages.
     pub fn end_outbound(&mut self) {
-        if self.counts_own_messages() && self.outbound.phase != Phase::Ended {
-            self.queue_mark(Mark::End, Phase::Ended);
+        if self.outbound.phase == Phase::Ended {
+            return;
         }
+        // A peer that gives credit keeps receives for marks. Any other that posts its own receives runs out of them only
+        // while it is behind with its reading, and that is worth waiting for.
+        let may_be_behind = self.inbound.message_len > 0 && self.outbound.spill_cost >= SPILL_LIMIT;
+        let is_assured = self.counts_own_messages() || may_be_behind;
+        self.queue_mark(Mark::End, Phase::Ended);
+        self.outbound.unassured_end = (!is_assured).then(|| self.requests.last_place());
+    }
+
+    /// Whether an end mark with no assured receive is all that is left. It is true only once.
+    pub fn take_unassured_end(&mut self) -> bool {
+        let is_left = |end: &mut u64| self.established && self.loss.is_none() && self.requests.has_finished(*end - 1);
+        self.outbound.unassured_end.take_if(is_left).is_some()
+    }
+
+    /// Whether a request other than the end mark is unfinished.
+    pub fn has_data_to_deliver(&self) -> bool {
+        self.ending.is_none() && self.requests.unfinished() > (self.outbound.phase == Phase::Ended).into()
     }
 
     fn queue_mark(&mut self, mark: Mark, phase: Phase) {
@@ -96,15 +120,14 @@ impl State {
     fn add_chunk(&mut self) -> bool {
         use crate::marks::SHORTEST_RECEIVE;
 
-        let (has_room, room) = match (self.outbound.limit, self.inbound.message_len) {
-            (Some(limit), _) => (lead(limit, self.outbound.queued) > 0, CHUNK),
-            // A peer of release 1 has this side's message length, and any other at least the shortest.
-            (None, own @ 1..SHORTEST_RECEIVE) => (self.requests.unfinished() < WINDOW as usize, own),
-            (None, _) => (self.requests.unfinished() < WINDOW as usize, SHORTEST_RECEIVE),
+        let (has_room, room) = match self.outbound.limit {
+            Some(limit) => (lead(limit, self.outbound.queued) > 0, CHUNK),
+            None => (self.requests.unfinished() < WINDOW as usize, SHORTEST_RECEIVE),
         };
         let Some(chunk) = has_room.then(|| self.empty_chunk()).flatten() else { return false };
         // A detached send that is refused breaks the connection, so the stream can have no gap.
-        let (ticket, flags) = (self.requests.ticket(Slot::Detached), dat_core::PostFlags::empty());
+        let (ticket, flags) = (self.requests.ticket(Slot::Unawaited(0)), dat_core::PostFlags::empty());
+        self.outbound.last_chunk = ticket.place;
         self.queue(Waiting { ticket, work: Work::Send, buffers: chunk.into(), flags, is_counted: true, room });
         true
     }

@@ -4,12 +4,11 @@ use std::io::{self, ErrorKind, IoSlice};
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
-use dat_core::{Buffer, Op};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 use crate::Connection;
 use crate::marks::{CHUNK, Phase};
-use crate::state::{Interest, State};
+use crate::state::{Interest, Message, State};
 use crate::waiters::Key;
 
 /// The most that one call copies.
@@ -19,7 +18,7 @@ const CALL_LEN: usize = CHUNK;
 #[derive(Debug)]
 pub struct OwnedReadHalf {
     /// A message, and how much of it has been read.
-    reading: Option<(Buffer, usize)>,
+    reading: Option<(Message, usize)>,
     connection: Connection,
     key: Key,
 }
@@ -37,23 +36,23 @@ impl OwnedReadHalf {
     /// Copies from the current message, and gives it up if that is all of it.
     fn copy(&mut self, into: &mut ReadBuf<'_>) {
         let Some((message, read)) = &mut self.reading else { return };
-        let len = into.remaining().min(message.len() - *read).min(CALL_LEN);
-        into.put_slice(&message[*read..][..len]);
+        let len = into.remaining().min(message.bytes().len() - *read).min(CALL_LEN);
+        into.put_slice(&message.bytes()[*read..][..len]);
         *read += len;
-        self.reading.take_if(|(message, read)| *read == message.len());
+        self.reading.take_if(|(message, read)| *read == message.bytes().len());
     }
 }
 
 /// Takes the next message that has bytes.
-fn next_bytes(state: &mut State) -> Option<Buffer> {
+fn next_bytes(state: &mut State) -> Option<Message> {
     loop {
-        let mut message = state.inbound.pop()?;
+        let message = state.inbound.unread.pop()?;
         state.again |= state.inbound.has_made_room();
-        if message.op == Op::Receive && message.len > 0 {
-            state.pace.cost += message.len;
-            return message.buffers.pop();
+        if !message.bytes().is_empty() {
+            state.pace.cost += message.bytes().len();
+            return Some(message);
         }
-        state.to_drop.push(message.buffers);
+        state.to_drop.push(message.done.buffers);
         state.again = true;
     }
 }
@@ -134,11 +133,6 @@ impl AsyncWrite for OwnedWriteHalf {
     ) -> Poll<io::Result<usize>> {
         self.poll(context, |state| {
             check_writable(state)?;
-            // Until the peer has the opening mark, it would take any disconnect for the end of the stream.
-            state.outbound.is_open |= state.is_named || state.is_drained();
-            if !state.outbound.is_open {
-                return Ok(None);
-            }
             let mut written = 0;
             for slice in slices {
                 let taken = state.write(&slice[..slice.len().min(CALL_LEN - written)]);
@@ -156,19 +150,17 @@ impl AsyncWrite for OwnedWriteHalf {
         true
     }
 
-    /// By name it waits for nothing, as on a socket. On a node it waits until the peer's connection has the bytes.
+    /// Waits until the peer's connection has the bytes, read or not. They then survive this process.
     fn poll_flush(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
         self.poll(context, |state| {
             check_delivery(state)?;
-            if !state.is_named {
-                state.seal_chunk();
-            }
-            Ok((state.is_named || state.is_drained()).then_some(()))
+            state.seal_chunk();
+            Ok((state.requests.has_finished(state.outbound.last_chunk) && !state.awaits_ending()).then_some(()))
         })
     }
 
     fn poll_shutdown(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        ready!(self.poll(context, |state| {
+        self.poll(context, |state| {
             check_delivery(state)?;
             if let (Phase::Stream, Some(Err(why))) = (state.outbound.phase, state.end_of_stream()) {
                 return Err(io::Error::new(ErrorKind::NotConnected, why));
@@ -180,9 +172,7 @@ impl AsyncWrite for OwnedWriteHalf {
                 state.again |= !state.is_drained();
             }
             Ok(state.is_drained().then_some(()))
-        }))?;
-        self.connection.pump.disconnect_unless_understood();
-        Poll::Ready(Ok(()))
+        })
     }
 }
 

@@ -27,14 +27,18 @@ pub struct ByteStream {
 }
 
 impl ByteStream {
-    /// Wraps a connection.
+    /// Wraps a connection. On an adapter that has no immediate data, every read and write fails.
     pub fn new(connection: Connection) -> Self {
-        let allocated = connection.pump.use_chunks();
+        let prepared = match connection.pump.has_immediate_data {
+            true => {
+                connection.pump.use_chunks().map_err(|error| format!("cannot allocate a stream's buffers: {error}"))
+            }
+            false => Err("a stream needs an adapter with the ability IMMEDIATE".into()),
+        };
         let mut state = connection.pump.state.lock();
-        match allocated {
-            Ok(()) if connection.pump.has_marks() => state.open_stream(),
-            Ok(()) => {}
-            Err(error) => state.lose(format!("cannot allocate a stream's buffers: {error}")),
+        match prepared {
+            Ok(()) => state.open_stream(),
+            Err(cause) => state.lose(cause),
         }
         connection.pump.run_locked(state);
         Self { reader: OwnedReadHalf::new(connection.clone()), writer: OwnedWriteHalf::new(connection) }
