@@ -153,6 +153,7 @@ rules! {
     BULK_2 "a batch that is long, cancelled, late or stale neither holds up nor fails another"
     BULK_3 "once a batch's outcome is known, or its loan has been taken back, no byte changes"
     BULK_4 "batches outlast the loss of a path, and the path is used again"
+    BULK_5 "a mapped file that has lost pages fails its batches and copies with that cause, and kills nobody"
 
     IDLE_1 "100 idle connections cost a waiting process under 20 ms of processor time in 10 s"
 }

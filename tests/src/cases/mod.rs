@@ -14,6 +14,7 @@ mod idling;
 mod limits;
 mod listening;
 mod lists;
+mod mapped_files;
 mod names;
 mod nonsense;
 mod notifiers;
@@ -78,6 +79,7 @@ pub(crate) fn all() -> impl Iterator<Item = &'static Case> {
         tasks::CASES,
         streams::CASES,
         batches::CASES,
+        mapped_files::CASES,
         names::CASES,
         endings::CASES,
         teardown::CASES,

@@ -220,3 +220,32 @@ impl Descriptor<'_> {
         Ok(rustix::io::retry_on_intr(|| poll(&mut [PollFd::new(&self.0, PollFlags::IN)], Some(&timeout)))? == 1)
     }
 }
+
+/// An empty file that has no name. With a `disk_size` it lies on a file system of its own, which is mounted nowhere.
+pub fn file_in_memory(disk_size: Option<usize>) -> Outcome<fs::File> {
+    use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+
+    use rustix::fs::{MemfdFlags, Mode, OFlags, memfd_create, openat};
+
+    const SET_STRING: libc::c_long = 1;
+    const CREATE: libc::c_long = 6;
+    const CLOSE_ON_EXEC: libc::c_long = 1;
+    let Some(disk_size) = disk_size else {
+        return Ok(memfd_create("udapl-kit", MemfdFlags::CLOEXEC).map_err(io::Error::from)?.into());
+    };
+    let size = format!("{disk_size}\0");
+    let checked = |result: libc::c_long| match result {
+        0.. => Ok(result as i32),
+        _ => Err(Stop::skipped(format!("cannot make a file system: {}", io::Error::last_os_error()))),
+    };
+    // SAFETY: each pointer is to a string, or is null where the command takes none. Two of the calls give new descriptors.
+    let disk = unsafe {
+        let setup = OwnedFd::from_raw_fd(checked(libc::syscall(libc::SYS_fsopen, c"tmpfs".as_ptr(), CLOSE_ON_EXEC))?);
+        let (setup, none) = (setup.as_raw_fd(), std::ptr::null::<u8>());
+        checked(libc::syscall(libc::SYS_fsconfig, setup, SET_STRING, c"size".as_ptr(), size.as_ptr(), 0))?;
+        checked(libc::syscall(libc::SYS_fsconfig, setup, CREATE, none, none, 0))?;
+        OwnedFd::from_raw_fd(checked(libc::syscall(libc::SYS_fsmount, setup, CLOSE_ON_EXEC, 0))?)
+    };
+    let flags = OFlags::CREATE | OFlags::RDWR | OFlags::CLOEXEC;
+    Ok(openat(disk, "file", flags, Mode::RUSR | Mode::WUSR).map_err(io::Error::from)?.into())
+}

@@ -255,3 +255,7 @@ impl Descriptor {
         match *self {}
     }
 }
+
+pub fn file_in_memory(_disk_size: Option<usize>) -> Outcome<std::fs::File> {
+    lacks("file that lives in memory")
+}

@@ -61,8 +61,9 @@ impl Agent {
     }
 
     /// Maps all of a file, for writing too if `access` has [`LOCAL_WRITE`](Access::LOCAL_WRITE). Another process could
-    /// change those bytes, so they are never given as a slice. As with any mapping, a file that shrinks or a disk that
-    /// fills can raise `SIGBUS`.
+    /// change those bytes, so they are never given as a slice. If the file shrinks, or its disk fills or fails, batches
+    /// and copies on the memory fail with that cause; map it again. For this the first call installs a handler of `SIGBUS`,
+    /// which passes on the faults of other memory, as any later handler must.
     pub fn map(&self, file: &File, access: Access) -> Result<Memory> {
         Memory::of_file(&self.0, file, access.contains(Access::LOCAL_WRITE))
     }

@@ -10,7 +10,7 @@ use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 /// The last byte is the version of this and of the messages.
-const MAGIC: [u8; 4] = *b"uDB\x01";
+const MAGIC: [u8; 4] = *b"uDB\x02";
 
 #[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]

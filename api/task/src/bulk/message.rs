@@ -64,6 +64,16 @@ pub(super) enum Message {
     /// From a client that has tried its paths.
     Ready,
     Close,
+    /// Asks, for the job of this number, whether a lent file has all its pages. The flag says that a rail broke under it.
+    CheckFile(u64, Descriptor, bool),
+    FileChecked(u64, FileState),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) enum FileState {
+    Intact,
+    Damaged(String),
+    TakenBack,
 }
 
 impl Display for Place {
@@ -102,6 +112,10 @@ impl Message {
             }
             Self::Ready => put(11, 0, 0, &[]),
             Self::Close => put(12, 0, 0, &[]),
+            Self::CheckFile(job, descriptor, has_broken) => put(13, u32::from(*has_broken), *job, &descriptor.to_bytes()),
+            Self::FileChecked(job, FileState::Intact) => put(14, 0, *job, &[]),
+            Self::FileChecked(job, FileState::Damaged(why)) => put(15, 0, *job, why.as_bytes()),
+            Self::FileChecked(job, FileState::TakenBack) => put(16, 0, *job, &[]),
         }
     }
 
@@ -121,6 +135,10 @@ impl Message {
             10 => Self::Places(text().lines().filter_map(Place::parse).collect()),
             11 => Self::Ready,
             12 => Self::Close,
+            13 => Self::CheckFile(value, Descriptor::from_bytes(payload).ok()?, rail != 0),
+            14 => Self::FileChecked(value, FileState::Intact),
+            15 => Self::FileChecked(value, FileState::Damaged(text().into())),
+            16 => Self::FileChecked(value, FileState::TakenBack),
             _ => return None,
         })
     }

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicU8, AtomicUsize, Ordering, fence};
 
-use super::{Claim, Extent, Memory, Use};
+use super::{Claim, Extent, Memory, Use, with_bus_errors};
 use crate::bulk::Result;
 
 const WORD: usize = size_of::<usize>();
@@ -16,10 +16,11 @@ impl Memory {
         let (head, words, tail) = unsafe { self.atomics(offset, into.len()) };
         let (first, rest) = into.split_at_mut(head.len());
         let (middle, last) = rest.as_chunks_mut::<WORD>();
+        self.guarded(|| {
         head.iter().zip(first).chain(tail.iter().zip(last)).for_each(|(from, to)| *to = from.load(Ordering::Relaxed));
         words.iter().zip(middle).for_each(|(from, to)| *to = from.load(Ordering::Relaxed).to_ne_bytes());
         fence(Ordering::Acquire);
-        Ok(())
+        })
     }
 
     /// Copies bytes in, at `offset`, even if they are lent or being sent.
@@ -30,10 +31,22 @@ impl Memory {
         let (head, words, tail) = unsafe { self.atomics(offset, bytes.len()) };
         let (first, rest) = bytes.split_at(head.len());
         let (middle, last) = rest.as_chunks::<WORD>();
+        self.guarded(|| {
         fence(Ordering::Release);
         head.iter().zip(first).chain(tail.iter().zip(last)).for_each(|(to, from)| to.store(*from, Ordering::Relaxed));
         words.iter().zip(middle).for_each(|(to, from)| to.store(usize::from_ne_bytes(*from), Ordering::Relaxed));
-        Ok(())
+        })
+    }
+
+    /// Makes a copy, which fails if the memory is a file that has lost its pages.
+    fn guarded(&self, copy: impl FnOnce()) -> Result<()> {
+        let Some(file) = &self.0.file else {
+            copy();
+            return Ok(());
+        };
+        file.check(false)?;
+        with_bus_errors(copy);
+        file.check(false)
     }
 
     fn claim_for_copy(&self, usage: Use, offset: usize, len: usize) -> Result<Claim> {
@@ -50,6 +63,6 @@ impl Memory {
             return (&[], &[], &[]);
         }
         // SAFETY: the claim keeps the bytes alive, and any of them make a valid atomic.
-        unsafe { std::slice::from_raw_parts(self.as_ptr().add(offset).cast::<AtomicU8>(), len).align_to() }
+        unsafe { std::slice::from_raw_parts(self.start().add(offset).cast::<AtomicU8>(), len).align_to() }
     }
 }

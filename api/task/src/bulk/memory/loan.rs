@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use zerocopy::little_endian::U64;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
-use super::{Claim, Extent, Memory, Registration, SliceMut, Use};
+use super::{Claim, Extent, Memory, Registration, SliceMut, Source, Use};
 use crate::bulk::device::Device;
 use crate::bulk::peer::{Command, Shared};
 use crate::bulk::{Error, Result};
@@ -22,6 +22,8 @@ const VERSION: u8 = 1;
 const RIGHTS: Access = Access::REMOTE_READ.union(Access::REMOTE_WRITE);
 /// Nothing announces that a frozen peer has resumed, so a loan that was dropped under one looks this often.
 const REVOKE_PAUSE: Duration = Duration::from_millis(100);
+/// Is set among the rights if the loan is of a mapped file.
+const IS_FILE: u8 = 0x80;
 
 /// Names a [`Loan`] to a peer. It holds no address and no key, so it works on any path.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -54,7 +56,11 @@ impl Descriptor {
         Access::from_bits_truncate(self.access.into()).contains(right)
     }
 
-    /// Encodes it: `uDL`, a version byte (1), a byte of rights, and then a random number and the size, each in 8 bytes
+    pub(in crate::bulk) fn is_file(&self) -> bool {
+        self.access & IS_FILE != 0
+    }
+
+    /// Encodes it: `uDL`, a version byte (1), a byte of flags, and then a random number and the size, each in 8 bytes
     /// and little-endian.
     pub fn to_bytes(&self) -> [u8; Self::ENCODED_LEN] {
         let Self { id, len, access } = *self;
@@ -109,7 +115,8 @@ impl Memory {
             true => self.check_writable().map(|()| (Use::Target, access | Access::LOCAL_WRITE))?,
             false => (Use::Source, access),
         };
-        let descriptor = Descriptor { id: random()?, len: range.len() as u64, access: access.bits() as u8 };
+        let flags = access.bits() as u8 | if self.0.source == Source::File { IS_FILE } else { 0 };
+        let descriptor = Descriptor { id: random()?, len: range.len() as u64, access: flags };
         let claim = Mutex::new(Some(self.claim(usage, Extent::of(range.clone()))?));
         let addresses = self.0.address + range.start..self.0.address + range.end;
         // SAFETY: the claim allows these rights, and is kept until the registration has been revoked.
@@ -128,13 +135,17 @@ impl Memory {
 }
 
 impl Lent {
+    pub fn check_file(&self, is_suspect: bool) -> Result<()> {
+        self.memory.check_file(is_suspect)
+    }
+
     /// What a peer needs in order to reach it on a device.
     pub fn remote_on(&self, device: &Arc<Device>, peer: &Arc<Shared>) -> Result<RemoteMemory> {
         let (mut users, peer) = (self.users.lock(), Arc::downgrade(peer));
         users.retain(|user| user.strong_count() > 0 && !user.ptr_eq(&peer));
         users.push(peer);
         drop(users);
-        self.remote.region_on(device).map(|region| region.remote())
+        self.remote.region_on(device).map(|region| region.remote()).map_err(|error| self.memory.explain(error))
     }
 }
 

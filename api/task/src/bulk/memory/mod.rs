@@ -1,7 +1,10 @@
 //! The program's memory, once an agent has it.
 
+#[cfg_attr(not(unix), path = "no_bus_errors.rs")]
+mod bus_errors;
 mod claims;
 mod copying;
+mod file;
 mod loan;
 mod owner;
 mod registration;
@@ -12,12 +15,13 @@ use std::fs::File;
 use std::ops::{Bound, Range, RangeBounds};
 use std::sync::Arc;
 
+pub(super) use bus_errors::with_bus_errors;
 use claims::Claims;
 pub(super) use claims::{Claim, Extent, Use};
 use dat_core::Access;
+use file::MappedFile;
 pub(super) use loan::Lent;
 pub use loan::{Descriptor, Loan};
-use memmap2::MmapOptions;
 use owner::Owner;
 use parking_lot::{Mutex, RwLock};
 use registration::Registration;
@@ -41,6 +45,7 @@ struct MemoryCore {
     len: usize,
     is_writable: bool,
     source: Source,
+    file: Option<Arc<MappedFile>>,
     /// For this side's batches. It gives peers no right.
     local: Registration,
     claims: Mutex<Claims>,
@@ -57,7 +62,7 @@ enum Source {
     Shareable,
 }
 
-impl Memory {
+impl MemoryCore {
     /// # Safety
     ///
     /// The bytes are valid for as long as `owner` is left alone, and for writes too if `is_writable`. Unless they are a
@@ -74,34 +79,28 @@ impl Memory {
         let local = unsafe { Registration::new(agent, address..address + len, access, source) };
         let (agent, owner, claims, copying) =
             (agent.clone(), Mutex::new(Some(owner)), Mutex::default(), RwLock::new(()));
-        Self(Arc::new(MemoryCore { agent, address, len, is_writable, source, local, claims, copying, owner }))
+        Self { agent, address, len, is_writable, source, file: None, local, claims, copying, owner }
     }
+}
 
+impl Memory {
     pub(super) fn of_writable<T: AsMut<[u8]> + Send + 'static>(agent: &Arc<AgentCore>, owner: T) -> Self {
         // SAFETY: the bytes are a mutable borrow of the owner.
-        unsafe { Self::new(agent, Owner::new(owner, |owner| owner.as_mut()), true, Source::Private) }
+        Self(Arc::new(unsafe { MemoryCore::new(agent, Owner::new(owner, |owner| owner.as_mut()), true, Source::Private) }))
     }
 
     pub(super) fn of_read_only<T: AsRef<[u8]> + Send + 'static>(agent: &Arc<AgentCore>, owner: T) -> Self {
         let owner = Owner::new(owner, |owner| std::ptr::from_ref((*owner).as_ref()).cast_mut());
         // SAFETY: the bytes are a shared borrow of the owner.
-        unsafe { Self::new(agent, owner, false, Source::Private) }
+        Self(Arc::new(unsafe { MemoryCore::new(agent, owner, false, Source::Private) }))
     }
 
     pub(super) fn of_file(agent: &Arc<AgentCore>, file: &File, is_writable: bool) -> Result<Self> {
-        let failed = |error: std::io::Error| {
-            let modes = if is_writable { "reading and writing" } else { "reading" };
-            Error::io(error.kind(), format_args!("cannot map the file, which must be open for {modes}: {error}"))
-        };
-        if !file.metadata().map_err(failed)?.is_file() {
-            return Err(Error::invalid("only a regular file can be mapped"));
-        }
-        let options = MmapOptions::new();
-        let mapping = if is_writable { options.map_raw(file) } else { options.map_raw_read_only(file) };
-        let owner =
-            Owner::new(mapping.map_err(failed)?, |it| std::ptr::slice_from_raw_parts_mut(it.as_mut_ptr(), it.len()));
-        // SAFETY: the owner is the mapping of those bytes, with that right.
-        Ok(unsafe { Self::new(agent, owner, is_writable, Source::File) })
+        let file = Arc::new(MappedFile::new(file, is_writable)?);
+        // SAFETY: the owner has the mapping of those bytes, with that right.
+        let mut core = unsafe { MemoryCore::new(agent, Owner::new(file.clone(), |it| it.bytes()), is_writable, Source::File) };
+        core.file = Some(file);
+        Ok(Self(Arc::new(core)))
     }
 
     pub(super) fn allocate(agent: &Arc<AgentCore>, len: usize) -> Result<Self> {
@@ -119,7 +118,7 @@ impl Memory {
             None => (Owner::new(dat_core::provider::heap_memory(len)?, |it| at(it.base().as_ptr())), Source::Private),
         };
         // SAFETY: either owner is a new allocation of `len` zeros, which gives peers no right.
-        Ok(unsafe { Self::new(agent, owner, true, source) })
+        Ok(Self(Arc::new(unsafe { MemoryCore::new(agent, owner, true, source) })))
     }
 
     /// Its size in bytes.
@@ -130,7 +129,17 @@ impl Memory {
     /// The address of its first byte, for code that orders its own accesses. It is valid while this value is, unless
     /// that is [unregistered](Self::unregister).
     pub fn as_ptr(&self) -> *mut u8 {
+        self.0.file.as_ref().map_or_else(|| self.start(), |file| file.program_start())
+    }
+
+    /// The address by which batches and copies reach its first byte.
+    pub(super) fn start(&self) -> *mut u8 {
         std::ptr::with_exposed_provenance_mut(self.0.address)
+    }
+
+    /// Fails if it is a file that the transfers so far may not have reached. See [`MappedFile::check`].
+    pub(super) fn check_file(&self, is_suspect: bool) -> Result<()> {
+        self.0.file.as_ref().map_or(Ok(()), |file| file.check(is_suspect))
     }
 
     /// Gives back what was registered, as the type that it had. It fails while a slice, a loan or a batch has any of it.
@@ -154,7 +163,13 @@ impl Memory {
 
     /// The key for this side's requests on a device.
     pub(super) fn key_on(&self, device: &Arc<Device>) -> Result<u32> {
-        self.0.local.region_on(device).map(|region| region.local_key())
+        let region = self.0.local.region_on(device).map_err(|error| self.explain(error))?;
+        Ok(region.local_key())
+    }
+
+    /// A card refuses a file that has lost pages with no more than `EFAULT`.
+    fn explain(&self, refusal: Error) -> Error {
+        if refusal.kind() == super::ErrorKind::Stale { refusal } else { self.check_file(true).err().unwrap_or(refusal) }
     }
 
     fn range(&self, range: impl RangeBounds<usize>) -> Result<Range<usize>> {

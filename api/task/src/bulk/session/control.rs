@@ -1,10 +1,13 @@
 //! Taking in a rail's events, and sending and acting on messages.
 
+use std::sync::Arc;
+
 use dat_core::{Completion, ConnChange, ConnEvent, DtoStatus, Event, Op};
 use zerocopy::FromBytes;
 
 use super::rail::Keys;
 use super::{Role, Session, Stage};
+use crate::bulk::memory::Lent;
 use crate::bulk::message::{Header, Message};
 use crate::bulk::{Descriptor, Error, ErrorKind, PathState};
 
@@ -98,6 +101,8 @@ impl Session {
             (Message::Resolved(serial, loan, memory), _) => self.take_keys(serial, loan, Some(Keys::Known(memory))),
             (Message::Refused(serial, loan, why), _) => self.take_keys(serial, loan, Some(Keys::Refused(why))),
             (Message::Stale(serial, loan), _) => self.take_keys(serial, loan, None),
+            (Message::CheckFile(job, descriptor, has_broken), _) => self.answer_file_check(job, descriptor, has_broken),
+            (Message::FileChecked(job, state), _) => self.take_file_state(job, state),
             (Message::Revoked(loan), _) => {
                 for rail in self.paths.iter_mut().filter_map(|slot| slot.rail.as_mut()) {
                     if !matches!(rail.keys.get(&loan), Some(Keys::Asked(_))) {
@@ -133,11 +138,15 @@ impl Session {
         }
     }
 
+    pub(super) fn find_loan(&self, descriptor: Descriptor) -> Option<Arc<Lent>> {
+        let lent = self.shared.agent.loans.lock().get(&descriptor.id).and_then(|lent| lent.upgrade());
+        lent.filter(|lent| lent.descriptor == descriptor)
+    }
+
     /// If the rail has ended here, the peer is about to hear so.
     fn resolve(&mut self, serial: u32, descriptor: Descriptor) {
         let Some(rail) = self.path_of(serial).and_then(|path| self.paths[path].rail.as_ref()) else { return };
-        let lent = self.shared.agent.loans.lock().get(&descriptor.id).and_then(|lent| lent.upgrade());
-        let lent = lent.filter(|lent| lent.descriptor == descriptor);
+        let lent = self.find_loan(descriptor);
         self.channel.push(match lent.map(|lent| lent.remote_on(&rail.device, &self.shared)) {
             Some(Ok(memory)) => Message::Resolved(serial, descriptor.id, memory),
             Some(Err(error)) if error.kind() != ErrorKind::Stale => {

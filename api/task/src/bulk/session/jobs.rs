@@ -9,6 +9,7 @@ use futures_channel::oneshot;
 
 use super::Session;
 use super::control::CREDIT;
+use super::files::FileCheck;
 use crate::bulk::batch::Plan;
 use crate::bulk::memory::Claim;
 use crate::bulk::message::Message;
@@ -39,6 +40,7 @@ pub(in crate::bulk) struct Job {
     /// The paths on which its memory cannot be registered, and why.
     pub(super) refusals: Vec<(usize, String)>,
     faults: u32,
+    pub(super) file_check: FileCheck,
 
     notification: Option<Arc<[u8]>>,
     /// The RDMA rails that it has written on, and the echo that will show that those writes are in memory.
@@ -73,6 +75,7 @@ impl Job {
             is_queued: false,
             refusals: Vec::new(),
             faults: 0,
+            file_check: FileCheck::Passed,
             notification: batch.notification.clone(),
             unflushed: Vec::new(),
             confirmed_by: 0,
@@ -85,6 +88,10 @@ impl Job {
 
     pub(super) fn can_post(&self) -> bool {
         self.failure.is_none() && !self.unposted.is_empty()
+    }
+
+    fn has_moved_all(&self) -> bool {
+        self.unposted.is_empty() && self.pieces == 0 && self.file_check == FileCheck::Passed
     }
 
     pub(super) fn needs_flush(&self) -> bool {
@@ -146,12 +153,15 @@ impl Session {
         self.update_path(path, |path| (path.bytes, path.speed) = (path.bytes + bytes as u64, speed));
         let Some(job) = self.jobs.get_mut(&piece.job) else { return };
         (job.pieces, job.faults) = (job.pieces - 1, 0);
-        if job.pieces == 0 {
+        let is_idle = job.pieces == 0;
+        self.check_files(piece.job, false);
+        if is_idle {
             self.advance(piece.job);
         }
     }
 
     pub(super) fn count_fault(&mut self, id: u64, cause: &str) {
+        self.check_files(id, true);
         let Some(job) = self.jobs.get_mut(&id) else { return };
         job.faults += 1;
         if job.faults >= MOST_FAULTS {
@@ -225,7 +235,7 @@ impl Session {
     /// A card acknowledges a write before it is in memory, and only a later message on the same rail is sure to follow it.
     fn try_to_notify(&mut self, id: u64) {
         let carrier = self.message_path();
-        let Some(job) = self.jobs.get_mut(&id).filter(|job| job.unposted.is_empty() && job.pieces == 0) else { return };
+        let Some(job) = self.jobs.get_mut(&id).filter(|job| job.has_moved_all()) else { return };
         let Some(notification) = job.notification.clone() else { return };
         job.unflushed.retain_mut(|(serial, echo)| {
             let rails = self.paths.iter_mut().enumerate().filter(|(path, _)| Some(*path) != carrier || echo.is_some());
@@ -251,7 +261,7 @@ impl Session {
         let is_confirmed = job.confirmed_by <= self.channel.acked;
         let outcome = match &job.failure {
             _ if job.pieces > 0 => None,
-            _ if job.unposted.is_empty() && job.notification.is_none() && is_confirmed => Some(Ok(())),
+            _ if job.has_moved_all() && job.notification.is_none() && is_confirmed => Some(Ok(())),
             Some((why, until)) if is_confirmed || is_over || *until <= self.now => {
                 Some(Err(why.clone().in_doubt(!is_confirmed)))
             }

@@ -38,7 +38,7 @@ fn cut(
     list: &mut Requests,
 ) -> Stretch {
     let ((key, remote), (most_bytes, most_requests)) = (keys, limits);
-    let (first, base) = (*stretch, plan.memory.as_ptr().addr());
+    let (first, base) = (*stretch, plan.memory.start().addr());
     let mut room = stretch.bytes.min(most_bytes as u64) as usize;
     list.clear();
     while room > 0 && list.len() < most_requests {
