@@ -10,6 +10,7 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Release, SeqCst};
 use soft::Placement;
 
 use crate::atomic::{AtomicU64, AtomicUsize};
+use crate::identity::Identity;
 use crate::segment::Segment;
 
 /// The most that is copied under one mark. It bounds what an owner waits for, and what it may have to detach.
@@ -18,6 +19,12 @@ pub const MAX_ACCESS: usize = 1 << 20;
 pub const MAX_VECTORS: usize = 32;
 /// Stands for the key in the fetch of a payload. No key is 0.
 pub const FETCH: u32 = 0;
+
+/// Which of the vectors of [`Accessor::begin_call`] a call takes. Each part begins with the peer's
+/// [spare byte](Identity::spare_byte).
+pub const IN_ONE_CALL: Range<usize> = 0..3;
+pub const BODY_ALONE: Range<usize> = 0..2;
+pub const LAST_BYTE_ALONE: Range<usize> = 3..5;
 
 /// The lowest bits of a mark's state. A sequence number follows, and the key is in the upper half.
 const ACTIVE: u64 = 1;
@@ -39,8 +46,8 @@ pub struct AccessMark {
     state: AtomicU64,
     address: AtomicU64,
     len: AtomicU64,
-    /// For a copy call: all but the last byte, and the last byte. For a list: its ranges, and then empty ones.
-    vectors: [Vector; MAX_VECTORS],
+    /// The peer's spare byte comes first. For a list, its ranges follow, and then empty ones.
+    vectors: [Vector; 1 + MAX_VECTORS],
 }
 
 impl AccessMark {
@@ -56,12 +63,17 @@ impl AccessMark {
 #[derive(Default)]
 pub struct Accessor {
     sequence: u32,
+    spare_byte: u64,
     pub is_cancelled: bool,
     /// Whether the copy that was cancelled may have taken effect all the same.
     pub is_in_doubt: bool,
 }
 
 impl Accessor {
+    pub fn new(peer: Identity) -> Self {
+        Self { spare_byte: peer.spare_byte(), ..Self::default() }
+    }
+
     #[inline(always)]
     fn mark(&mut self, mark: &AccessMark, key: u32, address: u64, len: usize, flags: u64) {
         self.sequence = self.sequence.wrapping_add(SEQUENCE_STEP);
@@ -79,9 +91,10 @@ impl Accessor {
     /// The same for a copy call of at least one byte, which must name the peer's memory by the vectors returned.
     pub fn begin_call<'a>(&mut self, segment: &'a Segment, key: u32, address: u64, len: usize) -> &'a [Vector] {
         let (mark, body) = (&segment.ours().access.0, len - 1);
-        mark.set_vectors([(address, body), (address.wrapping_add(body as u64), 1)].into_iter());
+        let (spare, last) = ((self.spare_byte, 1), (address.wrapping_add(body as u64), 1));
+        mark.set_vectors([spare, (address, body), last, spare, last].into_iter());
         self.mark(mark, key, address, len, ACTIVE | BY_COPY_CALL);
-        &mark.vectors[..2]
+        &mark.vectors[..LAST_BYTE_ALONE.end]
     }
 
     /// The same for up to [`MAX_VECTORS`] ranges, which are not empty, in any order and by either means.
@@ -93,12 +106,12 @@ impl Accessor {
         is_copy_call: bool,
     ) -> &'a [Vector] {
         let (mark, ranges) = (&segment.ours().access.0, list.iter().map(|it| (it.address, it.local.len())));
-        mark.set_vectors(ranges.clone().chain(std::iter::repeat((0, 0))));
+        mark.set_vectors(std::iter::once((self.spare_byte, 1)).chain(ranges.clone()).chain(std::iter::repeat((0, 0))));
         let start = ranges.clone().map(|(address, _)| address).min().unwrap_or_default();
         let end = ranges.map(|(address, len)| address + len as u64).max().unwrap_or_default();
         let means = if is_copy_call { BY_COPY_CALL } else { 0 };
         self.mark(mark, key, start, (end - start) as usize, ACTIVE | OF_LIST | means);
-        &mark.vectors[..list.len()]
+        &mark.vectors[..=list.len()]
     }
 
     /// Whether the copy under way has not been cancelled so far.
@@ -137,7 +150,7 @@ impl Access {
         if id & OF_LIST == 0 {
             return Some(Self { id, range: part(start, len), parts: vec![part(start, len)] });
         }
-        let parts = mark.vectors.iter().map(|it| part(it.start.load(Acquire) as u64, it.len.load(Acquire) as u64));
+        let parts = mark.vectors[1..].iter().map(|it| part(it.start.load(Acquire) as u64, it.len.load(Acquire) as u64));
         Some(Self { id, range: start..start.saturating_add(len), parts: parts.filter(|it| !it.is_empty()).collect() })
     }
 

@@ -201,7 +201,8 @@ mod tests {
     /// The owner's side of a link to a peer whose threads cannot be seen, and that peer's view of the segment.
     fn link() -> (Arc<Grantor>, Segment) {
         let ((ours, file), arena) = (Segment::create().unwrap(), Arena::new().unwrap());
-        let peer = Peers::new(false).meet(arena.file().try_clone_to_owned().unwrap(), 0, None).unwrap();
+        let peer =
+            Peers::new(false).meet(arena.file().try_clone_to_owned().unwrap(), Default::default(), 0, None).unwrap();
         (Owner::new(arena).add_link(ours, peer), Segment::join(&file).unwrap())
     }
 

@@ -14,6 +14,7 @@ mod fencing;
 #[doc(hidden)]
 pub mod fuzzing;
 mod grants;
+mod identity;
 mod inline_slot;
 mod link;
 #[cfg(test)]

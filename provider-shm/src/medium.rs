@@ -14,6 +14,7 @@ use soft::sockets::{Answer, HandshakeMessage, Medium, ReactorHandle, Verb};
 
 use crate::arena::Arena;
 use crate::fencing::Owner;
+use crate::identity::{Identity, IdentityPage};
 use crate::link::ShmLink;
 use crate::peer::Peers;
 use crate::process::own_pidfd;
@@ -28,6 +29,7 @@ pub struct SharedMemory {
     owner: Arc<Owner>,
     peers: Peers,
     pidfd: Option<OwnedFd>,
+    identity_page: Option<IdentityPage>,
     liveness: Liveness,
 }
 
@@ -42,10 +44,17 @@ impl SharedMemory {
             _ => true,
         };
         let (owner, peers) = (Owner::new(Arena::new()?), Peers::new(use_copy_calls));
-        Ok(Self { owner, peers, pidfd: own_pidfd(), liveness: Liveness::new(dead_peer_time) })
+        Ok(Self {
+            owner,
+            peers,
+            pidfd: own_pidfd(),
+            identity_page: IdentityPage::new(),
+            liveness: Liveness::new(dead_peer_time),
+        })
     }
 
     /// A request or an accept carries the arena, then in an accept the segment, then the pidfd if the kernel has those.
+    /// The adapter's identity follows every handshake.
     fn send_handshake(
         &self,
         socket: &Socket,
@@ -56,6 +65,7 @@ impl SharedMemory {
         let files: Vec<_> = files.into_iter().flatten().filter(|_| carries_memory(handshake)).collect();
         let mut bytes = handshake.encode();
         bytes[SEGMENT_VERSION_AT] = segment::VERSION;
+        bytes.extend(self.identity_page.as_ref().map(IdentityPage::identity).unwrap_or_default().encode());
         socket.send(&bytes, &files).map_err(|error| socket_failed("sending a handshake", error))
     }
 }
@@ -148,16 +158,18 @@ unsafe impl Medium for SharedMemory {
 
     fn receive(&self, socket: &mut Socket) -> Result<Option<HandshakeMessage>, End> {
         let process = socket.peer_process().map_err(End::Broken)?;
-        let mut bytes = [0; HandshakeMessage::MAX_LEN];
+        let mut bytes = [0; HandshakeMessage::MAX_LEN + Identity::ENCODED_LEN];
         let (len, files) = match socket.receive(&mut bytes) {
             Ok((0, _)) => return Err(End::Refused),
             Err(Errno::AGAIN) => return Ok(None),
             received => received.map_err(|error| socket_failed("receiving a handshake", error))?,
         };
         let handshake = HandshakeMessage::decode(&bytes[..len]).map_err(End::Broken)?;
-        let (handshake, _) = handshake.ok_or_else(|| End::Broken("the peer's handshake is cut short".into()))?;
+        let cut_short = || End::Broken("the peer's handshake is cut short".into());
+        let (handshake, handshake_len) = handshake.ok_or_else(cut_short)?;
         check_version(socket, &handshake, &mut bytes[..len])?;
         if carries_memory(&handshake) {
+            let identity = Identity::decode(&bytes[handshake_len..len]).ok_or_else(cut_short)?;
             let mut files = files.into_iter();
             let mut file =
                 || files.next().ok_or_else(|| End::Broken("the peer's handshake lacks its shared memory".into()));
@@ -165,7 +177,7 @@ unsafe impl Medium for SharedMemory {
             if handshake.verb == Verb::Accept {
                 socket.segment = Some(Segment::join(&file()?).map_err(broken)?);
             }
-            socket.peer = Some(self.peers.meet(arena, process, files.next()).map_err(broken)?);
+            socket.peer = Some(self.peers.meet(arena, identity, process, files.next()).map_err(broken)?);
         }
         Ok(Some(handshake))
     }

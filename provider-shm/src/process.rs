@@ -1,6 +1,6 @@
 //! What the kernel shows of a peer's process.
 
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::time::Instant;
 
 use parking_lot::Mutex;
@@ -33,6 +33,12 @@ pub fn own_pidfd() -> Option<OwnedFd> {
     pidfd_open(getpid(), PidfdFlags::empty()).ok()
 }
 
+/// The id that /proc gives the process of a pidfd.
+pub fn id_of(pidfd: &OwnedFd) -> Option<libc::pid_t> {
+    let fields = std::fs::read_to_string(format!("/proc/self/fdinfo/{}", pidfd.as_raw_fd())).ok()?;
+    fields.lines().find_map(|line| line.strip_prefix("Pid:")?.trim().parse().ok())
+}
+
 /// Whether /proc numbers processes as this one does. If it belongs to an outer namespace, it lists an id for each level.
 fn proc_is_ours() -> bool {
     let ids =
@@ -52,10 +58,10 @@ fn thread_activity(path: &str) -> Activity {
 }
 
 impl Process {
-    /// `id` is 0 for a process in a PID namespace that this one cannot see.
-    pub fn new(id: libc::pid_t, pidfd: Option<OwnedFd>) -> Self {
-        let is_visible = id != 0 && proc_is_ours() && rustix::fs::stat(format!("/proc/{id}/stat")).is_ok();
-        Self { visible_as: is_visible.then_some(id), pidfd, exited: Mutex::new(None) }
+    /// `id` has been shown to be the process's. If it later passes to another, this one has ended and copies no more.
+    pub fn new(id: Option<libc::pid_t>, pidfd: Option<OwnedFd>) -> Self {
+        let is_visible = |id: &libc::pid_t| proc_is_ours() && rustix::fs::stat(format!("/proc/{id}/stat")).is_ok();
+        Self { visible_as: id.filter(is_visible), pidfd, exited: Mutex::new(None) }
     }
 
     /// Whether [`activity`](Self::activity) can tell that it is stopped.

@@ -44,8 +44,8 @@ impl Reach {
         segment.ours().paths.0.store(paths, Relaxed);
         Self {
             views: Views::new(peer.clone()),
+            accessor: Accessor::new(peer.identity),
             peer,
-            accessor: Accessor::default(),
             paths,
             last: None,
             polling_peer: PollingPeer::default(),

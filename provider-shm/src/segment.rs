@@ -13,7 +13,7 @@ use crate::atomic::{AtomicU32, AtomicU64, Ordering};
 use crate::mapping::{self, Mapping};
 use crate::ring::Ring;
 
-pub const VERSION: u8 = 2;
+pub const VERSION: u8 = 3;
 
 pub const GRANT_SLOTS: usize = 128;
 

@@ -112,7 +112,9 @@ impl Message {
             }
             Self::Ready => put(11, 0, 0, &[]),
             Self::Close => put(12, 0, 0, &[]),
-            Self::CheckFile(job, descriptor, has_broken) => put(13, u32::from(*has_broken), *job, &descriptor.to_bytes()),
+            Self::CheckFile(job, descriptor, has_broken) => {
+                put(13, u32::from(*has_broken), *job, &descriptor.to_bytes())
+            }
             Self::FileChecked(job, FileState::Intact) => put(14, 0, *job, &[]),
             Self::FileChecked(job, FileState::Damaged(why)) => put(15, 0, *job, why.as_bytes()),
             Self::FileChecked(job, FileState::TakenBack) => put(16, 0, *job, &[]),

@@ -17,9 +17,12 @@ impl Memory {
         let (first, rest) = into.split_at_mut(head.len());
         let (middle, last) = rest.as_chunks_mut::<WORD>();
         self.guarded(|| {
-        head.iter().zip(first).chain(tail.iter().zip(last)).for_each(|(from, to)| *to = from.load(Ordering::Relaxed));
-        words.iter().zip(middle).for_each(|(from, to)| *to = from.load(Ordering::Relaxed).to_ne_bytes());
-        fence(Ordering::Acquire);
+            head.iter()
+                .zip(first)
+                .chain(tail.iter().zip(last))
+                .for_each(|(from, to)| *to = from.load(Ordering::Relaxed));
+            words.iter().zip(middle).for_each(|(from, to)| *to = from.load(Ordering::Relaxed).to_ne_bytes());
+            fence(Ordering::Acquire);
         })
     }
 
@@ -32,9 +35,12 @@ impl Memory {
         let (first, rest) = bytes.split_at(head.len());
         let (middle, last) = rest.as_chunks::<WORD>();
         self.guarded(|| {
-        fence(Ordering::Release);
-        head.iter().zip(first).chain(tail.iter().zip(last)).for_each(|(to, from)| to.store(*from, Ordering::Relaxed));
-        words.iter().zip(middle).for_each(|(to, from)| to.store(usize::from_ne_bytes(*from), Ordering::Relaxed));
+            fence(Ordering::Release);
+            head.iter()
+                .zip(first)
+                .chain(tail.iter().zip(last))
+                .for_each(|(to, from)| to.store(*from, Ordering::Relaxed));
+            words.iter().zip(middle).for_each(|(to, from)| to.store(usize::from_ne_bytes(*from), Ordering::Relaxed));
         })
     }
 

@@ -86,7 +86,9 @@ impl MemoryCore {
 impl Memory {
     pub(super) fn of_writable<T: AsMut<[u8]> + Send + 'static>(agent: &Arc<AgentCore>, owner: T) -> Self {
         // SAFETY: the bytes are a mutable borrow of the owner.
-        Self(Arc::new(unsafe { MemoryCore::new(agent, Owner::new(owner, |owner| owner.as_mut()), true, Source::Private) }))
+        Self(Arc::new(unsafe {
+            MemoryCore::new(agent, Owner::new(owner, |owner| owner.as_mut()), true, Source::Private)
+        }))
     }
 
     pub(super) fn of_read_only<T: AsRef<[u8]> + Send + 'static>(agent: &Arc<AgentCore>, owner: T) -> Self {
@@ -98,7 +100,8 @@ impl Memory {
     pub(super) fn of_file(agent: &Arc<AgentCore>, file: &File, is_writable: bool) -> Result<Self> {
         let file = Arc::new(MappedFile::new(file, is_writable)?);
         // SAFETY: the owner has the mapping of those bytes, with that right.
-        let mut core = unsafe { MemoryCore::new(agent, Owner::new(file.clone(), |it| it.bytes()), is_writable, Source::File) };
+        let mut core =
+            unsafe { MemoryCore::new(agent, Owner::new(file.clone(), |it| it.bytes()), is_writable, Source::File) };
         core.file = Some(file);
         Ok(Self(Arc::new(core)))
     }

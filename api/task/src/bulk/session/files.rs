@@ -15,7 +15,9 @@ pub(super) enum FileCheck {
     Passed,
     Asked,
     /// More pieces have ended since the peer was asked.
-    AskAgain { has_broken: bool },
+    AskAgain {
+        has_broken: bool,
+    },
     Failed,
 }
 
@@ -65,7 +67,10 @@ impl Session {
                 self.abort(id, Error::io(io::ErrorKind::Other, format_args!("at the peer, {why}")));
             }
             (FileState::TakenBack, _) => {
-                self.abort(id, Error::new(ErrorKind::Stale, "the peer took its file back before the batch had finished"));
+                self.abort(
+                    id,
+                    Error::new(ErrorKind::Stale, "the peer took its file back before the batch had finished"),
+                );
             }
         }
     }

@@ -104,7 +104,9 @@ struct Session {
 
 fn spawn(shared: &Arc<Shared>, run: impl FnOnce(Arc<Shared>) + Send + 'static) -> Result<()> {
     let own = shared.clone();
-    let thread = std::thread::Builder::new().name("udapl-peer".into()).spawn(move || super::memory::with_bus_errors(|| run(own)));
+    let thread = std::thread::Builder::new()
+        .name("udapl-peer".into())
+        .spawn(move || super::memory::with_bus_errors(|| run(own)));
     let thread = thread.map_err(|error| dat_core::Error::os("starting a thread", error))?;
     shared.thread.get_or_init(|| thread.thread().clone());
     Ok(())
