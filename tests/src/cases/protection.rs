@@ -9,6 +9,7 @@ pub(super) const CASES: &[Case] = &[
     pair!(each_remote_right_is_enforced, MEM_2, DTO_7),
     pair!(memory_of_another_zone_is_out_of_reach, MEM_1, DTO_7),
     pair!(freed_memory_is_out_of_reach, MEM_1, ABI_18),
+    pair!(serving_a_read_gives_no_right_to_the_readers_memory, MEM_2),
     pair!(one_right_is_enough, MEM_2),
     pair!(a_bad_local_segment_fails_its_request, DTO_6, DTO_7, MEM_2, DTO_4),
     pair!(a_receive_never_touches_freed_or_read_only_memory, ABI_18, OBJ_4, MEM_2),
@@ -111,6 +112,21 @@ fn spoiled(rig: &Rig, kind: Kind, spoil: impl Fn(RemoteMemory) -> RemoteMemory) 
     let target = rig.target(kind, SIZE, EVERY_RIGHT)?;
     let at = spoil(target.remote());
     Ok((target, at))
+}
+
+/// On iWARP a read shows the peer a key with which to write the response.
+fn serving_a_read_gives_no_right_to_the_readers_memory(rig: &Rig) -> Outcome {
+    let link = rig.connect()?;
+    if rig.is_active() {
+        rig.offer(Kind::Library, &pattern(1, 8))?;
+        return Touch::Write.is_refused(rig, &link);
+    }
+    let heap = rig.heap(SIZE, Access::LOCAL_WRITE)?;
+    link.post_heap(Some(Work::Read(rig.hear_memory()?)), &[heap.piece(64, 8)], 0)?;
+    link.sent(0)?;
+    same_bytes(&heap.read(64, 8), &pattern(1, 8))?;
+    let at = RemoteMemory { key: heap.region.local_key(), ..heap.region.remote() };
+    refuse(rig, &link, &Target::Heap(heap), at)
 }
 
 fn a_wrong_remote_key_is_refused(rig: &Rig) -> Outcome {

@@ -17,6 +17,7 @@ use crate::adapter::EndpointCm;
 use crate::error::check;
 use crate::queue_pair::QueuePair;
 use crate::raw::{NOTHING, Poster, QUEUE_KEY, has_empty, receive_request, without_empty};
+use crate::read_sinks::ReadSinks;
 use crate::window::MemoryWindow;
 
 pub(crate) struct Endpoint {
@@ -138,7 +139,8 @@ impl Endpoint {
         send_flags(flags)
     }
 
-    /// Posts one at a time a list that has an empty segment or a request that cannot be described.
+    /// Posts one at a time a list that has an empty segment, a read that needs a sink, or a request that cannot be
+    /// described.
     ///
     /// # Safety
     /// As for [`Ep::post`].
@@ -146,13 +148,27 @@ impl Endpoint {
     #[inline(never)]
     unsafe fn post_singly(&self, list: &[SendEntry<'_>]) -> ListResult {
         post_each(list, |entry| {
-            let (segments, mut request) = (without_empty(entry.segments), ibv_send_wr::default());
-            // SAFETY: the queue pair is held, its zone holds any address handle, and the caller vouches for the segments.
-            unsafe {
-                self.describe(&SendEntry::new(entry.id, entry.work, &segments, entry.flags), &mut request)?;
-                self.queue_pair.send(&mut request)
+            let (mut segments, mut request) = (without_empty(entry.segments), ibv_send_wr::default());
+            let (sinks, mut id) = (self.sinks_for(entry), entry.id);
+            if let Some(sinks) = sinks {
+                id = sinks.begin(self.queue_pair.number(), id, segments.to_mut())?;
             }
+            // SAFETY: the queue pair is held, its zone holds any address handle, and the caller vouches for the segments.
+            let posted = unsafe {
+                self.describe(&SendEntry::new(id, entry.work, &segments, entry.flags), &mut request)
+                    .and_then(|()| self.queue_pair.send(&mut request))
+            };
+            if let (Err(_), Some(sinks)) = (&posted, sinks) {
+                // The peer never saw the keys. If they cannot be ended now, they are with the endpoint.
+                let _ = sinks.end(id.0);
+            }
+            posted
         })
+    }
+
+    #[inline(always)]
+    fn sinks_for(&self, entry: &SendEntry<'_>) -> Option<&ReadSinks> {
+        if matches!(entry.work, Work::Read(_)) { self.queue_pair.read_sinks.as_deref() } else { None }
     }
 
     /// The same for receives with an empty segment, or with none.
@@ -199,7 +215,10 @@ impl Ep for Endpoint {
         let posted = unsafe {
             let mut request = first;
             for entry in list {
-                if has_empty(entry.segments) || self.describe(entry, request).is_err() {
+                if has_empty(entry.segments)
+                    || self.sinks_for(entry).is_some()
+                    || self.describe(entry, request).is_err()
+                {
                     return self.post_singly(list);
                 }
                 (*request).next = request.add(1);

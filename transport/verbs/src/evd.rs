@@ -85,6 +85,14 @@ impl Attachment {
                 }
                 return None;
             }
+            posted_id @ work_id::READ_INTO_SINK.. => {
+                let queue_pair = self.path.queue_pair(entry.qp_num)?;
+                // A completion would hand back a buffer that the peer can still write.
+                let ended = queue_pair.read_sinks.as_ref()?.end(posted_id);
+                ended
+                    .inspect_err(|cause| queue_pair.broke(&format!("cannot deregister a read's target: {cause}")))
+                    .ok()??
+            }
             slot @ work_id::SHARED.. => self.shared_ids.lock().get(&entry.qp_num)?.with_slot(slot as u32),
             id => WorkId(id),
         };

@@ -25,6 +25,7 @@ mod port;
 mod queue_pair;
 mod quirks;
 mod raw;
+mod read_sinks;
 mod srq;
 mod tunables;
 mod window;
@@ -43,6 +44,8 @@ pub use tunables::Tunables;
 mod work_id {
     /// Marks a shared receive; the rest of the id is its slot.
     pub const SHARED: u64 = 1 << 63;
+    /// The first id of the reads that have [registrations of their own](crate::read_sinks).
+    pub const READ_INTO_SINK: u64 = SHARED | 1 << 62;
     /// A liveness probe.
     pub const PROBE: u64 = u64::MAX;
     /// The invalidation that precedes a bind or an unbind.

@@ -22,6 +22,7 @@ use crate::evd::Attachment;
 use crate::port::{Mtu, Route};
 use crate::quirks::Quirks;
 use crate::raw::{Qp, QpParents};
+use crate::read_sinks::ReadSinks;
 use crate::srq::SharedReceives;
 use crate::window::Carried;
 use crate::work_id;
@@ -78,6 +79,7 @@ pub struct QueuePair {
     /// Whether it may have taken a shared receive whose completion is still to come.
     pub(crate) holds_shared_receive: AtomicBool,
     pub(crate) peers: Arc<Peers>,
+    pub(crate) read_sinks: Option<Arc<ReadSinks>>,
     pub(crate) requests: Arc<Attachment>,
     receives: Arc<Attachment>,
     shared_id: WorkId,
@@ -145,6 +147,7 @@ impl QueuePair {
             qp,
             shape: config.shape,
             peers: zone.peers.clone(),
+            read_sinks: zone.read_sinks.clone(),
             requests,
             receives,
             shared_id: config.shared_id,
@@ -303,6 +306,9 @@ impl QueuePair {
     pub(crate) unsafe fn destroy(&self) -> Result<()> {
         *self.phase.lock() = Phase::Stopped;
         self.windows.release();
+        // This comes first, since a queue pair that is destroyed gives up its number.
+        let ended = self.read_sinks.as_ref().map_or(Ok(()), |sinks| sinks.end_all(self.number()));
+        ended.map_err(|cause| Error::os("ibv_dereg_mr", cause))?;
         // SAFETY: the caller's promise. Probes and changes of state are made under `phase`, and never once it is stopped.
         unsafe { self.qp.destroy() }.map_err(|cause| Error::os("destroying the queue pair", cause))
     }

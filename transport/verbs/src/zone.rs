@@ -11,12 +11,15 @@ use parking_lot::{Mutex, RwLock};
 use crate::data_path::DataPath;
 use crate::port::Route;
 use crate::raw::{Ah, Mr, Pd};
+use crate::read_sinks::ReadSinks;
 use crate::srq::SharedReceives;
 use crate::window::MemoryWindow;
 
 pub(crate) struct ProtectionZone {
     pub pd: Arc<Pd>,
     pub peers: Arc<Peers>,
+    /// Only on iWARP.
+    pub read_sinks: Option<Arc<ReadSinks>>,
     path: Arc<DataPath>,
 }
 
@@ -24,7 +27,8 @@ impl ProtectionZone {
     pub fn new(path: &Arc<DataPath>) -> Result<Self> {
         let pd = Pd::new(&path.device)?;
         let peers = Peers { pd: pd.clone(), zone_key: DataPath::new_key() as u32, known: RwLock::default() };
-        Ok(Self { pd, peers: Arc::new(peers), path: path.clone() })
+        let read_sinks = path.device.is_iwarp().then(|| ReadSinks::new(&pd));
+        Ok(Self { pd, peers: Arc::new(peers), read_sinks, path: path.clone() })
     }
 }
 
@@ -67,16 +71,14 @@ impl Zone for ProtectionZone {
             rights |= ibv_access_flags::IBV_ACCESS_LOCAL_WRITE;
         }
         // SAFETY: the caller keeps the memory valid until `revoke` succeeds.
-        let register = |rights| unsafe { self.register_with(address, len, rights) };
-        if !self.path.device.is_iwarp() || !is_writable || access.contains(Access::REMOTE_WRITE) {
-            let local = register(rights)?;
-            return Ok(Arc::new(Registration { remote_key: local.remote_key, local: local.into(), remote: None }));
+        let mr = unsafe { self.register_with(address, len, rights) }?;
+        let read_sinks = self.read_sinks.clone().filter(|_| is_writable);
+        if let Some(read_sinks) = &read_sinks {
+            let start = address.addr() as u64;
+            // SAFETY: as above, and revoking removes the region.
+            unsafe { read_sinks.add_region(mr.local_key, start..start + len as u64) };
         }
-        // On iWARP a read's response is a write by the peer. That right must not come with the key that consumers share.
-        let sink = register(ibv_access_flags::IBV_ACCESS_LOCAL_WRITE | ibv_access_flags::IBV_ACCESS_REMOTE_WRITE)?;
-        let remote = (remote_rights(access).0 != 0).then(|| register(rights)).transpose()?;
-        let remote_key = remote.as_ref().map_or(0, |remote| remote.remote_key);
-        Ok(Arc::new(Registration { local: sink.into(), remote: remote.map(Mutex::new), remote_key }))
+        Ok(Arc::new(Registration { local: mr.into(), read_sinks }))
     }
 
     fn create_window(&self) -> Result<Arc<dyn Window>> {
@@ -89,11 +91,9 @@ impl Zone for ProtectionZone {
 }
 
 pub(crate) struct Registration {
-    /// What work requests and windows use.
     pub local: Mutex<Mr>,
-    /// What peers use, if they must have fewer rights than that gives.
-    remote: Option<Mutex<Mr>>,
-    remote_key: u32,
+    /// Set if those know of it.
+    read_sinks: Option<Arc<ReadSinks>>,
 }
 
 impl Region for Registration {
@@ -102,13 +102,23 @@ impl Region for Registration {
     }
 
     fn remote_key(&self) -> u32 {
-        self.remote_key
+        self.local.lock().remote_key
     }
 
     fn revoke(&self) -> Result<()> {
-        // The first is the one that a window can keep.
-        let revoked = [&self.local].into_iter().chain(&self.remote).try_for_each(|mr| mr.lock().revoke());
+        let mut mr = self.local.lock();
+        // Once it has been deregistered, its key may be another region's.
+        let read_sinks = self.read_sinks.as_ref().filter(|_| mr.as_ptr().is_some());
+        let revoked = read_sinks.map_or(Ok(()), |sinks| sinks.remove_region(mr.local_key)).and_then(|()| mr.revoke());
         revoked.map_err(|cause| Error::os("ibv_dereg_mr", cause))
+    }
+}
+
+impl Drop for Registration {
+    fn drop(&mut self) {
+        if let Err(error) = self.revoke() {
+            log::warn!("cannot deregister memory: {error}");
+        }
     }
 }
 
