@@ -11,6 +11,7 @@ use parking_lot::{Mutex, RwLock};
 use crate::dispatch::DeferredCalls;
 use crate::listener::ListenerCore;
 use crate::object::{self, Header, Hold, Object};
+use crate::provider::fork::Process;
 use crate::provider::{self, Host, TimerKey, Timers};
 use crate::queue::QueueCore;
 use crate::{
@@ -51,7 +52,7 @@ pub(crate) struct AdapterCore {
     name: String,
     context: AtomicU64,
     users: AtomicUsize,
-    process: u32,
+    process: Process,
     pub dead_peer_time: Duration,
     attributes: OnceLock<Attributes>,
     provider: RwLock<Option<Arc<dyn provider::Ia>>>,
@@ -94,7 +95,7 @@ impl Adapter {
             name: name.into(),
             context: AtomicU64::new(0),
             users: AtomicUsize::new(0),
-            process: std::process::id(),
+            process: Process::current(),
             dead_peer_time: options.dead_peer_time,
             attributes: OnceLock::new(),
             provider: RwLock::new(None),
@@ -259,7 +260,7 @@ impl AdapterCore {
 
     /// Whether this is a forked child of the process that opened the adapter.
     pub fn inherited(&self) -> bool {
-        self.process != std::process::id()
+        self.process.is_inherited()
     }
 
     /// Runs the deferred calls. The caller holds no lock.

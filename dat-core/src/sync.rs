@@ -33,7 +33,9 @@ mod real {
             deadline: Option<Instant>,
         ) -> MutexGuard<'a, T> {
             match deadline {
-                Some(deadline) => _ = self.1.wait_until(&mut guard, deadline),
+                Some(deadline) => {
+                    self.1.wait_until(&mut guard, deadline);
+                }
                 None => self.1.wait(&mut guard),
             }
             guard

@@ -7,24 +7,27 @@ use std::ptr::{self, NonNull};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicPtr, Ordering};
 
+use dat_core::provider::fork::{self, CloseOnFork, PerProcess, Process};
 use dat_core::{Error, OpenError};
 use ibverbs_sys::ibv_context;
 use parking_lot::Mutex;
 use rdma_cm_sys::*;
 use verbs::{ReadDepths, check_descriptors};
 
-use crate::id::Id;
+use crate::id::{Id, check};
 use crate::interface::Interface;
 
 /// Held while the library is loaded or unloaded, so that only one channel concludes that it has left.
-static LOADER: Mutex<()> = Mutex::new(());
+static LOADER: PerProcess<Mutex<()>> = PerProcess::new();
 
 pub(crate) struct Channel {
     pub library: ManuallyDrop<Library>,
     raw: *mut rdma_event_channel,
     /// The library's context on the device that was located last. No look-up since can have made it close that one.
     last_context: AtomicPtr<ibv_context>,
-    opener: u32,
+    opener: Process,
+    /// The kernel ends this process's connections when the channel's last descriptor closes.
+    descriptor: Option<CloseOnFork<BorrowedFd<'static>>>,
 }
 
 // SAFETY: librdmacm is thread-safe.
@@ -59,17 +62,21 @@ impl Channel {
     /// `interface` is named in the error if this host has no RDMA device.
     pub fn new(interface: &str) -> Result<Arc<Self>, OpenError> {
         let loaded = {
-            let _loader = LOADER.lock();
-            Library::load()
+            let _loader = LOADER.get().lock();
+            fork::hold_off(Library::load)
         };
         let library = loaded.or_else(|cause| {
             check_descriptors()?;
             Err(OpenError::LibraryMissing { library: SONAME.into(), detail: cause.to_string() })
         })?;
-        // SAFETY: the call has no precondition.
-        let raw = unsafe { (library.rdma_create_event_channel)() };
-        let library = ManuallyDrop::new(library);
-        let channel = Self { library, raw, last_context: AtomicPtr::default(), opener: std::process::id() };
+        let mut raw = ptr::null_mut();
+        // SAFETY: the call has no precondition. A channel's descriptor is open until `drop`, which first lets go of this.
+        let descriptor = CloseOnFork::open(|| unsafe {
+            raw = (library.rdma_create_event_channel)();
+            raw.as_ref().map(|channel| BorrowedFd::borrow_raw(channel.fd)).ok_or(())
+        });
+        let (library, descriptor) = (ManuallyDrop::new(library), descriptor.ok());
+        let channel = Self { library, raw, last_context: AtomicPtr::default(), opener: Process::current(), descriptor };
         if raw.is_null() {
             check_descriptors()?;
             let devices = verbs::device_ports()?;
@@ -97,7 +104,7 @@ impl Channel {
 
     /// A forked child shares the kernel's objects with its parent, and must leave them alone.
     pub fn is_inherited(&self) -> bool {
-        std::process::id() != self.opener
+        self.opener.is_inherited()
     }
 
     /// Finds the interface's RDMA device. The id is bound to it, and so is told of its removal.
@@ -130,9 +137,7 @@ impl Channel {
         // SAFETY: the channel is alive. The event, its data and its ids are valid until it is acknowledged, ids are all
         // of the connected kind, and the id of a request is ours to keep.
         unsafe {
-            if (self.library.rdma_get_cm_event)(self.raw, &mut raw) != 0 {
-                return Err(io::Error::last_os_error());
-            }
+            fork::hold_off(|| check((self.library.rdma_get_cm_event)(self.raw, &mut raw)))?;
             let event = &*raw;
             let details = event.param.conn;
             let is_request = event.event == RDMA_CM_EVENT_CONNECT_REQUEST;
@@ -178,12 +183,12 @@ impl Drop for Channel {
         if self.is_inherited() {
             return;
         }
-        let _loader = LOADER.lock();
+        let _loader = LOADER.get().lock();
         let mut contexts = Vec::new();
-        if !self.raw.is_null() {
+        if self.descriptor.take().is_some() {
             // SAFETY: each id holds its channel, so none is left.
             unsafe { (self.library.rdma_destroy_event_channel)(self.raw) };
-            contexts = self.contexts();
+            contexts = fork::hold_off(|| self.contexts());
         }
         // SAFETY: the field is not used again.
         if unsafe { ManuallyDrop::take(&mut self.library) }.unload() {

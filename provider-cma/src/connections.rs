@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Weak};
 
+use dat_core::provider::fork::Process;
 use dat_core::provider::{Incoming, ListenerSink};
 use dat_core::{Error, ObjectKind, Result};
 use parking_lot::Mutex;
@@ -49,12 +50,12 @@ pub(crate) struct Connections {
     records: Mutex<HashMap<usize, (usize, Place)>>,
     /// Weak, so that an object that outlives the last adapter keeps no descriptor open.
     channel: Weak<Channel>,
-    process: u32,
+    process: Process,
 }
 
 impl Connections {
     pub fn new(channel: &Arc<Channel>) -> Arc<Self> {
-        Arc::new(Self { records: Mutex::default(), channel: Arc::downgrade(channel), process: std::process::id() })
+        Arc::new(Self { records: Mutex::default(), channel: Arc::downgrade(channel), process: Process::current() })
     }
 
     pub fn channel(&self) -> Result<Arc<Channel>> {
@@ -62,7 +63,7 @@ impl Connections {
     }
 
     pub fn is_inherited(&self) -> bool {
-        self.process != std::process::id()
+        self.process.is_inherited()
     }
 
     /// Adds an id, with the role that `start` gives it. Its events wait until then.

@@ -5,6 +5,7 @@ use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
+use dat_core::provider::fork;
 use dat_core::provider::{ConnSink, End, env_number};
 use dat_core::{Error, Result};
 use rdma_cm_sys::*;
@@ -169,8 +170,7 @@ impl Connection {
                     return send();
                 }
                 // siw makes its TCP connection inside the call, which takes minutes if the host is silent.
-                let builder = std::thread::Builder::new().name("udapl-connect".into());
-                let spawned = builder.spawn(move || send().unwrap_or_else(|end| sink.ended(end)));
+                let spawned = fork::spawn("udapl-connect", move || send().unwrap_or_else(|end| sink.ended(end)));
                 spawned.map(drop).map_err(|cause| broken("send the request", Error::os("starting a thread", cause)))
             }
             (RDMA_CM_EVENT_CONNECT_RESPONSE, Stage::Requested) => {

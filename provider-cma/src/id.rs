@@ -7,6 +7,7 @@ use std::ptr::{self, NonNull};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
+use dat_core::provider::fork;
 use dat_core::{Error, Result};
 use ibverbs_sys::{IBV_EVENT_COMM_EST, ibv_context, ibv_qp_attr, ibv_qp_attr_mask, ibv_qp_state};
 use rdma_cm_sys::*;
@@ -28,14 +29,14 @@ unsafe impl Send for Id {}
 // and makes a system call.
 unsafe impl Sync for Id {}
 
-/// Calls the library's function on the id.
+/// Calls the library's function on the id. Many of those take a global lock of the library's.
 macro_rules! call {
     ($id:expr, $function:ident $(, $argument:expr)*) => {
-        check(($id.channel.library.$function)($id.raw $(, $argument)*))
+        fork::hold_off(|| check(($id.channel.library.$function)($id.raw $(, $argument)*)))
     };
 }
 
-fn check(code: c_int) -> io::Result<()> {
+pub(crate) fn check(code: c_int) -> io::Result<()> {
     if code == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
 }
 
@@ -61,9 +62,9 @@ fn parameters(queue_pair: &QueuePair, reads: ReadDepths, private_data: &[u8]) ->
 impl Id {
     pub fn new(channel: &Arc<Channel>) -> Result<Self> {
         let (mut raw, key) = (ptr::null_mut(), new_key());
-        let create = channel.library.rdma_create_id;
+        let (create, context) = (channel.library.rdma_create_id, ptr::without_provenance_mut(key));
         // SAFETY: the channel is alive, and the library never dereferences the key.
-        check(unsafe { create(channel.as_ptr(), &mut raw, ptr::without_provenance_mut(key), RDMA_PS_TCP) })
+        fork::hold_off(|| check(unsafe { create(channel.as_ptr(), &mut raw, context, RDMA_PS_TCP) }))
             .map_err(|cause| Error::os("rdma_create_id", cause))?;
         Ok(Self { raw, key, channel: channel.clone() })
     }

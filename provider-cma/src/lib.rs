@@ -51,6 +51,10 @@ pub fn open(parameters: &str, host: Host) -> Result<Box<dyn Ia>, OpenError> {
 
 /// The interfaces that are up and have an RDMA device, the default route's first.
 pub fn discover() -> Vec<String> {
+    // Most hosts have no device, and are spared loading and unloading librdmacm, which a fork can catch half-way.
+    if verbs::device_ports().is_ok_and(|ports| ports.is_empty()) {
+        return Vec::new();
+    }
     let Ok(channel) = Channel::new("") else { return Vec::new() };
     let usable = net::interfaces().into_iter().filter(|interface| channel.locate(interface).is_ok());
     usable.map(|interface| interface.name().into()).collect()

@@ -4,6 +4,7 @@ use std::io;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
+use dat_core::provider::fork::PerProcess;
 use dat_core::provider::{Poller, ProgressThread};
 use dat_core::{Error, OpenError, Result};
 use mio::unix::SourceFd;
@@ -22,7 +23,7 @@ const RETRY_PAUSE: Duration = Duration::from_millis(100);
 /// Few enough that a storm of them delays no completion and no timer for long.
 const EVENTS_PER_PASS: usize = 16;
 
-static CURRENT: Mutex<Weak<Service>> = Mutex::new(Weak::new());
+static CURRENT: PerProcess<Mutex<Weak<Service>>> = PerProcess::new();
 
 /// Replaced whole when it changes, so that a pass can use it with no lock held.
 type Adapters = Mutex<Arc<[Weak<DataPath>]>>;
@@ -99,14 +100,10 @@ pub(crate) struct Lease {
 impl Lease {
     /// `interface` is named in the error if this host has no RDMA device.
     pub fn take(interface: &str) -> Result<Self, OpenError> {
-        let mut current = CURRENT.lock();
+        let mut current = CURRENT.get().lock();
         let service = match current.upgrade() {
-            Some(service) if !service.connections.is_inherited() => service,
-            // A parent process's service has no thread here, and its descriptors are shared with the parent.
-            inherited => {
-                std::mem::forget(inherited);
-                Arc::new(Service::start(interface)?)
-            }
+            Some(service) => service,
+            None => Arc::new(Service::start(interface)?),
         };
         *current = Arc::downgrade(&service);
         Ok(Self { service, path: None, adapter: 0 })

@@ -5,15 +5,29 @@ use std::ffi::{CString, c_void};
 
 use dat_abi::*;
 use dat_core::OpenError;
+use dat_core::provider::fork::PerProcess;
 use libloading::os::unix::Library;
-use parking_lot::ReentrantMutex;
+use parking_lot::{Mutex, ReentrantMutex, ReentrantMutexGuard};
 
 use crate::stub;
 use crate::table::{Table, field_text};
 
 /// Held across init and fini, which call back in. No borrow of the list lasts across either.
-static REGISTRATIONS: ReentrantMutex<RefCell<Vec<Registration>>> = ReentrantMutex::new(RefCell::new(Vec::new()));
+///
+/// A fork cannot wait for another library's code. So a child takes its parent's list only if nothing had it locked.
+fn lock_registrations() -> ReentrantMutexGuard<'static, RefCell<Vec<Registration>>> {
+    static LIST: PerProcess<ReentrantMutex<RefCell<Vec<Registration>>>> = PerProcess::new();
+    // A child's threads must not see each other's look at the parent's lock.
+    static COPYING: PerProcess<Mutex<()>> = PerProcess::new();
+    let list = LIST.get_or_init(|parents| {
+        let _copying = COPYING.get().lock();
+        let whole = parents.filter(|list| !list.is_locked());
+        ReentrantMutex::new(whole.map(|list| list.lock().clone()).unwrap_or_default())
+    });
+    list.lock()
+}
 
+#[derive(Clone)]
 struct Registration {
     key: Key,
     parameters: String,
@@ -54,7 +68,7 @@ impl Lease {
         let c_parameters = CString::new(parameters)
             .map_err(|_| OpenError::BadParameters { given: parameters.into(), expected: "text with no NUL".into() })?;
 
-        let registrations = REGISTRATIONS.lock();
+        let registrations = lock_registrations();
         // SAFETY: whoever names a library trusts its code, and the exports have the standard's types.
         let library = unsafe { stub::load(&c_path, &exports()) }?;
         // SAFETY: the standard gives the function this type.
@@ -101,7 +115,7 @@ impl Lease {
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        let registrations = REGISTRATIONS.lock();
+        let registrations = lock_registrations();
         let last = update(&self.key, |registration| {
             registration.phase = match registration.phase {
                 Phase::Open { users: users @ 2.. } => Phase::Open { users: users - 1 },
@@ -121,7 +135,7 @@ impl Drop for Lease {
 }
 
 fn update<T>(key: &Key, change: impl FnOnce(&mut Registration) -> T) -> T {
-    let registrations = REGISTRATIONS.lock();
+    let registrations = lock_registrations();
     let mut registrations = registrations.borrow_mut();
     change(registrations.iter_mut().find(|known| known.key == *key).expect("listed from before init until after fini"))
 }
@@ -190,7 +204,7 @@ fn claim(
     answer: impl FnOnce(&mut Registration) -> DAT_RETURN,
 ) -> Option<DAT_RETURN> {
     let name = field_text(&info.ia_name);
-    let registrations = REGISTRATIONS.lock();
+    let registrations = lock_registrations();
     let mut registrations = registrations.borrow_mut();
     // Whoever holds the lock sees a registration in transit only from inside that library's init or fini.
     match registrations.iter_mut().rfind(|known| !matches!(known.phase, Phase::Open { .. })) {

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use dat_abi::*;
+use dat_core::provider::fork::PerProcess;
 use dat_core::provider::{FaultSink, Host, ListenerSink, ProgressThread};
 use dat_core::{Attributes, Error, ObjectKind, Result};
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard, RwLock};
@@ -19,16 +20,16 @@ use crate::queue::QueueState;
 use crate::table::{Failure, Handle, Status, Table, call, log_failure};
 
 /// The thread of each open adapter. An agent finds it here, because one may still be running after the close.
-static THREADS: RwLock<BTreeMap<Handle, ProgressThread>> = RwLock::new(BTreeMap::new());
+static THREADS: PerProcess<RwLock<BTreeMap<Handle, ProgressThread>>> = PerProcess::new();
 
 /// Whether `handle` is an adapter that this crate has open.
 pub fn owns_ia(handle: DAT_HANDLE) -> bool {
-    THREADS.read().contains_key(&Handle(handle))
+    THREADS.get().read().contains_key(&Handle(handle))
 }
 
 /// It runs under the library's locks, and perhaps under the session's, so it can only wake the thread.
 extern "C" fn agent(ia: *mut c_void, _evd: DAT_HANDLE) {
-    if let Some(thread) = THREADS.read().get(&Handle(ia)) {
+    if let Some(thread) = THREADS.get().read().get(&Handle(ia)) {
         thread.wake();
     }
 }
@@ -74,7 +75,7 @@ impl OpenIa {
         let [mut handle, mut async_evd] = [Handle::default(); 2];
         // SAFETY: the lease keeps the table valid, and the library only reads the name.
         unsafe { call!(table, ia_open_func(name, async_capacity, &mut async_evd.0, &mut handle.0)) }?;
-        THREADS.write().insert(handle, thread);
+        THREADS.get().write().insert(handle, thread);
         Ok(Self { table, handle, async_evd, cno: Handle::default(), stuck_evd: Cell::new(None), lease: Some(lease) })
     }
 
@@ -115,7 +116,7 @@ impl OpenIa {
     fn close(&mut self) -> Status<Option<Lease>> {
         if self.lease.is_some() {
             // The library may give the handle to another adapter as soon as this one closes.
-            THREADS.write().remove(&self.handle);
+            THREADS.get().write().remove(&self.handle);
             self.stuck_evd.get().map_or(Ok(()), Err)?;
             // SAFETY: the handles are live while the lease is here.
             unsafe {

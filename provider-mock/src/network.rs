@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
+use dat_core::provider::fork::PerProcess;
 use dat_core::provider::{Host, ListenerSink, ProgressThread};
 use dat_core::{Address, Error, Result};
 use parking_lot::Mutex;
@@ -86,14 +87,13 @@ impl Network {
 
     /// The real-time network of this name, which lasts while anything uses it.
     pub fn named(name: &str) -> Arc<Self> {
-        static NAMED: Mutex<BTreeMap<(u32, String), Weak<Network>>> = Mutex::new(BTreeMap::new());
         // A forked child has none of its parent's threads, so it must not join its parent's networks.
-        let key = (std::process::id(), name.to_owned());
-        let mut named = NAMED.lock();
-        named.get(&key).and_then(Weak::upgrade).unwrap_or_else(|| {
+        static NAMED: PerProcess<Mutex<BTreeMap<String, Weak<Network>>>> = PerProcess::new();
+        let mut named = NAMED.get().lock();
+        named.get(name).and_then(Weak::upgrade).unwrap_or_else(|| {
             let network = Self::new(None);
             named.retain(|_, network| network.strong_count() > 0);
-            named.insert(key, Arc::downgrade(&network));
+            named.insert(name.to_owned(), Arc::downgrade(&network));
             network
         })
     }

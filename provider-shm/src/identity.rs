@@ -10,6 +10,7 @@
 use std::ffi::c_void;
 use std::ptr;
 
+use dat_core::provider::fork::Process;
 use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap_anonymous, munmap};
 
 /// The token, and then the spare byte.
@@ -54,7 +55,7 @@ impl Identity {
 
 pub struct IdentityPage {
     identity: Identity,
-    process: u32,
+    process: Process,
 }
 
 /// An address far below the stack, in the part of the address space that programs leave empty.
@@ -72,7 +73,7 @@ impl IdentityPage {
         // SAFETY: the address is only a hint, so no existing memory is replaced.
         let start = unsafe { mmap_anonymous(hint, LEN, ProtFlags::READ | ProtFlags::WRITE, MapFlags::PRIVATE) }.ok()?;
         let identity = Identity { address: start.expose_provenance() as u64, token };
-        let page = Self { identity, process: std::process::id() };
+        let page = Self { identity, process: Process::current() };
         // SAFETY: this is the new mapping, which a child never uses. The token goes in only once no child can inherit it.
         unsafe {
             madvise(start, LEN, Advice::LinuxDontFork).ok()?;
@@ -88,7 +89,7 @@ impl IdentityPage {
 
 impl Drop for IdentityPage {
     fn drop(&mut self) {
-        if self.process == std::process::id() {
+        if !self.process.is_inherited() {
             // SAFETY: this is the mapping that `new` made, in the process that has it, and nothing refers to it.
             let _ = unsafe { munmap(ptr::with_exposed_provenance_mut(self.identity.address as usize), LEN) };
         }

@@ -5,6 +5,7 @@ use std::mem::MaybeUninit;
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
+use dat_core::provider::fork::CloseOnFork;
 use mio::event::Source;
 use mio::unix::SourceFd;
 use mio::{Interest, Registry, Token};
@@ -22,36 +23,36 @@ const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 const MAX_FILES: usize = 3;
 
 pub struct Socket {
-    descriptor: OwnedFd,
+    descriptor: CloseOnFork<OwnedFd>,
     /// What came with the peer's handshake: its arena, and in an accept the connection's segment.
     pub peer: Option<Arc<Peer>>,
     pub segment: Option<Segment>,
 }
 
-impl From<OwnedFd> for Socket {
-    fn from(descriptor: OwnedFd) -> Self {
+impl From<CloseOnFork<OwnedFd>> for Socket {
+    fn from(descriptor: CloseOnFork<OwnedFd>) -> Self {
         Self { descriptor, peer: None, segment: None }
     }
 }
 
 impl Socket {
     fn new() -> Result<Self, Errno> {
-        net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None).map(Self::from)
+        CloseOnFork::open(|| net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None)).map(Self::from)
     }
 
     pub fn listen(qualifier: u64) -> Result<Self, Errno> {
         let (name, socket) = (name(qualifier)?, Self::new()?);
-        net::bind(&socket.descriptor, &name)?;
-        net::listen(&socket.descriptor, i32::MAX).map(|()| socket)
+        net::bind(&*socket.descriptor, &name)?;
+        net::listen(&*socket.descriptor, i32::MAX).map(|()| socket)
     }
 
     pub fn connect(qualifier: u64) -> Result<Self, Errno> {
         let (name, socket) = (name(qualifier)?, Self::new()?);
-        net::connect(&socket.descriptor, &name).map(|()| socket)
+        net::connect(&*socket.descriptor, &name).map(|()| socket)
     }
 
     pub fn accept(&self) -> Result<Self, Errno> {
-        net::accept_with(&self.descriptor, FLAGS).map(Self::from)
+        CloseOnFork::open(|| net::accept_with(&*self.descriptor, FLAGS)).map(Self::from)
     }
 
     /// The peer's process id, or 0 if it is in another namespace. It fails if the peer is another user's.
@@ -80,7 +81,7 @@ impl Socket {
         if !files.is_empty() && !control.push(SendAncillaryMessage::ScmRights(files)) {
             return Err(Errno::TOOMANYREFS);
         }
-        net::sendmsg(&self.descriptor, &[IoSlice::new(bytes)], &mut control, SendFlags::NOSIGNAL).map(drop)
+        net::sendmsg(&*self.descriptor, &[IoSlice::new(bytes)], &mut control, SendFlags::NOSIGNAL).map(drop)
     }
 
     /// Reads one message, which is empty at the socket's end, and the files that came with it.
@@ -88,7 +89,7 @@ impl Socket {
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FILES))];
         let mut control = RecvAncillaryBuffer::new(&mut space);
         let message =
-            net::recvmsg(&self.descriptor, &mut [IoSliceMut::new(bytes)], &mut control, RecvFlags::CMSG_CLOEXEC)?;
+            net::recvmsg(&*self.descriptor, &mut [IoSliceMut::new(bytes)], &mut control, RecvFlags::CMSG_CLOEXEC)?;
         let files = control.drain().flat_map(|item| match item {
             RecvAncillaryMessage::ScmRights(files) => files.collect(),
             _ => Vec::new(),
@@ -100,12 +101,12 @@ impl Socket {
 
     /// Wakes the peer's thread. A full socket has wake-ups enough, and a closed one is noticed by reading.
     pub fn wake_peer(&self) {
-        let _ = net::send(&self.descriptor, &[0], SendFlags::NOSIGNAL);
+        let _ = net::send(&*self.descriptor, &[0], SendFlags::NOSIGNAL);
     }
 
     /// Discards some wake-ups. Returns `None` if there are more, and otherwise whether the socket has ended.
     pub fn drain(&self) -> Option<bool> {
-        (0..64).find_map(|_| match net::recv(&self.descriptor, &mut [0; 1], RecvFlags::empty()) {
+        (0..64).find_map(|_| match net::recv(&*self.descriptor, &mut [0; 1], RecvFlags::empty()) {
             Ok((1.., _)) | Err(Errno::INTR) => None,
             Err(Errno::AGAIN) => Some(false),
             _ => Some(true),
@@ -113,7 +114,7 @@ impl Socket {
     }
 
     pub fn shut_down(&self) {
-        let _ = net::shutdown(&self.descriptor, Shutdown::Both);
+        let _ = net::shutdown(&*self.descriptor, Shutdown::Both);
     }
 }
 

@@ -4,6 +4,7 @@ use std::io::{self, ErrorKind, IoSlice, Read};
 
 use dat_core::Error;
 use dat_core::provider::End;
+use dat_core::provider::fork::CloseOnFork;
 use mio::event::Source;
 use mio::net::TcpStream;
 use mio::{Interest, Registry, Token};
@@ -30,7 +31,7 @@ pub fn ending(call: &'static str, error: io::Error) -> End {
 }
 
 impl PendingSocket {
-    pub fn new(socket: TcpStream) -> Self {
+    pub fn new(socket: CloseOnFork<TcpStream>) -> Self {
         Self { socket: Socket(socket), unsent: Vec::new(), unread: Vec::new() }
     }
 
@@ -67,7 +68,7 @@ impl PendingSocket {
                 return if self.is_echo(&handshake) { Err(End::NoListener) } else { Ok(Some(handshake)) };
             }
             let mut bytes = [0; HandshakeMessage::MAX_LEN];
-            match (&self.socket.0).read(&mut bytes) {
+            match (&*self.socket.0).read(&mut bytes) {
                 Ok(0) => return Err(End::Refused),
                 Ok(count) => self.unread.extend_from_slice(&bytes[..count]),
                 Err(error) if error.kind() == ErrorKind::WouldBlock => break,

@@ -5,6 +5,7 @@ use std::net::{Ipv4Addr, Shutdown, SocketAddr};
 use std::time::Duration;
 
 use dat_core::provider::End;
+use dat_core::provider::fork::CloseOnFork;
 use dat_core::{Abilities, Address, Attributes, Error, Result};
 use mio::event::Source;
 use mio::net::{TcpListener, TcpStream};
@@ -51,7 +52,7 @@ impl Tcp {
     }
 
     /// Makes the socket for a connection.
-    fn dialler(&self, destination: SocketAddr) -> io::Result<Socket> {
+    fn dialler(&self, destination: SocketAddr) -> io::Result<CloseOnFork<Socket>> {
         let socket = new_socket(destination)?;
         if !destination.ip().is_loopback() {
             // Heartbeats begin with the accept. Until then, only the kernel can find that the host has gone silent.
@@ -67,8 +68,8 @@ impl Tcp {
     }
 }
 
-fn new_socket(address: SocketAddr) -> io::Result<Socket> {
-    let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+fn new_socket(address: SocketAddr) -> io::Result<CloseOnFork<Socket>> {
+    let socket = CloseOnFork::open(|| Socket::new(Domain::for_address(address), Type::STREAM, None))?;
     socket.set_nonblocking(true)?;
     // Many qualifiers are ephemeral ports, and a listener can share one with a connection only if both say so. On
     // Windows the option would let a second listener take the port.
@@ -106,11 +107,11 @@ fn is_under_way(error: &io::Error) -> bool {
 }
 
 /// A listening socket that frees its port when it is dropped, even if a forked child holds a copy.
-pub struct Listener(TcpListener);
+pub struct Listener(CloseOnFork<TcpListener>);
 
 impl Drop for Listener {
     fn drop(&mut self) {
-        let _ = SockRef::from(&self.0).shutdown(Shutdown::Both);
+        let _ = SockRef::from(&*self.0).shutdown(Shutdown::Both);
     }
 }
 
@@ -163,7 +164,7 @@ unsafe impl Medium for Tcp {
             }
             socket.bind(&address.into())?;
             socket.listen(i32::MAX)?;
-            Ok(Listener(TcpListener::from_std(socket.into())))
+            Ok(Listener(socket.map(|socket| TcpListener::from_std(socket.into()))))
         });
         listening.map_err(|error| match error.kind() {
             ErrorKind::AddrInUse => Error::QualifierInUse(qualifier),
@@ -172,7 +173,7 @@ unsafe impl Medium for Tcp {
     }
 
     fn accept(&self, listener: &Listener) -> io::Result<(PendingSocket, Address, u64)> {
-        let (socket, mut peer) = listener.0.accept()?;
+        let (socket, mut peer) = CloseOnFork::open_with(|| listener.0.accept())?;
         peer.set_ip(peer.ip().to_canonical());
         Ok((PendingSocket::new(socket), peer.into(), peer.port().into()))
     }
@@ -195,7 +196,7 @@ unsafe impl Medium for Tcp {
                 detail: format!("none is free for {destination}; widen net.ipv4.ip_local_port_range"),
             }),
             Err(error) if !is_under_way(&error) => Ok(Err(ending("connecting", error))),
-            _ => Ok(Ok(PendingSocket::new(TcpStream::from_std(socket.into())))),
+            _ => Ok(Ok(PendingSocket::new(socket.map(|socket| TcpStream::from_std(socket.into()))))),
         }
     }
 

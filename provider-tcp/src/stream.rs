@@ -4,6 +4,7 @@ use std::io::{self, ErrorKind, IoSlice};
 use std::net::Shutdown;
 use std::time::Duration;
 
+use dat_core::provider::fork::CloseOnFork;
 use mio::net::TcpStream;
 use mio::{Interest, Registry, Token};
 use socket2::{MaybeUninitSlice, SockRef};
@@ -19,7 +20,7 @@ const SEND_FLAGS: i32 = libc::MSG_NOSIGNAL;
 const SEND_FLAGS: i32 = 0;
 
 /// A socket that ends its connection when it is dropped, even if a forked child holds a copy.
-pub struct Socket(pub TcpStream);
+pub struct Socket(pub CloseOnFork<TcpStream>);
 
 impl Drop for Socket {
     fn drop(&mut self) {
@@ -33,7 +34,7 @@ impl Socket {
     fn call(&self, mut call: impl FnMut(SockRef<'_>) -> io::Result<usize>) -> io::Result<Option<usize>> {
         loop {
             // On Windows, events go on only if mio sees the calls that would block.
-            match self.0.try_io(|| call(SockRef::from(&self.0))) {
+            match self.0.try_io(|| call(SockRef::from(&*self.0))) {
                 Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(None),
                 Err(error) if error.kind() == ErrorKind::Interrupted => {}
                 result => return result.map(Some),
@@ -161,7 +162,7 @@ impl Stream {
 
     /// Gives up the socket. What it has not delivered is discarded, so that failed work cannot land later.
     pub fn abandon(&mut self) -> Option<Socket> {
-        self.socket.take().inspect(|socket| drop(SockRef::from(&socket.0).set_linger(Some(Duration::ZERO))))
+        self.socket.take().inspect(|socket| drop(SockRef::from(&*socket.0).set_linger(Some(Duration::ZERO))))
     }
 }
 

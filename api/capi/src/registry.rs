@@ -7,8 +7,8 @@ use std::ffi::{CStr, c_char};
 use std::ptr;
 
 use dat_abi::*;
-use parking_lot::Mutex;
 use udapl::conf::{Api, DatConf, Entry};
+use udapl::provider::fork::Inherited;
 
 use crate::dispatch::{Table, not_a_handle, not_implemented, table_of};
 use crate::refuse;
@@ -21,7 +21,7 @@ struct Added {
     open: Vec<usize>,
 }
 
-static ADDED: Mutex<Vec<Added>> = Mutex::new(Vec::new());
+static ADDED: Inherited<Vec<Added>> = Inherited::new(Vec::new());
 
 /// The table that opens every adapter of the `udapl` registry.
 fn our_table() -> &'static Table {

@@ -7,8 +7,8 @@ use std::sync::OnceLock;
 
 use dat_abi::*;
 use dat_core::provider::OpenFn;
+use dat_core::provider::fork::Inherited;
 use dat_core::{Adapter, AdapterOptions, OpenError};
-use parking_lot::Mutex;
 
 use crate::{provider_table, serve, start_log};
 
@@ -61,7 +61,7 @@ struct Entry {
     thread_safe: bool,
 }
 
-static ENTRIES: Mutex<BTreeMap<String, Entry>> = Mutex::new(BTreeMap::new());
+static ENTRIES: Inherited<BTreeMap<String, Entry>> = Inherited::new(BTreeMap::new());
 /// Unset in `libdat2` itself, whose consumers hold the adapter's own handle.
 static MAP_HANDLE: OnceLock<MapHandle> = OnceLock::new();
 

@@ -5,8 +5,8 @@ use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::sync::OnceLock;
 
 use dat_abi::*;
+use dat_core::provider::fork::Inherited;
 use dat_core::{Adapter, AdapterOptions, OpenError};
-use parking_lot::Mutex;
 
 use crate::{calls, failure};
 
@@ -41,7 +41,7 @@ unsafe impl Sync for Table {}
 
 impl Table {
     pub fn named(name: &CStr) -> &'static Self {
-        static TABLES: Mutex<BTreeMap<CString, &'static Table>> = Mutex::new(BTreeMap::new());
+        static TABLES: Inherited<BTreeMap<CString, &'static Table>> = Inherited::new(BTreeMap::new());
         TABLES.lock().entry(name.into()).or_insert_with_key(|name| Box::leak(Box::new(Self(functions(name.as_ptr())))))
     }
 

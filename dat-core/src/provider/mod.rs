@@ -41,6 +41,7 @@ mod admission;
 mod compat;
 mod env;
 mod fifo;
+pub mod fork;
 mod list;
 mod memory;
 mod progress;

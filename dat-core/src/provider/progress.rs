@@ -117,7 +117,7 @@ impl Poller {
             }
             let _server = control.server.lock().take();
         };
-        let spawned = without_signals(|| thread::Builder::new().name(name.into()).spawn(body));
+        let spawned = without_signals(|| super::fork::spawn(name, body));
         *slot = Some(spawned.map_err(|error| Error::unmet("starting the progress thread", Demand::Thread, error))?);
         Ok(())
     }

@@ -9,8 +9,8 @@ use std::collections::BTreeMap;
 use std::mem::ManuallyDrop;
 use std::ops::Range;
 use std::os::fd::{BorrowedFd, RawFd};
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Once, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 use std::{io, ptr};
 
 use dat_core::{Error, Result};
@@ -25,7 +25,7 @@ pub struct Extent {
     pub offset: u64,
 }
 
-/// By address. It covers all arenas, for the sake of a fork. Unlike `parking_lot`'s, this lock can be released in the child.
+/// By address. It covers all arenas, for the sake of a fork.
 type Table = BTreeMap<u64, Extent>;
 static TABLE: RwLock<Table> = RwLock::new(BTreeMap::new());
 /// Counts the table's changes.
@@ -98,13 +98,15 @@ fn cut(table: &mut Table, extent: &Extent, range: &Range<u64>) {
 ///
 /// The extent describes a mapping of this crate's, and is [removed](remove) before that mapping or its file is.
 pub unsafe fn add(extent: Extent) {
-    static WATCH_FORKS: Once = Once::new();
-    WATCH_FORKS.call_once(|| {
+    // A `Once` could be inherited half-way. Threads that race add the handlers twice, which those allow for.
+    static HAS_HANDLERS: AtomicBool = AtomicBool::new(false);
+    if !HAS_HANDLERS.load(Ordering::Acquire) {
         // SAFETY: the handlers take no argument, and the C library forgets them if this code is unloaded.
         if unsafe { libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child)) } != 0 {
             log::warn!("a forked child will share this process's buffers: there is no memory for a fork handler");
         }
-    });
+        HAS_HANDLERS.store(true, Ordering::Release);
+    }
     write().insert(extent.address, extent);
 }
 
@@ -149,7 +151,7 @@ thread_local! {
 }
 
 extern "C" fn before_fork() {
-    LOCKED_FOR_FORK.set(Some(ManuallyDrop::new(write())));
+    LOCKED_FOR_FORK.set(LOCKED_FOR_FORK.take().or_else(|| Some(ManuallyDrop::new(write()))));
 }
 
 extern "C" fn in_parent() {

@@ -17,6 +17,7 @@ use std::sync::Arc;
 use buddy::{Block, Buddy};
 use dat_core::Result;
 use dat_core::provider::Memory;
+use dat_core::provider::fork::Process;
 use extents::Extent;
 pub use extents::Locator;
 use parking_lot::Mutex;
@@ -33,7 +34,7 @@ const SMALLEST_ORDER: u32 = 6;
 pub struct Arena {
     file: Arc<File>,
     page_size: usize,
-    process: u32,
+    process: Process,
     space: Mutex<Space>,
     holds: Mutex<Vec<Hold>>,
 }
@@ -137,7 +138,7 @@ impl Arena {
         // SAFETY: the call has no preconditions. rustix's own reads /proc, and panics in a process that changed user.
         let page_size = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
         let (file, (space, holds)) = (Arc::new(File { descriptor, free: Mutex::new(free) }), Default::default());
-        Ok(Arc::new(Self { file, page_size, process: std::process::id(), space, holds }))
+        Ok(Arc::new(Self { file, page_size, process: Process::current(), space, holds }))
     }
 
     pub fn file(&self) -> BorrowedFd<'_> {
@@ -150,7 +151,7 @@ impl Arena {
 
     /// A forked child shares the file, and must neither use nor empty any part of it.
     fn is_inherited(&self) -> bool {
-        self.process != std::process::id()
+        self.process.is_inherited()
     }
 
     /// `None` if the file has no room, which takes a low `ulimit -f`.

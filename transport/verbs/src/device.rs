@@ -9,6 +9,7 @@ use std::ptr::NonNull;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
+use dat_core::provider::fork::{self, Process};
 use dat_core::{Error, OpenError, Result};
 use ibverbs_sys::*;
 
@@ -68,7 +69,7 @@ impl DeviceList {
     fn get(library: &'static Library) -> Self {
         let mut count = 0;
         // SAFETY: `count` is writable.
-        let devices = unsafe { (library.ibv_get_device_list)(&mut count) };
+        let devices = fork::hold_off(|| unsafe { (library.ibv_get_device_list)(&mut count) });
         Self { library, devices, count: if devices.is_null() { 0 } else { count as usize } }
     }
 
@@ -100,7 +101,7 @@ fn text(characters: &[c_char]) -> &OsStr {
 pub(crate) struct Context {
     pub library: &'static Library,
     raw: NonNull<ibv_context>,
-    opener: u32,
+    opener: Process,
 }
 
 // SAFETY: libibverbs is thread-safe.
@@ -120,7 +121,7 @@ impl Context {
 
     /// A forked child shares the kernel's objects with its parent, and must leave them alone.
     pub fn is_inherited(&self) -> bool {
-        std::process::id() != self.opener
+        self.opener.is_inherited()
     }
 
     /// Runs `destroy`, a verb that returns an `errno`, unless the object is a parent process's.
@@ -194,7 +195,7 @@ impl Device {
         // SAFETY: as above.
         let raw = created("ibv_open_device", 0, || unsafe { (library.ibv_open_device)(device) })
             .map_err(|error| denied_node(node).unwrap_or(error.into()))?;
-        let context = Context { library, raw, opener: std::process::id() };
+        let context = Context { library, raw, opener: Process::current() };
 
         let mut limits = ibv_device_attr::default();
         // SAFETY: the context is open, and `limits` is writable.

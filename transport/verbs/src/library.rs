@@ -6,6 +6,7 @@ use std::ffi::{c_int, c_uint, c_void};
 use std::sync::OnceLock;
 
 use dat_core::OpenError;
+use dat_core::provider::fork;
 use ibverbs_sys::*;
 
 use crate::error::check_descriptors;
@@ -76,7 +77,7 @@ pub(crate) fn library() -> Result<&'static Library, OpenError> {
     if let Some(library) = LOADED.get() {
         return Ok(library);
     }
-    let library = load().or_else(|cause| {
+    let library = fork::hold_off(load).or_else(|cause| {
         check_descriptors()?;
         Err(OpenError::LibraryMissing { library: SONAME.into(), detail: cause.to_string() })
     })?;

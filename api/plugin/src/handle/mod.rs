@@ -16,6 +16,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicPtr, AtomicU64};
 
 use dat_abi::*;
+use dat_core::provider::fork::PerProcess;
 use parking_lot::Mutex;
 use slab::Slab;
 use state::{FIRST_KIND, State};
@@ -63,7 +64,7 @@ pub struct LiveHandles(Mutex<Slab<&'static Slot>>);
 // only under a pin that saw a kind's tag.
 unsafe impl Sync for Slot {}
 
-static VACANT_SLOTS: Mutex<VecDeque<&'static Slot>> = Mutex::new(VecDeque::new());
+static VACANT_SLOTS: PerProcess<Mutex<VecDeque<&'static Slot>>> = PerProcess::new();
 
 impl Slot {
     fn vacant() -> Self {
@@ -80,7 +81,7 @@ impl Slot {
     }
 
     fn take_vacant() -> &'static Self {
-        let mut vacant = VACANT_SLOTS.lock();
+        let mut vacant = VACANT_SLOTS.get().lock();
         while vacant.len() <= QUARANTINE {
             let block: &[Self] = Box::leak((0..SLOTS_PER_BLOCK).map(|_| Self::vacant()).collect());
             vacant.extend(block);
@@ -94,7 +95,7 @@ impl Slot {
         if self.state.vacate() {
             // SAFETY: the slot is vacant with no earlier pin left, and is not yet on the list.
             let content = unsafe { (*self.content.get()).take() };
-            VACANT_SLOTS.lock().push_back(self);
+            VACANT_SLOTS.get().lock().push_back(self);
             drop(content);
         }
     }

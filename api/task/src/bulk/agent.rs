@@ -6,6 +6,7 @@ use std::fs::File;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use dat_core::provider::fork::Process;
 use dat_core::{Access, AdapterOptions};
 use parking_lot::Mutex;
 
@@ -24,13 +25,13 @@ pub(super) struct AgentCore {
     pub devices: Devices,
     pub loans: Mutex<HashMap<u64, Weak<Lent>>>,
     pub dead_peer_time: Duration,
-    process: u32,
+    process: Process,
 }
 
 impl AgentCore {
     /// A forked child has none of its parent's threads, and shares its connections.
     pub fn is_inherited(&self) -> bool {
-        self.process != std::process::id()
+        self.process.is_inherited()
     }
 
     pub fn check_process(&self) -> Result<()> {
@@ -46,7 +47,7 @@ impl Agent {
         }
         let admission = Admission::new(&options)?;
         let (devices, dead_peer_time) = (Devices::new(&options)?, AdapterOptions::default().dead_peer_time);
-        let (loans, process) = (Mutex::default(), std::process::id());
+        let (loans, process) = (Mutex::default(), Process::current());
         Ok(Self(Arc::new(AgentCore { options, admission, devices, loans, dead_peer_time, process })))
     }
 
@@ -58,6 +59,19 @@ impl Agent {
     /// The same for bytes that are only read, such as `Bytes` or an `Arc<[u8]>`.
     pub fn register_read_only<T: AsRef<[u8]> + Send + 'static>(&self, owner: T) -> Memory {
         Memory::of_read_only(&self.0, owner)
+    }
+
+    /// Registers bytes that other code may read or write at any time, such as those of another language's array. They
+    /// are only a source unless `access` has [`LOCAL_WRITE`](Access::LOCAL_WRITE), and are never given as a slice.
+    /// [`Memory::unregister`] gives `owner` back.
+    ///
+    /// # Safety
+    ///
+    /// The bytes stay valid, for writes too if `access` says so, until `owner` is dropped or given back. No Rust
+    /// reference to them is used meanwhile.
+    pub unsafe fn register_raw<T: Send + 'static>(&self, bytes: *mut [u8], access: Access, owner: T) -> Memory {
+        // SAFETY: the caller's promise.
+        unsafe { Memory::of_raw(&self.0, bytes, access.contains(Access::LOCAL_WRITE), owner) }
     }
 
     /// Maps all of a file, for writing too if `access` has [`LOCAL_WRITE`](Access::LOCAL_WRITE). Another process could

@@ -8,6 +8,7 @@ use std::thread::Thread;
 use std::time::{Duration, Instant};
 use std::{fmt, io};
 
+use dat_core::provider::fork;
 use dat_core::{Address, ConnRequest, Event, EventQueue};
 use parking_lot::Mutex;
 use zerocopy::IntoBytes;
@@ -90,7 +91,7 @@ impl Listener {
         let server =
             Arc::new(Server { agent, address, gate, thread: OnceLock::new(), services, state: Mutex::default() });
         let own = server.clone();
-        let thread = std::thread::Builder::new().name("udapl-listen".into()).spawn(move || own.serve());
+        let thread = fork::spawn("udapl-listen", move || own.serve());
         let thread = thread.map_err(|error| failure(error.kind(), format_args!("starting a thread: {error}")))?;
         server.thread.get_or_init(|| thread.thread().clone());
         Ok(Self(server))
@@ -116,7 +117,7 @@ impl Listener {
                 found.map_or(Poll::Pending, Poll::Ready)
             };
             let forget = |key| {
-                let _waker = server.state.lock().tasks.remove(key);
+                let _waker = (!server.agent.is_inherited()).then(|| server.state.lock().tasks.remove(key));
             };
             poll_with_key(poll, forget).await
         })

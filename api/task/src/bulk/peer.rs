@@ -140,7 +140,7 @@ impl Shared {
             found.map_or(Poll::Pending, Poll::Ready)
         };
         let forget = |key| {
-            let _waker = self.view.lock().waiters.remove(key);
+            let _waker = (!self.agent.is_inherited()).then(|| self.view.lock().waiters.remove(key));
         };
         Ok(poll_with_key(poll, forget).await)
     }
@@ -222,6 +222,9 @@ impl Peer {
 
     /// Its paths, with their states and counters.
     pub fn paths(&self) -> Vec<Path> {
+        if self.shared().agent.is_inherited() {
+            return Vec::new();
+        }
         self.shared().view.lock().paths.iter().flatten().cloned().collect()
     }
 

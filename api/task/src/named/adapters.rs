@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use dat_core::provider::fork::PerProcess;
 use dat_core::provider::{Entry, inventory};
 use dat_core::{Abilities, Adapter, AdapterOptions, Address, AsyncKind, Event, OpenError};
 use parking_lot::Mutex;
@@ -14,10 +15,12 @@ use super::{Transport, failure};
 use crate::Error;
 use crate::error::kind_of;
 
-/// The process, since a forked child cannot use its parent's adapters; the runtime that waits on it; and its name.
-type Identity = (u32, Option<RuntimeId>, String);
+/// The runtime that waits on an adapter, and its name.
+type Identity = (Option<RuntimeId>, String);
 
-static OPEN: Mutex<Vec<(Identity, Weak<Shared>)>> = Mutex::new(Vec::new());
+type Open = Vec<(Identity, Weak<Shared>)>;
+
+static OPEN: PerProcess<Mutex<Open>> = PerProcess::new();
 
 /// Long enough that a client which connects for each request opens its adapters once.
 const UNUSED_TIME: Duration = Duration::from_secs(2);
@@ -82,18 +85,18 @@ pub(super) fn shared_at(runtime: &Runtime, transport: Transport, address: Socket
 }
 
 pub(super) fn shared(runtime: &Runtime, transport: Transport, parameters: &str) -> Result<SharedAdapter, Error> {
-    let identity = (std::process::id(), runtime.id(), name(transport, parameters)?);
+    let identity = (runtime.id(), name(transport, parameters)?);
     let find =
         |open: &[(Identity, Weak<Shared>)]| open.iter().find(|it| it.0 == identity)?.1.upgrade().map(SharedAdapter);
-    let known = find(&OPEN.lock());
+    let known = find(&OPEN.get().lock());
     match known {
-        Some(shared) if has_failed(&shared) => OPEN.lock().retain(|it| it.0 != identity),
+        Some(shared) if has_failed(&shared) => OPEN.get().lock().retain(|it| it.0 != identity),
         Some(shared) => return Ok(shared),
         None => {}
     }
     let adapter = open(transport, parameters)?;
     let shared = SharedAdapter(Arc::new(Shared { helper: runtime.help(&adapter), adapter }));
-    let mut open = OPEN.lock();
+    let mut open = OPEN.get().lock();
     open.retain(|(_, shared)| shared.strong_count() > 0);
     // Another thread may have opened it meanwhile.
     let first = find(&open);

@@ -5,6 +5,7 @@ use std::io::ErrorKind;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 use std::time::{Duration, Instant};
 
+use dat_core::provider::fork::PerProcess;
 use dat_core::{Address, ConnChange};
 use parking_lot::Mutex;
 use zerocopy::IntoBytes;
@@ -26,7 +27,7 @@ const SILENCE_TIME: Duration = Duration::from_secs(60);
 const MOST_SILENT: usize = 1024;
 const NOT_TAKEN_ON_SHM: &str =
     "the server is another user's, is in another network namespace, or is out of descriptors";
-static SILENT: Mutex<VecDeque<(SocketAddr, Instant)>> = Mutex::new(VecDeque::new());
+static SILENT: PerProcess<Mutex<VecDeque<(SocketAddr, Instant)>>> = PerProcess::new();
 
 /// One of a name's addresses, and what has been found out about reaching it.
 struct Target {
@@ -206,7 +207,7 @@ async fn try_rdma(
     limit: Option<Duration>,
 ) -> Result<(Connection, Answer), Error> {
     let is_recent = |(silent, since): &(SocketAddr, Instant)| *silent == place && since.elapsed() < SILENCE_TIME;
-    if limit.is_some() && SILENT.lock().iter().any(is_recent) {
+    if limit.is_some() && SILENT.get().lock().iter().any(is_recent) {
         return Err(failure(ErrorKind::TimedOut, "it did not answer within the last minute"));
     }
     let adapter = unblock(move |runtime| {
@@ -216,7 +217,7 @@ async fn try_rdma(
     let (adapter, listener) = (adapter.await?, (place.into(), place.port().into()));
     let made = request(&adapter, options, listener, hello, limit.or(options.connect_timeout)).await.and_then(accepted);
     if matches!(made, Err(Error::Ended { change: ConnChange::TimedOut | ConnChange::Unreachable, .. })) {
-        let mut silent = SILENT.lock();
+        let mut silent = SILENT.get().lock();
         silent.truncate(MOST_SILENT - 1);
         silent.push_front((place, Instant::now()));
     }

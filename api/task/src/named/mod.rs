@@ -21,6 +21,7 @@ use std::net::{SocketAddr, ToSocketAddrs};
 
 pub(crate) use adapters::SharedAdapter;
 use dat_core::provider::PRIVILEGED_PORTS;
+use dat_core::provider::fork;
 use reactor::Runtime;
 pub use server::Listener;
 pub use transport::Transport;
@@ -79,8 +80,7 @@ pub(crate) async fn unblock<T: Send + 'static>(
 ) -> Result<T, Error> {
     let ((sender, receiver), runtime) = (futures_channel::oneshot::channel(), Runtime::current());
     // Sending fails only if the future has been dropped.
-    let spawned =
-        std::thread::Builder::new().name("udapl-setup".into()).spawn(move || drop(sender.send(job(&runtime))));
+    let spawned = fork::spawn("udapl-setup", move || drop(sender.send(job(&runtime))));
     spawned.map_err(|error| dat_core::Error::os("starting a thread", error))?;
     receiver.await.unwrap_or_else(|_| Err(failure(ErrorKind::Other, "the thread that set it up panicked")))
 }

@@ -1,9 +1,10 @@
 //! Delivers what connections have accepted when the process exits, as a kernel does for its sockets.
 
-use std::sync::{Arc, Once, Weak};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use parking_lot::Mutex;
+use dat_core::provider::fork::Inherited;
 use slab::Slab;
 
 use super::Pump;
@@ -15,16 +16,18 @@ const STALL_TIME: Duration = Duration::from_secs(10);
 const STALL_TIME_PER_BYTE: Duration = Duration::from_micros(1);
 const LONGEST_STALL_TIME: Duration = Duration::from_secs(30);
 
-static CONNECTIONS: Mutex<Slab<Weak<Pump>>> = Mutex::new(Slab::new());
+static CONNECTIONS: Inherited<Slab<Weak<Pump>>> = Inherited::new(Slab::new());
 
 /// A connection's place among those that an exit waits for.
 pub(super) struct Entry(usize);
 
 impl Entry {
     pub fn new(pump: Weak<Pump>) -> Self {
-        static HOOK: Once = Once::new();
-        // SAFETY: `drain_all` takes no argument, and the C library runs it before it unloads this code.
-        HOOK.call_once(|| _ = unsafe { libc::atexit(drain_all) });
+        static IS_HOOKED: AtomicBool = AtomicBool::new(false);
+        if !IS_HOOKED.swap(true, Ordering::Relaxed) {
+            // SAFETY: `drain_all` takes no argument, and the C library runs it before it unloads this code.
+            unsafe { libc::atexit(drain_all) };
+        }
         Self(CONNECTIONS.lock().insert(pump))
     }
 }

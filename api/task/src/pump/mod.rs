@@ -16,6 +16,7 @@ use std::sync::{Arc, OnceLock, Weak};
 use std::task::{Wake, Waker};
 use std::time::Duration;
 
+use dat_core::provider::fork::Process;
 use dat_core::{
     Abilities, Close, ConnRequest, Endpoint, EndpointConfig, EndpointShape, EpState, EventQueue, Pool, Zone,
 };
@@ -46,7 +47,7 @@ pub(crate) struct Pump {
     /// Whether the adapter reaches other processes. The mock does not, and its clock may stand still.
     is_real: bool,
     pub has_immediate_data: bool,
-    process: u32,
+    process: Process,
     this: Weak<Self>,
     waker: Waker,
     idle_waker: Waker,
@@ -98,7 +99,7 @@ impl Handle {
             receives_ahead,
             is_real,
             has_immediate_data: abilities.contains(Abilities::IMMEDIATE),
-            process: std::process::id(),
+            process: Process::current(),
             this: this.clone(),
             waker: Arc::new(QueueWaker(this.clone())).into(),
             idle_waker: Arc::new(IdleWaker(this.clone())).into(),
@@ -164,7 +165,7 @@ impl Wake for IdleWaker {
 impl Pump {
     /// Whether this is a forked child, whose drops must send nothing on its parent's connection.
     pub fn is_inherited(&self) -> bool {
-        self.process != std::process::id()
+        self.process.is_inherited()
     }
 
     pub fn disconnect(&self) {

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
+use dat_core::provider::fork;
 use dat_core::{Buffers, Completion, EpState, Event, Op, RecvRequest, Work};
 use parking_lot::MutexGuard;
 
@@ -92,7 +93,7 @@ impl Pump {
         drop(state);
         let job = Arc::new(parking_lot::Mutex::new(Some((pump, pass))));
         let run = move || job.lock().take().map_or((), |(pump, pass)| drop(pump.run_with(pump.state.lock(), pass)));
-        if let Err(error) = std::thread::Builder::new().name("udapl-copy".into()).spawn(run.clone()) {
+        if let Err(error) = fork::spawn("udapl-copy", run.clone()) {
             log::warn!("copying a long request in the caller's thread, as no other can be started: {error}");
             run();
         }

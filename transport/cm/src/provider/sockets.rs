@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
+use dat_core::provider::fork::CloseOnFork;
 use dat_core::provider::{Admission, End, ProgressThread};
 use dat_core::{Address, Error, Result};
 use mio::net::{TcpListener, TcpStream};
@@ -50,7 +51,7 @@ pub fn dial_failure(target: SocketAddr, error: io::Error) -> Result<End> {
 
 /// A connected or connecting socket.
 pub struct Stream {
-    socket: TcpStream,
+    socket: CloseOnFork<TcpStream>,
     token: Token,
     thread: ProgressThread,
     interest: Option<Interest>,
@@ -76,7 +77,7 @@ impl Stream {
     pub fn read(&mut self, mut take: impl FnMut(&[u8])) -> io::Result<()> {
         let (mut buffer, mut total) = ([0; READ_LIMIT], 0);
         while total < READ_LIMIT {
-            match self.socket.read(&mut buffer) {
+            match (&*self.socket).read(&mut buffer) {
                 Ok(0) => return Err(ErrorKind::UnexpectedEof.into()),
                 Ok(count) => {
                     total += count;
@@ -92,7 +93,7 @@ impl Stream {
     pub fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         let count = match bytes {
             [] => 0,
-            _ => self.socket.write(bytes).or_else(|error| self.unless_blocked(error).map(|()| 0))?,
+            _ => (&*self.socket).write(bytes).or_else(|error| self.unless_blocked(error).map(|()| 0))?,
         };
         // A socket is watched only from its first write on, and for writing only if need be, which saves a wake-up.
         let wanted = if count < bytes.len() { Interest::READABLE | Interest::WRITABLE } else { Interest::READABLE };
@@ -129,11 +130,11 @@ pub struct SocketFactory {
 
 impl SocketFactory {
     /// Accepted sockets inherit these options from their listener.
-    fn socket(&self, address: SocketAddr) -> io::Result<Socket> {
+    fn socket(&self, address: SocketAddr) -> io::Result<CloseOnFork<Socket>> {
         #[cfg(target_os = "linux")]
-        let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
+        let socket = CloseOnFork::open(|| Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None))?;
         #[cfg(not(target_os = "linux"))]
-        let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)
+        let socket = CloseOnFork::open(|| Socket::new(Domain::for_address(address), Type::STREAM, None))
             .and_then(|socket| socket.set_nonblocking(true).map(|()| socket))?;
         socket.set_tcp_nodelay(true)?;
         socket.set_tcp_keepalive(&self.keepalive)?;
@@ -147,7 +148,7 @@ impl SocketFactory {
         Token(self.last_token.fetch_add(1, Ordering::Relaxed) + 1)
     }
 
-    fn stream(&self, socket: TcpStream) -> Stream {
+    fn stream(&self, socket: CloseOnFork<TcpStream>) -> Stream {
         Stream { socket, token: self.new_token(), thread: self.thread.clone(), interest: None }
     }
 
@@ -160,11 +161,11 @@ impl SocketFactory {
         {
             return Err(error);
         }
-        let socket = TcpStream::from_std(socket.into());
+        let socket = socket.map(|socket| TcpStream::from_std(socket.into()));
         let local = socket.local_addr()?;
         // With no listener on an ephemeral port, the kernel may pick that very port and connect it to itself.
         if local == target {
-            SockRef::from(&socket).set_linger(Some(Duration::ZERO))?;
+            SockRef::from(&*socket).set_linger(Some(Duration::ZERO))?;
             return Err(ErrorKind::ConnectionRefused.into());
         }
         Ok((self.stream(socket), local))
@@ -175,7 +176,7 @@ impl SocketFactory {
 pub struct Listeners {
     /// Where they come from.
     pub factory: SocketFactory,
-    listeners: HashMap<Token, TcpListener>,
+    listeners: HashMap<Token, CloseOnFork<TcpListener>>,
     admission: Admission,
 }
 
@@ -203,7 +204,7 @@ impl Listeners {
             let socket = self.factory.socket(address)?;
             socket.bind(&address.into())?;
             socket.listen(crate::BACKLOG as i32)?;
-            let mut listener = TcpListener::from_std(socket.into());
+            let mut listener = socket.map(|socket| TcpListener::from_std(socket.into()));
             self.factory.thread.registry().register(&mut listener, token, Interest::READABLE)?;
             Ok(listener)
         };
@@ -223,7 +224,7 @@ impl Listeners {
     pub fn close(&mut self, listener: Token) {
         if let Some(listener) = self.listeners.remove(&listener) {
             // Where a listener cannot be shut down, closing it is all that there is to do.
-            let _ = SockRef::from(&listener).shutdown(Shutdown::Both);
+            let _ = SockRef::from(&*listener).shutdown(Shutdown::Both);
         }
     }
 
@@ -239,9 +240,10 @@ impl Listeners {
     /// The next connection, with its listener. It counts as handshaking until [`forget`](Self::forget). Write to it next,
     /// if only no bytes.
     pub fn accept(&mut self, now: Instant) -> Option<(Token, Stream, SocketAddr)> {
-        let (listener, (socket, peer)) = self
-            .admission
-            .accept(now, |listener| Some(self.listeners.get(&listener)?.accept().map(|peer| (listener, peer))))?;
+        let (listener, (socket, peer)) = self.admission.accept(now, |token| {
+            let listener = self.listeners.get(&token)?;
+            Some(CloseOnFork::open_with(|| listener.accept()).map(|peer| (token, peer)))
+        })?;
         let stream = self.factory.stream(socket);
         self.admission.handshaking.insert(stream.token, now);
         Some((listener, stream, peer))

@@ -4,12 +4,13 @@
 use std::io::{self, Read};
 use std::os::fd::AsRawFd;
 
+use dat_core::provider::fork::CloseOnFork;
 use socket2::{Domain, SockAddr, Socket, Type};
 
 const BACKLOG: i32 = 128;
 const LONGEST_LINE: usize = 256;
 
-pub(super) struct Mailbox(Socket);
+pub(super) struct Mailbox(CloseOnFork<Socket>);
 
 fn socket_and_address(name: &str) -> io::Result<(Socket, SockAddr)> {
     Ok((Socket::new(Domain::UNIX, Type::STREAM.nonblocking(), None)?, SockAddr::unix(format!("\0{name}"))?))
@@ -35,7 +36,7 @@ fn is_same_user(socket: &Socket) -> bool {
 
 impl Mailbox {
     pub fn open(name: &str) -> io::Result<Self> {
-        let (socket, address) = socket_and_address(name)?;
+        let (socket, address) = CloseOnFork::open_with(|| socket_and_address(name))?;
         socket.bind(&address)?;
         socket.listen(BACKLOG)?;
         Ok(Self(socket))

@@ -6,6 +6,7 @@ use std::ops::{Range, RangeBounds};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use dat_core::provider::fork;
 use dat_core::{Access, RemoteMemory};
 use parking_lot::Mutex;
 use zerocopy::little_endian::U64;
@@ -193,7 +194,7 @@ impl Drop for Loan {
             }
             drop(ManuallyDrop::into_inner(kept));
         };
-        if let Err(error) = std::thread::Builder::new().name("udapl-revoke".into()).spawn(retry) {
+        if let Err(error) = fork::spawn("udapl-revoke", retry) {
             log::error!("leaking lent memory, since no thread can wait for its peer: {error}");
         }
     }

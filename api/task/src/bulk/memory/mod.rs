@@ -57,6 +57,8 @@ struct MemoryCore {
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Source {
     Private,
+    /// Bytes that other code may write at any time.
+    Foreign,
     File,
     /// Pages that peers on shm map.
     Shareable,
@@ -66,7 +68,7 @@ impl MemoryCore {
     /// # Safety
     ///
     /// The bytes are valid for as long as `owner` is left alone, and for writes too if `is_writable`. Unless they are a
-    /// file's, nothing else writes to them, or reads them if `is_writable`.
+    /// file's or foreign, nothing else writes to them, or reads them if `is_writable`.
     unsafe fn new(
         agent: &Arc<AgentCore>,
         (owner, bytes): (Owner, *mut [u8]),
@@ -95,6 +97,19 @@ impl Memory {
         let owner = Owner::new(owner, |owner| std::ptr::from_ref((*owner).as_ref()).cast_mut());
         // SAFETY: the bytes are a shared borrow of the owner.
         Self(Arc::new(unsafe { MemoryCore::new(agent, owner, false, Source::Private) }))
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Agent::register_raw`](super::Agent::register_raw).
+    pub(super) unsafe fn of_raw<T: Send + 'static>(
+        agent: &Arc<AgentCore>,
+        bytes: *mut [u8],
+        is_writable: bool,
+        owner: T,
+    ) -> Self {
+        // SAFETY: the caller's promise.
+        Self(Arc::new(unsafe { MemoryCore::new(agent, Owner::new(owner, |_| bytes), is_writable, Source::Foreign) }))
     }
 
     pub(super) fn of_file(agent: &Arc<AgentCore>, file: &File, is_writable: bool) -> Result<Self> {
@@ -198,6 +213,10 @@ impl Memory {
 
 impl Drop for MemoryCore {
     fn drop(&mut self) {
+        // A forked child's regions are its parent's, and it may have inherited their locks held.
+        if self.agent.is_inherited() {
+            return;
+        }
         if let Err(error) = self.local.revoke() {
             log::error!("leaking {} registered bytes: {error}", self.len);
             std::mem::forget(self.owner.get_mut().take());

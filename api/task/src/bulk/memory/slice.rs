@@ -33,6 +33,9 @@ impl Memory {
         if self.0.source == Source::File {
             return Err(Error::invalid("a mapped file is never given as a slice; copy the bytes, or use the file"));
         }
+        if self.0.source == Source::Foreign {
+            return Err(Error::invalid("memory from `register_raw` is never given as a slice; copy the bytes"));
+        }
         Ok(Slice { claim: self.claim(usage, Extent::of(range.clone()))?, range })
     }
 }

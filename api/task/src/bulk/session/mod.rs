@@ -27,6 +27,7 @@ use client::Client;
 pub(super) use client::start as start_client;
 pub(super) use control::CREDIT_STEP;
 use dat_core::Endpoint;
+use dat_core::provider::fork;
 pub(super) use jobs::Job;
 use pace::Pace;
 use rail::Rail;
@@ -104,9 +105,7 @@ struct Session {
 
 fn spawn(shared: &Arc<Shared>, run: impl FnOnce(Arc<Shared>) + Send + 'static) -> Result<()> {
     let own = shared.clone();
-    let thread = std::thread::Builder::new()
-        .name("udapl-peer".into())
-        .spawn(move || super::memory::with_bus_errors(|| run(own)));
+    let thread = fork::spawn("udapl-peer", move || super::memory::with_bus_errors(|| run(own)));
     let thread = thread.map_err(|error| dat_core::Error::os("starting a thread", error))?;
     shared.thread.get_or_init(|| thread.thread().clone());
     Ok(())

@@ -1,0 +1,13 @@
+//! Locks with `parking_lot`'s interface that work in a forked child. The other crates depend on this one under that name.
+//!
+//! `parking_lot` queues the waiters of all its locks in one table. A child inherits that table with its buckets locked as
+//! they were, and with entries in the stacks of threads that it does not have, so even a lock of its own can hang. On
+//! Linux each of these locks is a futex instead, whose waiters the kernel keeps.
+
+#[cfg(target_os = "linux")]
+mod futex;
+
+#[cfg(target_os = "linux")]
+pub use futex::*;
+#[cfg(not(target_os = "linux"))]
+pub use parking_lot::{Condvar, MappedMutexGuard, Mutex, MutexGuard, ReentrantMutex, ReentrantMutexGuard, RwLock};
