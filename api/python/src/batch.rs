@@ -1,11 +1,13 @@
 //! Batches from columns of integers.
 
+use std::sync::Arc;
+
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
 use udapl::bulk::{self, Descriptor, Span};
 
 use crate::error::{Result, invalid};
-use crate::memory::Memory;
+use crate::memory::{Memory, MemoryState};
 
 #[pyfunction]
 pub fn descriptor_size(bytes: &[u8]) -> Result<usize> {
@@ -43,8 +45,11 @@ impl Column {
     }
 }
 
-#[pyclass(frozen)]
-pub struct Batch(pub bulk::Batch);
+#[pyclass(frozen, subclass)]
+pub struct Batch {
+    pub spans: bulk::Batch,
+    pub memory: Arc<MemoryState>,
+}
 
 #[pymethods]
 impl Batch {
@@ -57,11 +62,13 @@ impl Batch {
         columns: [Column; 3],
         count: usize,
     ) -> Result<Self> {
-        let (memory, theirs, [local, remote, len]) = (memory.get()?, Descriptor::from_bytes(descriptor)?, &columns);
+        let state = memory.0.clone();
+        let (memory, theirs, [local, remote, len]) = (state.get()?, Descriptor::from_bytes(descriptor)?, &columns);
         let span = |index| Ok(Span { local: local.at(index)?, remote: remote.at(index)?, len: len.at(index)? });
         py.detach(|| {
             let spans: Vec<_> = (0..count).map(span).collect::<Result<_>>()?;
-            Ok(Self(if is_write { bulk::Batch::write } else { bulk::Batch::read }(&memory, &theirs, spans)?))
+            let spans = if is_write { bulk::Batch::write } else { bulk::Batch::read }(&memory, &theirs, spans)?;
+            Ok(Self { spans, memory: state })
         })
     }
 }

@@ -6,16 +6,31 @@ use std::ptr::NonNull;
 use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::types::PyMemoryView;
+use udapl::provider::fork;
+use udapl::{Access, bulk};
 
-/// Python code may write to these bytes at any time, as a peer may. So the library is never asked for a slice of them.
+/// Python code may write to these bytes at any time, as a peer may. So no reference to them is ever made.
 pub struct Borrowed {
     bytes: NonNull<[u8]>,
-    pub is_writable: bool,
-    _owner: Py<PyAny>,
+    is_writable: bool,
+    owners: Owners,
 }
 
-// SAFETY: the bytes belong to no thread, and a `Py` may be dropped on any.
+// SAFETY: the bytes belong to no thread.
 unsafe impl Send for Borrowed {}
+
+/// The objects that keep registered bytes in place.
+pub struct Owners(Vec<Py<PyAny>>);
+
+impl Drop for Owners {
+    fn drop(&mut self) {
+        // SAFETY: the call needs no GIL.
+        if unsafe { ffi::PyGILState_GetThisThreadState() }.is_null() {
+            // On a thread of the library, PyO3 puts them on a list under a global lock.
+            fork::hold_off(|| self.0.clear());
+        }
+    }
+}
 
 impl Borrowed {
     /// # Safety
@@ -24,7 +39,19 @@ impl Borrowed {
     pub unsafe fn new(start: *mut u8, len: usize, is_writable: bool, owner: &Bound<'_, PyAny>) -> Self {
         let empty = NonNull::slice_from_raw_parts(NonNull::dangling(), 0);
         let bytes = NonNull::new(start).map_or(empty, |start| NonNull::slice_from_raw_parts(start, len));
-        Self { bytes, is_writable, _owner: owner.clone().unbind() }
+        Self { bytes, is_writable, owners: Owners(vec![owner.clone().unbind()]) }
+    }
+
+    pub fn is_writable(&self) -> bool {
+        self.is_writable
+    }
+
+    /// `guards` lives as long as the owner does. Unregistering gives both back as [`Owners`].
+    pub fn register(mut self, agent: &bulk::Agent, guards: Py<PyAny>) -> bulk::Memory {
+        self.owners.0.push(guards);
+        let access = if self.is_writable { Access::LOCAL_WRITE } else { Access::empty() };
+        // SAFETY: the promise made to `new`.
+        unsafe { agent.register_raw(self.bytes.as_ptr(), access, self.owners) }
     }
 
     /// A `Py_buffer` can be released only under the GIL, so a memoryview holds the export instead.
@@ -41,20 +68,5 @@ impl Borrowed {
             ffi::PyBuffer_Release(buffer);
             Ok(borrowed)
         }
-    }
-}
-
-impl AsRef<[u8]> for Borrowed {
-    fn as_ref(&self) -> &[u8] {
-        // SAFETY: the owner keeps the bytes valid. Registering takes only their address and length.
-        unsafe { self.bytes.as_ref() }
-    }
-}
-
-impl AsMut<[u8]> for Borrowed {
-    fn as_mut(&mut self) -> &mut [u8] {
-        assert!(self.is_writable);
-        // SAFETY: as for `as_ref`, and they are writable.
-        unsafe { self.bytes.as_mut() }
     }
 }

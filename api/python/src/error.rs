@@ -6,6 +6,7 @@ use std::io;
 use pyo3::prelude::*;
 use rustix::io::Errno;
 use udapl::bulk::{self, ErrorKind};
+use udapl::provider::fork::Process;
 
 pub type Result<T> = std::result::Result<T, Error>;
 
@@ -13,11 +14,22 @@ pub type Result<T> = std::result::Result<T, Error>;
 pub enum Error {
     Library(bulk::Error),
     Invalid(String),
+    TimedOut(String),
+    System(String),
     Python(PyErr),
 }
 
 pub fn invalid(message: impl Display) -> Error {
     Error::Invalid(message.to_string())
+}
+
+pub fn check_process(maker: Process) -> Result<()> {
+    if maker.is_inherited() { Err(invalid("a forked child must make an agent of its own")) } else { Ok(()) }
+}
+
+/// Any other failure to close means that another thread has done it.
+pub fn fail_if_busy<T>(closed: std::result::Result<T, bulk::Error>) -> Result<()> {
+    closed.err().filter(|error| error.kind() == ErrorKind::Busy).map_or(Ok(()), |error| Err(error.into()))
 }
 
 impl From<bulk::Error> for Error {
@@ -68,6 +80,8 @@ impl From<Error> for PyErr {
         let (kind, message, is_in_doubt) = match error {
             Error::Library(error) => (error.kind(), error.to_string(), error.is_in_doubt()),
             Error::Invalid(message) => (ErrorKind::Invalid, message, false),
+            Error::TimedOut(message) => (ErrorKind::TimedOut, message, false),
+            Error::System(message) => (ErrorKind::Io(io::ErrorKind::Other), message, false),
             Error::Python(error) => return error,
         };
         let made = Python::attach(|py| {

@@ -1,26 +1,46 @@
 //! `udapl._native`: [`udapl::bulk`] as Python objects, for the package in `api/python/udapl`.
 //!
+//! A signal's handler can raise between any two bytecodes. So each call that starts, hands over or ends something is one
+//! native call from the program's own frame, and so is each step of its asyncio form.
+//!
 //! No thread of the library ever takes the GIL, since that is not safe while the interpreter exits. They reach Python
-//! through file descriptors alone, and PyO3 leaves the references that they drop for a Python thread to release.
+//! through futexes and file descriptors alone, and PyO3 leaves the references that they drop for a Python thread to release.
+//!
+//! No lock is held while the GIL is given up or Python code runs, since a thread that has the GIL may want it.
 
+mod agent;
+mod arguments;
 mod batch;
 mod borrowed;
-mod call;
 mod dlpack;
 mod error;
+mod exit;
+mod listener;
+mod loan;
 mod logging;
+mod memories;
 mod memory;
-mod peers;
+mod peer;
+mod resource;
+mod transfer;
+mod waiting;
 
 #[pyo3::pymodule(name = "_native")]
 mod native {
     #[pymodule_export]
     use crate::{
+        agent::{Agent, close_peers_for_exit},
+        arguments::size,
         batch::{Batch, descriptor_size},
-        call::{Call, Wakeups},
+        listener::Listener,
+        loan::Loan,
         logging::{log_to, take_lost_records},
-        memory::{Loan, Memory},
-        peers::{Agent, Listener, Peer},
+        memories::Memories,
+        memory::{Allocation, Memory},
+        peer::Peer,
+        resource::Resource,
+        transfer::Transfer,
+        waiting::{Sleeper, Wakeups},
     };
 
     #[pymodule_export]

@@ -1,39 +1,51 @@
-//! Registered memory and its loans.
+//! Registered and allocated memory.
 
 use std::ffi::c_int;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 use pyo3::ffi;
 use pyo3::prelude::*;
+use pyo3::types::{IntoPyDict, PyMemoryView};
 use udapl::{Access, bulk};
 
-use crate::borrowed::Borrowed;
-use crate::error::{Result, invalid};
+use crate::agent::AgentState;
+use crate::arguments::{Truth, size};
+use crate::borrowed::Owners;
+use crate::error::{Result, fail_if_busy, invalid};
+use crate::exit::call_python;
+use crate::loan::{Loan, LoanState};
+use crate::resource::{Close, Members, Resource, Stopping};
+use crate::transfer::Run;
 
-/// Any other failure to close means that another thread has done it, or that this is a forked child's copy.
-fn fail_if_busy<T>(closed: std::result::Result<T, bulk::Error>) -> Result<()> {
-    closed.err().filter(|error| error.kind() == bulk::ErrorKind::Busy).map_or(Ok(()), |error| Err(error.into()))
-}
-
-#[pyclass(frozen)]
-pub struct Memory {
+pub struct MemoryState {
     open: Mutex<Option<bulk::Memory>>,
+    /// Set as closing begins, so that nothing new holds that up.
+    is_closed: AtomicBool,
     is_allocated: bool,
-    #[pyo3(get)]
-    nbytes: usize,
-    #[pyo3(get)]
-    readonly: bool,
+    is_writable: bool,
+    len: usize,
+    pub agent: Weak<AgentState>,
+    pub loans: Members<LoanState>,
+    pub runs: Arc<Members<Run>>,
 }
 
-impl Memory {
-    pub fn register(py: Python<'_>, agent: &bulk::Agent, bytes: Borrowed) -> Self {
-        let readonly = !bytes.is_writable;
-        let memory = py.detach(|| if readonly { agent.register_read_only(bytes) } else { agent.register(bytes) });
-        Self { is_allocated: false, readonly, ..Self::allocated(memory) }
+impl MemoryState {
+    fn new(agent: &Arc<AgentState>, memory: bulk::Memory) -> Self {
+        let (len, agent, (is_closed, loans, runs)) = (memory.size(), Arc::downgrade(agent), Default::default());
+        let open = Mutex::new(Some(memory));
+        Self { open, is_closed, is_allocated: true, is_writable: true, len, agent, loans, runs }
     }
 
-    pub fn allocated(memory: bulk::Memory) -> Self {
-        Self { nbytes: memory.size(), open: Mutex::new(Some(memory)), is_allocated: true, readonly: false }
+    fn adopted(self, agent: &AgentState) -> Result<PyClassInitializer<Memory>> {
+        let state = Arc::new(self);
+        Ok(PyClassInitializer::from(agent.adopt(state.clone())?).add_subclass(Memory(state)))
+    }
+
+    pub fn check_open(&self) -> Result<()> {
+        if self.is_closed.load(Relaxed) { Err(invalid("the memory is closed")) } else { Ok(()) }
     }
 
     pub fn get(&self) -> Result<bulk::Memory> {
@@ -41,26 +53,131 @@ impl Memory {
     }
 }
 
-#[pymethods]
-impl Memory {
-    fn lend(&self, py: Python<'_>, offset: usize, len: usize, readable: bool, writable: bool) -> Result<Loan> {
-        let (memory, mut access) = (self.get()?, Access::empty());
-        access.set(Access::REMOTE_READ, readable);
-        access.set(Access::REMOTE_WRITE, writable);
-        let loan = py.detach(|| memory.lend(offset..offset.saturating_add(len), access))?;
-        Ok(Loan { descriptor: loan.descriptor().to_bytes().into(), open: Mutex::new(Some(loan.into())) })
-    }
-
-    fn pages(&self) -> Result<Pages> {
-        if self.is_allocated { self.get().map(Pages) } else { Err(invalid("it was not allocated")) }
+impl Close for MemoryState {
+    fn stop(self: Arc<Self>, py: Python<'_>, stopping: &mut Vec<Stopping>) {
+        self.is_closed.store(true, Relaxed);
+        self.runs.stop(py, stopping);
     }
 
     /// Lets go of a registered object at once, though batches that were prepared for it remain.
-    fn close(&self, py: Python<'_>) -> Result<()> {
+    fn release(&self, py: Python<'_>) -> Result<()> {
+        self.loans.release(py)?;
         let Ok(memory) = self.get() else { return Ok(()) };
-        fail_if_busy(py.detach(|| (!self.is_allocated).then(|| memory.unregister::<Borrowed>()).transpose()))?;
-        self.open.lock().take();
+        fail_if_busy(py.detach(|| (!self.is_allocated).then(|| memory.unregister::<Owners>()).transpose()))?;
+        *self.open.lock() = None;
         Ok(())
+    }
+}
+
+/// Bytes that any number of batches and loans can use at once. `Agent.register` makes it.
+///
+/// Closing it aborts its running batches, closes its loans, and lets go of the registered object.
+#[pyclass(frozen, subclass, extends = Resource, module = "udapl")]
+pub struct Memory(pub Arc<MemoryState>);
+
+impl Memory {
+    pub fn object(
+        py: Python<'_>,
+        agent: &Arc<AgentState>,
+        memory: bulk::Memory,
+        is_writable: bool,
+    ) -> Result<Py<Self>> {
+        let state = MemoryState { is_allocated: false, is_writable, ..MemoryState::new(agent, memory) };
+        Ok(Py::new(py, state.adopted(agent)?)?)
+    }
+}
+
+#[pymethods]
+impl Memory {
+    /// Its size.
+    #[getter]
+    fn nbytes(&self) -> usize {
+        self.0.len
+    }
+
+    /// Whether it can only be a source.
+    #[getter]
+    fn readonly(&self) -> bool {
+        !self.0.is_writable
+    }
+
+    /// Lets peers read a range of bytes, write to it, or both. Their offsets count from its start.
+    #[pyo3(signature = (offset = None, length = None, *, readable = Truth(true), writable = Truth(false)))]
+    #[pyo3(text_signature = "($self, offset=0, length=None, *, readable=True, writable=False)")]
+    fn lend(
+        &self,
+        py: Python<'_>,
+        offset: Option<&Bound<'_, PyAny>>,
+        length: Option<&Bound<'_, PyAny>>,
+        readable: Truth,
+        writable: Truth,
+    ) -> Result<Py<Loan>> {
+        self.0.check_open()?;
+        let (memory, mut access) = (self.0.get()?, Access::empty());
+        access.set(Access::REMOTE_READ, readable.0);
+        access.set(Access::REMOTE_WRITE, writable.0);
+        if access.is_empty() {
+            return Err(invalid("a loan is readable, writable or both"));
+        }
+        let offset = offset.map_or(Ok(0), |offset| size("offset", offset))?;
+        let len = length.map_or(Ok(self.0.len.saturating_sub(offset)), |length| size("length", length))?;
+        let loan = py.detach(|| memory.lend(offset..offset.saturating_add(len), access))?;
+        // Another thread may have begun to close it meanwhile.
+        self.0.check_open()?;
+        Ok(Loan::object(py, &self.0, loan)?)
+    }
+
+    fn __repr__(this: &Bound<'_, Self>) -> PyResult<String> {
+        Ok(format!("<udapl.{} of {} bytes>", this.get_type().name()?, this.get().0.len))
+    }
+}
+
+/// Memory that peers on shm can map. `Agent.allocate` makes it.
+///
+/// Its buffers and arrays stay valid after it is closed.
+#[pyclass(frozen, extends = Memory, module = "udapl")]
+pub struct Allocation;
+
+impl Allocation {
+    pub fn object(py: Python<'_>, agent: &Arc<AgentState>, memory: bulk::Memory) -> Result<Py<Self>> {
+        Ok(Py::new(py, MemoryState::new(agent, memory).adopted(agent)?.add_subclass(Self))?)
+    }
+}
+
+#[pymethods]
+impl Allocation {
+    /// Its bytes, for `torch.frombuffer` and the like.
+    #[getter]
+    fn buffer<'py>(this: &Bound<'py, Self>) -> PyResult<Bound<'py, PyMemoryView>> {
+        PyMemoryView::from(Bound::new(this.py(), Pages(this.as_super().get().0.get()?))?.as_any())
+    }
+
+    /// All its bytes as a NumPy array, with no copy.
+    #[pyo3(signature = (dtype = None, shape = None), text_signature = "($self, dtype='uint8', shape=-1)")]
+    fn array<'py>(
+        this: &Bound<'py, Self>,
+        dtype: Option<&Bound<'py, PyAny>>,
+        shape: Option<&Bound<'py, PyAny>>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let buffer = Self::buffer(this)?;
+        call_python(|| {
+            let numpy = this.py().import("numpy")?;
+            let dtype = dtype.map_or_else(|| numpy.getattr("uint8"), |dtype| Ok(dtype.clone()))?;
+            let flat = numpy.call_method1("frombuffer", (buffer, dtype))?;
+            shape.map_or(Ok(flat.clone()), |shape| flat.call_method1("reshape", (shape,)))
+        })
+    }
+
+    #[pyo3(signature = (dtype = None, copy = None))]
+    fn __array__<'py>(
+        this: &Bound<'py, Self>,
+        dtype: Option<Bound<'py, PyAny>>,
+        copy: Option<bool>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let array = Self::array(this, None, None)?;
+        let dtype = dtype.map_or_else(|| array.getattr("dtype"), Ok)?;
+        let options = [("copy", copy.unwrap_or(false))].into_py_dict(this.py())?;
+        call_python(|| array.call_method("astype", (dtype,), Some(&options)))
     }
 }
 
@@ -75,23 +192,5 @@ impl Pages {
         // SAFETY: Python gives a valid view, which gets a reference to this object. An allocation is never unregistered.
         let status = unsafe { ffi::PyBuffer_FillInfo(view, this.as_ptr(), start, len, 0, flags) };
         if status == 0 { Ok(()) } else { Err(PyErr::fetch(this.py())) }
-    }
-}
-
-#[pyclass(frozen)]
-pub struct Loan {
-    #[pyo3(get)]
-    descriptor: Vec<u8>,
-    /// No lock is held while the GIL is given up, since a thread that has the GIL may want it.
-    open: Mutex<Option<std::sync::Arc<bulk::Loan>>>,
-}
-
-#[pymethods]
-impl Loan {
-    fn revoke(&self, py: Python<'_>) -> Result<()> {
-        let loan = self.open.lock().clone();
-        fail_if_busy(py.detach(|| loan.as_deref().map(bulk::Loan::revoke).transpose()))?;
-        self.open.lock().take();
-        Ok(())
     }
 }

@@ -137,3 +137,11 @@ def test_an_allocations_arrays_outlive_it_and_its_agent():
 def test_too_large_an_allocation_is_a_memory_error():
     with udapl.Agent(transports="tcp") as agent, pytest.raises(MemoryError):
         agent.allocate(1 << 50)
+
+
+@pytest.mark.parametrize("wrap", [lambda data: data, lambda data: data[2:], lambda data: memoryview(data[2:])])
+def test_numpy_cannot_be_forced_to_resize_a_registered_array(agent, wrap):
+    data = np.zeros(8)
+    with agent.register(wrap(data)), pytest.raises(ValueError, match="cannot resize"):
+        data.resize(1 << 20, refcheck=False)
+    data.resize(1 << 20, refcheck=False)

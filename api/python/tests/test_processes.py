@@ -128,3 +128,71 @@ def test_every_public_name_has_a_docstring():
     for kind in (getattr(udapl, name) for name in udapl.__all__):
         members = [member for name, member in vars(kind).items() if name[0] != "_"]
         assert all(it.__doc__ for it in [kind, *members] if callable(it) or isinstance(it, property))
+
+
+def test_waits_need_no_descriptor(transport):
+    program = """
+    import asyncio, contextlib, os, resource, threading
+    batch = udapl.Batch.read(agent.register(bytearray(1 << 20)), owner.allocate(1 << 20).lend().descriptor)
+    peer.run(batch)
+    loops = [asyncio.new_event_loop() for _ in range(2)]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (256, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
+    with contextlib.suppress(OSError):
+        while True:
+            os.open("/dev/null", os.O_RDONLY)
+    async def send():
+        for _ in range(50):
+            await peer.run_async(batch, notify=b"a")
+    async def receive():
+        return b"".join([await back.notification_async() for _ in range(50)])
+    sender = threading.Thread(target=loops[0].run_until_complete, args=(send(),))
+    sender.start()
+    print(loops[1].run_until_complete(receive()) == b"a" * 50)
+    sender.join()
+    peer.run(batch, notify=b"b")
+    peer.close()
+    print(back.notification(), back.notification())
+    """
+    done = python("-c", CONNECTED + textwrap.dedent(program), transport=transport)
+    assert (done.returncode, done.stdout, done.stderr) == (0, "True\nb'b' None\n", "")
+
+
+def test_forked_workers_make_agents_while_their_parent_takes_peers():
+    program = """
+    import os, signal
+    statuses = set()
+    for _ in range(10):
+        for _ in range(16):
+            if os.fork() == 0:
+                signal.alarm(30)
+                with udapl.Agent() as own:
+                    own.connect(listener.address)
+                os._exit(0)
+        statuses |= {os.wait()[1] for _ in range(16)}
+    print(statuses)
+    """
+    done = python("-W", "ignore", "-c", CONNECTED + textwrap.dedent(program), transport="shm,rdma,tcp")
+    assert (done.stdout, done.stderr) == ("{0}\n", "")
+
+
+def test_a_forked_child_does_not_hide_its_parents_death(agent):
+    program = """
+    import os, sys, udapl
+    listener = udapl.Agent().listen("127.0.0.1:0")
+    print(listener.address, flush=True)
+    peer = listener.accept()
+    if os.fork() == 0:
+        print("forked", flush=True)
+    sys.stdin.read()
+    """
+    command = [sys.executable, "-W", "ignore", "-c", textwrap.dedent(program)]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as parent:
+        address = parent.stdout.readline().strip()
+        peer = agent.connect(address)
+        assert parent.stdout.readline() == "forked\n"
+        parent.kill()
+        parent.wait()
+        with pytest.raises(udapl.RefusedError):
+            agent.connect(address)
+        with pytest.raises(udapl.PeerLostError):
+            peer.notification()

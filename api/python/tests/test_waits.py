@@ -1,8 +1,11 @@
 import asyncio
 import errno
 import os
+import resource
 import signal
 import threading
+import types
+from concurrent import futures
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -145,3 +148,60 @@ def test_closing_a_listener_ends_its_accept_and_frees_its_port(agent):
             await agent.connect_async(listener.address)
 
     asyncio.run(main())
+
+
+def test_a_notification_wakes_one_thread_of_many(pair):
+    count = 100
+
+    def wait():
+        before = resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
+        pair.back.notification()
+        return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw - before
+
+    with ThreadPoolExecutor(count) as pool:
+        waits = [pool.submit(wait) for _ in range(count)]
+        pending = set(waits)
+        while pending:
+            pair.peer.notify(b"")
+            pending = futures.wait(pending, return_when=futures.FIRST_COMPLETED).not_done
+    # Waking all would have each sleep 50 times on average. The GIL accounts for a few.
+    assert sum(wait.result() for wait in waits) < 15 * count
+
+
+def test_a_notification_resumes_one_task_of_many(pair):
+    count, steps = 100, []
+
+    @types.coroutine
+    def wait():
+        for future in pair.back.notification_async().__await__():
+            steps.append(future)
+            yield future
+
+    async def main():
+        async def counted():
+            await wait()
+
+        pending = [asyncio.create_task(counted()) for _ in range(count)]
+        while pending:
+            await pair.peer.notify_async(b"")
+            _, pending = await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
+
+    asyncio.run(main())
+    assert count <= len(steps) < 5 * count
+
+
+def test_a_task_that_is_cancelled_or_not_run_holds_up_no_other_waiter(pair):
+    async def start():
+        tasks = [asyncio.create_task(pair.back.notification_async()) for _ in range(3)]
+        await asyncio.sleep(0)
+        return tasks
+
+    with asyncio.Runner() as runner, ThreadPoolExecutor() as pool:
+        first, second, third = runner.run(start())
+        thread = pool.submit(pair.back.notification)
+        pair.peer.notify(b"for the thread")
+        assert thread.result() == b"for the thread"
+        pair.peer.notify(b"a")
+        pair.peer.notify(b"b")
+        first.cancel()
+        assert runner.get_loop().run_until_complete(asyncio.gather(second, third)) == [b"a", b"b"]

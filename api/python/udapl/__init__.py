@@ -6,8 +6,10 @@ other runs `Batch`es against that. Each call that waits has an asyncio form, who
 The data is not encrypted.
 """
 
-from ._agent import Agent, Listener
+from . import _loops as _loops
+from ._agent import Agent
 from ._batch import Batch
+from ._descriptor import Descriptor
 from ._errors import (
     AbortedError,
     BusyError,
@@ -21,9 +23,9 @@ from ._errors import (
     TimedOutError,
     WrongSecretError,
 )
-from ._memory import Allocation, Descriptor, Loan, Memory
 from ._native import VERSION as _VERSION
-from ._peer import Path, Peer, Transfer
+from ._native import Allocation, Listener, Loan, Memory, Peer, Transfer
+from ._path import Path
 
 __version__: str = _VERSION
 __all__ = [

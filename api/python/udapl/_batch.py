@@ -5,12 +5,13 @@ from __future__ import annotations
 from typing import Self, SupportsIndex
 
 from . import _native
-from ._columns import Integers, column, size, span_count
+from ._columns import Integers, column, span_count
+from ._descriptor import Descriptor
 from ._errors import InvalidError
-from ._memory import Descriptor, Memory
+from ._native import Memory, size
 
 
-class Batch:
+class Batch(_native.Batch):
     """Reads or writes that have been checked once, and that `Peer.run` can run any number of times.
 
     `local` has offsets in this side's memory, `remote` offsets in the peer's loan, and `length` the lengths. Each is an
@@ -20,10 +21,7 @@ class Batch:
     Spans move in any order. One that lies outside either memory raises `InvalidError`, as do targets that overlap.
     """
 
-    _memory: Memory
-    _native: _native.Batch
-
-    def __init__(self) -> None:
+    def __new__(cls) -> Self:
         raise TypeError("Batch.read and Batch.write make batches")
 
     @classmethod
@@ -74,7 +72,4 @@ class Batch:
         if length is None:
             length = descriptor.nbytes if page_size is None else 1
         columns = [column("local", local, unit), column("remote", remote, unit), column("length", length, unit)]
-        batch = object.__new__(cls)
-        batch._memory = memory
-        batch._native = _native.Batch(is_write, memory._native, bytes(descriptor), columns, span_count(columns))
-        return batch
+        return _native.Batch.__new__(cls, is_write, memory, bytes(descriptor), columns, span_count(columns))

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import array
 import itertools
-import operator
 import sys
 from collections.abc import Iterable, Mapping, Set
 from typing import Any, NamedTuple, SupportsIndex
 
 from ._errors import InvalidError
-from ._native import MAX_SPANS
+from ._native import MAX_SPANS, size
 
 Integers = SupportsIndex | Iterable[SupportsIndex]
 
@@ -25,14 +24,6 @@ class Column(NamedTuple):
     unit: int
     rows: int | None
     """None for one integer, which stands for every span."""
-
-
-def size(name: str, value: SupportsIndex) -> int:
-    """Checks a single offset or length."""
-    number = operator.index(value)
-    if not 0 <= number <= sys.maxsize:
-        raise InvalidError(f"{name} is {'negative' if number < 0 else 'too large'}: {number}")
-    return number
 
 
 def _view(name: str, values: Any) -> memoryview:

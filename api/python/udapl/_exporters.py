@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from . import _native
+from . import _native, _pinning
 from ._errors import InvalidError
 
 # DLPack's numbers for the CPU's memory, and that which CUDA or ROCm has pinned there.
@@ -19,7 +19,7 @@ def register(agent: _native.Agent, data: Any) -> _native.Memory:
         view = memoryview(data)
     except (TypeError, ValueError, BufferError) as refusal:
         if hasattr(data, "__dlpack__"):
-            return agent.register_dlpack(_capsule(data))
+            return _pinning.register(agent, _capsule(data), data)
         if hasattr(data, "__cuda_array_interface__"):
             raise InvalidError(f"the {kind} is on a CUDA GPU; only the CPU's memory can be registered") from None
         if isinstance(refusal, TypeError):
@@ -34,7 +34,7 @@ def register(agent: _native.Agent, data: Any) -> _native.Memory:
                 f"the {kind} is not C-contiguous (shape {view.shape}, strides {view.strides}); register the one "
                 "that it is a view of, or the transpose of one in Fortran order"
             )
-        return agent.register_buffer(view)
+        return _pinning.register(agent, view, data)
 
 
 def _capsule(tensor: Any) -> object:

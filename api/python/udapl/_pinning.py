@@ -1,0 +1,86 @@
+"""Keeps NumPy and PyTorch from freeing the pages of a registered object, which holding its export does not."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import os
+import sys
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+from . import _native
+from ._errors import InvalidError
+
+_logger = logging.getLogger("udapl")
+# The methods of a storage by which `share_memory_` and `multiprocessing` move it, and free its old pages.
+_BY_DESCRIPTOR, _BY_NAME = "_share_fd_cpu_", "_share_filename_cpu_"
+
+
+def register(agent: _native.Agent, exporter: object, data: object) -> _native.Memory:
+    """Registers the memoryview or the capsule that `data` has given."""
+    owners = list(_owners(data))
+    # NumPy never resizes an array that has a weak reference, even with `refcheck=False`.
+    arrays = [weakref.ref(owner) for owner in owners if _is(owner, "numpy", "ndarray")]
+    # `set_` takes a tensor's storage away from it.
+    storages = [owner.untyped_storage() for owner in owners if _is(owner, "torch", "Tensor")]
+    memory = agent._register(exporter, (arrays, storages))
+    for storage in storages:
+        _forbid_resizing(storage)
+        _close_before_sharing(storage, memory)
+    return memory
+
+
+def _is(value: object, module: str, name: str) -> bool:
+    """Imports nothing: a module that is not loaded has no instances."""
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+
+
+def _owners(data: Any) -> Iterator[Any]:
+    """The object, the one that it is a view of, and so on."""
+    while data is not None:
+        yield data
+        data = data.obj if isinstance(data, memoryview) else data.base if _is(data, "numpy", "ndarray") else None
+
+
+def _forbid_resizing(storage: Any) -> None:
+    """PyTorch does that for good to a storage that NumPy has seen, and has no other way to ask for it."""
+    if storage.resizable():
+        torch = sys.modules["torch"]
+        try:
+            torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage).numpy()
+        except RuntimeError as refusal:
+            raise InvalidError(f"PyTorch needs NumPy to keep a registered tensor in place: {refusal}") from refusal
+
+
+def _close_before_sharing(storage: Any, memory: _native.Memory) -> None:
+    """All the views of a storage have the one Python object for it, whose attributes come before its methods."""
+    # Those that a forked child inherits are not its to close.
+    vars(storage).setdefault("_udapl_memories", {}).setdefault(os.getpid(), _native.Memories()).add(memory)
+    for method in (_BY_DESCRIPTOR, _BY_NAME):
+        setattr(storage, method, functools.partial(_share, weakref.ref(storage), method))
+
+
+def _share(reference: weakref.ref[Any], method: str, *arguments: object) -> object:
+    """Were the memory left open on the old pages, peers would read and write a tensor that is no longer there."""
+    storage: Any = reference()
+    memories = storage._udapl_memories.get(os.getpid())
+    if memories is not None and memories.is_in_use() and _shared_by(storage) != method:
+        _logger.warning(
+            "closing a registered tensor's memory and its loans, since PyTorch is moving it to shared memory; "
+            "call share_memory_() before registering it"
+        )
+        memories.close()
+    return getattr(type(storage), method)(storage, *arguments)
+
+
+def _shared_by(storage: Any) -> str | None:
+    """The method that would leave it where it is."""
+    if not storage.is_shared():
+        return None
+    try:
+        storage._get_shared_fd()
+    except RuntimeError:
+        return _BY_NAME
+    return _BY_DESCRIPTOR
