@@ -22,7 +22,7 @@ pub enum Activity {
 pub struct Process {
     /// Its id, if /proc shows it under that.
     visible_as: Option<libc::pid_t>,
-    /// Shows its exit even when a forked child keeps its sockets open.
+    /// Shows its exit even when a child that skipped the fork handlers keeps its sockets open.
     pidfd: Option<OwnedFd>,
     /// When that was last looked at, and what it showed.
     exited: Mutex<Option<(Instant, bool)>>,

@@ -79,7 +79,8 @@ mod linux {
     fn fork_idle_child() {
         // SAFETY: the child makes only system calls, and reads into its own byte.
         unsafe {
-            if libc::fork() == 0 {
+            // Unlike `fork`, this runs no handlers, so the child keeps the socket.
+            if libc::syscall(libc::SYS_clone, libc::SIGCHLD, 0, 0, 0, 0) == 0 {
                 libc::read(libc::STDIN_FILENO, [0u8].as_mut_ptr().cast(), 1);
                 libc::_exit(0);
             }

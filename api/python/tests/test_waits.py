@@ -31,6 +31,12 @@ def test_an_unconfirmed_notification_is_in_doubt(stopped):
     assert raised.value.in_doubt
 
 
+def test_wait_for_keeps_the_note_of_a_doubt(stopped):
+    with pytest.raises(TimeoutError) as raised:
+        asyncio.run(asyncio.wait_for(stopped.peer.notify_async(b""), 0.2))
+    assert raised.value.__cause__.__notes__[0].startswith("udapl: ")
+
+
 @pytest.fixture
 def ctrl_c():
     """A shell starts a background job with SIGINT ignored, and Python then installs no handler for it."""

@@ -335,7 +335,7 @@ impl Link for ShmLink {
         wake_state::reset(&self.segment);
     }
 
-    /// A socket's end shows most deaths at once. The pidfd shows a peer whose forked child has kept the socket open.
+    /// A socket's end shows most deaths at once. The pidfd shows a peer whose child, made by a bare `clone`, has kept the socket open.
     fn tick(&mut self, now: Instant) -> bool {
         self.beat();
         self.grantor.arena().release_holds();
