@@ -147,6 +147,7 @@ fn a_batch_is_refused_exactly_if_it_writes_a_byte_that_it_also_writes_or_reads()
 }
 
 #[test]
+#[cfg_attr(windows, ignore = "2,200 connects take minutes under Wine")]
 fn peers_that_have_left_hold_no_place_and_lose_no_notification() {
     let near = Agent::new(Options::default().transports([Transport::Tcp])).unwrap();
     let listener = near.listen("127.0.0.1:0").wait().unwrap();
