@@ -153,7 +153,7 @@ fn peers_that_have_left_hold_no_place_and_lose_no_notification() {
     let listener = near.listen("127.0.0.1:0").wait().unwrap();
     let visit = |number: u32| {
         let peer = near.connect(listener.local_addr()).wait().unwrap();
-        if number % 2 == 0 {
+        if number.is_multiple_of(2) {
             peer.notify(&number.to_le_bytes()).wait().unwrap();
         }
         peer.close().wait().unwrap();
