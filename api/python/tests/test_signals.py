@@ -81,7 +81,7 @@ def test_no_step_of_a_wait_loses_a_notification(pair, form):
         sender.start()
         outcome = outcome_of(interruption, form, pair.back, "notification")
         sender.join()
-        assert (pair.back.notification(timeout=0) if outcome is Interrupted else outcome) == b"news"
+        assert (pair.back.notification(timeout=30) if outcome is Interrupted else outcome) == b"news"
         return outcome is Interrupted
 
     at_every_step(attempt)

@@ -188,6 +188,7 @@ def test_a_notification_resumes_one_task_of_many(pair):
             await wait()
 
         pending = [asyncio.create_task(counted()) for _ in range(count)]
+        await asyncio.sleep(0)
         while pending:
             await pair.peer.notify_async(b"")
             _, pending = await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
