@@ -190,6 +190,9 @@ pub(super) fn fill_with_small_writes([near, far]: [Connection; 2], len: usize) -
 }
 
 fn small_writes_fill_the_window_by_bytes(rig: &Rig) -> Outcome {
+    // A stream's first bytes land in the receives that were posted for messages, which here outnumber its window.
+    let many_short = Options::default().message_len(1024).receives_ahead(40);
+    fill_with_small_writes(connect(rig, [Options::default(), many_short])?, 512 << 10)?;
     fill_with_small_writes(connect(rig, Default::default())?, 512 << 10)
 }
 

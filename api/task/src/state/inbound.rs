@@ -84,7 +84,7 @@ impl Inbound {
 
     fn should_spill(&self) -> bool {
         let has_own_buffers = self.pool.is_some() || self.message_len > 0;
-        has_own_buffers && self.is_full() && self.phase == Phase::Messages && self.unread.can_spill()
+        has_own_buffers && self.is_full() && self.unread.can_spill()
     }
 
     /// Whether reading has made room that the peer should have now.
