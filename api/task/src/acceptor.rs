@@ -117,7 +117,7 @@ impl Shared {
             }
             backlog.tasks.move_to(&mut to_wake);
             drop(backlog);
-            to_wake.into_iter().for_each(Waker::wake);
+            to_wake.into_iter().for_each(crate::waiters::wake);
             if has_failed {
                 return;
             }
