@@ -134,7 +134,10 @@ fn memory_runs_out(rig: &Rig) -> Outcome {
 
 fn more_memory_than_the_host_has_is_refused(rig: &Rig) -> Outcome {
     const BUFFER_LEN: usize = 1 << 20;
-    let Ok(sizes) = std::fs::read_to_string("/proc/meminfo") else { return Err(Stop::skipped("it needs Linux")) };
+    if !cfg!(target_os = "linux") {
+        return Err(Stop::skipped("only Linux grants memory that it does not have"));
+    }
+    let sizes = std::fs::read_to_string("/proc/meminfo")?;
     let totals = sizes.lines().filter(|line| line.starts_with("MemTotal:") || line.starts_with("SwapTotal:"));
     let host: u64 = totals.filter_map(|line| line.split_whitespace().nth(1)?.parse::<u64>().ok()).sum::<u64>() << 10;
     // A container may be shown less than the kernel has, and then has a cgroup of that size.
