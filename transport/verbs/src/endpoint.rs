@@ -100,8 +100,8 @@ impl Endpoint {
                 }
                 Work::WriteWithImmediate(target, value) => {
                     aim(target);
-                    // Not in network order: the original uDAPL sends it as it lies in memory.
-                    (*request).__bindgen_anon_1.imm_data = *value;
+                    // Not in network order: the original uDAPL sends it as it lies in a little-endian host's memory.
+                    (*request).__bindgen_anon_1.imm_data = value.to_le();
                     (IBV_WR_RDMA_WRITE_WITH_IMM, true)
                 }
                 Work::Read(source) => {

@@ -100,7 +100,7 @@ impl Attachment {
             // Drivers leave the other fields undefined unless a flag says otherwise.
             let flagged = |flag: ibv_wc_flags| ((entry.wc_flags & flag).0 != 0).then_some(entry.imm_data);
             let mut completion = Completion::received(id, entry.len() as u32);
-            completion.immediate = flagged(ibv_wc_flags::IBV_WC_WITH_IMM);
+            completion.immediate = flagged(ibv_wc_flags::IBV_WC_WITH_IMM).map(u32::from_le);
             completion.invalidated = flagged(if self.path.device.quirks.passes_kernel_flags {
                 KERNEL_WC_WITH_INV | ibv_wc_flags::IBV_WC_WITH_INV
             } else {
