@@ -69,6 +69,7 @@ struct Objects {
     live: BTreeMap<(ObjectKind, ObjectId), Weak<dyn Object>>,
     /// Those of the live ones that nothing uses, but that have not been revoked yet.
     abandoned: BTreeMap<(ObjectKind, ObjectId), Arc<dyn Object>>,
+    is_retry_planned: bool,
     /// The totals of objects that have ended.
     past: Counters,
 }
@@ -307,11 +308,32 @@ impl AdapterCore {
     }
 
     /// Keeps an object that has lost its users, until it has been revoked.
-    pub fn abandon(&self, header: &Header) {
+    pub fn abandon(self: &Arc<Self>, header: &Header) {
         let (mut objects, key) = (self.objects.lock(), (header.kind, header.id));
         if let Some(object) = objects.live.get(&key).and_then(Weak::upgrade) {
             objects.abandoned.insert(key, object);
         }
+        drop(objects);
+        self.retry_abandoned_later();
+    }
+
+    /// Nothing announces that a frozen peer has resumed, so without this its memory would be kept until the close.
+    fn retry_abandoned_later(self: &Arc<Self>) {
+        const PAUSE: Duration = Duration::from_secs(1);
+        let mut objects = self.objects.lock();
+        if objects.abandoned.is_empty() || std::mem::replace(&mut objects.is_retry_planned, true) {
+            return;
+        }
+        drop(objects);
+        let (adapter, deferred) = (Arc::downgrade(self), self.deferred.clone());
+        let retry = move || {
+            let Some(adapter) = adapter.upgrade() else { return };
+            // What still cannot be revoked stays abandoned.
+            let _ = adapter.end_abandoned();
+            adapter.objects.lock().is_retry_planned = false;
+            adapter.retry_abandoned_later();
+        };
+        self.set_alarm(self.now() + PAUSE, move || deferred.callback(retry));
     }
 
     /// Tries again to end the objects that [`abandon`](Self::abandon) keeps.

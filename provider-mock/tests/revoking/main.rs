@@ -199,6 +199,20 @@ fn a_failed_close_leaves_a_region_under_its_window() {
 }
 
 #[test]
+fn dropped_memory_is_freed_unasked_once_it_can_be_revoked() {
+    let rig = Rig::unconnected();
+    rig.controls.refuse(Call::RevokeRegion);
+    drop(rig.host.zone.expose(64, Access::REMOTE_WRITE).unwrap());
+    assert_eq!(rig.controls.allocations(), 1);
+    rig.controls.relent();
+    let start = std::time::Instant::now();
+    while rig.controls.allocations() > 0 {
+        assert!(start.elapsed() < TIME_LIMIT, "the memory was never freed");
+        std::thread::sleep(Duration::from_millis(10));
+    }
+}
+
+#[test]
 fn dropping_everything_leaks_what_cannot_be_revoked() {
     let Rig { host, controls, .. } = Rig::unconnected();
     controls.refuse(Call::RevokeRegion);
