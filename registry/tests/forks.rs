@@ -46,7 +46,7 @@ fn agent() -> Agent {
 fn wait_on_many_threads() {
     let adapter = udapl::open("mock").unwrap();
     thread::scope(|scope| {
-        for _ in 0..8 {
+        for _ in 0..24 {
             let queue = adapter.create_queue(4).unwrap();
             scope.spawn(move || assert!(matches!(queue.wait(Some(Duration::from_millis(2))), Err(Error::TimedOut))));
         }
@@ -63,21 +63,21 @@ fn a_child_makes_an_agent_whatever_its_parents_threads_were_doing() {
     }
 }
 
-fn a_childs_threads_sleep_and_wake_although_its_parents_were_asleep() {
-    let (adapter, started) = (udapl::open("mock").unwrap(), std::sync::Barrier::new(9));
+fn a_childs_threads_sleep_and_wake_whenever_its_parents_did() {
+    let (adapter, started) = (udapl::open("mock").unwrap(), std::sync::Barrier::new(5));
     let is_over = AtomicBool::new(false);
     thread::scope(|scope| {
-        for _ in 0..8 {
+        for _ in 0..4 {
             scope.spawn(|| {
                 let queue = adapter.create_queue(4).unwrap();
                 started.wait();
                 while !is_over.load(Ordering::Relaxed) {
-                    assert!(matches!(queue.wait(Some(Duration::from_millis(50))), Err(Error::TimedOut)));
+                    assert!(matches!(queue.wait(Some(Duration::from_micros(300))), Err(Error::TimedOut)));
                 }
             });
         }
         started.wait();
-        let failure = (0..30).map(|_| Child::fork(wait_on_many_threads).status()).find(|status| *status != 0);
+        let failure = (0..100).map(|_| Child::fork(wait_on_many_threads).status()).find(|status| *status != 0);
         is_over.store(true, Ordering::Relaxed);
         assert_eq!(failure, None);
     });
@@ -128,6 +128,6 @@ fn a_child_hides_neither_its_parents_death_nor_its_ports() {
 #[test]
 fn forked_children_and_their_parents_keep_out_of_each_others_way() {
     a_child_hides_neither_its_parents_death_nor_its_ports();
-    a_childs_threads_sleep_and_wake_although_its_parents_were_asleep();
+    a_childs_threads_sleep_and_wake_whenever_its_parents_did();
     a_child_makes_an_agent_whatever_its_parents_threads_were_doing();
 }

@@ -33,6 +33,22 @@ fn fails<T: std::fmt::Debug>(result: Result<T, Error>, kind: ErrorKind, cause: &
 }
 
 #[test]
+fn raw_memory_moves_beside_its_owners_writes_and_is_never_a_slice() {
+    use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
+
+    let (near, far, cells) = (agent(), agent(), Arc::new([0, 0].map(AtomicU8::new)));
+    let ((peer, _other), loan) = (connect(&near, &far), far.register(vec![7u8]).lend(.., BOTH).unwrap());
+    let bytes = std::ptr::slice_from_raw_parts_mut(cells.as_ptr().cast::<u8>().cast_mut(), 2);
+    // SAFETY: the owner keeps the bytes, and the one that the batch writes is not looked at until it has ended.
+    let memory = unsafe { near.register_raw(bytes, Access::LOCAL_WRITE, cells.clone()) };
+    cells[1].store(9, Relaxed);
+    peer.run(&Batch::read(&memory, &loan.descriptor(), [span(0, 0, 1)]).unwrap()).wait().unwrap();
+    assert_eq!(cells.each_ref().map(|cell| cell.load(Relaxed)), [7, 9]);
+    fails(memory.slice(..).map(drop), ErrorKind::Invalid, "never given as a slice");
+    assert!(Arc::ptr_eq(&memory.unregister().unwrap(), &cells));
+}
+
+#[test]
 fn each_kind_of_memory_moves_without_a_copy_and_comes_back() {
     let (near, far) = (agent(), agent());
     let ((peer, _other), mut file) = (connect(&near, &far), tempfile::tempfile().unwrap());
