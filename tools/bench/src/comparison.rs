@@ -116,11 +116,13 @@ pub struct Comparison {
     /// The plot that it is a point of, and its message size.
     pub point: Option<(&'static str, usize)>,
     pub series: Vec<Series>,
+    /// A second target: the most processor time that ours may take, as a multiple of the peer's.
+    processor_bound: Option<f64>,
 }
 
 impl Comparison {
     pub fn new(name: impl Into<String>, unit: &'static str) -> Self {
-        Self { name: name.into(), unit, point: None, series: Vec::new() }
+        Self { name: name.into(), unit, point: None, series: Vec::new(), processor_bound: None }
     }
 
     pub fn record(&mut self, contender: &str, role: Role, sample: impl Into<Sample>) {
@@ -171,7 +173,13 @@ impl Row<'_> {
     }
 
     pub fn holds(&self) -> bool {
-        self.margin() >= 0.0
+        self.margin() >= 0.0 && self.processor().is_none_or(|(ratio, bound)| ratio <= bound)
+    }
+
+    /// Our processor time as a multiple of the peer's, and its bound, if it has one.
+    fn processor(&self) -> Option<(f64, f64)> {
+        let ratios = self.ours.processor.iter().zip(&self.peer.processor).map(|(ours, its)| ours / its);
+        self.comparison.processor_bound.map(|bound| (median(ratios.collect()), bound))
     }
 
     fn name(&self) -> String {
@@ -206,7 +214,11 @@ impl fmt::Display for Row<'_> {
         let limit = limit.map(|it| format!("{} {:.*}", it.name, it.digits(), it.median())).unwrap_or_default();
         let (ours, peer) = (self.ours.with_range(), format!("{} {}", self.peer.name, self.peer.with_range()));
         let (name, unit, held) = (self.name(), self.comparison.unit, if self.holds() { "yes" } else { "**no**" });
-        write!(f, "| {name} | {unit} | {ours} | {peer} | {limit} | {:.2} | {} | {held} |", self.ratio, self.target)
+        let (mut ratio, mut target) = (format!("{:.2}", self.ratio), self.target.to_string());
+        if let Some((processor, bound)) = self.processor() {
+            (ratio, target) = (format!("{ratio}, CPU {processor:.2}"), format!("{target}, CPU ≤ {bound}"));
+        }
+        write!(f, "| {name} | {unit} | {ours} | {peer} | {limit} | {ratio} | {target} | {held} |")
     }
 }
 
@@ -237,6 +249,12 @@ impl<'a> Planned<'a> {
 
     pub fn repeated(self, repeats: u32) -> Self {
         Self { repeats, ..self }
+    }
+
+    /// Every contender must give its processor time.
+    pub fn with_processor_bound(mut self, bound: Option<f64>) -> Self {
+        self.comparison.processor_bound = bound;
+        self
     }
 
     pub fn plotted(mut self, plot: &'static str, size: usize) -> Self {
@@ -289,6 +307,17 @@ mod tests {
             ("b", Role::Peer(Memory::Library), 4.0),
         ];
         assert_eq!(verdicts(&[&round]), [("a".into(), 2.0, true), ("b".into(), 0.5, false)]);
+    }
+
+    #[test]
+    fn a_fast_row_fails_if_it_takes_too_much_processor_time() {
+        let holds = |processor| {
+            let mut comparison = Comparison { processor_bound: Some(2.0), ..Comparison::new("work", "µs") };
+            comparison.record(OURS, Role::ours(Target::AtMost(1.0)), Sample { figure: 1.0, processor });
+            comparison.record("a", Role::PEER, Sample { figure: 2.0, processor: Some(1.0) });
+            comparison.rows().all(|row| row.holds())
+        };
+        assert!(holds(Some(2.0)) && !holds(Some(2.1)));
     }
 
     #[test]

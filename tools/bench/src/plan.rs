@@ -68,6 +68,23 @@ fn on_shm(programs: &Programs, pattern: Pattern, size: usize) -> Planned<'_> {
 }
 
 /// `ByteStream` beside tokio's socket of the same reach. The figures are times.
+fn beside_socket<'a>(
+    programs: &'a Programs,
+    ours: &str,
+    work: &str,
+    manner: &str,
+    job: Job,
+    target: f64,
+) -> Planned<'a> {
+    let (peer, socket) = if ours == "shm" { ("UnixStream", "unix-socket") } else { ("TcpStream", "tcp-socket") };
+    let [run_ours, run_peer] = [ours, socket].map(|kind| {
+        let contender = format!("tokio:{kind}{manner}");
+        move || programs.transfer(&contender, job)
+    });
+    let planned = Planned::new(format!("async {ours} {work}"), "µs");
+    planned.with(OURS, Role::ours(AtLeastAsFast(target)), run_ours).with(peer, Role::PEER, run_peer)
+}
+
 fn under_tokio(programs: &Programs) -> Vec<Planned<'_>> {
     let rows = [
         ("shm", "round trip, 64 B", "", 3.0),
@@ -84,17 +101,34 @@ fn under_tokio(programs: &Programs) -> Vec<Planned<'_>> {
     let streams = rows.into_iter().map(|(ours, work, manner, target)| {
         let (pattern, size) = if work.starts_with("stream") { (Stream, MIB) } else { (PingPong, 64) };
         let job = Job { transport: if manner == ",paced" { "paced" } else { "tokio" }, pattern, size };
-        let run = move |kind| move || programs.transfer(&format!("tokio:{kind}{manner}"), job);
-        let (peer, socket) = if ours == "shm" { ("UnixStream", "unix-socket") } else { ("TcpStream", "tcp-socket") };
-        let planned = Planned::new(format!("async {ours} {work}"), "µs");
-        planned.with(OURS, Role::ours(AtLeastAsFast(target)), run(ours)).with(peer, Role::PEER, run(socket))
+        beside_socket(programs, ours, work, manner, job, target)
+    });
+    // The work, how it is done, the request's size, and the targets on shm and tcp.
+    let services = [
+        ("4 KiB, 1 connection", "", 4 << 10, [3.0, 0.95]),
+        ("1 MiB, 1 connection", "", MIB, [1.5, 0.95]),
+        ("256 B, 64 connections", ",connections=64", 256, [2.0, 0.95]),
+        ("64 KiB, 64 connections", ",connections=64", 64 << 10, [1.5, 0.95]),
+        ("256 B, 8 connections that pause", ",connections=8,paced", 256, [0.95, 0.95]),
+        ("256 B, a new connection for each", ",reconnects", 256, [0.25, 0.6]),
+    ];
+    let requests = services.into_iter().flat_map(|(work, manner, size, targets)| {
+        let (transport, processor_bound) = match manner {
+            ",reconnects" => ("connecting", None),
+            _ => (if manner.ends_with("paced") { "paced" } else { "tokio" }, Some(1.5)),
+        };
+        ["shm", "tcp"].into_iter().zip(targets).map(move |(ours, target)| {
+            let (work, job) = (format!("requests, {work}"), Job { transport, pattern: PingPong, size });
+            beside_socket(programs, ours, &work, &format!(",short-answer{manner}"), job, target)
+                .with_processor_bound(processor_bound)
+        })
     });
     let calls = [100, MIB].map(|size| {
         Planned::new(format!("async shm gRPC call, {}", size_name(size)), "µs")
             .with(OURS, Role::ours(AtLeastAsFast(1.2)), move || programs.grpc("shm", size))
             .with("UnixStream", Role::PEER, move || programs.grpc("unix-socket", size))
     });
-    streams.chain(calls).map(|planned| planned.repeated(UNSTEADY_REPEATS)).collect()
+    streams.chain(requests).chain(calls).map(|planned| planned.repeated(UNSTEADY_REPEATS)).collect()
 }
 
 fn in_batches(programs: &Programs) -> Vec<Planned<'_>> {

@@ -31,7 +31,7 @@ pub struct Programs {
     shorten: u32,
 }
 
-/// One test on one transport, `shm` or `tcp`, or through a runtime: `tokio` or `paced`.
+/// One test. `transport` sets its length: it is `shm` or `tcp`, or a slower way: `tokio`, `connecting` or `paced`.
 #[derive(Clone, Copy)]
 pub struct Job {
     pub transport: &'static str,
@@ -45,6 +45,7 @@ impl Job {
         let (fixed_ns, bytes_per_ns) = match (self.transport, self.pattern) {
             ("tcp", _) => (8000, 4),
             ("tokio", _) => (3000, 24),
+            ("connecting", _) => (100_000, 4),
             ("paced", _) => (200_000, 4),
             (_, Pattern::PingPong) => (400, 4),
             (_, Pattern::Stream) => (40, 12),

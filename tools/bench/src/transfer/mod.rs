@@ -10,12 +10,13 @@ mod streams;
 use std::io::{Read, Write};
 use std::os::unix::net::UnixStream;
 use std::path::Path;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
 use clap::ValueEnum;
 use rustix::process::{Pid, WaitOptions, waitpid};
 use rustix::thread::{CpuSet, sched_setaffinity};
+use rustix::time::{ClockId, clock_gettime};
 
 use crate::comparison::Sample;
 
@@ -24,6 +25,8 @@ const MAX_WINDOW: usize = 128;
 const WINDOW_BYTES: usize = 2 << 20;
 /// A ping-pong needs a second slot, because a send may end after its answer has come.
 const MIN_SLOTS: usize = 2;
+/// How long a paced client sleeps before each message, which leaves both sides idle.
+const PAUSE: Duration = Duration::from_millis(1);
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 pub enum Pattern {
@@ -51,6 +54,17 @@ impl Setup {
         (&self.control).read_exact(&mut theirs)?;
         Ok(u64::from_ne_bytes(theirs))
     }
+
+    /// One message's share of the time, and of both sides' processor time. Both sides call this.
+    fn sample(&self, elapsed: Duration, processor: Duration, count: usize) -> Result<Sample> {
+        let both = processor + Duration::from_nanos(self.exchange(processor.as_nanos() as u64)?);
+        let each = |time: Duration| time.as_secs_f64() * 1e6 / count as f64;
+        Ok(Sample { figure: each(elapsed), processor: Some(each(both)) })
+    }
+}
+
+fn processor_time() -> Duration {
+    clock_gettime(ClockId::ProcessCPUTime).try_into().unwrap_or_default()
 }
 
 /// A library's calls. Every incoming slot starts without a receive.
@@ -183,12 +197,11 @@ pub fn run(contender: &str, pattern: Pattern, size: usize, count: usize, channel
     if kind == "memcpy" {
         return pin(1).and_then(|()| bare::memcpy(size, slots, count)).map(Sample::from);
     }
-    let (memory, sockets) = (bare::SharedMemory::map(size, slots)?, UnixStream::pair()?);
+    let memory = bare::SharedMemory::map(size, slots)?;
     let (server, control) = fork()?;
     let setup = &Setup { size, slots, is_client: server != 0, control };
     let sample = if kind == "tokio" {
-        let own = if server == 0 { (sockets.0, drop(sockets.1)).0 } else { (sockets.1, drop(sockets.0)).0 };
-        streams::time(variant, setup, own, pattern, count)?
+        streams::time(variant, setup, pattern, count)?
     } else {
         let messages = count * if pattern == Pattern::PingPong { 2 } else { 1 };
         (time_polled((kind, variant), setup, memory, (pattern, count), channels)? * 1e6 / messages as f64).into()

@@ -1,39 +1,84 @@
 //! `ByteStream` and tokio's own sockets, in one loop between two processes that tokio runs as it does by default.
 
-use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
-use rustix::time::{ClockId, clock_gettime};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
-use tokio::net::{TcpListener, TcpStream};
-use udapl::task::{ByteStream, Options, Transport};
+use tokio::net::{TcpListener, TcpStream, UnixListener, UnixStream};
+use udapl::task::{ByteStream, Listener, Options, Transport};
 
-use super::{Pattern, Setup, check, fill, pin};
+use super::{PAUSE, Pattern, Setup, check, fill, pin, processor_time};
 use crate::comparison::Sample;
 
-/// How long a paced client sleeps before each message, which leaves both sides idle.
-const PAUSE: Duration = Duration::from_millis(1);
+const SHORT_ANSWER: usize = 8;
+
+trait Duplex: AsyncRead + AsyncWrite + Unpin + Send {}
+impl<T: AsyncRead + AsyncWrite + Unpin + Send> Duplex for T {}
+type Stream = Box<dyn Duplex>;
+
+/// This side's listener, and the name of the other's. Only the client connects.
+enum Connector {
+    ByName(Listener, Box<Options>, String),
+    Unix(UnixListener, String),
+    Tcp(TcpListener, String),
+}
+
+impl Connector {
+    async fn new(kind: &str, setup: &Setup) -> Result<Self> {
+        let name = |port: u64| format!("127.0.0.1:{port}");
+        let transport = match kind {
+            "shm" => Transport::Shm,
+            "tcp" => Transport::Tcp,
+            "unix-socket" => {
+                let (name, process) = (|process| format!("\0udapl-bench-{process}"), u64::from(std::process::id()));
+                return Ok(Self::Unix(UnixListener::bind(name(process))?, name(setup.exchange(process)?)));
+            }
+            "tcp-socket" => {
+                let listener = TcpListener::bind(name(0)).await?;
+                let port = setup.exchange(listener.local_addr()?.port().into())?;
+                return Ok(Self::Tcp(listener, name(port)));
+            }
+            _ => bail!("there is no stream `{kind}`"),
+        };
+        let options = Options::default().transports([transport]);
+        let listener = options.listen(name(0)).await?;
+        let port = setup.exchange(listener.local_addr().port().into())?;
+        Ok(Self::ByName(listener, options.into(), name(port)))
+    }
+
+    async fn open(&self, is_client: bool) -> Result<Stream> {
+        Ok(match self {
+            Self::ByName(_, options, name) if is_client => Box::new(ByteStream::new(options.connect(name).await?)),
+            Self::ByName(listener, ..) => Box::new(ByteStream::new(listener.accept().await?)),
+            Self::Unix(_, name) if is_client => Box::new(UnixStream::connect(name).await?),
+            Self::Unix(listener, _) => Box::new(listener.accept().await?.0),
+            Self::Tcp(listener, name) => {
+                let stream = if is_client { TcpStream::connect(name).await? } else { listener.accept().await?.0 };
+                stream.set_nodelay(true)?;
+                Box::new(stream)
+            }
+        })
+    }
+}
 
 #[derive(Clone, Copy)]
 struct Run {
     pattern: Pattern,
     size: usize,
-    count: usize,
+    answer_size: usize,
+    connections: usize,
     is_client: bool,
     is_paced: bool,
-}
-
-fn processor_time() -> Duration {
-    clock_gettime(ClockId::ProcessCPUTime).try_into().unwrap_or_default()
+    reconnects: bool,
 }
 
 impl Run {
-    /// Returns the time that it took, without the pauses.
-    async fn transfer(self, stream: &mut (impl AsyncRead + AsyncWrite + Unpin), count: usize) -> Result<Duration> {
+    /// Numbers its messages from `first`. Returns the time that it took, without the pauses.
+    async fn transfer(self, stream: &mut Stream, first: usize, count: usize) -> Result<Duration> {
         let (turns, burst) = if self.pattern == Pattern::PingPong { (count, 1) } else { (1, count) };
-        let (mut message, mut paused, start) = (vec![0; self.size], Duration::ZERO, Instant::now());
-        for turn in 0..turns {
+        let (mut buffer, mut paused) = (vec![0; self.size.max(self.answer_size)], Duration::ZERO);
+        let start = Instant::now();
+        for turn in first..first + turns {
             if self.is_paced && self.is_client {
                 let since = Instant::now();
                 tokio::time::sleep(PAUSE).await;
@@ -41,57 +86,67 @@ impl Run {
             }
             // The last is the server's answer.
             for step in 0..=burst {
+                let message = &mut buffer[..if step < burst { self.size } else { self.answer_size }];
                 if self.is_client == (step < burst) {
-                    fill(&mut message, turn + step);
-                    stream.write_all(&message).await?;
+                    fill(message, turn + step);
+                    stream.write_all(message).await?;
                 } else {
-                    stream.read_exact(&mut message).await?;
-                    check(&message, self.size, turn + step)?;
+                    stream.read_exact(message).await?;
+                    check(message, message.len(), turn + step)?;
                 }
             }
         }
         Ok(start.elapsed() - paused)
     }
 
-    /// Returns the time, and this process's processor time.
-    async fn time(self, mut stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static) -> Result<[Duration; 2]> {
-        let task = tokio::spawn(async move {
-            self.transfer(&mut stream, self.count / 8 + 32).await?;
-            let before = processor_time();
-            Ok([self.transfer(&mut stream, self.count).await?, processor_time() - before])
+    /// Moves `count` messages on each stream, in a task for each. Returns the time until the last has ended, or with
+    /// pauses, the sum of the times that each waited for answers.
+    async fn on_each(self, streams: &mut Vec<Stream>, count: usize) -> Result<Duration> {
+        let (start, mut waited) = (Instant::now(), Duration::ZERO);
+        let tasks = streams.drain(..).enumerate().map(|(index, mut stream)| {
+            tokio::spawn(async move { (self.transfer(&mut stream, index * count, count).await, stream) })
         });
-        task.await?
+        for task in tasks.collect::<Vec<_>>() {
+            let (time, stream) = task.await?;
+            waited += time?;
+            streams.push(stream);
+        }
+        Ok(if self.is_paced { waited } else { start.elapsed() })
+    }
+
+    async fn on_new_connections(self, connector: &Connector, count: usize) -> Result<Duration> {
+        let start = Instant::now();
+        for number in 0..count {
+            self.transfer(&mut connector.open(self.is_client).await?, number, 1).await?;
+        }
+        Ok(start.elapsed())
+    }
+
+    /// Returns the time, and this process's processor time, for `count` messages on each connection.
+    async fn time(self, connector: Connector, count: usize) -> Result<[Duration; 2]> {
+        let mut streams = Vec::new();
+        for _ in 0..if self.reconnects { 0 } else { self.connections } {
+            streams.push(connector.open(self.is_client).await?);
+        }
+        let mut times = [Duration::ZERO; 2];
+        // The first pass warms up.
+        for count in [count / 8 + 32, count] {
+            let before = processor_time();
+            let elapsed = if self.reconnects {
+                self.on_new_connections(&connector, count).await?
+            } else {
+                self.on_each(&mut streams, count).await?
+            };
+            times = [elapsed, processor_time() - before];
+        }
+        Ok(times)
     }
 }
 
-async fn connect_and_time(kind: &str, run: Run, setup: &Setup, pair: UnixStream) -> Result<[Duration; 2]> {
-    let name = |port: u64| format!("127.0.0.1:{port}");
-    let transport = match kind {
-        "shm" => Transport::Shm,
-        "tcp" => Transport::Tcp,
-        "unix-socket" => {
-            pair.set_nonblocking(true)?;
-            return run.time(tokio::net::UnixStream::from_std(pair)?).await;
-        }
-        "tcp-socket" => {
-            let listener = TcpListener::bind(name(0)).await?;
-            let port = setup.exchange(listener.local_addr()?.port().into())?;
-            let stream = if run.is_client { TcpStream::connect(name(port)).await? } else { listener.accept().await?.0 };
-            stream.set_nodelay(true)?;
-            return run.time(stream).await;
-        }
-        _ => bail!("there is no stream `{kind}`"),
-    };
-    let options = Options::default().transports([transport]);
-    let listener = options.listen(name(0)).await?;
-    let port = setup.exchange(listener.local_addr().port().into())?;
-    let connection = if run.is_client { options.connect(name(port)).await? } else { listener.accept().await? };
-    run.time(ByteStream::new(connection)).await
-}
-
-/// Microseconds for one round trip or one message of a stream. `variant` is a kind of stream, and then any of `,one-cpu`,
-/// `,one-thread` and `,paced`. The process has no other thread yet.
-pub fn time(variant: &str, setup: &Setup, pair: UnixStream, pattern: Pattern, count: usize) -> Result<Sample> {
+/// Microseconds for one round trip or one message of a stream. `variant` is a kind of stream, and then any of
+/// `,one-cpu`, `,one-thread`, `,paced`, `,short-answer`, and `,connections=N` or `,reconnects`. The process has no other
+/// thread yet.
+pub fn time(variant: &str, setup: &Setup, pattern: Pattern, count: usize) -> Result<Sample> {
     let (kind, has) = (variant.split(',').next().unwrap_or_default(), |word| variant.split(',').any(|it| it == word));
     if has("one-cpu") {
         pin(0)?;
@@ -101,9 +156,19 @@ pub fn time(variant: &str, setup: &Setup, pair: UnixStream, pattern: Pattern, co
     } else {
         tokio::runtime::Builder::new_multi_thread()
     };
-    let run = Run { pattern, size: setup.size, count, is_client: setup.is_client, is_paced: has("paced") };
-    let [elapsed, ours] = runtime.enable_all().build()?.block_on(connect_and_time(kind, run, setup, pair))?;
-    let both = ours + Duration::from_nanos(setup.exchange(ours.as_nanos() as u64)?);
-    let each = |time: Duration| time.as_secs_f64() * 1e6 / count as f64;
-    Ok(Sample { figure: each(elapsed), processor: Some(each(both)) })
+    let connections = variant.split(',').find_map(|word| word.strip_prefix("connections=")).unwrap_or("1");
+    let run = Run {
+        pattern,
+        size: setup.size,
+        answer_size: if has("short-answer") { SHORT_ANSWER } else { setup.size },
+        connections: connections.parse::<std::num::NonZero<usize>>()?.get(),
+        is_client: setup.is_client,
+        is_paced: has("paced"),
+        reconnects: has("reconnects"),
+    };
+    // Connections that pause do so at the same time, so each can have the whole count.
+    let count = if run.is_paced { count } else { count.div_ceil(run.connections) };
+    let timing = async { tokio::spawn(run.time(Connector::new(kind, setup).await?, count)).await? };
+    let [elapsed, processor] = runtime.enable_all().build()?.block_on(timing)?;
+    setup.sample(elapsed, processor, count * run.connections)
 }
