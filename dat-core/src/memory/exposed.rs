@@ -1,9 +1,9 @@
 //! Registered memory that peers may change at any time.
 
-use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering, fence};
 
 use super::{Access, Binding, Region, RemoteMemory, Zone};
+use crate::provider::{load_words, store_words};
 use crate::{Error, ObjectKind, Result};
 
 /// Memory for peers to write, read and run atomics on. It is copied in and out, until it is taken back.
@@ -33,13 +33,13 @@ impl Exposed {
     /// Copies bytes out, from `offset`.
     #[inline]
     pub fn read(&self, offset: usize, into: &mut [u8]) -> Result<()> {
-        self.each_word(offset, into.len(), |word, within, part| {
-            let bytes = word.load(Ordering::Relaxed).to_ne_bytes();
-            match <&mut [u8; 8]>::try_from(&mut into[part.clone()]) {
-                Ok(whole) => *whole = bytes,
-                Err(_) => into[part].copy_from_slice(&bytes[within]),
-            }
-        })?;
+        let (head_len, words) = self.split(offset, into.len())?;
+        let last_at = (offset + into.len()) & !7;
+        let (first, rest) = into.split_at_mut(head_len);
+        let (middle, last) = rest.as_chunks_mut();
+        self.read_part(offset, first);
+        load_words(words, middle);
+        self.read_part(last_at, last);
         fence(Ordering::Acquire);
         Ok(())
     }
@@ -47,17 +47,14 @@ impl Exposed {
     /// Copies bytes in, at `offset`.
     #[inline]
     pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<()> {
+        let (head_len, words) = self.split(offset, bytes.len())?;
+        let (first, rest) = bytes.split_at(head_len);
+        let (middle, last) = rest.as_chunks();
         fence(Ordering::Release);
-        self.each_word(offset, bytes.len(), |word, within, part| match bytes[part.clone()].try_into() {
-            Ok(whole) => word.store(u64::from_ne_bytes(whole), Ordering::Relaxed),
-            Err(_) => {
-                let _ = word.fetch_update(Ordering::Relaxed, Ordering::Relaxed, |old| {
-                    let mut new = old.to_ne_bytes();
-                    new[within.clone()].copy_from_slice(&bytes[part.clone()]);
-                    Some(u64::from_ne_bytes(new))
-                });
-            }
-        })
+        self.write_part(offset, first);
+        store_words(middle, words);
+        self.write_part((offset + bytes.len()) & !7, last);
+        Ok(())
     }
 
     /// Reads the word at `offset`, a multiple of 8, in one step and in the byte order that atomics use.
@@ -119,22 +116,30 @@ impl Exposed {
         Ok(&self.words()[offset / 8])
     }
 
-    /// Visits each word of a range with the bytes of it that count, and their place in the range. Accesses of one size
-    /// only keep concurrent copies free of undefined behaviour.
+    /// How many bytes of a range come before its first whole word, and the words from there on.
     #[inline]
-    fn each_word(
-        &self,
-        offset: usize,
-        len: usize,
-        mut visit: impl FnMut(&AtomicU64, Range<usize>, Range<usize>),
-    ) -> Result<()> {
+    fn split(&self, offset: usize, len: usize) -> Result<(usize, &[AtomicU64])> {
         self.0.0.check_range(offset, len)?;
-        let (mut done, mut skip) = (0, offset % 8);
-        for word in &self.words()[offset / 8..(offset + len).div_ceil(8)] {
-            let take = (8 - skip).min(len - done);
-            visit(word, skip..skip + take, done..done + take);
-            (done, skip) = (done + take, 0);
+        Ok(((offset.wrapping_neg() % 8).min(len), &self.words()[offset.div_ceil(8)..]))
+    }
+
+    /// Copies part of one word. Only accesses of one size keep concurrent copies free of undefined behaviour.
+    #[inline]
+    fn read_part(&self, offset: usize, into: &mut [u8]) {
+        if !into.is_empty() {
+            let word = self.words()[offset / 8].load(Ordering::Relaxed).to_ne_bytes();
+            into.copy_from_slice(&word[offset % 8..][..into.len()]);
         }
-        Ok(())
+    }
+
+    #[inline]
+    fn write_part(&self, offset: usize, bytes: &[u8]) {
+        if !bytes.is_empty() {
+            let _ = self.words()[offset / 8].fetch_update(Ordering::Relaxed, Ordering::Relaxed, |old| {
+                let mut new = old.to_ne_bytes();
+                new[offset % 8..][..bytes.len()].copy_from_slice(bytes);
+                Some(u64::from_ne_bytes(new))
+            });
+        }
     }
 }

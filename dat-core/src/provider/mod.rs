@@ -50,6 +50,7 @@ mod sinks;
 #[cfg(target_os = "linux")]
 mod standby;
 mod timers;
+mod words;
 mod work;
 
 use std::any::Any;
@@ -71,6 +72,7 @@ pub use sharing::yield_processor;
 pub use sinks::{ConnSink, End, FaultSink, Host, Incoming, ListenerSink};
 pub(crate) use sinks::{FaultTarget, Reporter};
 pub use timers::{TimerKey, Timers};
+pub use words::{load_words, store_words};
 pub use work::{Completion, Completions, WorkId};
 
 pub use crate::work::Segment;
