@@ -1,5 +1,6 @@
 //! What the core does when a provider cannot end access to memory, or takes its time.
 
+mod loans;
 mod stubborn;
 
 use std::sync::{Arc, mpsc};

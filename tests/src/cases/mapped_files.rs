@@ -2,6 +2,7 @@
 
 use std::fs::File;
 
+use memmap2::MmapOptions;
 use udapl::bulk::{self, Batch, Memory, Span};
 
 use super::batches::{Side, connect};
@@ -63,16 +64,37 @@ fn check_nobody_was_notified(sides: &[Side; 2]) -> Outcome {
     Ok(())
 }
 
-fn map(owner: &Side, file: &File) -> Outcome<Memory> {
+/// Who maps the file.
+#[derive(Clone, Copy, Debug)]
+enum Mapper {
+    Agent,
+    Program,
+    ProgramPrivately,
+}
+
+fn map(owner: &Side, file: &File, mapper: Mapper) -> Outcome<Memory> {
     file.set_len(0)?;
     file.set_len(LEN as u64)?;
-    Ok(owner.agent.map(file, Access::LOCAL_WRITE)?)
+    Ok(match mapper {
+        Mapper::Agent => owner.agent.map(file, Access::LOCAL_WRITE)?,
+        // SAFETY: once a case has changed the file, it reaches the bytes only by batches and copies.
+        Mapper::Program => owner.agent.register(unsafe { MmapOptions::new().map_mut(file) }?),
+        // SAFETY: likewise.
+        Mapper::ProgramPrivately => owner.agent.register(unsafe { MmapOptions::new().map_copy(file) }?),
+    })
+}
+
+/// Each of the cases with each mapper.
+fn with_mappers<T: Copy>(cases: impl IntoIterator<Item = T>) -> impl Iterator<Item = (T, Mapper)> {
+    cases.into_iter().flat_map(|case| [Mapper::Agent, Mapper::Program, Mapper::ProgramPrivately].map(|it| (case, it)))
 }
 
 fn an_intact_file_is_written_and_read(rig: &Rig) -> Outcome {
     let (file, sides) = (file_in_memory(None)?, connect(rig)?);
-    for (write, read) in WRITES.into_iter().zip([Use::OwnerSends, Use::PeerReads, Use::PeerReads]) {
-        let (mapped, other) = (map(&sides[0], &file)?, sides[1].agent.register(pattern(1, LEN)));
+    for ((write, read), mapper) in
+        with_mappers(WRITES.into_iter().zip([Use::OwnerSends, Use::PeerReads, Use::PeerReads]))
+    {
+        let (mapped, other) = (map(&sides[0], &file, mapper)?, sides[1].agent.register(pattern(1, LEN)));
         apply(&sides, &mapped, &other, write, LEN)?;
         other.slice_mut(..)?.fill(0);
         apply(&sides, &mapped, &other, read, LEN)?;
@@ -88,11 +110,18 @@ fn a_truncated_file_fails_each_use_with_that_cause(rig: &Rig) -> Outcome {
     let other = sides[1].agent.register(vec![1; LEN]);
     // Short spans and long ones take different paths, and a file that keeps part of its last page gives no fault.
     for (span_len, left) in [(1024, LEN / 4), (LEN, LEN / 4), (LEN, LEN - 1)] {
-        for usage in READS.into_iter().chain(WRITES) {
-            let mapped = map(&sides[0], &file)?;
+        for (usage, mapper) in with_mappers(READS.into_iter().chain(WRITES)) {
+            // The program's mapping of a file with no name still has all its pages then, and they are what it registered.
+            if left == LEN - 1 && !matches!(mapper, Mapper::Agent) {
+                continue;
+            }
+            let mapped = map(&sides[0], &file, mapper)?;
             file.set_len(left as u64)?;
             let outcome = apply(&sides, &mapped, &other, usage, span_len).map_err(|error| error.to_string());
-            check!(outcome.as_ref().is_err_and(|why| why.contains("truncated")), "{usage:?} gave {outcome:?}");
+            check!(
+                outcome.as_ref().is_err_and(|why| why.contains("truncated")),
+                "{mapper:?}: {usage:?} gave {outcome:?}"
+            );
         }
     }
     check_nobody_was_notified(&sides)
@@ -102,9 +131,13 @@ fn a_full_disk_fails_each_write_with_that_cause(rig: &Rig) -> Outcome {
     let (file, sides) = (file_in_memory(Some(LEN / 8))?, connect(rig)?);
     let other = sides[1].agent.register(vec![1; LEN]);
     for span_len in [1024, LEN] {
-        for usage in WRITES {
-            let outcome = apply(&sides, &map(&sides[0], &file)?, &other, usage, span_len).map_err(|it| it.to_string());
-            check!(outcome.as_ref().is_err_and(|why| why.contains("disk is full")), "{usage:?} gave {outcome:?}");
+        for (usage, mapper) in with_mappers(WRITES) {
+            let outcome =
+                apply(&sides, &map(&sides[0], &file, mapper)?, &other, usage, span_len).map_err(|it| it.to_string());
+            check!(
+                outcome.as_ref().is_err_and(|why| why.contains("disk is full")),
+                "{mapper:?}: {usage:?} gave {outcome:?}"
+            );
         }
     }
     check_nobody_was_notified(&sides)

@@ -52,6 +52,8 @@ impl Agent {
     }
 
     /// Takes over a `Vec<u8>`, a `Box<[u8]>` or the like, without a copy. [`Memory::unregister`] gives it back.
+    ///
+    /// Bytes that lie in a mapped file are guarded as by [`map`](Self::map), here and in the other ways to register.
     pub fn register<T: AsMut<[u8]> + Send + 'static>(&self, owner: T) -> Memory {
         Memory::of_writable(&self.0, owner)
     }

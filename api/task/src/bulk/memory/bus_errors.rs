@@ -23,11 +23,26 @@ struct Entry {
     generation: AtomicUsize,
     start: AtomicUsize,
     end: AtomicUsize,
+    /// Whether the program uses this mapping too.
+    is_in_place: AtomicBool,
     has_faulted: AtomicBool,
 }
 
 static FIRST: AtomicPtr<Entry> = AtomicPtr::new(ptr::null_mut());
 static PREVIOUS: OnceLock<libc::sigaction> = OnceLock::new();
+static PAGE_SIZE: OnceLock<usize> = OnceLock::new();
+
+pub(super) fn page_size() -> usize {
+    // SAFETY: the call has no precondition.
+    *PAGE_SIZE.get_or_init(|| unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize)
+}
+
+/// A thread that blocks this signal is taken to be copying for the library. The library's own threads block all but
+/// `SIGBUS`, and a handler may not read thread-local storage.
+fn copying_mark() -> c_int {
+    // Programs use the first real-time signals, and QEMU has none of the last.
+    libc::SIGRTMIN() + 20
+}
 
 fn entries() -> impl Iterator<Item = &'static Entry> {
     // SAFETY: each link is null or an entry that has been leaked.
@@ -57,21 +72,37 @@ impl Entry {
 /// Has faults in one mapping recorded, for as long as it lives.
 pub(super) struct Watch {
     entry: &'static Entry,
-    is_writable: bool,
 }
 
 impl Watch {
     /// # Safety
     ///
     /// The range is a whole mapping of a file, which outlives this value and whose bytes may change at any time.
-    pub unsafe fn new(mapping: Range<usize>, is_writable: bool) -> Self {
+    pub unsafe fn new(mapping: Range<usize>) -> Self {
+        Self::start(mapping, false)
+    }
+
+    /// Watches pages that the program uses too. It replaces no more than the one that faults, and only under the library's
+    /// copies: the program's own faults stay its own.
+    ///
+    /// # Safety
+    ///
+    /// The range is whole pages of a mapped file.
+    pub unsafe fn in_place(pages: Range<usize>) -> Self {
+        Self::start(pages, true)
+    }
+
+    fn start(mapping: Range<usize>, is_in_place: bool) -> Self {
+        // The handler must find it known.
+        page_size();
         install_handler();
         let entry = Entry::take();
         entry.start.store(mapping.start, SeqCst);
         entry.end.store(mapping.end, SeqCst);
+        entry.is_in_place.store(is_in_place, SeqCst);
         entry.has_faulted.store(false, SeqCst);
         entry.generation.fetch_add(1, SeqCst);
-        Self { entry, is_writable }
+        Self { entry }
     }
 
     /// Whether any part of the mapping has ever been replaced.
@@ -82,9 +113,9 @@ impl Watch {
     }
 
     /// Maps the file again, so that a peer which keeps trying uses up neither memory nor mappings.
-    pub fn discard_replacements(&self, file: &File) {
+    pub fn discard_replacements(&self, file: &File, is_writable: bool) {
         let Some(mapping) = self.entry.mapping() else { return };
-        let rights = if self.is_writable { libc::PROT_READ | libc::PROT_WRITE } else { libc::PROT_READ };
+        let rights = if is_writable { libc::PROT_READ | libc::PROT_WRITE } else { libc::PROT_READ };
         let (start, flags) = (ptr::with_exposed_provenance_mut(mapping.start), libc::MAP_FIXED | libc::MAP_SHARED);
         // SAFETY: the promise made to `new`.
         unsafe { libc::mmap(start, mapping.len(), rights, flags, file.as_raw_fd(), 0) };
@@ -99,6 +130,7 @@ impl Drop for Watch {
 }
 
 /// Runs `call` with `SIGBUS` unblocked, since the kernel kills a process whose thread faults while it blocks that.
+/// It sets the [`copying_mark`] meanwhile.
 pub(in crate::bulk) fn with_bus_errors<T>(call: impl FnOnce() -> T) -> T {
     // SAFETY: a zeroed `sigset_t` is valid, and the calls write only to these two sets and this thread's mask.
     let previous = unsafe {
@@ -106,6 +138,9 @@ pub(in crate::bulk) fn with_bus_errors<T>(call: impl FnOnce() -> T) -> T {
         libc::sigemptyset(&mut only);
         libc::sigaddset(&mut only, libc::SIGBUS);
         libc::pthread_sigmask(libc::SIG_UNBLOCK, &only, &mut previous);
+        libc::sigemptyset(&mut only);
+        libc::sigaddset(&mut only, copying_mark());
+        libc::pthread_sigmask(libc::SIG_BLOCK, &only, ptr::null_mut());
         previous
     };
     let result = call();
@@ -130,7 +165,10 @@ type Handler = unsafe extern "C" fn(c_int, *mut libc::siginfo_t, *mut c_void);
 unsafe extern "C" fn on_bus_error(signal: c_int, info: *mut libc::siginfo_t, context: *mut c_void) {
     // SAFETY: the kernel passes a valid `info`, which has an address if it is for a fault.
     let address = unsafe { ((*info).si_code > 0).then(|| (*info).si_addr().addr()) };
-    if address.is_some_and(replace_page) {
+    // SAFETY: the kernel passes a valid context, with the mask of the code that it interrupted.
+    let is_ours =
+        unsafe { libc::sigismember(&raw const (*context.cast::<libc::ucontext_t>()).uc_sigmask, copying_mark()) };
+    if address.is_some_and(|address| replace_page(address, is_ours == 1)) {
         return;
     }
     // It is absent only for the instant in which the handler is being installed. The fault then comes again.
@@ -152,14 +190,24 @@ unsafe extern "C" fn on_bus_error(signal: c_int, info: *mut libc::siginfo_t, con
 }
 
 /// Returns whether the address lies in a watched mapping, and can now be touched.
-fn replace_page(address: usize) -> bool {
+fn replace_page(address: usize, is_librarys_copy: bool) -> bool {
     /// A multiple of every page size.
     const PART: usize = 1 << 16;
     let holds_address = |entry: &'static Entry| Some((entry, entry.mapping().filter(|it| it.contains(&address))?));
-    let Some((entry, mapping)) = entries().find_map(holds_address) else { return false };
-    entry.has_faulted.store(true, SeqCst);
-    let start = address - (address - mapping.start) % PART;
-    let (len, rights) = (PART.min(mapping.end - start), libc::PROT_READ | libc::PROT_WRITE);
+    let mut lost = None;
+    // The program may have registered the same page many times.
+    for (entry, mapping) in entries().filter_map(holds_address) {
+        let is_in_place = entry.is_in_place.load(SeqCst);
+        if is_in_place && !is_librarys_copy {
+            return false;
+        }
+        entry.has_faulted.store(true, SeqCst);
+        let part = if is_in_place { page_size() } else { PART };
+        let start = address - (address - mapping.start) % part;
+        lost = Some((start, part.min(mapping.end - start)));
+    }
+    let Some((start, len)) = lost else { return false };
+    let rights = libc::PROT_READ | libc::PROT_WRITE;
     let flags = libc::MAP_FIXED | libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
     // SAFETY: the promise made to `Watch::new`. The thread that faulted is using the mapping, and so keeps it alive.
     unsafe { libc::mmap(ptr::with_exposed_provenance_mut(start), len, rights, flags, -1, 0) != libc::MAP_FAILED }

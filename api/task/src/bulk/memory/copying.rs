@@ -1,11 +1,11 @@
 //! Copies to and from memory that peers may be using.
 
-use std::sync::atomic::{AtomicU8, AtomicUsize, Ordering, fence};
+use std::sync::atomic::{AtomicU8, AtomicU64, Ordering, fence};
+
+use dat_core::provider::{load_words, store_words};
 
 use super::{Claim, Extent, Memory, Use, with_bus_errors};
 use crate::bulk::Result;
-
-const WORD: usize = size_of::<usize>();
 
 impl Memory {
     /// Copies bytes out, from `offset`, even if they are lent or being filled. Those that are being written may be old or
@@ -15,13 +15,13 @@ impl Memory {
         // SAFETY: the range is claimed, and is only loaded from.
         let (head, words, tail) = unsafe { self.atomics(offset, into.len()) };
         let (first, rest) = into.split_at_mut(head.len());
-        let (middle, last) = rest.as_chunks_mut::<WORD>();
+        let (middle, last) = rest.as_chunks_mut();
         self.guarded(|| {
             head.iter()
                 .zip(first)
                 .chain(tail.iter().zip(last))
                 .for_each(|(from, to)| *to = from.load(Ordering::Relaxed));
-            words.iter().zip(middle).for_each(|(from, to)| *to = from.load(Ordering::Relaxed).to_ne_bytes());
+            load_words(words, middle);
             fence(Ordering::Acquire);
         })
     }
@@ -33,26 +33,26 @@ impl Memory {
         // SAFETY: the range is claimed and writable, and the lock keeps away copies that would cut it into other words.
         let (head, words, tail) = unsafe { self.atomics(offset, bytes.len()) };
         let (first, rest) = bytes.split_at(head.len());
-        let (middle, last) = rest.as_chunks::<WORD>();
+        let (middle, last) = rest.as_chunks();
         self.guarded(|| {
             fence(Ordering::Release);
             head.iter()
                 .zip(first)
                 .chain(tail.iter().zip(last))
                 .for_each(|(to, from)| to.store(*from, Ordering::Relaxed));
-            words.iter().zip(middle).for_each(|(to, from)| to.store(usize::from_ne_bytes(*from), Ordering::Relaxed));
+            store_words(middle, words);
         })
     }
 
     /// Makes a copy, which fails if the memory is a file that has lost its pages.
     fn guarded(&self, copy: impl FnOnce()) -> Result<()> {
-        let Some(file) = &self.0.file else {
+        if !self.is_file() {
             copy();
             return Ok(());
-        };
-        file.check(false)?;
+        }
+        self.check_file(false)?;
         with_bus_errors(copy);
-        file.check(false)
+        self.check_file(false)
     }
 
     fn claim_for_copy(&self, usage: Use, offset: usize, len: usize) -> Result<Claim> {
@@ -64,7 +64,7 @@ impl Memory {
     /// # Safety
     ///
     /// The caller has a claim on the range, and uses it only as that allows.
-    unsafe fn atomics(&self, offset: usize, len: usize) -> (&[AtomicU8], &[AtomicUsize], &[AtomicU8]) {
+    unsafe fn atomics(&self, offset: usize, len: usize) -> (&[AtomicU8], &[AtomicU64], &[AtomicU8]) {
         if len == 0 {
             return (&[], &[], &[]);
         }

@@ -15,6 +15,7 @@ pub(super) struct MappedFile {
     /// A fault replaces pages of the other mapping, and the program must not take those for the file's.
     for_program: MmapRaw,
     file: File,
+    is_writable: bool,
 }
 
 impl MappedFile {
@@ -34,8 +35,8 @@ impl MappedFile {
         let file = file.try_clone().map_err(|error| dat_core::Error::os("keeping the mapped file open", error))?;
         let start = for_transfers.as_ptr().expose_provenance();
         // SAFETY: the range is all of a mapping that outlives the watch. A file's bytes are never given as a slice.
-        let watch = unsafe { Watch::new(start..start + for_transfers.len(), is_writable) };
-        Ok(Self { watch, for_transfers, for_program, file })
+        let watch = unsafe { Watch::new(start..start + for_transfers.len()) };
+        Ok(Self { watch, for_transfers, for_program, file, is_writable })
     }
 
     /// The bytes that batches and copies use.
@@ -54,16 +55,32 @@ impl MappedFile {
     pub fn check(&self, is_suspect: bool) -> Result<()> {
         let has_faulted = self.watch.has_faulted();
         if has_faulted {
-            self.watch.discard_replacements(&self.file);
+            self.watch.discard_replacements(&self.file, self.is_writable);
         }
         let unreadable = |error: io::Error| Error::io(error.kind(), format_args!("the mapped file is lost: {error}"));
-        let (mapped, len) = (self.for_transfers.len() as u64, self.file.metadata().map_err(unreadable)?.len());
+        let (needed, len) = (self.for_transfers.len() as u64, self.file.metadata().map_err(unreadable)?.len());
+        let is_disk_full = (has_faulted || is_suspect) && is_sparse_on_full_disk(&self.file);
+        Damage { needed, len: Some(len), is_disk_full, has_lost_page: has_faulted }.check()
+    }
+}
+
+/// What is known to be wrong with a mapped file.
+pub(super) struct Damage {
+    /// The length that holds all the registered bytes, and the one that it has.
+    pub needed: u64,
+    pub len: Option<u64>,
+    pub is_disk_full: bool,
+    pub has_lost_page: bool,
+}
+
+impl Damage {
+    pub fn check(self) -> Result<()> {
         // Neither the rest of the file's last page nor the pages that a card has locked give a fault.
-        let (kind, cause) = if len < mapped {
-            (io::ErrorKind::UnexpectedEof, format!("has been truncated from {mapped} to {len} bytes"))
-        } else if (has_faulted || is_suspect) && is_sparse_on_full_disk(&self.file) {
+        let (kind, cause) = if let Some(len) = self.len.filter(|len| *len < self.needed) {
+            (io::ErrorKind::UnexpectedEof, format!("has been truncated to {len} bytes, and needs {}", self.needed))
+        } else if self.is_disk_full {
             (io::ErrorKind::StorageFull, "is sparse, and its disk is full".into())
-        } else if has_faulted {
+        } else if self.has_lost_page {
             (io::ErrorKind::Other, "has lost a page: it was truncated, or its disk was full or failed".into())
         } else {
             return Ok(());
@@ -73,7 +90,7 @@ impl MappedFile {
 }
 
 #[cfg(unix)]
-fn is_sparse_on_full_disk(file: &File) -> bool {
+pub(super) fn is_sparse_on_full_disk(file: &File) -> bool {
     use std::os::fd::AsRawFd;
     use std::os::unix::fs::MetadataExt;
 

@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use zerocopy::little_endian::U64;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
-use super::{Claim, Extent, Memory, Registration, SliceMut, Source, Use};
+use super::{Claim, Extent, Memory, Registration, SliceMut, Use};
 use crate::bulk::device::Device;
 use crate::bulk::peer::{Command, Shared};
 use crate::bulk::{Error, Result};
@@ -116,7 +116,7 @@ impl Memory {
             true => self.check_writable().map(|()| (Use::Target, access | Access::LOCAL_WRITE))?,
             false => (Use::Source, access),
         };
-        let flags = access.bits() as u8 | if self.0.source == Source::File { IS_FILE } else { 0 };
+        let flags = access.bits() as u8 | if self.is_file() { IS_FILE } else { 0 };
         let descriptor = Descriptor { id: random()?, len: range.len() as u64, access: flags };
         let claim = Mutex::new(Some(self.claim(usage, Extent::of(range.clone()))?));
         let addresses = self.0.address + range.start..self.0.address + range.end;
@@ -131,7 +131,7 @@ impl Memory {
     pub(in crate::bulk) fn address_of(&self, descriptor: &Descriptor) -> Option<usize> {
         let agent = Some(&self.0.agent).filter(|agent| !agent.is_inherited())?;
         let lent = agent.loans.lock().get(&descriptor.id)?.upgrade()?;
-        (lent.descriptor == *descriptor).then(|| lent.memory.0.address + lent.range.start)
+        (lent.descriptor == *descriptor).then(|| lent.memory.as_ptr().addr() + lent.range.start)
     }
 }
 

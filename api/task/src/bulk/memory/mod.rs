@@ -1,5 +1,7 @@
 //! The program's memory, once an agent has it.
 
+#[cfg(unix)]
+mod areas;
 #[cfg_attr(not(unix), path = "no_bus_errors.rs")]
 mod bus_errors;
 mod claims;
@@ -7,9 +9,12 @@ mod copying;
 mod file;
 mod loan;
 mod owner;
+#[cfg_attr(not(unix), path = "no_program_mapping.rs")]
+mod program_mapping;
 mod registration;
 mod slice;
 
+use std::any::TypeId;
 use std::fmt;
 use std::fs::File;
 use std::ops::{Bound, Range, RangeBounds};
@@ -24,6 +29,7 @@ pub(super) use loan::Lent;
 pub use loan::{Descriptor, Loan};
 use owner::Owner;
 use parking_lot::{Mutex, RwLock};
+use program_mapping::ProgramMapping;
 use registration::Registration;
 pub use slice::{Slice, SliceMut};
 
@@ -41,11 +47,16 @@ pub struct Memory(Arc<MemoryCore>);
 
 struct MemoryCore {
     agent: Arc<AgentCore>,
+    /// Where batches and copies find the bytes, and where the program does.
     address: usize,
+    program_address: usize,
     len: usize,
     is_writable: bool,
     source: Source,
     file: Option<Arc<MappedFile>>,
+    /// Absent unless the registered bytes are a mapped file, and once they have been unregistered.
+    mapping: RwLock<Option<ProgramMapping>>,
+    is_file: bool,
     /// For this side's batches. It gives peers no right.
     local: Registration,
     claims: Mutex<Claims>,
@@ -74,29 +85,49 @@ impl MemoryCore {
         (owner, bytes): (Owner, *mut [u8]),
         is_writable: bool,
         source: Source,
+        mapping: Option<ProgramMapping>,
     ) -> Self {
-        let (address, len) = (bytes.expose_provenance(), bytes.len());
+        let (program_address, len) = (bytes.expose_provenance(), bytes.len());
+        let address = mapping.as_ref().map_or(program_address, |mapping| mapping.for_transfers(program_address));
+        let (is_file, mapping) = (source == Source::File || mapping.is_some(), RwLock::new(mapping));
         let access = if is_writable { Access::LOCAL_WRITE } else { Access::empty() };
         // SAFETY: the owner is kept until the registration has been revoked.
         let local = unsafe { Registration::new(agent, address..address + len, access, source) };
         let (agent, owner, claims, copying) =
             (agent.clone(), Mutex::new(Some(owner)), Mutex::default(), RwLock::new(()));
-        Self { agent, address, len, is_writable, source, file: None, local, claims, copying, owner }
+        Self {
+            agent,
+            address,
+            program_address,
+            len,
+            is_writable,
+            source,
+            file: None,
+            mapping,
+            is_file,
+            local,
+            claims,
+            copying,
+            owner,
+        }
+    }
+
+    /// Must come before the owner is let go of, since that may unmap the bytes.
+    fn release_mapping(&self) {
+        self.mapping.write().take().inspect(ProgramMapping::discard_replacements);
     }
 }
 
 impl Memory {
     pub(super) fn of_writable<T: AsMut<[u8]> + Send + 'static>(agent: &Arc<AgentCore>, owner: T) -> Self {
         // SAFETY: the bytes are a mutable borrow of the owner.
-        Self(Arc::new(unsafe {
-            MemoryCore::new(agent, Owner::new(owner, |owner| owner.as_mut()), true, Source::Private)
-        }))
+        unsafe { Self::of_program::<T>(agent, Owner::new(owner, |owner| owner.as_mut()), true, Source::Private) }
     }
 
     pub(super) fn of_read_only<T: AsRef<[u8]> + Send + 'static>(agent: &Arc<AgentCore>, owner: T) -> Self {
         let owner = Owner::new(owner, |owner| std::ptr::from_ref((*owner).as_ref()).cast_mut());
         // SAFETY: the bytes are a shared borrow of the owner.
-        Self(Arc::new(unsafe { MemoryCore::new(agent, owner, false, Source::Private) }))
+        unsafe { Self::of_program::<T>(agent, owner, false, Source::Private) }
     }
 
     /// # Safety
@@ -109,14 +140,35 @@ impl Memory {
         owner: T,
     ) -> Self {
         // SAFETY: the caller's promise.
-        Self(Arc::new(unsafe { MemoryCore::new(agent, Owner::new(owner, |_| bytes), is_writable, Source::Foreign) }))
+        unsafe { Self::of_program::<T>(agent, Owner::new(owner, |_| bytes), is_writable, Source::Foreign) }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`MemoryCore::new`].
+    unsafe fn of_program<T: 'static>(
+        agent: &Arc<AgentCore>,
+        (owner, bytes): (Owner, *mut [u8]),
+        is_writable: bool,
+        source: Source,
+    ) -> Self {
+        let on_heap = [TypeId::of::<Vec<u8>>(), TypeId::of::<Box<[u8]>>(), TypeId::of::<Arc<[u8]>>()];
+        let is_on_heap = source == Source::Private && on_heap.contains(&TypeId::of::<T>());
+        // SAFETY: the caller's promise, and the mapping is released before the owner.
+        unsafe {
+            let mapping =
+                if is_on_heap { None } else { ProgramMapping::find(bytes.addr()..bytes.addr() + bytes.len()) };
+            Self(Arc::new(MemoryCore::new(agent, (owner, bytes), is_writable, source, mapping)))
+        }
     }
 
     pub(super) fn of_file(agent: &Arc<AgentCore>, file: &File, is_writable: bool) -> Result<Self> {
         let file = Arc::new(MappedFile::new(file, is_writable)?);
         // SAFETY: the owner has the mapping of those bytes, with that right.
-        let mut core =
-            unsafe { MemoryCore::new(agent, Owner::new(file.clone(), |it| it.bytes()), is_writable, Source::File) };
+        let mut core = unsafe {
+            MemoryCore::new(agent, Owner::new(file.clone(), |it| it.bytes()), is_writable, Source::File, None)
+        };
+        core.program_address = file.program_start().expose_provenance();
         core.file = Some(file);
         Ok(Self(Arc::new(core)))
     }
@@ -136,7 +188,7 @@ impl Memory {
             None => (Owner::new(dat_core::provider::heap_memory(len)?, |it| at(it.base().as_ptr())), Source::Private),
         };
         // SAFETY: either owner is a new allocation of `len` zeros, which gives peers no right.
-        Ok(Self(Arc::new(unsafe { MemoryCore::new(agent, owner, true, source) })))
+        Ok(Self(Arc::new(unsafe { MemoryCore::new(agent, owner, true, source, None) })))
     }
 
     /// Its size in bytes.
@@ -147,7 +199,7 @@ impl Memory {
     /// The address of its first byte, for code that orders its own accesses. It is valid while this value is, unless
     /// that is [unregistered](Self::unregister).
     pub fn as_ptr(&self) -> *mut u8 {
-        self.0.file.as_ref().map_or_else(|| self.start(), |file| file.program_start())
+        std::ptr::with_exposed_provenance_mut(self.0.program_address)
     }
 
     /// The address by which batches and copies reach its first byte.
@@ -157,7 +209,15 @@ impl Memory {
 
     /// Fails if it is a file that the transfers so far may not have reached. See [`MappedFile::check`].
     pub(super) fn check_file(&self, is_suspect: bool) -> Result<()> {
-        self.0.file.as_ref().map_or(Ok(()), |file| file.check(is_suspect))
+        match &self.0.file {
+            Some(file) => file.check(is_suspect),
+            None if self.is_file() => self.0.mapping.read().as_ref().map_or(Ok(()), |it| it.check(is_suspect)),
+            None => Ok(()),
+        }
+    }
+
+    fn is_file(&self) -> bool {
+        self.0.is_file
     }
 
     /// Gives back what was registered, as the type that it had. It fails while a slice, a loan or a batch has any of it.
@@ -171,6 +231,7 @@ impl Memory {
         owner.as_ref().filter(|owner| owner.is::<T>()).ok_or_else(wrong_type)?;
         self.0.local.revoke()?;
         self.0.claims.lock().close();
+        self.0.release_mapping();
         drop(claim);
         owner.take().and_then(Owner::into_inner).ok_or_else(wrong_type)
     }
@@ -220,7 +281,9 @@ impl Drop for MemoryCore {
         if let Err(error) = self.local.revoke() {
             log::error!("leaking {} registered bytes: {error}", self.len);
             std::mem::forget(self.owner.get_mut().take());
+            std::mem::forget(self.mapping.get_mut().take());
         }
+        self.release_mapping();
     }
 }
 

@@ -6,7 +6,7 @@ use std::ops::Range;
 pub(super) struct Watch;
 
 impl Watch {
-    pub unsafe fn new(_mapping: Range<usize>, _is_writable: bool) -> Self {
+    pub unsafe fn new(_mapping: Range<usize>) -> Self {
         Self
     }
 
@@ -14,7 +14,7 @@ impl Watch {
         false
     }
 
-    pub fn discard_replacements(&self, _file: &File) {}
+    pub fn discard_replacements(&self, _file: &File, _is_writable: bool) {}
 }
 
 pub(in crate::bulk) fn with_bus_errors<T>(call: impl FnOnce() -> T) -> T {
