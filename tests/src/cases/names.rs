@@ -15,9 +15,11 @@ pub(super) const CASES: &[Case] = &[
     solo!(small_writes_by_name_fill_the_window_by_bytes, TASK_3).needs(NEEDS),
     solo!(messages_of_any_size_arrive_whole_and_in_order, TASK_4).needs(NEEDS),
     solo!(a_reader_that_takes_nothing_holds_back_its_sender, TASK_4).needs(NEEDS),
+    solo!(a_malformed_long_message_breaks_the_connection_with_that_cause, TASK_4).needs(NEEDS),
     solo!(a_peer_reaches_no_memory_of_another_connection, TASK_7).needs(NEEDS),
     solo!(the_buffers_of_another_connection_work_in_every_request, TASK_7).needs(NEEDS),
     solo!(peers_that_left_with_nothing_sent_give_up_their_places, TASK_8).needs(NEEDS),
+    solo!(a_message_longer_than_the_window_waits_for_the_accept, TASK_8).needs(NEEDS),
 ];
 
 /// A listener, and the options that reach it.
@@ -127,6 +129,57 @@ fn the_buffers_of_another_connection_work_in_every_request(rig: &Rig) -> Outcome
         let parts = [other.zone().buffer(len / 3)?, near.zone().buffer(len - len / 3)?];
         let read = block_on(near.post(Work::Read(memory.remote()), parts, PostFlags::empty()))?;
         same_bytes(&[&*read.buffers[0], &*read.buffers[1]].concat(), &bytes)?;
+    }
+    Ok(())
+}
+
+fn a_message_longer_than_the_window_waits_for_the_accept(rig: &Rig) -> Outcome {
+    let ((listener, options), long) = (listen(rig, 1)?, pattern(1, 6 << 20));
+    let send_to_backlog = || -> Outcome<_> {
+        let client = poll_for("a place in the backlog", || match block_on(options.connect(listener.local_addr())) {
+            Err(error) if error.kind() == ErrorKind::ConnectionRefused => Ok(None),
+            made => Ok(Some(made?)),
+        })?;
+        let mut send = Box::pin(client.send_bytes(&long));
+        // As much over another connection leaves time for it to get through if it could.
+        let [near, far] = connect(rig)?;
+        for _ in 0..3 {
+            block_on(near.send_bytes(&long))?;
+            block_on(far.recv())?;
+        }
+        check!(is_pending(send.as_mut()));
+        Ok((client, send))
+    };
+    // One that gives up half-way holds no place.
+    send_to_backlog()?.0.abort();
+    let (client, send) = send_to_backlog()?;
+    client.send_bytes(b"after").detach();
+    let server = block_on(listener.accept())?;
+    same_bytes(block_on(server.recv())?.as_deref().unwrap_or_default(), &long)?;
+    check_eq!(block_on(server.recv())?.as_deref(), Some(&b"after"[..]));
+    Ok(block_on(send)?)
+}
+
+fn a_malformed_long_message_breaks_the_connection_with_that_cause(rig: &Rig) -> Outcome {
+    let mark = |chunks: u32| (Work::WriteWithImmediate(RemoteMemory::default(), 0x7544_8000 | chunks), 0);
+    let cases = [
+        (vec![mark(1)], "a message of 1 chunks"),
+        (vec![mark(2049)], "a message of 2049 chunks"),
+        (vec![mark(2), (Work::Send, 100)], "ends early"),
+        (vec![mark(2), mark(2)], "ends early"),
+        (vec![mark(2), (Work::Send, 128 << 10), (Work::Send, 0)], "ends early"),
+    ];
+    for (requests, cause) in cases {
+        let [near, far] = connect(rig)?;
+        block_on(near.send_bytes(b"before"))?;
+        // The connection would refuse these, so they go past it. With no completion, it does not notice.
+        for (work, len) in requests {
+            let buffers = if work == Work::Send { near.zone().buffer(len)?.into() } else { Buffers::none() };
+            near.endpoint().post(work, buffers, 0, PostFlags::SUPPRESS)?;
+        }
+        check_eq!(block_on(far.recv())?.as_deref(), Some(&b"before"[..]));
+        let outcome = block_on(far.recv()).map(drop).map_err(|error| error.to_string());
+        check!(outcome.as_ref().is_err_and(|why| why.contains(cause)), "expected {cause:?}, got {outcome:?}");
     }
     Ok(())
 }

@@ -224,6 +224,8 @@ impl Server {
         let mut backlog = self.backlog.lock();
         let failed = backlog.failure.as_ref().map(|cause| Err(failure(ErrorKind::NetworkDown, cause)));
         if let Some(result) = backlog.connections.pop_front().map(Ok).or(failed) {
+            drop(backlog);
+            result.iter().for_each(|connection| connection.pump.note_accepted());
             return Poll::Ready(result);
         }
         let _replaced = backlog.tasks.insert(key, context.waker());
@@ -311,7 +313,9 @@ impl Server {
         local.set_port(self.address.port());
         let why = "it is the best that the client found to work".into();
         let accepted = Connection::named(&service.adapter, &self.options, Some(request)).and_then(|connection| {
-            connection.pump.state.lock().peer_data.clear();
+            let mut state = connection.pump.state.lock();
+            (state.peer_data, state.is_unaccepted) = (Vec::new(), true);
+            drop(state);
             connection.pump.route.get_or_init(|| Route { transport, why, local, peer });
             request.accept(connection.endpoint(), answer(ACCEPTED).as_bytes()).inspect_err(|_| connection.abort())?;
             Ok(connection)

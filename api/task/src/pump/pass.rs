@@ -9,7 +9,7 @@ use dat_core::{Buffers, Completion, EpState, Event, Op, RecvRequest, Work};
 use parking_lot::MutexGuard;
 
 use super::Pump;
-use crate::marks::{CHUNK, END_MESSAGE, Mark, Phase};
+use crate::marks::{CHUNK, END_MESSAGE, Mark, Phase, WINDOW};
 use crate::state::{Ending, NOWHERE, State, Waiting};
 use crate::{Connection, Failure};
 
@@ -26,6 +26,8 @@ pub(super) type Locked<'a> = MutexGuard<'a, State>;
 pub(crate) struct Pass {
     /// Dequeued, and not yet taken in.
     events: Vec<Event>,
+    /// The receives that wait for the connection to be accepted.
+    deferred: Vec<Event>,
     receives: Vec<RecvRequest>,
     to_wake: Vec<Waker>,
     to_drop: Vec<Buffers>,
@@ -37,9 +39,38 @@ pub(crate) struct Pass {
     may_block: bool,
 }
 
+impl Pass {
+    /// Sets aside a message that is longer than the window, and all after it. Its buffer is then not allocated, and its
+    /// sender gets no more credit, so a stranger has a listener hold no more than a socket would.
+    fn defer_long_message(&mut self) {
+        let too_long = WINDOW as usize + 1..=Connection::MAX_MESSAGE / CHUNK;
+        let mut is_deferring = !self.deferred.is_empty();
+        self.deferred.extend(self.events.extract_if(.., |event| {
+            let Event::Completion(done) = event else { return false };
+            is_deferring |= matches!(Mark::of(done), Some(Mark::Long(chunks)) if too_long.contains(&(chunks as usize)));
+            is_deferring && done.result.is_ok() && matches!(done.op, Op::Receive | Op::ReceiveImmediate)
+        }));
+    }
+
+    /// A sender that has gone never had the credit to finish that message.
+    #[cold]
+    fn end_deferral(&mut self, has_ended: bool) {
+        if has_ended {
+            self.deferred.clear();
+        }
+        self.events.splice(..0, self.deferred.drain(..));
+    }
+}
+
 impl Pump {
     pub fn run(&self) {
         self.run_locked(self.state.lock());
+    }
+
+    pub fn note_accepted(&self) {
+        let mut state = self.state.lock();
+        state.is_unaccepted = false;
+        self.run_locked(state);
     }
 
     pub fn run_locked(&self, state: Locked<'_>) {
@@ -106,13 +137,20 @@ impl Pump {
         let is_answer = !state.pace.has_posted && state.may_post(self.shape.max_requests);
         let may_skip = if is_polling { !pass.is_armed && is_answer } else { pass.is_armed };
         let is_in_long = state.inbound.is_in_long();
+        let (is_unaccepted, has_ended) = (state.is_unaccepted, state.ending.is_some());
         drop(state);
+        if !pass.deferred.is_empty() && (has_ended || !is_unaccepted) {
+            pass.end_deferral(has_ended);
+        }
         // A disconnect posts its event before its state can be read, and a fault of the device posts none.
         let is_disconnected = awaits_ending && self.endpoint.state() == EpState::Disconnected;
         let found = match may_skip && !awaits_ending && pass.events.is_empty() {
             true => Ok(false),
             false => self.read_events(pass, is_polling),
         };
+        if is_unaccepted {
+            pass.defer_long_message();
+        }
         let bytes =
             pass.events.iter().map(|event| if let Event::Completion(done) = event { done.len } else { 0 }).sum();
         let (count, fault) = self.prepare_events(pass, is_in_long);

@@ -69,6 +69,8 @@ pub(crate) enum Interest {
 pub(crate) struct State {
     /// Whether it was made by name, and so has used marks from the start.
     pub is_named: bool,
+    /// Whether it waits in a listener's backlog, or is on its way there.
+    pub is_unaccepted: bool,
     pub requests: Requests,
     pub inbound: Inbound,
     pub outbound: Outbound,
