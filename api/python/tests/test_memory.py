@@ -86,6 +86,7 @@ def test_read_only_memory_is_only_a_source(pair, data, wrap):
         (np.array([None]), ValueError, "Python objects"),
         (np.zeros(1, [("a", "i4"), ("b", "O")]), ValueError, "Python objects"),
         (np.zeros(1, "datetime64[s]"), ValueError, "view of it as uint8"),
+        (np.from_dlpack(np.zeros(4))[1:], ValueError, "from_dlpack"),
         ("text", TypeError, "neither"),
     ],
 )
@@ -145,3 +146,17 @@ def test_numpy_cannot_be_forced_to_resize_a_registered_array(agent, wrap):
     with agent.register(wrap(data)), pytest.raises(ValueError, match="cannot resize"):
         data.resize(1 << 20, refcheck=False)
     data.resize(1 << 20, refcheck=False)
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [lambda data: data, lambda data: data[1], np.ctypeslib.as_array, (ctypes.c_char * 8).from_buffer],
+    ids=["itself", "part", "numpy", "from_buffer"],
+)
+def test_ctypes_cannot_resize_an_object_until_its_last_memory_is_closed(agent, wrap):
+    data = (ctypes.c_uint8 * 64 * 2)()
+    for memory in [agent.register(wrap(data)) for _ in range(2)]:
+        with pytest.raises(ValueError, match="cannot be resized"):
+            ctypes.resize(data, 1 << 20)
+        memory.close()
+    ctypes.resize(data, 1 << 20)

@@ -1,7 +1,8 @@
-"""Keeps NumPy and PyTorch from freeing the pages of a registered object, which holding its export does not."""
+"""Keeps NumPy, ctypes and PyTorch from freeing the pages of a registered object, which holding its export does not."""
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import logging
 import os
@@ -16,16 +17,24 @@ from ._errors import InvalidError
 _logger = logging.getLogger("udapl")
 # The methods of a storage by which `share_memory_` and `multiprocessing` move it, and free its old pages.
 _BY_DESCRIPTOR, _BY_NAME = "_share_fd_cpu_", "_share_filename_cpu_"
+# The base of every ctypes object, which has no public name.
+_CData: Any = ctypes.Array.__base__
+_ctypes_guards: weakref.WeakValueDictionary[int, _CtypesGuard] = weakref.WeakValueDictionary()
 
 
 def register(agent: _native.Agent, exporter: object, data: object) -> _native.Memory:
     """Registers the memoryview or the capsule that `data` has given."""
     owners = list(_owners(data))
+    if type(owners[-1]).__name__ == "PyCapsule" and '"numpy_dltensor' in repr(owners[-1]):
+        raise InvalidError(
+            "the array is from numpy.from_dlpack, which hides the owner of its pages; register what it was made from"
+        )
     # NumPy never resizes an array that has a weak reference, even with `refcheck=False`.
     arrays = [weakref.ref(owner) for owner in owners if _is(owner, "numpy", "ndarray")]
     # `set_` takes a tensor's storage away from it.
     storages = [owner.untyped_storage() for owner in owners if _is(owner, "torch", "Tensor")]
-    memory = agent._register(exporter, (arrays, storages))
+    structures = [_CtypesGuard.of(owner) for owner in owners if isinstance(owner, _CData)]
+    memory = agent._register(exporter, (arrays, storages, structures))
     for storage in storages:
         _forbid_resizing(storage)
         _close_before_sharing(storage, memory)
@@ -41,7 +50,41 @@ def _owners(data: Any) -> Iterator[Any]:
     """The object, the one that it is a view of, and so on."""
     while data is not None:
         yield data
-        data = data.obj if isinstance(data, memoryview) else data.base if _is(data, "numpy", "ndarray") else None
+        if isinstance(data, _CData):
+            data = _viewed_by(data)
+        else:
+            data = data.obj if isinstance(data, memoryview) else data.base if _is(data, "numpy", "ndarray") else None
+
+
+def _viewed_by(structure: Any) -> Any:
+    """The ctypes object that it is part of, or else the buffer that `from_buffer` was given."""
+    if structure._b_base_ is not None:
+        return structure._b_base_
+    kept = structure._objects.values() if isinstance(structure._objects, dict) else [structure._objects]
+    return next((view for view in kept if isinstance(view, memoryview)), None)
+
+
+class _CtypesFields(ctypes.Structure):
+    """What follows the header of a ctypes object in CPython."""
+
+    _fields_ = (("b_ptr", ctypes.c_void_p), ("b_needsfree", ctypes.c_int))
+
+
+class _CtypesGuard:
+    """`ctypes.resize` takes no notice of exports, but refuses an object that does not own its memory. So while this
+    lives, its object says that it does not."""
+
+    @classmethod
+    def of(cls, structure: Any) -> _CtypesGuard:
+        guard = _ctypes_guards.setdefault(id(structure), cls())
+        fields = _CtypesFields.from_address(id(structure) + object.__basicsize__)
+        if structure._b_needsfree_:
+            if (fields.b_ptr, fields.b_needsfree) != (ctypes.addressof(structure), 1):
+                raise InvalidError("this Python cannot keep a ctypes object in place; make it with from_buffer")
+            # The callback keeps the object alive until it owns its memory again.
+            weakref.finalize(guard, lambda _kept: setattr(fields, "b_needsfree", 1), structure)
+            fields.b_needsfree = 0
+        return guard
 
 
 def _forbid_resizing(storage: Any) -> None:
