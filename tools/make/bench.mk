@@ -21,9 +21,12 @@ bench: packages lib grpc $(BENCH_PROGRAMS) python-site $(PYTHON_PEERS) ## Compar
 	@tools/scripts/install-packages perftest
 	PYTHONPATH=$(PYTHON_SITE):$(PYTHON_PEERS) $(RUN_BENCH) --python $(VENV)/bin/python --json $(TARGET_DIR)/bench.json $(BENCH)
 
-# It shows that every contender runs and delivers the right bytes, and judges no speed.
+# It shows that every contender runs and delivers the right bytes, and judges no speed. The count of instructions needs
+# no idle machine, so it has a run of its own. Its default budget is for the release profile.
 bench-briefly: packages lib grpc $(BENCH_PROGRAMS)
-	$(RUN_BENCH) --json /dev/null --rounds 1 --shorten 100 --unjudged ', 8 B' ', 1 MiB' 'async shm round trip' >/dev/null
+	$(RUN_BENCH) --json /dev/null --rounds 1 --shorten 100 --unjudged --sizes 8,1048576 \
+	  ping-pong stream fetch-and-add sleeping ', 1 MiB' 'async shm round trip' 'requests, 256 B' >/dev/null
+	$(RUN_BENCH) --json /dev/null --rounds 1 --unjudged 'shm instructions'
 
 # NIXL would bring PyTorch and CUDA, and needs neither here.
 $(PYTHON_PEERS): | python-site
@@ -32,7 +35,7 @@ $(PYTHON_PEERS): | python-site
 
 $(BENCH_DIR)/cost: tools/bench/cost.c
 	mkdir -p $(@D)
-	$(CC) $(BENCH_FLAGS) -o $@ $< -ldat2
+	$(CC) $(BENCH_FLAGS) -pthread -o $@ $< -ldat2
 
 $(BENCH_DIR)/dat.so: LIBRARIES := -ldat2
 $(BENCH_DIR)/ucx.so: LIBRARIES := -isystem $(UCX_HOME)/include -L$(UCX_HOME)/lib -lucp -lucs

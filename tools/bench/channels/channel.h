@@ -25,6 +25,11 @@ void channel_close(void);
 
 static struct channel channel;
 
+/* With `many` in the variant, the slots take turns on so many endpoints. */
+enum { MANY_ENDPOINTS = 64 };
+
+static inline int has(const char *word) { return strstr(channel.variant, word) != NULL; }
+static inline size_t endpoint_count(void) { return has("many") ? MANY_ENDPOINTS : 1; }
 static inline char *outgoing(size_t slot) { return channel.outgoing + slot * channel.stride; }
 static inline char *incoming(size_t slot) { return channel.incoming + slot * channel.stride; }
 

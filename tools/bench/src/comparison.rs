@@ -22,6 +22,16 @@ pub enum Target {
     AtLeastAsFast(f64),
 }
 
+impl Target {
+    fn with_bound(self, bound: f64) -> Self {
+        match self {
+            Self::AtMost(_) => Self::AtMost(bound),
+            Self::AtLeast(_) => Self::AtLeast(bound),
+            Self::AtLeastAsFast(_) => Self::AtLeastAsFast(bound),
+        }
+    }
+}
+
 /// Where a contender's messages lie. The faster kind comes last.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Memory {
@@ -83,7 +93,7 @@ pub struct Series {
     processor: Vec<f64>,
 }
 
-fn median(mut values: Vec<f64>) -> f64 {
+pub fn median(mut values: Vec<f64>) -> f64 {
     values.sort_by(f64::total_cmp);
     (values[(values.len() - 1) / 2] + values[values.len() / 2]) / 2.0
 }
@@ -224,17 +234,25 @@ impl fmt::Display for Row<'_> {
 
 type Probe<'a> = Box<dyn Fn() -> Result<Sample> + 'a>;
 
+/// For work whose speed depends on where the host has placed the two CPUs.
+struct Placement<'a> {
+    is_far: Box<dyn Fn() -> Result<bool> + 'a>,
+    /// Gives the bound for one of ours, by its name, with the CPUs far apart. Its role has the bound for near ones.
+    far_bound: Box<dyn Fn(&str) -> f64>,
+}
+
 /// A comparison that has yet to run.
 pub struct Planned<'a> {
     pub comparison: Comparison,
     probes: Vec<(&'static str, Role, Probe<'a>)>,
     /// How many times the usual rounds it gets.
     repeats: u32,
+    placement: Option<Placement<'a>>,
 }
 
 impl<'a> Planned<'a> {
     pub fn new(name: impl Into<String>, unit: &'static str) -> Self {
-        Self { comparison: Comparison::new(name, unit), probes: Vec::new(), repeats: 1 }
+        Self { comparison: Comparison::new(name, unit), probes: Vec::new(), repeats: 1, placement: None }
     }
 
     pub fn with<S: Into<Sample>>(
@@ -251,6 +269,14 @@ impl<'a> Planned<'a> {
         Self { repeats, ..self }
     }
 
+    pub fn by_placement(
+        self,
+        is_far: impl Fn() -> Result<bool> + 'a,
+        far_bound: impl Fn(&str) -> f64 + 'static,
+    ) -> Self {
+        Self { placement: Some(Placement { is_far: Box::new(is_far), far_bound: Box::new(far_bound) }), ..self }
+    }
+
     /// Every contender must give its processor time.
     pub fn with_processor_bound(mut self, bound: Option<f64>) -> Self {
         self.comparison.processor_bound = bound;
@@ -262,15 +288,36 @@ impl<'a> Planned<'a> {
         self
     }
 
-    /// Runs each contender once a round, so that a slow spell of the machine falls on all of them.
-    pub fn run(mut self, rounds: u32) -> Result<Comparison> {
-        for _ in 0..rounds.saturating_mul(self.repeats) {
-            for (contender, role, probe) in &self.probes {
-                let sample = probe().with_context(|| format!("{}: {contender}", self.comparison.name))?;
-                self.comparison.record(contender, *role, sample);
+    /// Runs each contender once, so that a slow spell of the machine falls on all of them.
+    fn round(&self) -> Result<Vec<Sample>> {
+        let name = &self.comparison.name;
+        let samples =
+            self.probes.iter().map(|(contender, _, probe)| probe().with_context(|| format!("{name}: {contender}")));
+        samples.collect()
+    }
+
+    /// Gives one comparison, or one for each placement that some round had.
+    pub fn run(self, rounds: u32) -> Result<Vec<Comparison>> {
+        let mut results = if self.placement.is_some() { [", near", ", far"] } else { [""; 2] }.map(|suffix| {
+            Comparison { name: self.comparison.name.clone() + suffix, series: Vec::new(), ..self.comparison }
+        });
+        let is_far = || self.placement.as_ref().map_or(Ok(false), |placement| (placement.is_far)());
+        let (mut left, mut was_far) = (rounds.saturating_mul(self.repeats), is_far()?);
+        while left > 0 {
+            let (samples, ended_far) = (self.round()?, is_far()?);
+            // If the CPUs have moved, the contenders had different placements.
+            if std::mem::replace(&mut was_far, ended_far) != ended_far {
+                continue;
             }
+            for (&(contender, mut role, _), sample) in self.probes.iter().zip(samples) {
+                if let (Role::Ours(_, target), Some(placement), true) = (&mut role, &self.placement, ended_far) {
+                    *target = target.with_bound((placement.far_bound)(contender));
+                }
+                results[usize::from(ended_far)].record(contender, role, sample);
+            }
+            left -= 1;
         }
-        Ok(self.comparison)
+        Ok(results.into_iter().filter(|comparison| !comparison.series.is_empty()).collect())
     }
 }
 
@@ -318,6 +365,18 @@ mod tests {
             comparison.rows().all(|row| row.holds())
         };
         assert!(holds(Some(2.0)) && !holds(Some(2.1)));
+    }
+
+    #[test]
+    fn each_placement_has_its_own_rounds_and_target_and_a_round_that_spans_a_move_is_run_again() {
+        let (round, is_far) = (&std::cell::Cell::new(0), [false, false, true, true]);
+        let ours = move || Ok(f64::from(round.replace(round.get() + 1) + 1));
+        let planned = Planned::new("work", "GB/s").with(OURS, Role::ours(Target::AtLeast(1.0)), ours);
+        let planned = planned.with("a", Role::PEER, || Ok(1.0));
+        let results = planned.by_placement(move || Ok(is_far[round.get() as usize]), |_| 4.0).run(2).unwrap();
+        let rows = results.iter().flat_map(Comparison::rows).map(|row| (row.name(), row.ratio, row.holds()));
+        let expected = [("work, near".into(), 1.0, true), ("work, far".into(), 3.0, false)];
+        assert_eq!(rows.collect::<Vec<_>>(), expected);
     }
 
     #[test]

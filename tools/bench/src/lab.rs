@@ -12,8 +12,9 @@ use crate::programs::{Programs, output, perf_microseconds};
 
 /// As in `tools/bench/in-lab`.
 const PROFILED_OPERATIONS: f64 = 200.0;
-/// Release 1's instructions, to the original's.
-const MOST_FOR_ONE_POST: f64 = 0.833;
+/// 300 and 120 instructions, to the original's 407.
+const MOST_FOR_ONE_POST: f64 = 0.737;
+const MOST_IN_A_LIST: f64 = 0.295;
 const STREAM_SIZE: f64 = 65536.0;
 
 pub fn run(programs: &Programs, rounds: u32) -> Result<Vec<Comparison>> {
@@ -63,12 +64,12 @@ pub fn run(programs: &Programs, rounds: u32) -> Result<Vec<Comparison>> {
         }
     }
     let cost = |profile: &str, program, requests| -> Result<f64> {
-        let instructions = library_instructions(&read(format!("{profile}.profile"))?, program, "librxe");
+        let instructions = library_instructions(&read(format!("{profile}.profile"))?, program, Some("librxe"));
         Ok(instructions as f64 / PROFILED_OPERATIONS / requests)
     };
     let mut costs = Comparison::new("lab cost of a post and its completion", "instructions");
     costs.record("C", Role::ours(AtMost(MOST_FOR_ONE_POST)), cost("ours", Some("cost"), 1.0)?);
-    costs.record("Rust, lists of 16", Role::ours(AtMost(0.5)), cost("lists", None, LIST_LEN as f64)?);
+    costs.record("Rust, lists of 16", Role::ours(AtMost(MOST_IN_A_LIST)), cost("lists", None, LIST_LEN as f64)?);
     costs.record("original cma", Role::PEER, cost("original", Some("cost"), 1.0)?);
     Ok(transfers.into_iter().chain(connections).map(|(comparison, ..)| comparison).chain([costs]).collect())
 }

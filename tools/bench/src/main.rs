@@ -49,6 +49,8 @@ struct Options {
     #[arg(long, hide = true, num_args = 2)]
     lists: Vec<String>,
     #[command(flatten)]
+    choices: plan::Choices,
+    #[command(flatten)]
     programs: Programs,
 }
 
@@ -73,10 +75,13 @@ fn main() -> Result<()> {
     let wanted = |name: &str| options.only.is_empty() || options.only.iter().any(|word| name.contains(word));
     let mut results = Vec::new();
     println!("{}", comparison::HEADING);
-    for planned in plan::on_this_host(&options.programs).into_iter().filter(|planned| wanted(&planned.comparison.name))
+    for planned in plan::on_this_host(&options.programs, &options.choices)
+        .into_iter()
+        .filter(|planned| wanted(&planned.comparison.name))
     {
-        results.push(planned.run(options.rounds)?);
-        results.last().into_iter().flat_map(Comparison::rows).for_each(|row| println!("{row}"));
+        let done = planned.run(options.rounds)?;
+        done.iter().flat_map(Comparison::rows).for_each(|row| println!("{row}"));
+        results.extend(done);
     }
     if wanted("lab") {
         // What has been measured is kept even if the lab fails.

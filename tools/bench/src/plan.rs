@@ -1,11 +1,13 @@
 //! The comparisons that run on this host, with their targets.
 
+use clap::builder::RangedU64ValueParser;
+
 use crate::comparison::Memory::{Heap, Library};
 use crate::comparison::Target::{AtLeast, AtLeastAsFast, AtMost};
 use crate::comparison::{OURS, Planned, Role};
 use crate::programs::{Job, Programs};
 use crate::scale;
-use crate::transfer::Pattern::{self, PingPong, Stream};
+use crate::transfer::Pattern::{self, FetchAdd, PingPong, Stream};
 
 const MIB: usize = 1 << 20;
 const SIZES: [usize; 8] = [8, 64, 512, 4 << 10, 32 << 10, 256 << 10, MIB, 4 * MIB];
@@ -14,8 +16,21 @@ const SIZES: [usize; 8] = [8, 64, 512, 4 << 10, 32 << 10, 256 << 10, MIB, 4 * MI
 const LARGEST_UNSTEADY: usize = 4 << 10;
 const UNSTEADY_REPEATS: u32 = 3;
 
+#[derive(clap::Args)]
+pub struct Choices {
+    /// The message sizes for shm's ping-pongs and streams, in bytes. Those up to 1 MiB are also tcp's for ping-pongs
+    #[arg(long, value_delimiter = ',', default_values_t = SIZES)]
+    #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(1..=1 << 30))]
+    sizes: Vec<usize>,
+    /// The most instructions that each side may spend on a message on shm
+    #[arg(long, default_value_t = 400.0)]
+    instruction_budget: f64,
+}
+
 /// Each contender's name in the table, and for [`crate::transfer::run`].
 type Contender = (&'static str, &'static str, Role);
+
+const IN_LISTS: &str = "Rust, lists of 16";
 
 const SHM_PEERS: [Contender; 5] = [
     ("UCX tag", "ucx:tag", Role::Peer(Heap)),
@@ -27,19 +42,25 @@ const SHM_PEERS: [Contender; 5] = [
 
 pub fn size_name(size: usize) -> String {
     match size {
-        MIB.. => format!("{} MiB", size / MIB),
-        1024.. => format!("{} KiB", size / 1024),
+        MIB.. if size.is_multiple_of(MIB) => format!("{} MiB", size / MIB),
+        1024.. if size.is_multiple_of(1024) => format!("{} KiB", size / 1024),
         _ => format!("{size} B"),
     }
 }
 
-fn transfer(programs: &Programs, job: Job, contenders: impl IntoIterator<Item = Contender>) -> Planned<'_> {
+fn transfer<'a>(
+    programs: &'a Programs,
+    manner: &str,
+    job: Job,
+    contenders: impl IntoIterator<Item = Contender>,
+) -> Planned<'a> {
     let Job { transport, pattern, size } = job;
     let (kind, unit, figure): (_, _, fn(usize, f64) -> f64) = match pattern {
         PingPong => ("ping-pong", "µs", |_, microseconds| microseconds),
+        FetchAdd => ("fetch-and-add", "µs", |_, microseconds| microseconds),
         Stream => ("stream", "GB/s", |size, microseconds| size as f64 / microseconds / 1e3),
     };
-    let planned = Planned::new(format!("{transport} {kind}, {}", size_name(size)), unit)
+    let planned = Planned::new(format!("{transport} {kind}{manner}, {}", size_name(size)), unit)
         .repeated(if transport == "tcp" || size <= LARGEST_UNSTEADY { UNSTEADY_REPEATS } else { 1 });
     contenders.into_iter().fold(planned, |planned, (name, contender, role)| {
         planned.with(name, role, move || Ok(figure(size, programs.transfer(contender, job)?.figure)))
@@ -47,16 +68,19 @@ fn transfer(programs: &Programs, job: Job, contenders: impl IntoIterator<Item = 
 }
 
 fn on_shm(programs: &Programs, pattern: Pattern, size: usize) -> Planned<'_> {
-    let (usual, on_heap) = match pattern {
-        PingPong => (AtLeastAsFast(1.0), AtLeastAsFast(1.0)),
-        Stream => (AtLeast(1.0), AtLeast(if size >= 32 << 10 { 1.2 } else { 1.0 })),
+    let (near, far) = match size {
+        8 => (1.0, 1.3),
+        64 => (0.9, 1.0),
+        _ if size >= 32 << 10 => (1.3, 1.3),
+        _ => (1.0, 1.0),
     };
+    let target = if pattern == Stream { AtLeast(near) } else { AtLeastAsFast(near) };
     let ours = [
-        ("Rust, library memory", "rust:shm", Role::Ours(Library, usual)),
-        ("Rust, heap", "rust-heap:shm", Role::Ours(Heap, on_heap)),
-        ("C, heap", "dat:shm", Role::Ours(Heap, on_heap)),
+        ("Rust, library memory", "rust:shm", Role::Ours(Library, target)),
+        ("Rust, heap", "rust-heap:shm", Role::Ours(Heap, target)),
+        ("C, heap", "dat:shm", Role::Ours(Heap, target)),
     ];
-    let lists = ("Rust, lists of 16", "rust-lists:shm", Role::Ours(Library, AtLeast(1.5)));
+    let lists = (IN_LISTS, "rust-lists:shm", Role::Ours(Library, AtLeast(2.0)));
     let lists = (pattern == Stream && size <= 64).then_some(lists);
     let limit = if size <= LARGEST_UNSTEADY { ("bare lines", "memory") } else { ("memcpy", "memcpy") };
     // Such a stream outruns its receives on libfabric, which then takes tens of microseconds to buffer each message.
@@ -64,7 +88,62 @@ fn on_shm(programs: &Programs, pattern: Pattern, size: usize) -> Planned<'_> {
     let peers = SHM_PEERS.into_iter().filter(|(name, ..)| !(floods_libfabric && *name == "libfabric"));
     let contenders = ours.into_iter().chain(lists).chain(peers).chain([(limit.0, limit.1, Role::Limit)]);
     let plot = if pattern == PingPong { "latency" } else { "bandwidth" };
-    transfer(programs, Job { transport: "shm", pattern, size }, contenders).plotted(plot, size)
+    let planned = transfer(programs, "", Job { transport: "shm", pattern, size }, contenders).plotted(plot, size);
+    if size > LARGEST_UNSTEADY {
+        return planned;
+    }
+    planned.by_placement(|| programs.cpus_are_far(), move |ours| if ours == IN_LISTS { 1.5 } else { far })
+}
+
+/// What else a C program does on shm.
+fn from_c_on_shm(programs: &Programs, instruction_budget: f64) -> [Planned<'_>; 4] {
+    let job = |pattern| Job { transport: "shm", pattern, size: 8 };
+    let writes = [
+        ("C, writes to the heap", "dat:shm,write", Role::ours(AtLeastAsFast(0.5))),
+        ("our sends", "dat:shm", Role::PEER),
+    ];
+    let busy = [("C", "dat:shm,many", Role::ours(AtLeast(1.0))), ("UCX tag", "ucx:tag,many", Role::PEER)];
+    let atomics = [("C", "dat:shm,atomic", Role::ours(AtLeastAsFast(1.0))), ("UCX", "ucx:atomic", Role::PEER)];
+    let is_far = || programs.cpus_are_far();
+    [
+        transfer(programs, "", job(PingPong), writes),
+        transfer(programs, " over 64 endpoints", job(Stream), busy).by_placement(is_far, |_| 1.0),
+        transfer(programs, " on the heap", job(FetchAdd), atomics).by_placement(is_far, |_| 1.0),
+        Planned::new("shm instructions for a message from C, 8 B", "instructions")
+            .with("sender", Role::ours(AtMost(1.0)), || programs.instructions("sender"))
+            .with("receiver", Role::ours(AtMost(1.0)), || programs.instructions("receiver"))
+            .with("the budget", Role::PEER, move || Ok(instruction_budget)),
+    ]
+}
+
+fn on_tcp<'a>(programs: &'a Programs, sizes: &[usize]) -> Vec<Planned<'a>> {
+    let job = |pattern, size| Job { transport: "tcp", pattern, size };
+    let whole = |ours| [("Rust", "rust:tcp", ours), ("C", "dat:tcp", ours), ("plain socket", "socket:tcp", Role::PEER)];
+    let ours = Role::ours(AtLeastAsFast(0.9));
+    let gathered = [("C", "dat:tcp,gather", ours), ("plain socket", "socket:tcp,gather", Role::PEER)];
+    let sizes = sizes.iter().filter(|size| **size <= MIB).map(|size| job(PingPong, *size));
+    let mut plan: Vec<_> = sizes.clone().map(|job| transfer(programs, "", job, whole(ours))).collect();
+    plan.extend(sizes.map(|job| transfer(programs, " from a gather list", job, gathered)));
+    plan.push(transfer(programs, "", job(Stream, MIB), whole(Role::ours(AtLeast(0.9)))));
+    plan
+}
+
+/// Each way in which a C program can sleep, beside a blocking socket of the same reach.
+fn sleeping<'a>(programs: &'a Programs, adapter: &str, socket: &str, is_paced: bool) -> Planned<'a> {
+    let (when, manner, transport) =
+        if is_paced { ("after a pause", ",paced", "paced") } else { ("back to back", "", "sleeping") };
+    let run = |contender: String| {
+        let contender = format!("{contender},sleeps{manner}");
+        move || programs.transfer(&contender, Job { transport, pattern: PingPong, size: 64 })
+    };
+    let ours = Role::ours(AtLeastAsFast(0.9));
+    Planned::new(format!("sleeping {adapter} round trip, 64 B, {when}"), "µs")
+        .with("in a queue's wait", ours, run(format!("dat:{adapter}")))
+        .with("in a notifier's wait", ours, run(format!("dat:{adapter},notifier")))
+        .with("on a notifier's descriptor", ours, run(format!("dat:{adapter},notifier,descriptor")))
+        .with("blocking socket", Role::PEER, run(format!("socket:{socket}")))
+        .with_processor_bound(Some(2.0))
+        .repeated(UNSTEADY_REPEATS)
 }
 
 /// `ByteStream` beside tokio's socket of the same reach. The figures are times.
@@ -174,20 +253,15 @@ fn from_python(programs: &Programs) -> Vec<Planned<'_>> {
     rows.into_iter().flatten().collect()
 }
 
-pub fn on_this_host(programs: &Programs) -> Vec<Planned<'_>> {
+pub fn on_this_host<'a>(programs: &'a Programs, choices: &Choices) -> Vec<Planned<'a>> {
     let mut plan = Vec::new();
     for pattern in [PingPong, Stream] {
-        plan.extend(SIZES.map(|size| on_shm(programs, pattern, size)));
+        plan.extend(choices.sizes.iter().map(|size| on_shm(programs, pattern, *size)));
     }
-    let writes = [
-        ("C, writes to the heap", "dat:write:shm", Role::ours(AtLeastAsFast(0.5))),
-        ("our sends", "dat:shm", Role::PEER),
-    ];
-    plan.push(transfer(programs, Job { transport: "shm", pattern: PingPong, size: 8 }, writes));
-    for (pattern, size, target) in [(PingPong, 8, AtLeastAsFast(0.9)), (Stream, MIB, AtLeast(0.9))] {
-        let ours = Role::ours(target);
-        let contenders = [("Rust", "rust:tcp", ours), ("C", "dat:tcp", ours), ("plain socket", "socket", Role::PEER)];
-        plan.push(transfer(programs, Job { transport: "tcp", pattern, size }, contenders));
+    plan.extend(from_c_on_shm(programs, choices.instruction_budget));
+    plan.extend(on_tcp(programs, &choices.sizes));
+    for (adapter, socket) in [("shm", "unix"), ("tcp", "tcp")] {
+        plan.extend([false, true].map(|is_paced| sleeping(programs, adapter, socket, is_paced)));
     }
     plan.extend(under_tokio(programs));
     plan.extend(in_batches(programs));

@@ -23,8 +23,10 @@ const FRAME: [f64; 4] = [60.0, 580.0, 40.0, 340.0];
 pub fn draw_all(results: &[Comparison], folder: &Path) -> Result<()> {
     for (plot, title) in [("latency", "shm ping-pong, lower is better"), ("bandwidth", "shm stream, higher is better")]
     {
-        let points: Vec<_> =
+        let mut points: Vec<_> =
             results.iter().filter_map(|row| row.point.filter(|at| at.0 == plot).map(|at| (at.1, row))).collect();
+        // Of a size's two placements, the near one comes first and is drawn.
+        points.dedup_by_key(|(size, _)| *size);
         if points.len() > 1 {
             std::fs::write(folder.join(format!("{plot}.svg")), draw(title, &points)?)?;
         }

@@ -4,8 +4,10 @@ use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
+use clap::ValueEnum;
 
-use crate::comparison::Sample;
+use crate::callgrind::library_instructions;
+use crate::comparison::{Sample, median};
 use crate::transfer::Pattern;
 
 /// Where the programs are.
@@ -29,9 +31,12 @@ pub struct Programs {
     /// Makes each run this many times shorter
     #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..))]
     shorten: u32,
+    /// The CPUs are far apart if a bare ping-pong through memory takes more than so many microseconds each way
+    #[arg(long, default_value_t = 0.16)]
+    far_above: f64,
 }
 
-/// One test. `transport` sets its length: it is `shm` or `tcp`, or a slower way: `tokio`, `connecting` or `paced`.
+/// One test. `transport` sets its length. It is `shm`, `tcp`, `tokio`, `sleeping`, `connecting` or `paced`.
 #[derive(Clone, Copy)]
 pub struct Job {
     pub transport: &'static str,
@@ -45,9 +50,10 @@ impl Job {
         let (fixed_ns, bytes_per_ns) = match (self.transport, self.pattern) {
             ("tcp", _) => (8000, 4),
             ("tokio", _) => (3000, 24),
+            ("sleeping", _) => (10_000, 4),
             ("connecting", _) => (100_000, 4),
             ("paced", _) => (200_000, 4),
-            (_, Pattern::PingPong) => (400, 4),
+            (_, Pattern::PingPong | Pattern::FetchAdd) => (400, 4),
             (_, Pattern::Stream) => (40, 12),
         };
         50_000_000 / (fixed_ns + self.size / bytes_per_ns)
@@ -60,10 +66,33 @@ impl Programs {
         let mut command = Command::new("timeout");
         command.arg("120").arg(std::env::current_exe()?).stdin(Stdio::null()).env("LD_LIBRARY_PATH", &self.library);
         command.arg("--channels").arg(&self.channels).args(["--run", contender]);
-        command.arg(if job.pattern == Pattern::Stream { "stream" } else { "ping-pong" });
+        command.arg(job.pattern.to_possible_value().context("the pattern has no name")?.get_name());
         command.args([job.size, job.count().div_ceil(self.shorten as usize)].map(|number| number.to_string()));
         let printed = output(&mut command)?;
         Ok(printed.lines().last().context("the run gave no figure")?.parse()?)
+    }
+
+    pub fn cpus_are_far(&self) -> Result<bool> {
+        let job = Job { transport: "shm", pattern: Pattern::PingPong, size: 8 };
+        Ok(self.transfer("memory", job)?.figure > self.far_above)
+    }
+
+    /// The C library's instructions for one message on shm, at the `sender` or the `receiver`. It is the median of
+    /// the batches, since the library's own thread does part of a batch's work if the machine stalls the program.
+    pub fn instructions(&self, side: &str) -> Result<f64> {
+        const BATCH: usize = 256;
+        let folder = tempfile::tempdir()?;
+        let mut command = Command::new("timeout");
+        command.args(["120", "valgrind", "--quiet", "--tool=callgrind", "--compress-strings=no", "--compress-pos=no"]);
+        command.arg(format!("--toggle-collect=counted_{side}_*")).arg("--dump-before=end_batch");
+        command.arg(format!("--callgrind-out-file={}/batch", folder.path().display()));
+        command.arg(self.channels.join("cost")).args(["shm", &BATCH.to_string(), "messages"]);
+        output(command.env("LD_LIBRARY_PATH", &self.library))?;
+        let profiles =
+            (1..).map_while(|batch| std::fs::read_to_string(folder.path().join(format!("batch.{batch}"))).ok());
+        let counts: Vec<_> = profiles.map(|it| library_instructions(&it, Some("cost"), None) as f64).collect();
+        ensure!(!counts.is_empty() && !counts.contains(&0.0), "callgrind counted nothing");
+        Ok(median(counts) / BATCH as f64)
     }
 
     /// Gigabytes a second, from a new process that calls [`crate::batches::run`].

@@ -1,7 +1,7 @@
 //! The same work with no library: the limits that the machine sets.
 
 use std::hint::black_box;
-use std::io::{ErrorKind, Read, Write};
+use std::io::{ErrorKind, IoSlice, Read, Write};
 use std::net::{Ipv4Addr, TcpListener, TcpStream};
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Acquire, Release};
@@ -139,9 +139,13 @@ impl Channel for InPlace {
     }
 }
 
-/// A TCP socket on loopback, which is polled.
-pub struct Socket {
-    stream: TcpStream,
+/// As in `channels/dat.c`.
+const GATHERED_PIECES: usize = 4;
+
+/// A socket on this host. It is polled, or with `sleeps` it blocks. With `gather`, it sends each message from pieces.
+pub struct Socket<S> {
+    stream: S,
+    gathers: bool,
     outgoing: &'static mut [u8],
     incoming: &'static mut [u8],
     size: usize,
@@ -150,16 +154,23 @@ pub struct Socket {
     filling: (usize, usize),
 }
 
-impl Socket {
+impl Socket<TcpStream> {
     pub(super) fn connect(setup: &Setup) -> Result<Self> {
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
         let port = setup.exchange(listener.local_addr()?.port().into())? as u16;
         let stream =
             if setup.is_client { TcpStream::connect((Ipv4Addr::LOCALHOST, port))? } else { listener.accept()?.0 };
         stream.set_nodelay(true)?;
-        stream.set_nonblocking(true)?;
+        stream.set_nonblocking(!setup.has("sleeps"))?;
+        Ok(Self::new(stream, setup))
+    }
+}
+
+impl<S> Socket<S> {
+    pub(super) fn new(stream: S, setup: &Setup) -> Self {
+        let gathers = setup.has("gather");
         let [outgoing, incoming] = [(); 2].map(|()| heap_slots(setup.stride(), setup.slots));
-        Ok(Self { stream, outgoing, incoming, size: setup.size, stride: setup.stride(), filling: (0, 0) })
+        Self { stream, gathers, outgoing, incoming, size: setup.size, stride: setup.stride(), filling: (0, 0) }
     }
 }
 
@@ -171,13 +182,24 @@ fn unless_blocked(result: std::io::Result<usize>) -> Result<usize> {
     }
 }
 
-impl Channel for Socket {
+impl<S: Read + Write> Channel for Socket<S> {
     fn outgoing(&mut self, slot: usize) -> Option<&mut [u8]> {
         Some(&mut self.outgoing[slot * self.stride..][..self.size])
     }
 
     fn send(&mut self, slot: usize) -> Result<()> {
         let mut rest = &self.outgoing[slot * self.stride..][..self.size];
+        if self.gathers {
+            let start = |piece| self.size * piece / GATHERED_PIECES;
+            let mut pieces: [_; GATHERED_PIECES] =
+                std::array::from_fn(|piece| IoSlice::new(&rest[start(piece)..start(piece + 1)]));
+            let mut unsent = &mut pieces[..];
+            while !unsent.is_empty() {
+                let written = unless_blocked(self.stream.write_vectored(unsent))?;
+                IoSlice::advance_slices(&mut unsent, written);
+            }
+            return Ok(());
+        }
         while !rest.is_empty() {
             rest = &rest[unless_blocked(self.stream.write(rest))?..];
         }

@@ -32,10 +32,14 @@ const PAUSE: Duration = Duration::from_millis(1);
 pub enum Pattern {
     PingPong,
     Stream,
+    /// The client adds 1 to a word of the server's, and waits for the old value.
+    FetchAdd,
 }
 
 /// One side's part in a run.
-struct Setup {
+struct Setup<'a> {
+    /// An adapter or another choice for the contender, and then any words that say how it works, with commas between.
+    variant: &'a str,
     size: usize,
     /// A power of two. Messages use the slots in turn, in each direction.
     slots: usize,
@@ -43,7 +47,15 @@ struct Setup {
     control: UnixStream,
 }
 
-impl Setup {
+impl Setup<'_> {
+    fn choice(&self) -> &str {
+        self.variant.split(',').next().unwrap_or_default()
+    }
+
+    fn has(&self, word: &str) -> bool {
+        self.variant.split(',').any(|it| it == word)
+    }
+
     fn stride(&self) -> usize {
         self.size.next_multiple_of(64)
     }
@@ -83,27 +95,33 @@ trait Channel {
     fn poll(&mut self) -> Result<()>;
 }
 
-/// Every word of a message. Its last byte is never 0.
+/// Every word of a message. Its last byte is never 0. A message of an odd size ends with the last bytes of one.
 fn word(number: usize) -> u64 {
     u64::from_le((number as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15) | 1 << 63)
 }
 
 #[inline(always)]
 fn fill(message: &mut [u8], number: usize) {
-    message.as_chunks_mut().0.fill(word(number).to_ne_bytes());
+    let ((words, rest), bytes) = (message.as_chunks_mut(), word(number).to_ne_bytes());
+    words.fill(bytes);
+    if !rest.is_empty() {
+        rest.copy_from_slice(&bytes[8 - rest.len()..]);
+    }
 }
 
 #[inline(always)]
 fn check(message: &[u8], size: usize, number: usize) -> Result<()> {
-    let words = message.as_chunks().0.iter().map(|bytes| u64::from_ne_bytes(*bytes));
+    let (words, rest) = message.as_chunks();
+    let words = words.iter().map(|bytes| u64::from_ne_bytes(*bytes));
     let difference = words.fold(0, |difference, found| difference | (found ^ word(number)));
-    ensure!(difference == 0 && message.len() == size, "message {number} arrived wrong");
+    let rest_is_right = rest.is_empty() || word(number).to_ne_bytes().ends_with(rest);
+    ensure!(difference == 0 && rest_is_right && message.len() == size, "message {number} arrived wrong");
     Ok(())
 }
 
 struct Loop<'a, C> {
     channel: C,
-    setup: &'a Setup,
+    setup: &'a Setup<'a>,
     sent: usize,
     received: usize,
 }
@@ -136,8 +154,39 @@ impl<C: Channel> Loop<'_, C> {
         Ok(slot)
     }
 
+    /// The channel's send is a fetch-and-add, whose result arrives as a message does.
+    fn fetch_and_add(&mut self) -> Result<()> {
+        self.channel.send(0)?;
+        let expected = (self.sent as u64).to_ne_bytes();
+        loop {
+            match self.channel.incoming(0) {
+                Some(old) => break ensure!(old == expected, "fetch-and-add {} gave {old:?}", self.sent),
+                None => self.channel.poll()?,
+            }
+        }
+        self.sent += 1;
+        self.channel.receive(0)
+    }
+
+    /// Returns the time that it took, without the pauses.
+    fn timed(&mut self, pattern: Pattern, count: usize) -> Result<Duration> {
+        let is_paced = self.setup.is_client && self.setup.has("paced");
+        let (runs, count) = if is_paced { (count, 1) } else { (1, count) };
+        let times = (0..runs).map(|_| {
+            if is_paced {
+                std::thread::sleep(PAUSE);
+            }
+            let start = Instant::now();
+            self.run(pattern, count).map(|()| start.elapsed())
+        });
+        times.sum()
+    }
+
     /// It ends on the client when the server has checked the last message.
     fn run(&mut self, pattern: Pattern, count: usize) -> Result<()> {
+        if pattern == Pattern::FetchAdd {
+            return (0..if self.setup.is_client { count } else { 0 }).try_for_each(|_| self.fetch_and_add());
+        }
         let (turns, burst) = if pattern == Pattern::PingPong { (count, 1) } else { (1, count) };
         let mut unposted = None;
         for _ in 0..turns {
@@ -162,35 +211,39 @@ fn pin(cpu: usize) -> Result<()> {
     Ok(sched_setaffinity(None, &cpus)?)
 }
 
-/// Seconds for `count` messages or round trips.
-fn time(mut channel: impl Channel, setup: &Setup, pattern: Pattern, count: usize) -> Result<f64> {
+fn time(mut channel: impl Channel, setup: &Setup, pattern: Pattern, count: usize) -> Result<Sample> {
     (0..setup.slots).try_for_each(|slot| channel.receive(slot))?;
     // The channel is open by now, so a library's own threads are not pinned.
     pin(setup.is_client.into())?;
     setup.exchange(0)?;
     let mut run = Loop { channel, setup, sent: 0, received: 0 };
-    run.run(pattern, count / 8 + 2 * setup.slots)?;
-    let start = Instant::now();
-    run.run(pattern, count)?;
-    let elapsed = start.elapsed().as_secs_f64();
+    run.timed(pattern, count / 8 + 2 * setup.slots)?;
+    let before = processor_time();
+    let elapsed = run.timed(pattern, count)?;
+    if setup.has("sleeps") {
+        // Its poll would not return, and the exchange keeps both sides connected until both have finished.
+        return setup.sample(elapsed, processor_time() - before, count);
+    }
     if setup.is_client {
         // It stays connected until the server has stopped polling.
         (&setup.control).write_all(&[0])?;
         (&setup.control).read_to_end(&mut Vec::new())?;
     } else {
-        // Its last send may need its calls.
+        // Its last send may need its calls, and so may the client's atomics, which a read at each poll would slow.
         setup.control.set_nonblocking(true)?;
         while (&setup.control).read(&mut [0]).is_err() {
-            run.channel.poll()?;
+            (0..4096).try_for_each(|_| run.channel.poll())?;
         }
     }
-    Ok(elapsed)
+    let messages = count * if pattern == Pattern::PingPong { 2 } else { 1 };
+    Ok((elapsed.as_secs_f64() * 1e6 / messages as f64).into())
 }
 
-/// Microseconds for one message: half a round trip (under tokio, a whole one), or its share of a stream. `contender` is
-/// a kind, a colon and what that kind takes. The process must have no other thread.
+/// Microseconds for one message: half a round trip (a whole one under tokio, with `sleeps`, and for an atomic), or its
+/// share of a stream. `contender` is a kind, a colon and what that kind takes. The process must have no other
+/// thread.
 pub fn run(contender: &str, pattern: Pattern, size: usize, count: usize, channels: &Path) -> Result<Sample> {
-    ensure!(size > 0 && size.is_multiple_of(8) && count > 0, "a message is some 8-byte words, and a run has some");
+    ensure!(size > 0 && count > 0, "a message needs some bytes, and a run some messages");
     let window = (WINDOW_BYTES / size.next_power_of_two()).clamp(MIN_SLOTS, MAX_WINDOW);
     let slots = if pattern == Pattern::Stream { window } else { MIN_SLOTS };
     let (kind, variant) = contender.split_once(':').unwrap_or((contender, ""));
@@ -199,13 +252,8 @@ pub fn run(contender: &str, pattern: Pattern, size: usize, count: usize, channel
     }
     let memory = bare::SharedMemory::map(size, slots)?;
     let (server, control) = fork()?;
-    let setup = &Setup { size, slots, is_client: server != 0, control };
-    let sample = if kind == "tokio" {
-        streams::time(variant, setup, pattern, count)?
-    } else {
-        let messages = count * if pattern == Pattern::PingPong { 2 } else { 1 };
-        (time_polled((kind, variant), setup, memory, (pattern, count), channels)? * 1e6 / messages as f64).into()
-    };
+    let setup = &Setup { variant, size, slots, is_client: server != 0, control };
+    let sample = time_contender(kind, setup, memory, (pattern, count), channels)?;
     join(server).map(|()| sample)
 }
 
@@ -227,15 +275,20 @@ pub fn join(server: libc::pid_t) -> Result<()> {
     Ok(())
 }
 
-fn time_polled(
-    (kind, variant): (&str, &str),
+fn time_contender(
+    kind: &str,
     setup: &Setup,
     memory: bare::SharedMemory,
     (pattern, count): (Pattern, usize),
     channels: &Path,
-) -> Result<f64> {
+) -> Result<Sample> {
+    let variant = setup.variant;
     match kind {
+        "tokio" => streams::time(setup, pattern, count),
         "memory" => time(memory.channel(setup, pattern), setup, pattern, count),
+        "socket" if setup.choice() == "unix" => {
+            time(bare::Socket::new(setup.control.try_clone()?, setup), setup, pattern, count)
+        }
         "socket" => time(bare::Socket::connect(setup)?, setup, pattern, count),
         "rust" => time(rust_api::OnBuffers::open(variant, setup)?, setup, pattern, count),
         "rust-lists" => time(rust_api::InLists::open(variant, setup)?, setup, pattern, count),
@@ -257,12 +310,16 @@ fn heap_slots(stride: usize, slots: usize) -> &'static mut [u8] {
 
 #[test]
 fn the_check_finds_any_wrong_byte_and_any_other_message() {
-    let mut message = [0; 24];
-    fill(&mut message, 7);
-    assert!(check(&message, 24, 7).is_ok() && check(&message, 24, 8).is_err() && check(&message, 32, 7).is_err());
-    for at in 0..message.len() {
-        let mut wrong = message;
-        wrong[at] ^= 1;
-        assert!(check(&wrong, 24, 7).is_err());
+    for size in [1, 7, 24, 27] {
+        let mut message = vec![0; size];
+        fill(&mut message, 7);
+        assert!(
+            check(&message, size, 7).is_ok() && check(&message, size, 8).is_err() && check(&message, 32, 7).is_err()
+        );
+        for at in 0..size {
+            let mut wrong = message.clone();
+            wrong[at] ^= 1;
+            assert!(check(&wrong, size, 7).is_err());
+        }
     }
 }

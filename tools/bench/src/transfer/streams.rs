@@ -24,9 +24,9 @@ enum Connector {
 }
 
 impl Connector {
-    async fn new(kind: &str, setup: &Setup) -> Result<Self> {
+    async fn new(setup: &Setup<'_>) -> Result<Self> {
         let name = |port: u64| format!("127.0.0.1:{port}");
-        let transport = match kind {
+        let transport = match setup.choice() {
             "shm" => Transport::Shm,
             "tcp" => Transport::Tcp,
             "unix-socket" => {
@@ -38,7 +38,7 @@ impl Connector {
                 let port = setup.exchange(listener.local_addr()?.port().into())?;
                 return Ok(Self::Tcp(listener, name(port)));
             }
-            _ => bail!("there is no stream `{kind}`"),
+            kind => bail!("there is no stream `{kind}`"),
         };
         let options = Options::default().transports([transport]);
         let listener = options.listen(name(0)).await?;
@@ -143,11 +143,11 @@ impl Run {
     }
 }
 
-/// Microseconds for one round trip or one message of a stream. `variant` is a kind of stream, and then any of
-/// `,one-cpu`, `,one-thread`, `,paced`, `,short-answer`, and `,connections=N` or `,reconnects`. The process has no other
-/// thread yet.
-pub fn time(variant: &str, setup: &Setup, pattern: Pattern, count: usize) -> Result<Sample> {
-    let (kind, has) = (variant.split(',').next().unwrap_or_default(), |word| variant.split(',').any(|it| it == word));
+/// Microseconds for one round trip or one message of a stream. The variant is a kind of stream, and then any of
+/// `,one-cpu`, `,one-thread`, `,paced`, `,short-answer`, and `,connections=N` or `,reconnects`. The process has no
+/// other thread yet.
+pub(super) fn time(setup: &Setup, pattern: Pattern, count: usize) -> Result<Sample> {
+    let has = |word| setup.has(word);
     if has("one-cpu") {
         pin(0)?;
     }
@@ -156,7 +156,7 @@ pub fn time(variant: &str, setup: &Setup, pattern: Pattern, count: usize) -> Res
     } else {
         tokio::runtime::Builder::new_multi_thread()
     };
-    let connections = variant.split(',').find_map(|word| word.strip_prefix("connections=")).unwrap_or("1");
+    let connections = setup.variant.split(',').find_map(|word| word.strip_prefix("connections=")).unwrap_or("1");
     let run = Run {
         pattern,
         size: setup.size,
@@ -168,7 +168,7 @@ pub fn time(variant: &str, setup: &Setup, pattern: Pattern, count: usize) -> Res
     };
     // Connections that pause do so at the same time, so each can have the whole count.
     let count = if run.is_paced { count } else { count.div_ceil(run.connections) };
-    let timing = async { tokio::spawn(run.time(Connector::new(kind, setup).await?, count)).await? };
+    let timing = async { tokio::spawn(run.time(Connector::new(setup).await?, count)).await? };
     let [elapsed, processor] = runtime.enable_all().build()?.block_on(timing)?;
     setup.sample(elapsed, processor, count * run.connections)
 }
