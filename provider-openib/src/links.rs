@@ -2,11 +2,12 @@
 
 use std::collections::HashMap;
 use std::io;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::{Arc, Weak};
 use std::time::Instant;
 
 use cm::Ending;
+use cm::order::DisconnectOrder;
 use cm::provider::{Attempt, Attempts, Listeners, Pending, Settle, Site, Stream, earliest, end_of, stop_of};
 use cm::socket::{Event, Handshake};
 use cm::wire::{Message, Offer, Service};
@@ -73,17 +74,16 @@ pub struct Links {
     links: HashMap<Token, Box<Link>>,
     /// One for each reply that has not been confirmed.
     timers: Timers<Token>,
-    /// Connections that the peer has ended, and that are yet to be reported.
-    ended: Vec<Attempt>,
+    /// A peer goes by its host, since nothing in a request names its adapter.
+    disconnects: DisconnectOrder<IpAddr, Token>,
 }
 
 impl Settle for Links {
     fn settle(&mut self, now: Instant) -> Option<Instant> {
-        earliest([
-            self.timers.next_deadline(),
-            self.listeners.poll_timeout(now),
-            (!self.ended.is_empty()).then_some(now),
-        ])
+        while let Some(token) = self.disconnects.poll() {
+            self.attempts.end(token, End::Disconnected);
+        }
+        earliest([self.timers.next_deadline(), self.listeners.poll_timeout(now), self.disconnects.poll_timeout()])
     }
 }
 
@@ -97,7 +97,7 @@ impl Links {
             listener_states: HashMap::new(),
             links: HashMap::new(),
             timers: Timers::default(),
-            ended: Vec::new(),
+            disconnects: DisconnectOrder::default(),
         }
     }
 
@@ -137,7 +137,6 @@ impl Links {
     }
 
     pub fn serve(&mut self, events: &Events, now: Instant) {
-        let parted_before = self.ended.len();
         for event in events {
             if !self.listeners.mark_ready(event.token()) {
                 self.read(event.token());
@@ -155,11 +154,7 @@ impl Links {
         while let Some(token) = self.timers.pop_due(now) {
             self.update(token, |handshake| handshake.handle_timeout(now));
         }
-
-        // A peer that confirms one connection and then ends another expects us to see it in that order. So while
-        // any confirmation is awaited, a disconnect is held until the sockets have been polled once more.
-        let reportable = if self.timers.next_deadline().is_none() { self.ended.len() } else { parted_before };
-        self.ended.drain(..reportable).for_each(|attempt| attempt.end(End::Disconnected));
+        self.disconnects.handle_timeout(now);
     }
 
     fn make_room(&mut self, now: Instant) {
@@ -206,6 +201,10 @@ impl Links {
             self.timers.cancel(timer);
         }
         link.timer = link.handshake.poll_timeout().map(|deadline| self.timers.insert(deadline, token));
+        match link.timer {
+            Some(_) => self.disconnects.await_confirmation(link.peer.ip(), token),
+            None => self.disconnects.stop_awaiting(&link.peer.ip(), token),
+        }
 
         if link.handshake.is_finished() && link.handshake.poll_transmit().is_empty() {
             self.listeners.forget(token);
@@ -221,7 +220,9 @@ impl Links {
             Event::Requested(offer) => self.on_request(link, offer),
             Event::Replied(offer) => self.on_reply(link, &offer),
             Event::Established => self.attempts.establish(token, &[]),
-            Event::Ended(Ending::Disconnected) => self.ended.extend(self.attempts.remove(token)),
+            Event::Ended(Ending::Disconnected) => {
+                self.disconnects.handle_disconnect(&link.peer.ip(), token, Instant::now())
+            }
             Event::Ended(ending) => {
                 let cause = link.error.as_ref().map(|error| format!("{}: {error}", link.peer));
                 self.attempts.end(token, end_of(ending, cause));

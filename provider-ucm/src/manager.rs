@@ -14,8 +14,9 @@ use net::Interface;
 use crate::io::DatagramPort;
 use crate::state::{CmState, ConnectParams, PendingRequest};
 
-/// How long closing waits for the answers to its last disconnects.
-const LINGER: Duration = Duration::from_millis(200);
+/// How long closing waits for the next answer to its last disconnects, which is time for four resends or more. A peer
+/// that gets neither a connection's confirmation nor its disconnect takes it to have been refused.
+const LINGER: Duration = Duration::from_secs(1);
 const LINGER_STEP: Duration = Duration::from_micros(500);
 
 pub struct DatagramManager {
@@ -162,11 +163,14 @@ impl Protocol for DatagramManager {
 
     fn close(&self) {
         self.state.change(|state| {
-            let deadline = Instant::now() + LINGER;
             state.flush();
-            while !state.is_settled() && Instant::now() < deadline {
+            let (mut fewest, mut deadline) = (state.unfinished(), Instant::now() + LINGER);
+            while state.unfinished() > 0 && Instant::now() < deadline {
                 std::thread::sleep(LINGER_STEP);
                 state.serve(None, Instant::now());
+                if state.unfinished() < fewest {
+                    (fewest, deadline) = (state.unfinished(), Instant::now() + LINGER);
+                }
             }
             state.liveness.close();
         });

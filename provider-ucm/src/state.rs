@@ -248,9 +248,9 @@ impl CmState {
         earliest([protocol, self.liveness.poll_timeout(now), has_work.then_some(now)])
     }
 
-    /// Whether every message has left, and every disconnect has been answered.
-    pub fn is_settled(&self) -> bool {
-        self.protocol.load().unfinished == 0 && !self.io.is_blocked()
+    /// Messages that have yet to leave, and disconnects that have yet to be answered.
+    pub fn unfinished(&self) -> usize {
+        self.protocol.load().unfinished + usize::from(self.io.is_blocked())
     }
 
     fn on_look_up(&mut self, target: SocketAddr, outcome: &Result<Listening, End>) {

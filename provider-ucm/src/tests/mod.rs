@@ -167,6 +167,16 @@ fn closing_an_adapter_ends_its_thread_and_its_peers_connections() {
 }
 
 #[test]
+fn closing_an_adapter_repeats_its_lost_disconnects() {
+    // With no liveness socket, only the message can tell the peer.
+    let pair = Pair::new(Config { disconnect_time: Duration::from_millis(50), ..untimed() }, false);
+    let [_near, far] = pair.connect();
+    pair.client.losses.lock().unwrap().extend([Op::Disconnect; 9]);
+    pair.client.adapter.close(Close::Abrupt).unwrap();
+    far.changes(Disconnected);
+}
+
+#[test]
 fn a_peer_whose_last_messages_are_lost_is_noticed_by_its_socket() {
     let pair = Pair::new(untimed(), true);
     let [_near, far] = pair.connect();

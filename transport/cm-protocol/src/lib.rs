@@ -8,11 +8,13 @@
 //! | [`path`] | Which GID, LID and MTU reach a peer |
 //! | [`socket`] | One connection's handshake over a byte stream |
 //! | [`datagram`] | All of an adapter's handshakes over lossy datagrams |
+//! | [`order`] | Keeps a disconnect behind the same peer's confirmations |
 //!
 //! The protocols do no I/O and read no clock. `handle_*` methods take input and the time; `poll_*` methods return
 //! what to send, what to report and when to call again.
 
 pub mod datagram;
+pub mod order;
 pub mod path;
 pub mod socket;
 pub mod wire;

@@ -6,4 +6,4 @@
 #[cfg(feature = "provider")]
 pub mod provider;
 
-pub use cm_protocol::{BACKLOG, Ending, datagram, path, socket, wire};
+pub use cm_protocol::{BACKLOG, Ending, datagram, order, path, socket, wire};

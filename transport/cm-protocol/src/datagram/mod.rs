@@ -20,6 +20,7 @@ use table::{Exchange, Key, Record, State, Table};
 use timing::{RoundTrip, Schedule};
 
 use crate::Ending;
+use crate::order::DisconnectOrder;
 use crate::wire::{Address, Block, Message, Offer, Op, Party, PrivateData, Service};
 
 /// An initiator's port is its record's id. These lie above every listener's port.
@@ -97,6 +98,7 @@ pub struct DatagramCm {
     window: Window,
     outbox: Outbox,
     events: VecDeque<(Id, Event)>,
+    disconnects: DisconnectOrder<Address, Id>,
 }
 
 impl DatagramCm {
@@ -119,6 +121,7 @@ impl DatagramCm {
             window: Window::for_adapter(),
             outbox: Outbox::new(now),
             events: VecDeque::new(),
+            disconnects: DisconnectOrder::default(),
         }
     }
 
@@ -218,7 +221,7 @@ impl DatagramCm {
                 self.enter(id, State::Disconnecting, now);
                 self.queue_paced(id);
             }
-            Some(State::Disconnecting | State::Timewait(_)) | None => {}
+            Some(State::Disconnecting | State::Timewait(_)) | None => self.disconnects.cancel(id),
         }
     }
 
@@ -248,12 +251,12 @@ impl DatagramCm {
 
     /// The next thing to act on.
     pub fn poll_event(&mut self) -> Option<(Id, Event)> {
-        self.events.pop_front()
+        self.events.pop_front().or_else(|| Some((self.disconnects.poll()?, Event::Ended(Ending::Disconnected))))
     }
 
     /// How much is held, and has been done.
     pub fn load(&self) -> Load {
-        let queued = self.outbox.len() + self.expiries.len() + self.events.len();
+        let queued = self.outbox.len() + self.expiries.len() + self.events.len() + self.disconnects.entries();
         Load {
             records: self.table.len(),
             entries: self.table.entries() + self.undecided.len() + queued,
@@ -295,10 +298,12 @@ impl DatagramCm {
                     _ => drop(self.undecided.remove(&port)),
                 }
             }
+            State::AwaitingReady => self.disconnects.stop_awaiting(&record.key.peer, id),
             State::Disconnecting => self.disconnecting -= 1,
             _ => {}
         }
         match state {
+            State::AwaitingReady => self.disconnects.await_confirmation(record.key.peer, id),
             State::Disconnecting => self.disconnecting += 1,
             State::Timewait(_) => self.expiries.push_back((now + self.config.timewait, id)),
             _ => {}
@@ -327,7 +332,12 @@ impl DatagramCm {
 
     fn end(&mut self, id: Id, ending: Ending, now: Instant) {
         self.retire(id, now);
-        self.events.push_back((id, Event::Ended(ending)));
+        match self.table.get(id) {
+            Some(record) if ending == Ending::Disconnected => {
+                self.disconnects.handle_disconnect(&record.key.peer, id, now)
+            }
+            _ => self.events.push_back((id, Event::Ended(ending))),
+        }
     }
 }
 

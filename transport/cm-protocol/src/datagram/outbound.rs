@@ -83,7 +83,7 @@ impl DatagramCm {
         let expiry = self.expiries.front().map(|(expiry, _)| if crowded { now } else { *expiry + EXPIRY_SLACK });
         let paced = !self.outbox.paced.is_empty() || (!self.outbox.turns.is_empty() && self.window.has_room());
         let token = paced.then(|| self.outbox.bucket.next_token());
-        [self.table.next_deadline(), expiry, token].into_iter().flatten().min()
+        [self.table.next_deadline(), self.disconnects.poll_timeout(), expiry, token].into_iter().flatten().min()
     }
 
     /// Resends, gives up on and destroys whatever is due.
@@ -91,6 +91,7 @@ impl DatagramCm {
         while let Some(id) = self.table.pop_due(now) {
             self.on_deadline(id, now);
         }
+        self.disconnects.handle_timeout(now);
         while let Some(&(_, id)) = self.expiries.front().filter(|(expiry, _)| *expiry <= now) {
             self.expiries.pop_front();
             self.table.remove(id);

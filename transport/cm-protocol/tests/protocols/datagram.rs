@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use udapl_cm_protocol::Ending;
 use udapl_cm_protocol::datagram::{Config, DatagramCm, Event, Id, TableFull};
+use udapl_cm_protocol::order::LONGEST_HOLD;
 use udapl_cm_protocol::wire::{Address, Message, Offer, Op, Service};
 
 use crate::fixtures::{PORT, adapter, data, offer};
@@ -238,6 +239,56 @@ fn a_disconnect_stands_in_for_a_lost_confirmation() {
     assert_eq!(pair.server_hears(), [(passive, Event::Established), (passive, Event::Ended(Ending::Disconnected))]);
 }
 
+/// The client has ended one connection after confirming another, and that confirmation was lost. Returns the server's ids.
+fn disconnect_overtakes_confirmation(pair: &mut Pair) -> [Id; 2] {
+    let ((active, ended), (_, unconfirmed)) = (pair.connected(), pair.almost_connected());
+    assert_eq!(ops(&pair.client_sent()), [Op::Ready], "this one is lost");
+    pair.client.close(active, pair.now);
+    assert_eq!((pair.server_hears(), pair.client_hears()), (vec![], vec![]));
+    assert_eq!(pair.client.load().unfinished, 0, "the disconnect is answered at once");
+    [ended, unconfirmed]
+}
+
+#[test]
+fn a_disconnect_waits_for_earlier_confirmations_only() {
+    let mut pair = Pair::new(Config::default());
+    let [ended, unconfirmed] = disconnect_overtakes_confirmation(&mut pair);
+    pair.almost_connected();
+    assert_eq!(ops(&pair.client_sent()), [Op::Ready], "a later connection's is lost too");
+    assert!(pair.server.handle_data(unconfirmed, pair.now));
+    assert_eq!(pair.server_hears(), [(ended, Event::Ended(Ending::Disconnected))]);
+}
+
+#[test]
+fn a_disconnect_does_not_wait_for_another_peer() {
+    let mut pair = Pair::new(Config::default());
+    let (active, passive) = pair.connected();
+    let mut other = DatagramCm::new(Config::default(), adapter(3), true, 3, pair.now);
+    other.connect(adapter(2), PORT, &offer(3, b"")).unwrap();
+    let (unconfirmed, _) = deliver(&sent(&mut other, pair.now), &mut pair.server, pair.now)[0];
+    assert!(pair.server.accept(unconfirmed, &offer(2, b""), pair.now));
+    pair.client.close(active, pair.now);
+    assert_eq!(pair.server_hears(), [(passive, Event::Ended(Ending::Disconnected))]);
+}
+
+#[test]
+fn a_confirmation_that_never_comes_holds_a_disconnect_for_a_limited_time() {
+    for closes in [false, true] {
+        let mut pair = Pair::new(Config::default());
+        let [ended, _] = disconnect_overtakes_confirmation(&mut pair);
+        if closes {
+            pair.server.close(ended, pair.now);
+        }
+        pair.server.handle_timeout(pair.now + LONGEST_HOLD);
+        assert_eq!(pair.server.poll_event(), (!closes).then_some((ended, Event::Ended(Ending::Disconnected))));
+        assert!(matches!(
+            run_alone(&mut pair.server, pair.now + LONGEST_HOLD).1,
+            Some((_, Event::Ended(Ending::Broken)))
+        ));
+        assert_eq!(pair.server.load().entries, 0);
+    }
+}
+
 #[test]
 fn data_before_the_confirmation_establishes_once() {
     let mut pair = Pair::new(Config::default());
@@ -337,7 +388,7 @@ fn a_lost_peer_ends_its_own_connections_only() {
     let (waiting, _) = pair.deciding();
     pair.client.connect(adapter(3), PORT, &offer(1, b"")).unwrap();
     pair.client.handle_peer_lost(adapter(2), pair.now);
-    let expected = [(connected, Event::Ended(Ending::Disconnected)), (waiting, Event::Ended(Ending::NoListener))];
+    let expected = [(waiting, Event::Ended(Ending::NoListener)), (connected, Event::Ended(Ending::Disconnected))];
     assert_eq!(deliver(&[], &mut pair.client, pair.now), expected);
 }
 

@@ -50,6 +50,11 @@ struct World {
     listener_messages: u64,
     most_visits: u64,
     overflows: u64,
+    /// What the listener's consumer was told of its connections, in order.
+    told: Vec<Event>,
+    /// A peer ends all of its connections as soon as it has confirmed this many.
+    peer_closes_at: Option<usize>,
+    confirmed: HashMap<u32, Vec<Id>>,
 }
 
 impl World {
@@ -73,6 +78,9 @@ impl World {
             listener_messages: 0,
             most_visits: 0,
             overflows: 0,
+            told: Vec::new(),
+            peer_closes_at: None,
+            confirmed: HashMap::new(),
         }
     }
 
@@ -146,6 +154,9 @@ impl World {
         if let Event::Requested { offer, .. } = event {
             self.peer_of.insert(id, u32::from_be_bytes(offer.data[..].try_into().unwrap()));
         }
+        if host == LISTENER && matches!(event, Event::Established | Event::Ended(_)) {
+            self.told.push(event);
+        }
         let peer = if host == LISTENER { self.peer_of[&id] } else { host };
         self.ids[peer as usize][side] = Some(id);
         let (seen, manager) = (&mut self.seen[peer as usize], &mut self.hosts[host as usize].manager);
@@ -158,6 +169,11 @@ impl World {
                 assert_eq!(*reply.data, peer.to_be_bytes(), "the reply is another peer's");
                 seen.established[side] += 1;
                 manager.confirm(id, now);
+                let confirmed = self.confirmed.entry(peer).or_default();
+                confirmed.push(id);
+                if Some(confirmed.len()) == self.peer_closes_at {
+                    confirmed.iter().for_each(|id| manager.close(*id, now));
+                }
             }
             Event::Established => seen.established[side] += 1,
             Event::Ended(Ending::Disconnected) => seen.disconnected[side] += 1,
@@ -223,5 +239,25 @@ fn ten_thousand_peers_connect_once_each_at_a_constant_cost() {
         assert!(many.most_visits <= few.most_visits);
         assert!(many.visits_per_peer < few.visits_per_peer * 1.1);
         assert!(many.messages_per_peer < few.messages_per_peer * 1.1);
+    }
+}
+
+/// What `dtestcm` does. Its server takes its first events for establishments without looking at them.
+#[test]
+fn a_peer_that_confirms_all_and_then_disconnects_is_heard_in_that_order() {
+    const CONNECTIONS: usize = 200;
+    let expected = [[Event::Established; CONNECTIONS], [Event::Ended(Ending::Disconnected); CONNECTIONS]].concat();
+    for seed in 1..=20 {
+        let (mut world, peer) = (World::new(1, seed), 1);
+        world.peer_closes_at = Some(CONNECTIONS);
+        world.manager(LISTENER).listen(PORT);
+        for _ in 0..CONNECTIONS {
+            world.manager(peer).connect(adapter(LISTENER), PORT, &offer(peer, &peer.to_be_bytes())).unwrap();
+        }
+        world.serve(peer);
+        world.run();
+        let first_end = world.told.iter().position(|event| *event != Event::Established);
+        assert!(world.told == expected, "seed {seed}: of {} events, number {first_end:?} is an end", world.told.len());
+        assert!(world.hosts.iter().all(|host| host.manager.load().entries == 0), "something was left behind");
     }
 }
