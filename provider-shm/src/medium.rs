@@ -101,8 +101,7 @@ fn is_this_host(address: Address) -> Result<bool> {
     let Some(ip) = address.socket(0).map(|socket| socket.ip().to_canonical()) else {
         return Err(Error::InvalidAddress(format!("shm needs an IP address of this host, not {address}")));
     };
-    let interfaces = || if_addrs::get_if_addrs().map_err(|error| Error::os("listing this host's addresses", error));
-    Ok(ip.is_loopback() || interfaces()?.iter().any(|interface| interface.ip() == ip))
+    Ok(ip.is_loopback() || net::unsorted_addresses()?.iter().any(|own| own.ip() == ip))
 }
 
 // SAFETY: the arena allocates at least the length asked for. A link withdraws its grants and payloads when it is told

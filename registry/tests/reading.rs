@@ -44,8 +44,6 @@ fn other_encodings_and_line_ends_are_read() {
     let forms = [
         ("UTF-16LE", utf16(&marked, u16::to_le_bytes)),
         ("UTF-16BE", utf16(&marked, u16::to_be_bytes)),
-        ("UTF-16LE with no mark", utf16(&text, u16::to_le_bytes)),
-        ("UTF-16BE with no mark", utf16(&text, u16::to_be_bytes)),
         ("Latin-1 comment", [b"# r\xe9seau\n", text.as_bytes()].concat()),
         ("CR", text.replace('\n', "\r").into()),
         ("Ctrl-Z", format!("{text}\x1a").into()),
@@ -54,6 +52,11 @@ fn other_encodings_and_line_ends_are_read() {
     ];
     for (form, bytes) in forms {
         assert_the_three(&DatConf::parse(form, &bytes), &[]);
+    }
+    for unit in [u16::to_le_bytes, u16::to_be_bytes] {
+        let conf = DatConf::parse("UTF-16 with no mark", &utf16(&text, unit));
+        assert_eq!(conf.entries().count(), 0);
+        assert!(conf.warnings()[0].to_string().contains("save the file as UTF-8"), "{}", conf.warnings()[0]);
     }
 }
 

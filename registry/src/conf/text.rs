@@ -1,16 +1,10 @@
 //! From a file's bytes to its lines, however an editor saved it.
 
-/// Decodes UTF-8 or UTF-16. What is not valid becomes U+FFFD, which is harmless in a comment.
-pub(super) fn decode(bytes: &[u8]) -> String {
-    let utf16 = |unit: fn([u8; 2]) -> u16| {
-        let units: Vec<u16> = bytes.chunks_exact(2).map(|pair| unit([pair[0], pair[1]])).collect();
-        String::from_utf16_lossy(&units)
-    };
-    match bytes {
-        [0xff, 0xfe, ..] | [1..=255, 0, _, 0, ..] => utf16(u16::from_le_bytes),
-        [0xfe, 0xff, ..] | [0, 1..=255, 0, ..] => utf16(u16::from_be_bytes),
-        _ => String::from_utf8_lossy(bytes).into_owned(),
-    }
+use std::borrow::Cow;
+
+/// Decodes UTF-8, or UTF-16 that has a byte-order mark. What is not valid becomes U+FFFD, which is harmless in a comment.
+pub(super) fn decode(bytes: &[u8]) -> Cow<'_, str> {
+    encoding_rs::UTF_8.decode(bytes).0
 }
 
 /// Splits at LF, CRLF or CR.

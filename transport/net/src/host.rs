@@ -1,9 +1,12 @@
-//! This host's addresses and default routes.
+//! This host's addresses.
 
 use std::net::{IpAddr, SocketAddr, SocketAddrV6};
 
 use dat_core::{Error, Result};
 use if_addrs::IfAddr;
+
+#[cfg(target_os = "linux")]
+use crate::routes::default_interface;
 
 /// An address that one of this host's interfaces holds.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -84,8 +87,8 @@ pub(crate) fn needs_scope(ip: IpAddr) -> bool {
 /// This host's addresses, best first: IPv4, global IPv6, 169.254/16, link-local IPv6, loopback. Within each kind, the
 /// default route's interface comes first.
 pub fn addresses() -> Result<Vec<LocalAddress>> {
-    let (mut all, routed) = (unsorted_addresses()?, default_route_interface());
-    all.iter_mut().for_each(|address| address.has_default_route = routed.as_ref() == Some(&address.interface));
+    let (mut all, routed) = (unsorted_addresses()?, default_interface());
+    all.iter_mut().for_each(|address| address.has_default_route = routed == Some(address.index));
     all.sort_by_key(|address| (address.rank(), !address.has_default_route));
     Ok(all)
 }
@@ -107,22 +110,9 @@ pub fn unsorted_addresses() -> Result<Vec<LocalAddress>> {
     Ok(entries.into_iter().map(convert).collect())
 }
 
-/// Only Linux has these files. A thread can be in another network namespace than its process.
-fn default_route_interface() -> Option<String> {
-    let table = |name| std::fs::read_to_string(format!("/proc/thread-self/net/{name}")).unwrap_or_default();
-    // Each gives the columns of the interface, of the mask or prefix length, and of the metric, and the metric's base.
-    cheapest_default(&table("route"), [0, 7, 6], 10).or_else(|| cheapest_default(&table("ipv6_route"), [9, 1, 5], 16))
-}
-
-fn cheapest_default(table: &str, [interface, mask, metric]: [usize; 3], base: u32) -> Option<String> {
-    let defaults = table.lines().filter_map(|line| {
-        let columns: Vec<_> = line.split_whitespace().collect();
-        // Routes that only refuse packets are on `lo`, or on no interface.
-        let name = columns.get(interface).filter(|name| !["lo", "*"].contains(name))?;
-        let cost = u32::from_str_radix(columns.get(metric)?, base).ok()?;
-        columns.get(mask)?.bytes().all(|digit| digit == b'0').then_some((cost, *name))
-    });
-    defaults.min_by_key(|(cost, _)| *cost).map(|(_, name)| name.into())
+#[cfg(not(target_os = "linux"))]
+fn default_interface() -> Option<u32> {
+    None
 }
 
 #[cfg(unix)]
@@ -151,16 +141,5 @@ pub(crate) mod tests {
     fn routable_addresses_come_first() {
         let order = ["192.0.2.1/24", "2001:db8::1/64", "169.254.7.1/16", "fe80::1/64", "127.0.0.1/8", "::1/128"];
         assert!(order.map(|text| held(2, text).rank()).is_sorted_by(|one, next| one < next));
-    }
-
-    #[test]
-    fn the_default_route_is_the_cheapest_that_leads_somewhere() {
-        let table = "Iface Destination Gateway Flags RefCnt Use Metric Mask MTU Window IRTT\n\
-            docker0 000011AC 00000000 0001 0 0 0 0000FFFF 0 0 0\n\
-            * 00000000 00000000 0201 0 0 5 00000000 0 0 0\n\
-            wlan0 00000000 010200C0 0003 0 0 600 00000000 0 0 0\n\
-            eth0 00000000 FE6433C6 0003 0 0 100 00000000 0 0 0\n";
-        assert_eq!(cheapest_default(table, [0, 7, 6], 10).as_deref(), Some("eth0"));
-        assert_eq!(cheapest_default("", [0, 7, 6], 10), None);
     }
 }

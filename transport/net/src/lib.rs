@@ -6,6 +6,8 @@ mod host;
 mod interface;
 mod names;
 mod peers;
+#[cfg(target_os = "linux")]
+mod routes;
 
 pub use host::{LocalAddress, addresses, unsorted_addresses};
 pub use interface::{Interface, interfaces};
