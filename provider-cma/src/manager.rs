@@ -1,8 +1,8 @@
 //! What the core calls to listen, connect, accept and reject.
 
 use std::any::Any;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Weak};
 
 use dat_core::provider::{ConnSink, End, Listener, ListenerSink, Request};
 use dat_core::{Address, Error, Result};
@@ -12,7 +12,7 @@ use verbs::{ConnectionManager, Device, EndpointCm, QueuePair, ReadDepths};
 use crate::connections::{Connections, Role};
 use crate::handshake::{Attempt, Connection, Settings};
 use crate::id::Id;
-use crate::interface::{self, Interface};
+use crate::interface::{Addresses, Interface};
 use crate::service::Lease;
 use crate::wire;
 
@@ -20,8 +20,7 @@ use crate::wire;
 struct Shared {
     connections: Arc<Connections>,
     adapter: usize,
-    interface: Interface,
-    device: Weak<Device>,
+    addresses: Addresses,
     settings: Settings,
     is_iwarp: bool,
 }
@@ -42,9 +41,10 @@ pub(crate) struct CmaManager {
 
 impl CmaManager {
     pub fn new(lease: Lease, interface: Interface, device: &Arc<Device>) -> Self {
-        let (max_reads, is_iwarp, device) = (device.max_reads(), device.is_iwarp(), Arc::downgrade(device));
+        let (max_reads, is_iwarp, addresses) =
+            (device.max_reads(), device.is_iwarp(), Addresses::new(interface, device));
         let (connections, settings) = (lease.connections().clone(), Settings::from_environment());
-        let shared = Arc::new(Shared { connections, adapter: lease.adapter(), interface, device, settings, is_iwarp });
+        let shared = Arc::new(Shared { connections, adapter: lease.adapter(), addresses, settings, is_iwarp });
         Self { lease: Mutex::new(Some(lease)), shared, max_reads }
     }
 }
@@ -62,7 +62,7 @@ impl ConnectionManager for CmaManager {
     }
 
     fn listen(&self, qualifier: u64, sink: ListenerSink) -> Result<Box<dyn Listener>> {
-        let Shared { connections, adapter, interface, .. } = &*self.shared;
+        let Shared { connections, adapter, addresses: Addresses { interface, .. }, .. } = &*self.shared;
         let address = interface.listening_at(port(qualifier)?);
         let id = self.shared.new_id()?;
         let key = id.key;
@@ -156,8 +156,7 @@ impl CmaEndpointCm {
 
 impl EndpointCm for CmaEndpointCm {
     fn connect(&self, address: Address, qualifier: u64, private_data: &[u8], sink: ConnSink) -> Result<()> {
-        let (source, destination) =
-            interface::ends(&self.shared.interface, &self.shared.device, address, port(qualifier)?)?;
+        let (source, destination) = self.shared.addresses.ends(address, port(qualifier)?)?;
         let Shared { settings, is_iwarp, .. } = *self.shared;
         let attempt = Attempt { source, destination, private_data: private_data.into(), settings, is_iwarp };
         self.start(self.shared.new_id()?, &sink, |id| {

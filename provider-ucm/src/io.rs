@@ -46,7 +46,7 @@ impl MessageIo {
         self.more_to_receive
     }
 
-    pub fn receive(&mut self, port: &Port, protocol: &mut DatagramCm) {
+    pub fn receive(&mut self, port: &Port, protocol: &mut DatagramCm, now: Instant) {
         self.more_to_receive = self.datagrams.receive(&mut |sender, bytes| match Message::decode(bytes) {
             // Believing the message would let anyone end another's connection, or aim our answers at a third host.
             Ok(message) if !port.same_place(message.sender(), sender) => {
@@ -55,14 +55,14 @@ impl MessageIo {
             Ok(message) if port.known_as(message.destination.address().gid).is_err() => {
                 log::debug!("dropped a message for {:?}, which is not this adapter", message.destination.address());
             }
-            Ok(message) => protocol.handle_message(&message, Instant::now()),
+            Ok(message) => protocol.handle_message(&message, now),
             Err(error) => log::debug!("dropped a message from {sender:?}: {error}"),
         });
     }
 
     /// Sends all that there is room for, or stops at a request that cannot be sent, and says why.
-    pub fn send(&mut self, port: &Port, protocol: &mut DatagramCm) -> Result<(), (Id, String)> {
-        while let Some(transmit) = self.held.take().or_else(|| protocol.poll_transmit(Instant::now())) {
+    pub fn send(&mut self, port: &Port, protocol: &mut DatagramCm, now: Instant) -> Result<(), (Id, String)> {
+        while let Some(transmit) = self.held.take().or_else(|| protocol.poll_transmit(now)) {
             match self.send_one(port, &transmit) {
                 Ok(true) => {}
                 Ok(false) => {

@@ -163,11 +163,12 @@ impl Protocol for DatagramManager {
 
     fn close(&self) {
         self.state.change(|state| {
-            state.flush();
+            state.flush(Instant::now());
             let (mut fewest, mut deadline) = (state.unfinished(), Instant::now() + LINGER);
             while state.unfinished() > 0 && Instant::now() < deadline {
                 std::thread::sleep(LINGER_STEP);
                 state.serve(None, Instant::now());
+                state.flush(Instant::now());
                 if state.unfinished() < fewest {
                     (fewest, deadline) = (state.unfinished(), Instant::now() + LINGER);
                 }

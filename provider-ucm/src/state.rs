@@ -82,7 +82,7 @@ fn end_broken((attempt, error): (Attempt, Error)) {
 
 impl Settle for CmState {
     fn settle(&mut self, now: Instant) -> Option<Instant> {
-        self.flush();
+        self.flush(now);
         self.poll_timeout(now)
     }
 }
@@ -200,7 +200,7 @@ impl CmState {
         }
     }
 
-    /// The thread's work. `events` is `None` when nothing says what is ready.
+    /// The thread's work, which [`flush`](Self::flush) finishes. `events` is `None` when nothing says what is ready.
     pub fn serve(&mut self, events: Option<&Events>, now: Instant) {
         let mut is_readable = events.is_none() || self.io.has_more();
         for event in events.into_iter().flatten() {
@@ -213,28 +213,28 @@ impl CmState {
         if is_readable || self.poll_timeout(now).is_some_and(|due| due <= now) {
             let port = self.site.paths.current();
             self.protocol.set_lid(port.address(port.best(), 0).lid);
-            self.io.receive(&port, &mut self.protocol);
-            self.report();
+            // The caller's time is from before it waited for the lock, and would shorten the measured round trips.
+            self.io.receive(&port, &mut self.protocol, Instant::now());
+            self.report(now);
         }
         self.liveness.handle_timeout(now);
         self.protocol.handle_timeout(now);
-        self.flush();
     }
 
     /// Acts on all events, and sends what there is to send.
-    pub fn flush(&mut self) {
+    pub fn flush(&mut self, now: Instant) {
         self.liveness.set_number(self.io.number());
         self.protocol.set_qpn(self.io.number());
         while let Some(event) = self.liveness.poll_event() {
             match event {
                 LivenessEvent::LookedUp(target, outcome) => self.on_look_up(target, &outcome),
-                LivenessEvent::Lost(adapter) => self.protocol.handle_peer_lost(adapter, Instant::now()),
+                LivenessEvent::Lost(adapter) => self.protocol.handle_peer_lost(adapter, now),
                 LivenessEvent::PeerRenumbered(adapter) => self.repeat_requests(|to| to == adapter),
                 LivenessEvent::Renumbered => self.repeat_requests(|_| true),
             }
         }
-        self.report();
-        while let Err((id, cause)) = self.io.send(&self.site.paths.current(), &mut self.protocol) {
+        self.report(now);
+        while let Err((id, cause)) = self.io.send(&self.site.paths.current(), &mut self.protocol, now) {
             self.close(id);
             self.attempts.end(id, End::Unreachable(cause));
         }
@@ -265,14 +265,14 @@ impl CmState {
         }
     }
 
-    fn report(&mut self) {
+    fn report(&mut self, now: Instant) {
         while let Some((id, event)) = self.protocol.poll_event() {
             let target = self.unanswered.remove(&id).and_then(|request| request.target);
             match event {
                 Event::Requested { port, from, to, offer } => {
                     self.on_request(port, from, PendingRequest { id, to, offer })
                 }
-                Event::Replied(offer) => self.on_reply(id, &offer),
+                Event::Replied(offer) => self.on_reply(id, &offer, now),
                 Event::Established => self.attempts.establish(id, &[]),
                 Event::Ended(ending) => {
                     // Another adapter may listen there by now, and the core's next try will find it.
@@ -296,7 +296,7 @@ impl CmState {
         sink.request(incoming);
     }
 
-    fn on_reply(&mut self, id: Id, reply: &Offer) {
+    fn on_reply(&mut self, id: Id, reply: &Offer, now: Instant) {
         let Some(attempt) = self.attempts.get_mut(id) else { return self.close(id) };
         let joined = attempt.take_port().and_then(|port| {
             let local = port.towards(reply.address.gid).map_err(|error| error.to_string())?;
@@ -304,7 +304,7 @@ impl CmState {
         });
         match joined {
             Ok(()) => {
-                self.protocol.confirm(id, Instant::now());
+                self.protocol.confirm(id, now);
                 self.attempts.establish(id, &reply.data);
             }
             Err(cause) => {

@@ -1,7 +1,7 @@
 //! The two ends of a connection to a peer.
 
 use std::io::ErrorKind;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
+use std::net::{IpAddr, SocketAddr};
 
 use dat_core::{Address, Error, Result};
 use socket2::{Domain, Socket, Type};
@@ -95,9 +95,8 @@ fn can_talk(one: IpAddr, other: IpAddr) -> bool {
 pub fn route_source(mut destination: SocketAddr) -> Option<SocketAddr> {
     // Some systems refuse to connect to port 0.
     destination.set_port(destination.port().max(1));
-    let any: IpAddr = if destination.is_ipv6() { Ipv6Addr::UNSPECIFIED.into() } else { Ipv4Addr::UNSPECIFIED.into() };
-    let socket = UdpSocket::bind((any, 0)).ok()?;
-    socket.connect(destination).and_then(|()| socket.local_addr()).ok()
+    let socket = Socket::new(Domain::for_address(destination), Type::DGRAM, None).ok()?;
+    socket.connect(&destination.into()).and_then(|()| socket.local_addr()).ok()?.as_socket()
 }
 
 /// Whether a TCP listener has the address. With `SO_REUSEADDR`, our own closed connections do not count.

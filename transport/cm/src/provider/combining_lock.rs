@@ -58,7 +58,7 @@ impl<T: Settle> CombiningLock<T> {
         self.run_deferred(&mut state);
         pass(&mut state.value);
         self.run_deferred(&mut state);
-        state.alarm = earliest([state.alarm.filter(|at| *at > now), state.value.settle(now)]);
+        state.alarm = earliest([state.alarm.filter(|at| *at > now), state.value.settle(Instant::now())]);
         let alarm = state.alarm;
         drop(state);
         self.try_combine();
