@@ -1,6 +1,6 @@
 //! A protocol's state, which the consumer's threads share with the adapter's own.
 
-use std::collections::VecDeque;
+use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::Instant;
 
 use dat_core::provider::ProgressThread;
@@ -16,85 +16,76 @@ pub trait Settle: Send {
 
 type DeferredOp<T> = Box<dyn FnOnce(&mut T) + Send>;
 
-/// A lock whose holder also runs the operations that others defer to it. Its holder makes system calls that wake peers, and may lose its processor to them, so
-/// a consumer that waited for it would run in step with those peers.
+/// A lock, and a channel for the changes that need not wait for it. Its holder makes system calls that wake peers, and
+/// may lose its processor to them, so a consumer that waited for it would run in step with those peers.
 pub struct CombiningLock<T> {
     thread: ProgressThread,
     state: Mutex<State<T>>,
-    deferred: Mutex<VecDeque<DeferredOp<T>>>,
+    deferred: Sender<DeferredOp<T>>,
 }
 
 struct State<T> {
     value: T,
+    deferred: Receiver<DeferredOp<T>>,
     /// When the thread will wake by itself. It is never put back, so a run of short-lived timers costs one wake-up and
     /// not one each.
     alarm: Option<Instant>,
 }
 
+impl<T> State<T> {
+    fn run_deferred(&mut self) {
+        // Those that are deferred meanwhile wait for the next pass, so that a busy consumer cannot keep the holder here.
+        let deferred: Vec<_> = self.deferred.try_iter().collect();
+        deferred.into_iter().for_each(|operation| operation(&mut self.value));
+    }
+}
+
 impl<T: Settle> CombiningLock<T> {
     /// `thread` is the one that calls [`serve`](Self::serve).
     pub fn new(value: T, thread: ProgressThread) -> Self {
-        Self { thread, state: Mutex::new(State { value, alarm: None }), deferred: Mutex::default() }
+        let (sender, deferred) = mpsc::channel();
+        Self { thread, state: Mutex::new(State { value, deferred, alarm: None }), deferred: sender }
     }
 
     /// Makes a change, after all that were deferred before.
     pub fn change<R>(&self, change: impl FnOnce(&mut T) -> R) -> R {
-        let mut state = self.state.lock();
-        self.run_deferred(&mut state);
-        let result = change(&mut state.value);
-        self.release(state);
-        result
+        self.change_locked(self.state.lock(), change)
     }
 
-    /// Makes a change now if the lock is free, and otherwise has its holder make it.
+    /// Makes a change now if the lock is free, and otherwise sends it to the adapter's thread.
     pub fn defer(&self, operation: impl FnOnce(&mut T) + Send + 'static) {
-        self.deferred.lock().push_back(Box::new(operation));
-        self.try_combine();
+        if let Some(state) = self.state.try_lock() {
+            return self.change_locked(state, operation);
+        }
+        self.deferred.send(Box::new(operation)).expect("the state holds the receiver");
+        self.thread.wake();
     }
 
     /// Runs a pass of the thread, and returns until when that can sleep.
     pub fn serve(&self, now: Instant, pass: impl FnOnce(&mut T)) -> Option<Instant> {
         let mut state = self.state.lock();
-        self.run_deferred(&mut state);
+        state.run_deferred();
         pass(&mut state.value);
-        self.run_deferred(&mut state);
         state.alarm = earliest([state.alarm.filter(|at| *at > now), state.value.settle(Instant::now())]);
-        let alarm = state.alarm;
-        drop(state);
-        self.try_combine();
-        alarm
+        state.alarm
     }
 
-    fn run_deferred(&self, state: &mut State<T>) {
-        // Those that are deferred meanwhile wait for the next turn, so that a busy consumer cannot keep the holder here.
-        let deferred = std::mem::take(&mut *self.deferred.lock());
-        deferred.into_iter().for_each(|operation| operation(&mut state.value));
-    }
-
-    fn release(&self, mut state: MutexGuard<'_, State<T>>) {
+    fn change_locked<R>(&self, mut state: MutexGuard<'_, State<T>>, change: impl FnOnce(&mut T) -> R) -> R {
+        state.run_deferred();
+        let result = change(&mut state.value);
         let sooner = earliest([state.alarm, state.value.settle(Instant::now())]);
         let moved = std::mem::replace(&mut state.alarm, sooner) != sooner;
         drop(state);
-        if moved || !self.deferred.lock().is_empty() {
+        if moved {
             self.thread.wake();
         }
-    }
-
-    /// Follows each new deferred operation and each pass, so that one of the two threads sees the other.
-    fn try_combine(&self) {
-        if self.deferred.lock().is_empty() {
-            return;
-        }
-        if let Some(mut state) = self.state.try_lock() {
-            self.run_deferred(&mut state);
-            self.release(state);
-        }
+        result
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use std::sync::{Arc, mpsc};
+    use std::sync::Arc;
     use std::time::Duration;
 
     use dat_core::provider::Poller;
