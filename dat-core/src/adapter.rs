@@ -14,12 +14,13 @@ use crate::object::{self, Header, Hold, Object};
 use crate::provider::fork::Process;
 use crate::provider::{self, Host, TimerKey, Timers};
 use crate::queue::QueueCore;
+use crate::responders::Responders;
 use crate::{
     Address, AsyncError, AsyncKind, Attributes, Close, Counters, Error, Event, EventQueue, Limits, ObjectId,
     ObjectKind, OpenError, Origin, Result, Streams,
 };
 
-/// Work ids have 24 bits for a place in a queue.
+/// Work ids have 24 bits for an entry's number.
 const MAX_DEPTH: u32 = 1 << 22;
 
 /// Settings for opening an adapter.
@@ -61,6 +62,7 @@ pub(crate) struct AdapterCore {
     alarms: Mutex<Timers<Alarm>>,
     pub listeners: Mutex<HashMap<u64, Weak<ListenerCore>>>,
     pub deferred: Arc<DeferredCalls>,
+    pub responders: Responders,
 }
 
 #[derive(Default)]
@@ -105,6 +107,7 @@ impl Adapter {
             alarms: Mutex::default(),
             listeners: Mutex::default(),
             deferred: Arc::new(DeferredCalls::new()),
+            responders: Responders::default(),
         }));
         let core = &adapter.0;
         // The queue comes first, because the provider's thread may report as soon as it runs.

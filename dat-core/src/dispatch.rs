@@ -50,9 +50,14 @@ impl DeferredCalls {
         self.is_pending.load(SeqCst) && !self.running.load(SeqCst)
     }
 
+    #[inline(always)]
+    pub fn is_pending(&self) -> bool {
+        self.is_pending.load(SeqCst)
+    }
+
     #[inline]
     pub fn dispatch(&self) {
-        if self.is_pending.load(SeqCst) {
+        if self.is_pending() {
             self.drain();
         }
     }

@@ -37,8 +37,10 @@ mod object;
 pub mod provider;
 mod queue;
 mod request;
+mod responders;
 mod shared_recv;
 mod sync;
+mod waiting;
 mod work;
 
 pub use adapter::{Adapter, AdapterOptions};
@@ -61,6 +63,10 @@ pub use work::{DATAGRAM_HEADER_LEN, DatagramPeer, DtoStatus, Op, PostFlags, Work
 
 /// For memory that the consumer owns. These serve the `unsafe` methods, which the C library is built on.
 pub mod raw {
+    #[doc(hidden)]
+    pub use crate::endpoint::Doorbell;
     pub use crate::memory::Region;
+    #[doc(hidden)]
+    pub use crate::queue::SoleEndpoint;
     pub use crate::work::Segment;
 }

@@ -9,16 +9,19 @@ use std::time::Instant;
 
 use loom::thread::{self, JoinHandle};
 
-use crate::provider::{self, Cno, Completions, ConnSink, EpConfig, Host, ListenerSink, Segment, WorkId};
+use crate::provider::{self, Cno, Completions, ConnSink, EpConfig, Host, ListenerSink, QpLock, Rings, WorkId};
 use crate::sync::Mutex;
 use crate::*;
 
-/// One completion queue and one endpoint. Like a card, it notifies only of completions that follow the arming.
+/// One endpoint. Either it has a completion queue, which like a card's notifies only of completions that follow the
+/// arming, or its thread moves the ring's cursor.
 #[derive(Clone, Default)]
 struct Device(Arc<Mutex<DeviceState>>);
 
 #[derive(Default)]
 struct DeviceState {
+    has_queue: bool,
+    lock: Option<QpLock<Device>>,
     posted: VecDeque<WorkId>,
     done: Vec<provider::Completion>,
     armed: bool,
@@ -31,6 +34,13 @@ impl Device {
     fn complete(&self) {
         let mut state = self.0.lock();
         let Some(id) = state.posted.pop_front() else { return };
+        if !state.has_queue {
+            let (lock, host) = (state.lock.clone().unwrap(), state.host.clone().unwrap());
+            drop(state);
+            lock.enter(|_, rings| rings.receives.has_work().then(|| rings.receives.complete_receive(0)));
+            host.run(Instant::now());
+            return;
+        }
         state.done.push(provider::Completion::received(id, 0));
         let woken = std::mem::take(&mut state.armed).then(|| (state.cno.clone().unwrap(), state.host.clone().unwrap()));
         drop(state);
@@ -51,13 +61,15 @@ unsafe impl provider::Ia for Device {
         Ok(Arc::new(self.clone()))
     }
 
-    fn create_evd(&self, _: u32, cno: Arc<dyn Cno>) -> Result<Box<dyn provider::Evd>> {
-        self.0.lock().cno = Some(cno);
-        Ok(Box::new(self.clone()))
+    fn create_evd(&self, _: u32, cno: Arc<dyn Cno>) -> Result<Option<Box<dyn provider::Evd>>> {
+        let mut state = self.0.lock();
+        state.cno = Some(cno);
+        Ok(state.has_queue.then(|| Box::new(self.clone()) as _))
     }
 
-    fn create_ep(&self, _: EpConfig<'_>) -> Result<Arc<dyn provider::Ep>> {
-        Ok(Arc::new(self.clone()))
+    fn create_ep(&self, config: EpConfig<'_>) -> Result<(Arc<dyn provider::Ep>, Box<dyn provider::Qp>)> {
+        self.0.lock().lock = Some(config.lock.of());
+        Ok((Arc::new(self.clone()), Box::new(self.clone())))
     }
 
     fn listen(&self, _: u64, _: ListenerSink) -> Result<Box<dyn provider::Listener>> {
@@ -80,8 +92,9 @@ impl provider::Evd for Device {
         Arc::new(())
     }
 
-    fn poll(&mut self, out: &mut Completions) {
-        self.0.lock().done.drain(..).for_each(|completion| out.push(completion));
+    fn poll(&mut self, out: &mut Completions<'_>) {
+        let done = std::mem::take(&mut self.0.lock().done);
+        done.into_iter().for_each(|completion| out.push(completion));
     }
 
     fn arm(&mut self) {
@@ -101,18 +114,26 @@ impl provider::Ep for Device {
 
     fn accept(&self, _: Box<dyn provider::Request>, _: &[u8], _: ConnSink) {}
 
-    unsafe fn post(&self, _: WorkId, _: &Work, _: &[Segment], _: PostFlags) -> Result<()> {
-        Err(Error::Unsupported("requests"))
-    }
-
-    unsafe fn post_recv(&self, id: WorkId, _: &[Segment]) -> Result<()> {
-        self.0.lock().posted.push_back(id);
-        Ok(())
-    }
-
     fn disconnect(&self) {
         self.0.lock().posted.clear();
     }
+}
+
+impl provider::Qp for Device {
+    fn post_requests(&mut self, _: &mut Rings) -> Result<(), Box<Error>> {
+        Err(Error::Unsupported("requests").into())
+    }
+
+    fn post_receives(&mut self, rings: &mut Rings) -> Result<(), Box<Error>> {
+        self.0.lock().posted.push_back(rings.receives.id(rings.receives.started()));
+        rings.receives.start();
+        Ok(())
+    }
+}
+
+thread_local! {
+    /// Which kind of device the models that are running have. loom runs all their threads on the test's own.
+    static HAS_QUEUE: std::cell::Cell<bool> = const { std::cell::Cell::new(false) };
 }
 
 struct World {
@@ -126,6 +147,7 @@ impl World {
     /// A connected endpoint with receives numbered from 0, which complete on a queue of this capacity.
     fn new(capacity: u32, receives: u64) -> Self {
         let device = Device::default();
+        device.0.lock().has_queue = HAS_QUEUE.get();
         let options = AdapterOptions { async_capacity: 1, ..AdapterOptions::default() };
         let adapter = Adapter::from_provider("model", &options, |host| {
             device.0.lock().host = Some(host);
@@ -159,7 +181,10 @@ fn spawn<T: Send + 'static>(body: impl FnOnce() -> T + Send + 'static) -> JoinHa
 fn model(body: fn()) {
     let mut builder = loom::model::Builder::new();
     (builder.preemption_bound, builder.max_branches) = (Some(3), 10_000);
-    builder.check(move || spawn(body).join().unwrap());
+    for has_queue in [true, false] {
+        HAS_QUEUE.set(has_queue);
+        builder.check(move || spawn(body).join().unwrap());
+    }
 }
 
 fn value(event: Event) -> u64 {

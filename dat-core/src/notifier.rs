@@ -5,9 +5,12 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
+use smallvec::SmallVec;
+
 use crate::object::{Handle, Header, Object, identity};
 use crate::queue::QueueCore;
-use crate::sync::Monitor;
+use crate::sync::{Monitor, MutexGuard};
+use crate::waiting::{self, Waits};
 use crate::{Adapter, Error, EventQueue, ObjectKind, Result};
 
 /// A latch that is triggered when an event reaches an attached, enabled [`EventQueue`] that has no waiter.
@@ -33,9 +36,19 @@ struct State {
     triggered: Option<Weak<QueueCore>>,
     agent: Option<Agent>,
     attached: usize,
+    /// The queues that have lately triggered it. They are not armed until a waiter sleeps: each call here polls them.
+    polled: Vec<Weak<QueueCore>>,
+    sleepers: usize,
+    waits: Waits,
     /// Counts the times that all waiters were sent away, and says why they last were.
     dismissals: u64,
     failure: Option<String>,
+}
+
+impl AsMut<Waits> for State {
+    fn as_mut(&mut self) -> &mut Waits {
+        &mut self.waits
+    }
 }
 
 impl Adapter {
@@ -56,11 +69,19 @@ impl Notifier {
     /// or the last attached one, is freed. With no `timeout` it waits without limit.
     pub fn wait(&self, timeout: Option<Duration>) -> Result<Option<EventQueue>> {
         let _in_use = self.0.hold()?;
-        let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
+        let start = Instant::now();
+        let deadline = timeout.and_then(|timeout| start.checked_add(timeout));
         let mut state = self.0.state.lock();
-        let dismissals = state.dismissals;
+        let (dismissals, mut has_waited) = (state.dismissals, false);
         loop {
+            if state.triggered.is_none() {
+                state = self.0.poll(state);
+            }
+            let now = Instant::now();
             if let Some(queue) = self.0.reset(&mut state) {
+                if has_waited {
+                    state.waits.ended_after(now - start);
+                }
                 drop(state);
                 return Ok(Handle::revive(&queue).map(EventQueue));
             }
@@ -68,17 +89,31 @@ impl Notifier {
             if state.dismissals != dismissals {
                 return state.failure.clone().map_or(Ok(None), |cause| Err(Error::AdapterFailed(cause)));
             }
-            if deadline.is_some_and(|deadline| Instant::now() >= deadline) {
+            if deadline.is_some_and(|deadline| now >= deadline) {
+                state.waits.ended_after(now - start);
                 return Err(Error::TimedOut);
             }
-            state = self.0.state.sleep(state, deadline);
+            has_waited = true;
+            if state.polled.is_empty() {
+                state.sleepers += 1;
+                state = waiting::sleep(&self.0.header.adapter, &self.0.state, state, deadline);
+                state.sleepers -= 1;
+            } else if let Some(pause) = state.waits.pause_after(now - start) {
+                drop(state);
+                let shares_core = pause.make();
+                state = self.0.state.lock();
+                state.waits.paused(shares_core);
+            } else {
+                self.0.arm(state);
+                state = self.0.state.lock();
+            }
         }
     }
 
     /// Resets the trigger and returns its queue, without waiting.
     pub fn take(&self) -> Result<Option<EventQueue>> {
         self.0.header.check_live()?;
-        let queue = self.0.reset(&mut self.0.state.lock());
+        let queue = self.0.reset(&mut self.0.poll(self.0.state.lock()));
         Ok(queue.as_ref().and_then(Handle::revive).map(EventQueue))
     }
 
@@ -101,7 +136,10 @@ impl Notifier {
 
     fn replace_agent(&self, agent: Option<Agent>) -> Result<()> {
         self.0.header.check_live()?;
-        let _previous = std::mem::replace(&mut self.0.state.lock().agent, agent);
+        // What has finished by now came before the agent.
+        let mut state = self.0.poll(self.0.state.lock());
+        let _previous = std::mem::replace(&mut state.agent, agent);
+        self.0.arm(state);
         Ok(())
     }
 
@@ -118,7 +156,9 @@ impl Notifier {
         }
         let made = eventfd(state.triggered.is_some().into(), EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK);
         let made = made.map_err(|error| Error::os("eventfd", error))?;
-        Ok(self.0.descriptor.get_or_init(|| made).as_fd())
+        let descriptor = self.0.descriptor.get_or_init(|| made);
+        self.0.arm(state);
+        Ok(descriptor.as_fd())
     }
 
     /// Ends it now, unless a queue is attached or a thread waits on it.
@@ -128,6 +168,41 @@ impl Notifier {
 }
 
 impl NotifierCore {
+    /// Agrees to poll a queue from now on, if no event of that queue can be noticed before the next call here.
+    pub fn adopt(&self, queue: &Weak<QueueCore>) -> bool {
+        let mut state = self.state.lock();
+        #[cfg(target_os = "linux")]
+        if self.descriptor.get().is_some() {
+            return false;
+        }
+        // The trigger wakes one sleeper.
+        let agrees = state.triggered.is_some() && state.agent.is_none() && state.sleepers <= 1;
+        // A notifier that never has to sleep may outlive any number of queues.
+        state.polled.retain(|other| other.strong_count() > 0 && !other.ptr_eq(queue));
+        state.polled.extend(agrees.then(|| queue.clone()));
+        agrees
+    }
+
+    /// A queue's lock comes before this one, which is released meanwhile.
+    fn poll<'a>(&'a self, state: MutexGuard<'a, State>) -> MutexGuard<'a, State> {
+        if state.polled.is_empty() {
+            return state;
+        }
+        let queues: SmallVec<[_; 8]> = state.polled.iter().filter_map(Weak::upgrade).collect();
+        drop(state);
+        queues.into_iter().for_each(|queue| queue.reap());
+        self.header.adapter.dispatch();
+        self.state.lock()
+    }
+
+    /// Stops polling its queues.
+    fn arm(&self, mut state: MutexGuard<'_, State>) {
+        let queues: SmallVec<[_; 8]> = state.polled.drain(..).collect();
+        drop(state);
+        queues.iter().filter_map(Weak::upgrade).for_each(|queue| queue.arm_for_notifier());
+        self.header.adapter.dispatch();
+    }
+
     pub fn trigger(&self, queue: &Weak<QueueCore>) {
         let mut state = self.state.lock();
         if let Some(agent) = state.agent.take() {
@@ -136,7 +211,7 @@ impl NotifierCore {
         }
         if state.triggered.is_none() {
             state.triggered = Some(queue.clone());
-            self.state.wake_one();
+            state.waits.wake(&self.state, false);
             #[cfg(target_os = "linux")]
             if let Some(descriptor) = self.descriptor.get() {
                 // The counter is 0 or 1, so this neither blocks nor fails.
@@ -170,7 +245,7 @@ impl NotifierCore {
     fn dismiss(&self, state: &mut State, failure: Option<String>) {
         state.dismissals += 1;
         state.failure = failure;
-        self.state.wake_all();
+        state.waits.wake(&self.state, true);
     }
 }
 

@@ -38,12 +38,14 @@ pub struct SharedRecvStatus {
 pub(crate) struct SharedCore {
     pub header: Header,
     max_segments: u32,
+    /// Held across each call to the provider, which may enter endpoints' locks. Those come before `state`.
+    provider: Mutex<Option<Arc<dyn provider::Srq>>>,
     state: Mutex<State>,
 }
 
 #[derive(Default)]
 struct State {
-    live: Option<(Arc<dyn provider::Srq>, Hold<ZoneCore>)>,
+    zone: Option<Hold<ZoneCore>>,
     /// Cookies and buffers. Endpoints use them in any order.
     slots: slab::Slab<(u64, Buffers)>,
     depth: u32,
@@ -61,10 +63,11 @@ impl Zone {
         one_to("the segment count", max_segments, adapter.limits().max_segments)?;
         let zone = self.0.hold()?;
         let header = Header::new(ObjectKind::SharedRecvQueue, adapter);
-        let core = Arc::new(SharedCore { header, max_segments, state: Mutex::default() });
+        let core = Arc::new(SharedCore { header, max_segments, provider: Mutex::default(), state: Mutex::default() });
         let sink = FaultSink(FaultTarget::Shared(Reporter::new(adapter, Arc::downgrade(&core))));
         let provider = zone.provider()?.create_srq(depth, max_segments, sink)?;
-        *core.state.lock() = State { live: Some((provider, zone)), depth, ..State::default() };
+        *core.provider.lock() = Some(provider);
+        *core.state.lock() = State { zone: Some(zone), depth, ..State::default() };
         Handle::adopt(core).map(SharedRecvQueue)
     }
 }
@@ -93,21 +96,25 @@ impl SharedRecvQueue {
     /// As for [`provider::Srq::post`].
     unsafe fn post(&self, segments: &[Segment], buffers: &mut Buffers, cookie: u64) -> Result<()> {
         at_most("the segment count", segments.len() as u64, self.0.max_segments)?;
-        self.change(|state, provider| {
+        self.change(|provider| {
+            let mut state = self.0.state.lock();
             if state.slots.len() >= state.depth as usize {
                 return Err(Error::QueueFull { depth: state.depth });
             }
+            let slot = state.slots.insert((cookie, std::mem::take(buffers)));
+            drop(state);
             // SAFETY: the caller vouches for the segments.
-            unsafe { provider.post(state.slots.vacant_key() as u32, segments) }?;
-            state.slots.insert((cookie, std::mem::take(buffers)));
-            Ok(())
+            unsafe { provider.post(slot as u32, segments) }.inspect_err(|_| {
+                *buffers = self.0.state.lock().slots.try_remove(slot).unwrap_or_default().1;
+            })
         })
     }
 
     /// Asks for one [`AsyncKind::LowWatermark`] when fewer than `mark` receives remain, which may be at once.
     /// 0 cancels it.
     pub fn set_low_watermark(&self, mark: u32) -> Result<()> {
-        self.change(|state, provider| {
+        self.change(|provider| {
+            let state = &mut *self.0.state.lock();
             at_most("the low watermark", mark, state.depth)?;
             provider.set_low_watermark(mark)?;
             (state.low_watermark, state.watermark_armed) = (mark, mark > 0);
@@ -119,7 +126,8 @@ impl SharedRecvQueue {
     /// Changes the depth: to above the low watermark, and to no less than is outstanding.
     pub fn resize(&self, depth: u32) -> Result<()> {
         one_to("the shared queue's depth", depth, self.0.header.adapter.limits().max_shared_depth)?;
-        self.change(|state, provider| {
+        self.change(|provider| {
+            let state = &mut *self.0.state.lock();
             if depth <= state.low_watermark || (depth as usize) < state.slots.len() {
                 return Err(Error::InUse(ObjectKind::SharedRecvQueue));
             }
@@ -132,7 +140,7 @@ impl SharedRecvQueue {
     /// Its settings and contents.
     pub fn status(&self) -> Result<SharedRecvStatus> {
         let state = self.0.state.lock();
-        let (_, zone) = state.live.as_ref().ok_or_else(|| self.0.header.freed())?;
+        let zone = state.zone.as_ref().ok_or_else(|| self.0.header.freed())?;
         Ok(SharedRecvStatus {
             zone: Zone(zone.handle()),
             depth: state.depth,
@@ -149,13 +157,8 @@ impl SharedRecvQueue {
         self.0.free()
     }
 
-    fn change(&self, change: impl FnOnce(&mut State, &dyn provider::Srq) -> Result<()>) -> Result<()> {
-        let mut state = self.0.state.lock();
-        // Taking it out and putting it back lends it beside the state with no reference count.
-        let live = state.live.take().ok_or_else(|| self.0.header.freed())?;
-        let result = change(&mut state, &*live.0);
-        state.live = Some(live);
-        drop(state);
+    fn change(&self, change: impl FnOnce(&dyn provider::Srq) -> Result<()>) -> Result<()> {
+        let result = self.0.provider.lock().as_deref().ok_or_else(|| self.0.header.freed()).and_then(change);
         self.0.header.adapter.settled(result)
     }
 }
@@ -163,8 +166,8 @@ impl SharedRecvQueue {
 impl SharedCore {
     /// The provider's queue, and its depth.
     pub fn provider(&self) -> Result<(Arc<dyn provider::Srq>, u32)> {
-        let state = self.state.lock();
-        state.live.as_ref().map(|(provider, _)| (provider.clone(), state.depth)).ok_or_else(|| self.header.freed())
+        let provider = self.provider.lock().clone().ok_or_else(|| self.header.freed())?;
+        Ok((provider, self.state.lock().depth))
     }
 
     /// Frees the slot of a completed receive, and returns its cookie and buffers.
@@ -210,8 +213,9 @@ impl Object for SharedCore {
     fn revoke(&self) -> Result<()> {
         // The device may write to the buffers until this succeeds.
         self.provider()?.0.close()?;
+        let provider = self.provider.lock().take();
         let state = std::mem::take(&mut *self.state.lock());
-        drop(state);
+        drop((provider, state));
         Ok(())
     }
 }

@@ -12,6 +12,9 @@ mod real {
     /// Whether a waiter polls for a while before it sleeps.
     pub(crate) const SPINS: bool = true;
 
+    /// Whether an endpoint's lock may go to a later endpoint.
+    pub(crate) const REUSES_LOCKS: bool = true;
+
     /// A mutex with a condition variable.
     #[derive(Default)]
     pub(crate) struct Monitor<T>(Mutex<T>, Condvar);
@@ -61,6 +64,7 @@ mod modelled {
     pub(crate) use loom::sync::MutexGuard;
 
     pub(crate) const SPINS: bool = false;
+    pub(crate) const REUSES_LOCKS: bool = false;
 
     #[derive(Default)]
     pub(crate) struct Mutex<T>(loom::sync::Mutex<T>);
@@ -72,6 +76,10 @@ mod modelled {
 
         pub(crate) fn lock(&self) -> MutexGuard<'_, T> {
             self.0.lock().unwrap()
+        }
+
+        pub(crate) fn try_lock(&self) -> Option<MutexGuard<'_, T>> {
+            self.0.try_lock().ok()
         }
     }
 

@@ -53,10 +53,11 @@ impl Work {
 }
 
 /// A kind of operation.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Op {
     /// A send, with or without invalidation.
+    #[default]
     Send,
     /// An RDMA write.
     Write,
@@ -99,10 +100,10 @@ bitflags::bitflags! {
 
 impl PostFlags {
     /// Marks what [`Endpoint::inject`](crate::Endpoint::inject) posts. It is cleared from a consumer's own flags.
-    pub(crate) const INJECTED: Self = Self::from_bits_retain(1 << 31);
+    pub(crate) const INJECTED: Self = Self::from_bits_retain(1 << 7);
     /// Marks a read or write whose bytes may land in any order, among themselves and those of its marked neighbours.
     #[doc(hidden)]
-    pub const UNORDERED: Self = Self::from_bits_retain(1 << 30);
+    pub const UNORDERED: Self = Self::from_bits_retain(1 << 6);
 }
 
 /// Why an operation failed. Any cause but [`Flushed`](Self::Flushed) also breaks the connection.

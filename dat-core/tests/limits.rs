@@ -75,7 +75,7 @@ mod linux {
 
     fn real_memory() {
         // No address space is this large, whatever the system's rule for overcommitting.
-        blames(under(&[(Resource::As, 1 << 62)], || allocate(1 << 60)), &["out of memory", "system"]);
+        blames(under(&[(Resource::As, 1 << 62)], || allocate(1 << 60)), &["out of memory", "its memory and swap"]);
         blames(under(&[(Resource::As, AMPLE)], || Error::os("ibv_create_qp", Errno::NOMEM)), &["system"]);
     }
 

@@ -8,7 +8,7 @@ use dat_core::provider::fork::PerProcess;
 use dat_core::provider::{Poller, ProgressThread};
 use dat_core::{Error, OpenError, Result};
 use mio::unix::SourceFd;
-use mio::{Events, Interest, Token};
+use mio::{Interest, Token};
 use parking_lot::Mutex;
 use verbs::DataPath;
 
@@ -47,7 +47,7 @@ impl Service {
             .map_err(|cause| Error::os("watching the event channel", cause))?;
         let (connections, adapters) = (service.connections.clone(), service.adapters.clone());
         let mut worker = Worker { channel, connections, adapters, read_again: None };
-        poller.spawn("udapl-cma", move |events| worker.pass(events))?;
+        poller.spawn("udapl-cma", move |ready| worker.pass(ready))?;
         Ok(service)
     }
 }
@@ -81,12 +81,12 @@ impl Worker {
         Some(Instant::now())
     }
 
-    fn pass(&mut self, events: &Events) -> Option<Instant> {
-        if self.read_again.is_some() || events.iter().any(|event| event.token() == CHANNEL) {
+    fn pass(&mut self, ready: &[Token]) -> Option<Instant> {
+        if self.read_again.is_some() || ready.contains(&CHANNEL) {
             self.read_again = self.take_events();
         }
         let (adapters, now) = (self.adapters.lock().clone(), Instant::now());
-        adapters.iter().filter_map(|path| path.upgrade()?.serve(events, now)).chain(self.read_again).min()
+        adapters.iter().filter_map(|path| path.upgrade()?.serve(ready, now)).chain(self.read_again).min()
     }
 }
 

@@ -100,11 +100,11 @@ unsafe impl Ia for Adapter {
         memory::create_zone(&self.session)
     }
 
-    fn create_evd(&self, capacity: u32, cno: Arc<dyn Cno>) -> Result<Box<dyn provider::Evd>> {
-        queue::create(&self.session, capacity, cno)
+    fn create_evd(&self, capacity: u32, cno: Arc<dyn Cno>) -> Result<Option<Box<dyn provider::Evd>>> {
+        queue::create(&self.session, capacity, cno).map(Some)
     }
 
-    fn create_ep(&self, config: EpConfig<'_>) -> Result<Arc<dyn provider::Ep>> {
+    fn create_ep(&self, config: EpConfig<'_>) -> Result<(Arc<dyn provider::Ep>, Box<dyn provider::Qp>)> {
         endpoint::create(&self.session, config)
     }
 

@@ -9,9 +9,9 @@ use dat_core::provider::End;
 use crate::attributes::read_address;
 use crate::datagram::take_attempt;
 use crate::lanes::dequeue;
+use crate::listener;
 use crate::session::{Session, State};
 use crate::table::{Handle, copy_list};
-use crate::{endpoint, listener};
 
 /// Returns when the next pass is due.
 pub fn pass(session: &Arc<Session>) -> Option<Instant> {
@@ -57,7 +57,7 @@ fn on_connection(session: &Session, state: &mut State, event: &DAT_EVENT) {
     let data = unsafe { copy_list(change.private_data.cast::<u8>(), change.private_data_size) };
     if !link.datagram {
         match event.event_number {
-            DAT_CONNECTION_EVENT_ESTABLISHED => endpoint::established(state, handle, &data),
+            DAT_CONNECTION_EVENT_ESTABLISHED => link.established(&data),
             number => link.end(ending(number, data, link.accepted)),
         }
         return;

@@ -33,7 +33,8 @@ pub struct QueueState {
     cno: Arc<dyn Cno>,
 }
 
-struct Polled(Arc<Queue>);
+/// With room for what a poll has fetched, since the core must not be given that under the session's lock.
+struct Polled(Arc<Queue>, Vec<Completion>);
 
 pub fn create(session: &Arc<Session>, capacity: u32, cno: Arc<dyn Cno>) -> Result<Box<dyn Evd>> {
     static CREATED: AtomicU64 = AtomicU64::new(0);
@@ -41,7 +42,7 @@ pub fn create(session: &Arc<Session>, capacity: u32, cno: Arc<dyn Cno>) -> Resul
     let has_windows = session.attributes.abilities.contains(Abilities::WINDOWS);
     let lanes = Lanes::new(DAT_EVD_DTO_FLAG | if has_windows { DAT_EVD_RMR_BIND_FLAG } else { 0 }, false);
     session.lock()?.queues.insert(number, QueueState { lanes, capacity, has_windows, held: Vec::new(), cno });
-    Ok(Box::new(Polled(Arc::new(Queue { session: session.clone(), number }))))
+    Ok(Box::new(Polled(Arc::new(Queue { session: session.clone(), number }), Vec::new())))
 }
 
 impl Drop for Queue {
@@ -71,11 +72,14 @@ impl Evd for Polled {
         self.0.clone()
     }
 
-    fn poll(&mut self, out: &mut Completions) {
+    fn poll(&mut self, out: &mut Completions<'_>) {
+        let mut fetched = std::mem::take(&mut self.1);
         self.with(|queue, ia, endpoints| {
             queue.fetch(ia, endpoints, POLL_BATCH);
-            queue.held.drain(..).for_each(|completion| out.push(completion));
+            std::mem::swap(&mut queue.held, &mut fetched);
         });
+        fetched.drain(..).for_each(|completion| out.push(completion));
+        self.1 = fetched;
     }
 
     fn arm(&mut self) {

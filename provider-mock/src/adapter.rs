@@ -3,13 +3,11 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use dat_core::provider::{self, Cno, EpConfig, Host, ListenerSink, Poller};
+use dat_core::provider::{self, EpConfig, Host, ListenerSink, Poller};
 use dat_core::{Attributes, Result};
 use soft::Nic;
 
 use crate::connector::MockConnector;
-use crate::late_endpoint::{Fate, LateEndpoint};
-use crate::late_queue::LateQueue;
 use crate::link::MockLink;
 use crate::network::Network;
 use crate::port::Port;
@@ -41,8 +39,7 @@ impl Drop for Listening {
 }
 
 // SAFETY: only the software card touches segments and registered memory, and it keeps these promises. A link copies
-// payloads during the card's calls, and keeps no pointer. A late endpoint forgets its segments when it is
-// disconnected.
+// payloads during the card's calls, and keeps no pointer.
 unsafe impl provider::Ia for MockAdapter {
     fn attributes(&self) -> Attributes {
         let mut attributes = Attributes::new("mock", self.port.address);
@@ -54,23 +51,8 @@ unsafe impl provider::Ia for MockAdapter {
         Ok(self.nic.create_zone())
     }
 
-    fn create_evd(&self, _capacity: u32, cno: Arc<dyn Cno>) -> Result<Box<dyn provider::Evd>> {
-        if self.port.clock().is_real() {
-            return Ok(self.nic.create_evd(cno));
-        }
-        Ok(Box::new(LateQueue::new(&self.port, &self.nic, cno)))
-    }
-
-    fn create_ep(&self, mut config: EpConfig<'_>) -> Result<Arc<dyn provider::Ep>> {
-        let queues = [&mut config.request_evd, &mut config.recv_evd].map(LateQueue::unwrap);
-        // A datagram must leave even if its endpoint is freed at once, and its failure does not stop the card.
-        let fate = (!self.port.clock().is_real() && !config.shape.datagram).then(Fate::default);
-        let connector = MockConnector::new(self.port.clone(), self.nic.clone(), queues, fate.clone());
-        let card = self.nic.create_ep(config, connector)?;
-        Ok(match fate {
-            Some(fate) => LateEndpoint::new(card, self.port.clone(), fate),
-            None => card,
-        })
+    fn create_ep(&self, config: EpConfig<'_>) -> Result<(Arc<dyn provider::Ep>, Box<dyn provider::Qp>)> {
+        self.nic.create_ep(config, MockConnector::new(self.port.clone(), self.nic.clone()))
     }
 
     fn listen(&self, qualifier: u64, sink: ListenerSink) -> Result<Box<dyn provider::Listener>> {

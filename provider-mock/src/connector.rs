@@ -6,11 +6,9 @@ use std::sync::Arc;
 use dat_core::provider::{self, ConnSink, End};
 use dat_core::{DtoStatus, Error, Result};
 use parking_lot::Mutex;
-use soft::{Connector, Dial, Nic};
+use soft::{Connector, Dial, Nic, Simulation};
 
 use crate::handshake::{Handshake, Party, Pending};
-use crate::late_endpoint::Fate;
-use crate::late_queue::LateQueue;
 use crate::link::MockLink;
 use crate::port::Port;
 use crate::wire::Pair;
@@ -18,15 +16,12 @@ use crate::wire::Pair;
 pub struct MockConnector {
     port: Arc<Port>,
     nic: Arc<Nic<MockLink>>,
-    queues: [Option<LateQueue>; 2],
-    /// Present if a late endpoint counts the requests.
-    fate: Option<Fate>,
     handshakes: Mutex<Vec<Arc<Handshake>>>,
 }
 
 impl MockConnector {
-    pub fn new(port: Arc<Port>, nic: Arc<Nic<MockLink>>, queues: [Option<LateQueue>; 2], fate: Option<Fate>) -> Self {
-        Self { port, nic, queues, fate, handshakes: Mutex::default() }
+    pub fn new(port: Arc<Port>, nic: Arc<Nic<MockLink>>) -> Self {
+        Self { port, nic, handshakes: Mutex::default() }
     }
 
     fn join(&self, pair: &Arc<Pair>, sink: ConnSink, handshake: impl FnOnce(Party) -> Arc<Handshake>) {
@@ -56,12 +51,26 @@ impl Connector<MockLink> for MockConnector {
     fn abandon(&self, pair: &Arc<Pair>) {
         let handshakes = std::mem::take(&mut *self.handshakes.lock());
         handshakes.iter().for_each(|handshake| handshake.abandon(pair));
-        // Work that had finished must be there to poll when a disconnect returns.
-        self.queues.iter().flatten().for_each(LateQueue::collect);
     }
 
-    #[inline]
-    fn injected_failure(&self) -> Option<DtoStatus> {
-        self.fate.as_ref().map_or_else(|| self.port.take_failure(), |fate| fate.lock().take())
+    fn simulation(&self) -> Option<Box<dyn Simulation>> {
+        Some(Box::new(Hardware(self.port.clone())))
+    }
+}
+
+struct Hardware(Arc<Port>);
+
+impl Simulation for Hardware {
+    fn next_failure(&self) -> Option<DtoStatus> {
+        self.0.take_failure()
+    }
+
+    /// On a test's clock, so that a consumer can count on nothing happening inside its own calls.
+    fn is_late(&self) -> bool {
+        !self.0.clock().is_real()
+    }
+
+    fn soon(&self, task: Box<dyn FnOnce() + Send>) {
+        self.0.soon(task);
     }
 }

@@ -10,8 +10,6 @@ mod connector;
 mod fabric;
 mod faults;
 mod handshake;
-mod late_endpoint;
-mod late_queue;
 mod link;
 mod network;
 mod pipe;

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use soft::{CloseFrame, Down, Frame, Link, Spans};
+use soft::{CloseFrame, Down, Frame, Link, PendingAccess, Spans};
 
 use crate::wire::{State, Wire};
 
@@ -99,8 +99,8 @@ impl Link for MockLink {
         self.set_armed(false);
     }
 
-    fn close(&mut self, close_frame: CloseFrame) -> bool {
+    fn close(&mut self, close_frame: CloseFrame) -> Option<Arc<dyn PendingAccess>> {
         self.wire.close(self.side, close_frame);
-        true
+        None
     }
 }

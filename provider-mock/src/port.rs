@@ -119,7 +119,7 @@ impl Port {
     /// Counts a request, and returns the status with which it is to fail.
     #[inline]
     pub fn take_failure(&self) -> Option<DtoStatus> {
-        if !self.plans_failures() {
+        if !self.has_failures.load(Ordering::Acquire) {
             return None;
         }
         let failures = &mut *self.failures.lock();
@@ -127,10 +127,5 @@ impl Port {
         let status = failures.planned.remove(&failures.posted);
         self.has_failures.store(!failures.planned.is_empty(), Ordering::Release);
         status
-    }
-
-    #[inline]
-    pub fn plans_failures(&self) -> bool {
-        self.has_failures.load(Ordering::Acquire)
     }
 }

@@ -13,7 +13,7 @@ use cm::socket::{Event, Handshake};
 use cm::wire::{Message, Offer, Service};
 use dat_core::provider::{Admission, End, Incoming, ListenerSink, TimerKey, Timers};
 use dat_core::{Address, Result};
-use mio::{Events, Token};
+use mio::Token;
 
 use crate::manager::SocketManager;
 
@@ -136,10 +136,10 @@ impl Links {
         }
     }
 
-    pub fn serve(&mut self, events: &Events, now: Instant) {
-        for event in events {
-            if !self.listeners.mark_ready(event.token()) {
-                self.read(event.token());
+    pub fn serve(&mut self, ready: &[Token], now: Instant) {
+        for &token in ready {
+            if !self.listeners.mark_ready(token) {
+                self.read(token);
             }
         }
         self.make_room(now);

@@ -8,7 +8,7 @@ use cm::socket::Handshake;
 use cm::wire::{self, Block, Message, Offer, Op, PrivateData};
 use dat_core::provider::{End, Listener, ListenerSink, Request};
 use dat_core::{Address, Result};
-use mio::{Events, Token};
+use mio::Token;
 use net::Interface;
 
 use crate::links::{Links, PendingRequest};
@@ -121,8 +121,8 @@ impl Protocol for SocketManager {
         });
     }
 
-    fn serve(&self, events: &Events, now: Instant) -> Option<Instant> {
-        self.links.serve(now, |links| links.serve(events, now))
+    fn serve(&self, ready: &[Token], now: Instant) -> Option<Instant> {
+        self.links.serve(now, |links| links.serve(ready, now))
     }
 
     fn close(&self) {

@@ -186,7 +186,7 @@ unsafe impl Medium for SharedMemory {
             let (segment, file) = Segment::create().map_err(broken)?;
             socket.segment = Some(segment);
             (answer.established)();
-            self.send_handshake(&socket, answer.greeting, Some(file.as_fd()))
+            self.send_handshake(&socket, answer.handshake, Some(file.as_fd()))
                 .map_err(|end| if end == End::Refused { End::Disconnected } else { end })?;
         }
         let shared = socket.segment.take().zip(socket.peer.take());

@@ -1,11 +1,12 @@
 //! Frames over a socket: who is woken for them, and whether the peer is still there.
 
 use std::ops::Range;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use mio::Interest;
 use soft::sockets::ReactorHandle;
-use soft::{CloseFrame, Down, Frame, Kind, Link, Liveness, Spans};
+use soft::{CloseFrame, Down, Frame, Kind, Link, Liveness, PendingAccess, Spans};
 
 use crate::batching::{Batching, Turn};
 use crate::inbound::Inbound;
@@ -265,7 +266,7 @@ impl Link for TcpLink {
         self.stream.verdict.is_some()
     }
 
-    fn close(&mut self, close_frame: CloseFrame) -> bool {
+    fn close(&mut self, close_frame: CloseFrame) -> Option<Arc<dyn PendingAccess>> {
         if self.is_down {
             self.stream.abandon().iter_mut().for_each(|socket| self.handle.close(&mut socket.0));
         } else {
@@ -273,6 +274,6 @@ impl Link for TcpLink {
             let rest = ClosingSocket::new(self.stream.detach(), std::mem::take(&mut self.outbound));
             self.handle.linger(Box::new(rest), Instant::now() + self.dead_peer_time);
         }
-        true
+        None
     }
 }

@@ -221,7 +221,7 @@ unsafe impl Medium for Tcp {
         pending.socket.0.set_nodelay(true).map_err(|error| ending("setting TCP_NODELAY", error))?;
         if let Some(answer) = answer {
             (answer.established)();
-            pending.send(answer.greeting).map_err(|end| if end == End::Refused { End::Disconnected } else { end })?;
+            pending.send(answer.handshake).map_err(|end| if end == End::Refused { End::Disconnected } else { end })?;
         }
         let PendingSocket { socket, unsent, unread } = pending;
         Ok(TcpLink::new(

@@ -8,7 +8,7 @@ use cm::provider::{Attempt, CombiningLock, Pending, Protocol, Site, listener, tc
 use cm::wire::{self, Offer, PrivateData};
 use dat_core::provider::{End, Listener, ListenerSink, Request};
 use dat_core::{Address, Error, FabricAddress, Result};
-use mio::{Events, Token};
+use mio::Token;
 use net::Interface;
 
 use crate::io::DatagramPort;
@@ -157,8 +157,8 @@ impl Protocol for DatagramManager {
         self.state.change(|state| state.disconnect(endpoint));
     }
 
-    fn serve(&self, events: &Events, now: Instant) -> Option<Instant> {
-        self.state.serve(now, |state| state.serve(Some(events), now))
+    fn serve(&self, ready: &[Token], now: Instant) -> Option<Instant> {
+        self.state.serve(now, |state| state.serve(Some(ready), now))
     }
 
     fn close(&self) {

@@ -12,7 +12,7 @@ use cm::provider::{Attempt, Attempts, CM_QUEUE_PAIR, Pending, Settle, Site, earl
 use cm::wire::{Address, Offer, PrivateData, Service};
 use dat_core::provider::{End, Incoming, ListenerSink};
 use dat_core::{Error, Result};
-use mio::Events;
+use mio::Token;
 
 use crate::io::{DatagramPort, MessageIo};
 use crate::liveness::{Listening, LivenessEvent, LivenessSockets};
@@ -200,11 +200,11 @@ impl CmState {
         }
     }
 
-    /// The thread's work, which [`flush`](Self::flush) finishes. `events` is `None` when nothing says what is ready.
-    pub fn serve(&mut self, events: Option<&Events>, now: Instant) {
-        let mut is_readable = events.is_none() || self.io.has_more();
-        for event in events.into_iter().flatten() {
-            match event.token() {
+    /// The thread's work, which [`flush`](Self::flush) finishes. `ready` is `None` when nothing says what is ready.
+    pub fn serve(&mut self, ready: Option<&[Token]>, now: Instant) {
+        let mut is_readable = ready.is_none() || self.io.has_more();
+        for &token in ready.into_iter().flatten() {
+            match token {
                 CM_QUEUE_PAIR => is_readable = true,
                 token => self.liveness.handle_event(token, now),
             }

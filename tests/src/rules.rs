@@ -43,7 +43,7 @@ rules! {
     EVD_10 "only a queue for software events takes them"
     EVD_11 "events from any thread are queued once each, in order"
     EVD_12 "an event wakes the queue's waiter, or with none triggers its notifier"
-    EVD_13 "an overflow is reported on the async queue, and loses no buffer"
+    EVD_13 "completions and connection events never overflow a queue; any other overflow is reported"
     EVD_14 "an async queue that overflows stays unusable, and other queues go on"
     EVD_15 "when a disconnect or a free returns, all the endpoint's work is in its queues"
     EVD_16 "a queue that has a notifier can still be waited on"

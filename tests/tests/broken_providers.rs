@@ -1,16 +1,13 @@
 //! The kit's own test: it must fail providers that are broken on purpose, and name the rule.
 
-use std::any::Any;
 use std::process::{Command, ExitCode};
 use std::sync::Arc;
 
 use libtest_mimic::{Arguments, Failed, Trial};
-use parking_lot::Mutex;
 use udapl::provider::{
-    Cno, Completions, ConnSink, Entry, Ep, EpConfig, Evd, Ia, Listener, ListenerSink, Region, Request, Segment, WorkId,
-    Zone, downcast, inventory,
+    ConnSink, Entry, Ep, EpConfig, Ia, Listener, ListenerSink, Qp, Region, Request, Rings, Zone, downcast, inventory,
 };
-use udapl::{Abilities, Access, Adapter, Address, Attributes, PostFlags, RemoteMemory, Result, Work};
+use udapl::{Abilities, Access, Adapter, Address, Attributes, Error, Result};
 use udapl_conformance::Subject;
 
 /// Set in the runs of the kit that this test starts.
@@ -18,26 +15,22 @@ const FLAW: &str = "KIT_TEST_FLAW";
 
 /// Each flaw, a case that must find it, and the rule that the failure must name.
 const FLAWS: [(&str, &str, &str); 5] = [
-    ("loses_a_completion", "sizes::sends_of_any_size_arrive_in_library_memory", "DTO-3"),
+    ("loses_a_doorbell", "sizes::sends_of_any_size_arrive_in_library_memory", "DTO-3"),
     ("reorders_sends", "sizes::every_small_size_arrives", "DTO-3"),
-    ("skips_the_key_check", "protection::a_wrong_remote_key_is_refused", "DTO-7"),
-    ("never_notifies", "notifiers::the_descriptor_is_readable_while_triggered", "CNO-6"),
-    ("hangs", "queues::an_overflow_is_reported_with_its_buffers", "EVD-13"),
+    ("ignores_rights", "protection::each_remote_right_is_enforced", "DTO-7"),
+    ("needs_polling", "notifiers::the_descriptor_is_readable_while_triggered", "CNO-6"),
+    ("hangs", "queues::a_disconnect_overflows_no_queue", "EVD-13"),
 ];
 
 fn has(flaw: &str) -> bool {
     std::env::var(FLAW).is_ok_and(|chosen| chosen == flaw)
 }
 
-/// Every region of this process.
-static REGIONS: Mutex<Vec<RemoteMemory>> = Mutex::new(Vec::new());
-
 struct FlawedIa(Box<dyn Ia>);
 
 // SAFETY: shm keeps the promises. The flaws move data only between live buffers and regions of the kit's own.
 unsafe impl Ia for FlawedIa {
     fn attributes(&self) -> Attributes {
-        // With both sides in one process, each can look up the other's keys.
         let mut attributes = self.0.attributes();
         attributes.abilities &= Abilities::ATOMICS;
         attributes
@@ -47,13 +40,10 @@ unsafe impl Ia for FlawedIa {
         Ok(Arc::new(FlawedZone(self.0.create_zone()?)))
     }
 
-    fn create_evd(&self, capacity: u32, cno: Arc<dyn Cno>) -> Result<Box<dyn Evd>> {
-        Ok(Box::new(FlawedEvd(self.0.create_evd(capacity, cno)?)))
-    }
-
-    fn create_ep(&self, mut config: EpConfig<'_>) -> Result<Arc<dyn Ep>> {
+    fn create_ep(&self, mut config: EpConfig<'_>) -> Result<(Arc<dyn Ep>, Box<dyn Qp>)> {
         config.zone = &*downcast::<FlawedZone>(config.zone)?.0;
-        Ok(Arc::new(FlawedEp { inner: self.0.create_ep(config)?, held: Mutex::default() }))
+        let (ep, inner) = self.0.create_ep(config)?;
+        Ok((Arc::new(FlawedEp(ep)), Box::new(FlawedQp { inner, has_receives: false })))
     }
 
     fn listen(&self, qualifier: u64, sink: ListenerSink) -> Result<Box<dyn Listener>> {
@@ -74,88 +64,67 @@ struct FlawedZone(Arc<dyn Zone>);
 impl Zone for FlawedZone {
     unsafe fn register(&self, address: *mut u8, len: usize, access: Access) -> Result<Arc<dyn Region>> {
         // SAFETY: the caller's promise is passed on.
-        let region = unsafe { self.0.register(address, len, access) }?;
-        REGIONS.lock().push(RemoteMemory { address: address.addr() as u64, len: len as u64, key: region.remote_key() });
-        Ok(region)
+        unsafe { self.0.register(address, len, if has("ignores_rights") { Access::all() } else { access }) }
     }
 }
 
-struct FlawedEvd(Box<dyn Evd>);
+struct FlawedQp {
+    inner: Box<dyn Qp>,
+    has_receives: bool,
+}
 
-impl Evd for FlawedEvd {
-    fn attachment(&self) -> Arc<dyn Any + Send + Sync> {
-        self.0.attachment()
-    }
-
-    fn poll(&mut self, out: &mut Completions) {
-        // Only now and then, as a real fault would.
-        if has("loses_a_completion") && fastrand::u8(..3) == 0 {
-            self.0.poll(&mut Completions::default());
+impl Qp for FlawedQp {
+    fn post_requests(&mut self, rings: &mut Rings) -> Result<(), Box<Error>> {
+        let (newest, ring) = (rings.requests.posted().wrapping_sub(1), &mut rings.requests);
+        if has("loses_a_doorbell") || has("reorders_sends") && newest % 2 == 0 {
+            return Ok(());
         }
-        self.0.poll(out);
-    }
-
-    fn arm(&mut self) {
-        if !has("never_notifies") {
-            self.0.arm();
+        if has("reorders_sends") {
+            let held = std::mem::take(ring.entry_mut(newest - 1));
+            *ring.entry_mut(newest - 1) = std::mem::replace(ring.entry_mut(newest), held);
         }
+        self.inner.post_requests(rings)
     }
 
-    fn resize(&mut self, capacity: u32) -> Result<()> {
-        self.0.resize(capacity)
+    fn post_receives(&mut self, rings: &mut Rings) -> Result<(), Box<Error>> {
+        self.has_receives = true;
+        self.inner.post_receives(rings)
+    }
+
+    fn progress(&mut self, rings: &mut Rings) {
+        self.inner.progress(rings);
+    }
+
+    fn arm(&mut self, rings: &mut Rings) {
+        self.inner.arm(rings);
+    }
+
+    /// Without this, the adapter's thread does nothing for the connection.
+    fn wrapped(&mut self) -> Option<&mut dyn Qp> {
+        (!(has("needs_polling") && self.has_receives)).then_some(&mut *self.inner)
     }
 }
 
-struct FlawedEp {
-    inner: Arc<dyn Ep>,
-    /// A send that waits for the next one to overtake it.
-    held: Mutex<Option<(WorkId, Vec<Segment>)>>,
-}
+struct FlawedEp(Arc<dyn Ep>);
 
 impl Ep for FlawedEp {
     fn connect(&self, address: Address, qualifier: u64, private_data: &[u8], sink: ConnSink) -> Result<()> {
-        self.inner.connect(address, qualifier, private_data, sink)
+        self.0.connect(address, qualifier, private_data, sink)
     }
 
     fn accept(&self, request: Box<dyn Request>, private_data: &[u8], sink: ConnSink) {
-        self.inner.accept(request, private_data, sink);
-    }
-
-    unsafe fn post(&self, id: WorkId, work: &Work, segments: &[Segment], flags: PostFlags) -> Result<()> {
-        // SAFETY: the segments are those of work that has not completed, so the caller's promise covers them.
-        let post = |id, work: Work, segments: &[Segment]| unsafe { self.inner.post(id, &work, segments, flags) };
-        match *work {
-            // The completions stay in order, so only the data can show this.
-            Work::Send if has("reorders_sends") => {
-                let mut held = self.held.lock();
-                let Some((first, overtaken)) = held.take() else {
-                    *held = Some((id, segments.to_vec()));
-                    return Ok(());
-                };
-                post(first, Work::Send, segments).and_then(|()| post(id, Work::Send, &overtaken))
-            }
-            Work::Write(at) if has("skips_the_key_check") => {
-                let found = REGIONS.lock().iter().rfind(|region| region.address == at.address).copied();
-                post(id, Work::Write(found.unwrap_or(at)), segments)
-            }
-            work => post(id, work, segments),
-        }
-    }
-
-    unsafe fn post_recv(&self, id: WorkId, segments: &[Segment]) -> Result<()> {
-        // SAFETY: the caller's promise is passed on.
-        unsafe { self.inner.post_recv(id, segments) }
+        self.0.accept(request, private_data, sink);
     }
 
     fn disconnect(&self) {
         while has("hangs") {
             std::thread::park();
         }
-        self.inner.disconnect();
+        self.0.disconnect();
     }
 
     fn close(&self) -> Result<()> {
-        self.inner.close()
+        self.0.close()
     }
 }
 

@@ -22,6 +22,10 @@ impl CallCount {
         self.0.store(self.get().wrapping_add(1), Relaxed);
     }
 
+    pub fn reset(&self) {
+        self.0.store(0, Relaxed);
+    }
+
     #[inline(always)]
     fn get(&self) -> u64 {
         self.0.load(Relaxed)
@@ -132,8 +136,8 @@ fn of_ep(ep: &Ep) -> Vec<(u32, u64)> {
     all
 }
 
-fn of_evd(evd: &Evd) -> Vec<(u32, u64)> {
-    let (found, empty) = (evd.fruitful_dequeues.get(), evd.empty_dequeues.get());
+fn of_evd(evd: &Ref<Evd>) -> Vec<(u32, u64)> {
+    let (found, empty) = (evd.unpinned().fruitful_dequeues.get(), evd.unpinned().empty_dequeues.get());
     vec![
         (DCNT_EVD_WAIT, evd.waits.get()),
         (DCNT_EVD_WAIT_BLOCKED, evd.queue.counters().sleeps),

@@ -5,7 +5,8 @@ use std::ptr;
 
 use dat_abi::*;
 use dat_core::{
-    AsyncError, AsyncKind, Completion, ConnChange, ConnEvent, ConnRequest, DtoStatus, Endpoint, EpState, Event, Op,
+    AsyncError, AsyncKind, BindCompletion, Completion, ConnChange, ConnEvent, ConnRequest, DtoStatus, Endpoint,
+    EpState, Event, Op,
 };
 
 use crate::address::{self, StableAddress};
@@ -16,18 +17,18 @@ use crate::{calls, export};
 
 /// Going field by field spares most completions the extension's 64 bytes.
 #[inline(always)]
-fn write_completion(evd: &Ref<Evd>, data: DAT_DTO_COMPLETION_EVENT_DATA, out: &Output<DAT_EVENT>) {
+fn write_completion(evd: DAT_HANDLE, data: DAT_DTO_COMPLETION_EVENT_DATA, out: &Output<DAT_EVENT>) {
     let out = out.as_ptr();
     // SAFETY: an `Output` can be written.
     unsafe {
         (&raw mut (*out).event_number).write_unaligned(DAT_DTO_COMPLETION_EVENT);
-        (&raw mut (*out).evd_handle).write_unaligned(evd.handle());
+        (&raw mut (*out).evd_handle).write_unaligned(evd);
         (&raw mut (*out).event_data.dto_completion_event_data).write_unaligned(data);
     }
 }
 
 #[inline(always)]
-fn deliver_completion(evd: &Ref<Evd>, done: &Completion, out: &Output<DAT_EVENT>) {
+fn deliver_completion(evd: DAT_HANDLE, done: &Completion, out: &Output<DAT_EVENT>) {
     let (operation, extension) = describe(done);
     let data = DAT_DTO_COMPLETION_EVENT_DATA {
         ep_handle: from_context(done.endpoint.context),
@@ -100,24 +101,37 @@ fn failed_status(status: DtoStatus) -> DAT_DTO_COMPLETION_STATUS {
 #[inline(always)]
 pub fn deliver(evd: &Ref<Evd>, event: Event, target: &Output<DAT_EVENT>) {
     match event {
-        // C posts no buffers, so there is nothing to drop.
-        Event::Completion(done) => deliver_completion(evd, &ManuallyDrop::new(done), target),
+        Event::Completion(_) | Event::Bound(_) => deliver_work(evd.handle(), event, target),
         other => deliver_other(evd, other, target),
     }
+}
+
+/// The same for the end of posted work, which needs nothing of the EVD but its handle.
+#[inline(always)]
+pub fn deliver_work(evd: DAT_HANDLE, event: Event, target: &Output<DAT_EVENT>) {
+    // C posts no buffers, so there is nothing to drop.
+    match &*ManuallyDrop::new(event) {
+        Event::Completion(done) => deliver_completion(evd, done, target),
+        Event::Bound(bound) => deliver_bound(evd, bound, target),
+        _ => unreachable!("no other event comes from an endpoint's ring"),
+    }
+}
+
+#[inline(never)]
+fn deliver_bound(evd: DAT_HANDLE, bound: &BindCompletion, target: &Output<DAT_EVENT>) {
+    let mut out = DAT_EVENT { event_number: DAT_RMR_BIND_COMPLETION_EVENT, evd_handle: evd, ..Default::default() };
+    out.event_data.rmr_completion_event_data = DAT_RMR_BIND_COMPLETION_EVENT_DATA {
+        rmr_handle: from_context(bound.window.context),
+        user_cookie: bound.cookie,
+        status: status(bound.result),
+    };
+    target.set(out);
 }
 
 #[inline(never)]
 fn deliver_other(evd: &Ref<Evd>, event: Event, target: &Output<DAT_EVENT>) {
     let mut out = DAT_EVENT { evd_handle: evd.handle(), ..Default::default() };
     match event {
-        Event::Bound(bound) => {
-            out.event_number = DAT_RMR_BIND_COMPLETION_EVENT;
-            out.event_data.rmr_completion_event_data = DAT_RMR_BIND_COMPLETION_EVENT_DATA {
-                rmr_handle: from_context(bound.window.context),
-                user_cookie: bound.cookie,
-                status: status(bound.result),
-            };
-        }
         Event::Software(value) => {
             out.event_number = DAT_SOFTWARE_EVENT;
             out.event_data.software_event_data.pointer = ptr::with_exposed_provenance_mut(value as usize);

@@ -37,6 +37,12 @@ impl Failure {
         Self(NonZeroU32::new(code).expect("a failure's code is not DAT_SUCCESS"))
     }
 
+    /// The same for a code that may be `DAT_SUCCESS`.
+    #[inline(always)]
+    pub fn unless_success(code: DAT_RETURN) -> Result {
+        NonZeroU32::new(code).map_or(Ok(()), |code| Err(Self(code)))
+    }
+
     /// Blames the call's argument at `position`, counted from 1.
     #[cold]
     pub fn argument(position: u32, cause: impl Display) -> Self {

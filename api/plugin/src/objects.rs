@@ -115,21 +115,18 @@ pub struct Evd {
     /// The open adapters whose asynchronous EVD it is.
     pub adapters: AtomicUsize,
     pub waits: CallCount,
-    pub empty_dequeues: CallCount,
-    pub fruitful_dequeues: CallCount,
     pub baseline: Baseline,
 }
 
 impl Evd {
     pub fn new(queue: EventQueue, flags: DAT_EVD_FLAGS) -> Self {
-        let (adapters, waits, empty_dequeues, fruitful_dequeues, baseline) = Default::default();
-        Self { queue, flags, adapters, waits, empty_dequeues, fruitful_dequeues, baseline }
+        let (adapters, waits, baseline) = Default::default();
+        Self { queue, flags, adapters, waits, baseline }
     }
 
-    /// Counts a dequeue that found nothing, and gives its return code.
+    /// What a dequeue that finds nothing returns.
     #[inline(always)]
-    pub fn found_empty(&self) -> DAT_RETURN {
-        self.empty_dequeues.add();
+    pub fn empty_code(&self) -> DAT_RETURN {
         // The original leaves the error bit off for transfers alone, and programs compare the whole code.
         let bare = self.flags & (DAT_EVD_DTO_FLAG | DAT_EVD_RMR_BIND_FLAG) != 0;
         if bare { DAT_QUEUE_EMPTY } else { dat_error(DAT_QUEUE_EMPTY, DAT_NO_SUBTYPE) }

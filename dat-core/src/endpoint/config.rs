@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use super::Side;
 use crate::adapter::AdapterCore;
 use crate::error::at_most;
 use crate::memory::ZoneCore;
 use crate::object::Hold;
+use crate::provider::Side;
 use crate::queue::QueueCore;
 use crate::shared_recv::SharedCore;
 use crate::{Abilities, Error, EventQueue, ObjectKind, Result, SharedRecvQueue, Streams, Zone};

@@ -3,11 +3,12 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::work_queue::Finding;
-use super::{Close, Control, Endpoint, EndpointCore, EpState, Side};
+use super::{Close, Control, Endpoint, EndpointCore, EpState, Finding};
 use crate::error::at_most;
-use crate::provider::{self, ConnSink, End, Incoming, TimerKey};
-use crate::{Address, AsyncKind, ConnChange, ConnEvent, DatagramLink, DatagramPeer, Error, Event, Result, Streams};
+use crate::provider::{self, Attention, ConnSink, End, Incoming, Side, TimerKey};
+use crate::{
+    Address, AsyncKind, ConnChange, ConnEvent, DatagramLink, DatagramPeer, DtoStatus, Error, Op, Result, Streams,
+};
 
 /// Programs announce an address just before they listen on it, so a connect that finds no listener is tried again,
 /// after pauses that double from the first until they would pass the time limit or half the timeout.
@@ -54,6 +55,10 @@ pub(super) struct Ending {
 impl Ending {
     pub fn new(change: ConnChange, cause: impl Into<String>) -> Self {
         Self { change, cause: cause.into(), data: Vec::new() }
+    }
+
+    fn by_failure((op, status): (Op, DtoStatus)) -> Self {
+        Self::new(ConnChange::Broken, format!("{op:?} failed: {status}"))
     }
 
     fn by_consumer() -> Option<Self> {
@@ -207,8 +212,14 @@ impl EndpointCore {
 
     pub(super) fn make_ready(&self, control: &mut Control) {
         control.state = EpState::Connected;
-        control.early_receives = Vec::new();
-        Side::BOTH.iter().for_each(|side| self.open(control, *side));
+        let mut path = self.path.lock();
+        path.is_confirmed = true;
+        Side::BOTH.into_iter().for_each(|side| path.open(side));
+        // A provider may have left requests that came before the connection's event.
+        let requests = &path.rings.requests;
+        if requests.started() != requests.posted() && path.ring_doorbell(Side::Requests).is_err() {
+            path.rings.report(Finding::Refused);
+        }
     }
 
     fn dial(self: &Arc<Self>, control: &mut Control, attempt: Box<Attempt>) -> Result<()> {
@@ -337,7 +348,7 @@ impl EndpointCore {
     }
 
     #[cold]
-    pub(super) fn report(&self, epoch: u64, finding: Finding) {
+    pub(crate) fn report(&self, epoch: u64, finding: Finding) {
         self.reporter().send(move |this| this.on_finding(epoch, finding));
     }
 
@@ -349,7 +360,13 @@ impl EndpointCore {
         let broken = |cause: String| Some(Ending::new(ConnChange::Broken, cause));
         let number = control.connection();
         match (finding, control.state) {
-            (Finding::Failed, _) => self.end(control, self.failure()),
+            (Finding::Failed, _) => {
+                let failure = self.path.lock().failure();
+                self.end(control, failure.map(Ending::by_failure));
+            }
+            (Finding::Refused, _) => {
+                self.end(control, broken("the provider refused a request that it had kept".into()))
+            }
             (Finding::OutOfOrder, _) => {
                 self.end(control, broken("the provider lost, repeated or reordered a completion".into()));
             }
@@ -368,25 +385,22 @@ impl EndpointCore {
         }
     }
 
-    fn failure(&self) -> Option<Ending> {
-        let (op, status) = Side::BOTH.iter().find_map(|side| self.work_queue(*side).lock().failure)?;
-        Some(Ending::new(ConnChange::Broken, format!("{op:?} failed: {status}")))
-    }
-
     fn drain(self: &Arc<Self>, control: &mut Control) {
-        let mut requests = self.work_queue(Side::Requests).lock();
-        requests.set_open(None);
-        requests.draining = true;
-        drop(requests);
+        let mut path = self.path.lock();
+        path.rings.requests.open_depth = 0;
+        path.rings.attention |= Attention::DRAINING;
+        drop(path);
         control.state = EpState::DisconnectPending;
         control.parts.request_queue.iter().for_each(|queue| queue.set_draining(true));
         self.await_drain(control, usize::MAX);
     }
 
     fn await_drain(self: &Arc<Self>, control: &mut Control, before: usize) {
-        let requests = self.work_queue(Side::Requests).lock();
-        let (left, oldest_len) = (requests.slots.len(), requests.slots.front().map_or(0, |slot| slot.len));
-        drop(requests);
+        let path = self.path.lock();
+        let requests = &path.rings.requests;
+        let left = requests.posted().wrapping_sub(requests.done()) as usize;
+        let oldest_len = requests.entry(requests.done()).byte_len();
+        drop(path);
         if left == 0 || left >= before {
             self.end(control, Ending::by_consumer());
         } else {
@@ -405,12 +419,12 @@ impl EndpointCore {
         control.ended += u64::from(control.is_live());
         control.state = EpState::Disconnected;
         while self.take_attempt(control, control.connection()).is_some() {}
-        self.close_transport(control);
-        let injects = std::mem::take(&mut self.work_queue(Side::Requests).lock().flushed_injects);
+        let failure = self.close_transport(control);
+        let injects = std::mem::take(&mut self.path.lock().flushed_injects);
         if let Some(ending) = ending {
             // The peer leaves when it sees an operation fail, and its disconnect can come before the failure is harvested.
-            let failure = (ending.change == ConnChange::Disconnected).then(|| self.failure()).flatten();
-            let mut ending = failure.unwrap_or(ending);
+            let mut ending =
+                failure.filter(|_| ending.change == ConnChange::Disconnected).map_or(ending, Ending::by_failure);
             // Injected messages have no completion that could say so.
             if injects > 0 {
                 ending.cause += &format!("; the last {injects} injected messages may not have arrived");
@@ -435,8 +449,7 @@ impl EndpointCore {
         let event =
             ConnEvent { endpoint: self.header.origin(), change, private_data: data, cause: cause.into(), datagram };
         if let Some(queue) = &control.parts.connection_queue {
-            // An overflow has been reported on the async queue, and a freed queue has no reader.
-            let _ = queue.post(Event::Connection(event));
+            queue.post_connection(event);
             if !Arc::ptr_eq(&queue.header.adapter, &self.header.adapter) {
                 let owner = queue.header.adapter.clone();
                 self.header.adapter.deferred.callback(move || owner.dispatch());

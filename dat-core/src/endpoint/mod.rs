@@ -2,10 +2,12 @@
 
 mod config;
 mod connect;
+mod data_path;
+mod lock;
 mod post;
 mod posting;
+mod retiring;
 mod transport;
-mod work_queue;
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -14,14 +16,18 @@ use std::sync::{Arc, Weak};
 use config::Parts;
 pub use config::{EndpointConfig, EndpointShape};
 use connect::Attempt;
-pub use post::{RecvRequest, WorkRequest};
+pub(crate) use data_path::{DataPath, Finding};
+use lock::Lease;
+pub(crate) use lock::PathLock;
+pub use lock::QpLock;
+pub use post::{Doorbell, RecvRequest, WorkRequest};
 use transport::Transport;
-pub(crate) use work_queue::{Side, WorkQueue};
 
 use crate::adapter::AdapterCore;
+use crate::dispatch::DeferredCalls;
 use crate::error::at_most;
 use crate::object::{Handle, Header, Object, identity};
-use crate::provider::{self, Segment};
+use crate::provider::{self, Side};
 use crate::sync::Mutex;
 use crate::{Adapter, Address, ConnChange, Counters, Error, ObjectKind, Result, Streams};
 
@@ -98,7 +104,10 @@ pub struct EndpointStatus {
 pub(crate) struct EndpointCore {
     pub header: Header,
     this: Weak<Self>,
-    work_queues: [Mutex<WorkQueue>; 2],
+    pub path: &'static PathLock,
+    lease: Arc<Lease>,
+    /// The adapter's, one step nearer for each post.
+    deferred: Arc<DeferredCalls>,
     control: Mutex<Control>,
 }
 
@@ -115,8 +124,6 @@ struct Control {
     serial: u64,
     /// A reliable endpoint has one from its connect or accept to its end; a datagram one has one per pending peer.
     attempts: BTreeMap<u64, Box<Attempt>>,
-    /// The segments of the receives posted before the connection, for a transport that replaces the present one.
-    early_receives: Vec<Box<[Segment]>>,
     peer: Option<(Address, u64)>,
     established: u64,
     ended: u64,
@@ -133,10 +140,13 @@ impl Adapter {
 
 impl Endpoint {
     fn new(adapter: &Arc<AdapterCore>, control: Control) -> Result<Self> {
+        let lease = Lease::new();
         let core = Arc::new_cyclic(|this| EndpointCore {
             header: Header::new(ObjectKind::Endpoint, adapter),
             this: this.clone(),
-            work_queues: Default::default(),
+            path: lease.0,
+            lease,
+            deferred: adapter.deferred.clone(),
             control: Mutex::new(control),
         });
         Handle::adopt(core).map(Self)
@@ -155,7 +165,8 @@ impl Endpoint {
     /// Its state, its posted work and its peer.
     pub fn status(&self) -> Result<EndpointStatus> {
         self.0.control(|control| {
-            let [requests, receives] = Side::BOTH.map(|side| self.0.work_queue(side).lock().slots.len() as u32);
+            let path = self.0.path.lock();
+            let [requests, receives] = Side::BOTH.map(|side| path.rings.side(side).len());
             Ok(EndpointStatus { state: control.state, requests, receives, peer: control.peer })
         })
     }
@@ -181,7 +192,7 @@ impl Endpoint {
                 EpState::Reserved if zone(&parts) == zone(&control.parts) => {}
                 state => return Err(Error::WrongState { call: "modify it", state }),
             }
-            control.check_early_receives_fit(&parts)?;
+            self.0.check_early_receives_fit(&parts)?;
             let transport = self.0.open_transport(&parts, &mut control.serial)?;
             self.0.discard_transport(control);
             std::mem::swap(&mut control.parts, &mut parts);
@@ -215,22 +226,18 @@ impl Endpoint {
     }
 }
 
-impl Control {
+impl EndpointCore {
     fn check_early_receives_fit(&self, parts: &Parts) -> Result<()> {
-        let Some(widest) = self.early_receives.iter().map(|segments| segments.len()).max() else { return Ok(()) };
+        let path = self.path.lock();
+        let (ring, count) = (&path.rings.receives, path.rings.receives.len());
+        let widths = (0..count).map(|offset| ring.segments(ring.retired.wrapping_add(offset)).len());
+        let Some(widest) = widths.max().filter(|_| path.shared.is_none()) else { return Ok(()) };
         if parts.shared.is_some() {
             return Err(Error::invalid("shared_recv", "receives are already posted on the endpoint"));
         }
         parts.recv_queue.as_ref().ok_or(Error::NeedsQueue(Streams::COMPLETIONS))?;
-        at_most("the number of posted receives", self.early_receives.len() as u64, parts.shape.max_receives)?;
+        at_most("the number of posted receives", count, parts.shape.max_receives)?;
         at_most("a posted receive's segment count", widest as u64, parts.shape.max_recv_segments)
-    }
-}
-
-impl EndpointCore {
-    #[inline]
-    pub fn work_queue(&self, side: Side) -> &Mutex<WorkQueue> {
-        &self.work_queues[side as usize]
     }
 
     /// Runs a consumer's call under the control lock, and then what it deferred.
@@ -275,8 +282,9 @@ impl Object for EndpointCore {
         let Some(this) = self.this.upgrade() else { return };
         let mut control = self.control.lock();
         let parts = std::mem::take(&mut control.parts);
-        let inject_buffers = std::mem::take(&mut self.work_queue(Side::Requests).lock().inject_buffers);
+        let inject_buffers = std::mem::take(&mut self.path.lock().inject_buffers);
         this.install(&mut control, None);
+        self.path.lock().rings.endpoint = None;
         drop(control);
         drop((inject_buffers, parts));
     }
@@ -284,7 +292,7 @@ impl Object for EndpointCore {
     fn counters(&self) -> Counters {
         let control = self.control.lock();
         let mut total = Counters { established: control.established, ended: control.ended, ..Counters::default() };
-        Side::BOTH.iter().for_each(|side| total += &self.work_queue(*side).lock().counters);
+        total += &self.path.lock().counters;
         total
     }
 

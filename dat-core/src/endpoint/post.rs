@@ -1,12 +1,12 @@
 //! The consumer's posts. Each is a list for [`EndpointCore::post`], most of them a list of one.
 
-use std::mem::MaybeUninit;
+use std::ptr;
+use std::sync::atomic::Ordering::Relaxed;
 
-use super::posting::{Entry, Owned};
-use super::work_queue::{Report, Slot};
-use super::{Endpoint, Side};
+use super::posting::{Post, PostList};
+use super::{DataPath, Endpoint, PathLock};
 use crate::error::at_most;
-use crate::provider::{MAX_LIST, RecvEntry, Segment, SendEntry, WorkId};
+use crate::provider::{EntryFlags, Segment, Side};
 use crate::{Binding, Buffers, Error, Op, PostFlags, Refused, RemoteMemory, Result, Streams, Window, Work};
 
 /// One request of a list for [`Endpoint::post_list`]. The fields are the arguments of [`Endpoint::post`].
@@ -51,50 +51,155 @@ impl RecvRequest {
     }
 }
 
-/// Work that owns its buffers. It is reached by pointer, since its entry refers to it while the buffers are taken.
-trait WithBuffers {
-    type Entry<'a>: Entry;
-
-    /// # Safety
-    ///
-    /// `this` is the only way to the value while the entry is used. Its segments are not read after [`take`](Self::take).
-    unsafe fn entry<'a>(this: *mut Self) -> Self::Entry<'a>;
-
-    /// # Safety
-    ///
-    /// `this` is the only way to the value.
-    unsafe fn take(this: *mut Self) -> Owned;
-}
-
-impl WithBuffers for WorkRequest {
-    type Entry<'a> = SendEntry<'a>;
+impl PostList for [WorkRequest] {
+    const SIDE: Side = Side::Requests;
 
     #[inline(always)]
-    unsafe fn entry<'a>(this: *mut Self) -> SendEntry<'a> {
-        // SAFETY: the caller's promise.
-        unsafe { SendEntry::unchecked(&(*this).work, (*this).buffers.segments(false), (*this).flags) }
+    fn count(&self) -> usize {
+        self.len()
     }
 
     #[inline(always)]
-    unsafe fn take(this: *mut Self) -> Owned {
-        // SAFETY: the caller's promise.
-        unsafe { Owned { cookie: (*this).cookie, buffers: std::mem::take(&mut (*this).buffers) } }
+    fn get(&mut self, index: usize) -> Post<'_> {
+        let WorkRequest { work, buffers, cookie, flags } = &mut self[index];
+        Post { work: Some(work), segments: buffers.segments(false), cookie: *cookie, flags: *flags }
+    }
+
+    #[inline(always)]
+    fn buffers(&mut self, index: usize) -> Option<&mut Buffers> {
+        Some(&mut self[index].buffers)
     }
 }
 
-impl WithBuffers for RecvRequest {
-    type Entry<'a> = RecvEntry<'a>;
+impl PostList for [RecvRequest] {
+    const SIDE: Side = Side::Receives;
 
     #[inline(always)]
-    unsafe fn entry<'a>(this: *mut Self) -> RecvEntry<'a> {
-        // SAFETY: the caller's promise.
-        RecvEntry::new(WorkId::default(), unsafe { (*this).buffers.segments(true) })
+    fn count(&self) -> usize {
+        self.len()
     }
 
     #[inline(always)]
-    unsafe fn take(this: *mut Self) -> Owned {
+    fn get(&mut self, index: usize) -> Post<'_> {
+        let RecvRequest { buffers, cookie } = &mut self[index];
+        Post { work: None, segments: buffers.segments(true), cookie: *cookie, flags: PostFlags::empty() }
+    }
+
+    #[inline(always)]
+    fn buffers(&mut self, index: usize) -> Option<&mut Buffers> {
+        Some(&mut self[index].buffers)
+    }
+}
+
+/// One post on the consumer's own memory.
+#[derive(Clone, Copy)]
+struct Raw<'a, const IS_REQUEST: bool>(Post<'a>);
+
+impl<'a> Raw<'a, true> {
+    #[inline(always)]
+    fn request(work: &'a Work, segments: &'a [Segment], cookie: u64, flags: PostFlags) -> Self {
+        Self(Post { work: Some(work), segments, cookie, flags: flags & PostFlags::all() })
+    }
+}
+
+impl<'a> Raw<'a, false> {
+    #[inline(always)]
+    fn receive(segments: &'a [Segment], cookie: u64) -> Self {
+        Self(Post { work: None, segments, cookie, flags: PostFlags::empty() })
+    }
+}
+
+impl<const IS_REQUEST: bool> PostList for Raw<'_, IS_REQUEST> {
+    const SIDE: Side = if IS_REQUEST { Side::Requests } else { Side::Receives };
+
+    #[inline(always)]
+    fn count(&self) -> usize {
+        1
+    }
+
+    #[inline(always)]
+    fn get(&mut self, _: usize) -> Post<'_> {
+        self.0
+    }
+}
+
+/// The arguments of [`Endpoint::post_unordered`].
+struct Unordered<'a>(&'a [(Work, [Segment; 1])], u64);
+
+impl PostList for Unordered<'_> {
+    const SIDE: Side = Side::Requests;
+
+    fn count(&self) -> usize {
+        self.0.len()
+    }
+
+    #[inline(always)]
+    fn get(&mut self, index: usize) -> Post<'_> {
+        let (work, segments) = &self.0[index];
+        let report = if index + 1 == self.0.len() { PostFlags::empty() } else { PostFlags::SUPPRESS };
+        Post { work: Some(work), segments, cookie: self.1, flags: PostFlags::UNORDERED | report }
+    }
+}
+
+/// A way to an endpoint's lock that does not keep the endpoint alive, for a C handle. It may be stale, so each post
+/// checks the endpoint's context under the lock, and gives `None` if the [`Endpoint`] must be asked.
+#[doc(hidden)]
+#[derive(Clone, Copy)]
+pub struct Doorbell(usize);
+
+impl Doorbell {
+    /// As a word, to keep in an atomic.
+    pub fn to_word(self) -> usize {
+        self.0
+    }
+
+    /// # Safety
+    ///
+    /// `word` is 0, or came from [`to_word`](Self::to_word).
+    #[inline(always)]
+    pub unsafe fn from_word(word: usize) -> Self {
+        Self(word)
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Endpoint::post_raw`].
+    #[inline(always)]
+    pub unsafe fn post_raw(
+        self,
+        context: u64,
+        work: &Work,
+        segments: &[Segment],
+        cookie: u64,
+        flags: PostFlags,
+    ) -> Option<Result<()>> {
         // SAFETY: the caller's promise.
-        unsafe { Owned { cookie: (*this).cookie, buffers: std::mem::take(&mut (*this).buffers) } }
+        unsafe { self.post(context, Raw::request(work, segments, cookie, flags)) }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Endpoint::post_raw`].
+    #[inline(always)]
+    pub unsafe fn post_recv_raw(self, context: u64, segments: &[Segment], cookie: u64) -> Option<Result<()>> {
+        // SAFETY: the caller's promise.
+        unsafe { self.post(context, Raw::receive(segments, cookie)) }
+    }
+
+    #[inline(always)]
+    unsafe fn post<L: PostList>(self, context: u64, mut post: L) -> Option<Result<()>> {
+        // SAFETY: the word is 0 or a lock's address, and such a lock is never freed.
+        let mut path = unsafe { ptr::with_exposed_provenance::<PathLock>(self.0).as_ref() }?.lock();
+        let is_meant = path.rings.endpoint.as_ref()?.header.context.load(Relaxed) == context;
+        if !is_meant || !path.is_open_to(L::SIDE, 1) {
+            return None;
+        }
+        // SAFETY: the caller vouches for the segments.
+        let result = unsafe { path.post(&mut post, 1) };
+        if path.rings.endpoint.as_ref().is_some_and(|endpoint| endpoint.deferred.is_pending()) {
+            DataPath::dispatch(path);
+        }
+        Some(result.map_err(|(_, why)| why))
     }
 }
 
@@ -108,7 +213,7 @@ impl Endpoint {
     /// Posts a receive, which the peer's next send fills.
     #[inline(always)]
     pub fn post_recv(&self, buffers: impl Into<Buffers>, cookie: u64) -> Result<(), Refused> {
-        self.post_one(RecvRequest::new(buffers, cookie))
+        self.post_one([RecvRequest::new(buffers, cookie)])
     }
 
     /// Posts a [`Work::Send`].
@@ -132,13 +237,13 @@ impl Endpoint {
     /// Posts any request. A bad key, range or right fails in the completion, not here.
     #[inline(always)]
     pub fn post(&self, work: Work, buffers: impl Into<Buffers>, cookie: u64, flags: PostFlags) -> Result<(), Refused> {
-        self.post_one(WorkRequest { work, buffers: buffers.into(), cookie, flags: flags & PostFlags::all() })
+        self.post_one([WorkRequest { work, buffers: buffers.into(), cookie, flags: flags & PostFlags::all() }])
     }
 
     /// Posts requests in order, and removes those that it posted. After an error, the one that was refused is first in
     /// `requests`, with the later ones behind it.
     ///
-    /// Each 32 cost one lock and one doorbell. Another thread's posts may come between two such parts.
+    /// The list costs one lock and one doorbell.
     pub fn post_list(&self, requests: &mut Vec<WorkRequest>) -> Result<()> {
         requests.iter_mut().for_each(|request| request.flags &= PostFlags::all());
         self.post_many(requests)
@@ -159,48 +264,48 @@ impl Endpoint {
     /// filled the event queue. On an endpoint that is not connected it fails too.
     pub fn inject(&self, message: &[u8]) -> Result<()> {
         at_most("the injected message", message.len() as u64, Self::MAX_INJECT as u64)?;
-        let requests = self.0.work_queue(Side::Requests);
-        let spare = requests.lock().inject_buffers.pop();
+        let spare = self.0.path.lock().inject_buffers.pop();
         let mut buffer = match spare {
             Some(buffer) => buffer,
             None => self.config()?.zone.ok_or(Error::NeedsZone)?.buffer(Self::MAX_INJECT)?,
         };
         buffer.assign(message)?;
         let request = WorkRequest { flags: PostFlags::INJECTED, ..WorkRequest::new(Work::Send, buffer, 0) };
-        self.post_one(request).map_err(|Refused { why, mut buffers }| {
+        self.post_one([request]).map_err(|Refused { why, mut buffers }| {
             if matches!(why, Error::QueueFull { .. }) {
-                requests.lock().inject_buffers.extend(buffers.pop());
+                self.0.path.lock().inject_buffers.extend(buffers.pop());
             }
             why
         })
     }
 
     #[inline(always)]
-    fn post_one<R: WithBuffers>(&self, mut request: R) -> Result<(), Refused> {
-        let request = &raw mut request;
-        // SAFETY: the request is reached only through this pointer, and `post` reads no segment after it has taken the
-        // buffers. The work queue then owns them until the completion.
-        unsafe {
-            let posted = self.0.post(&mut [R::entry(request)], move |_| R::take(request));
-            posted.map_err(|(_, why)| Refused { why, buffers: R::take(request).buffers })
-        }
+    fn post_one<R>(&self, mut list: [R; 1]) -> Result<(), Refused>
+    where
+        [R]: PostList,
+    {
+        // SAFETY: the segments are the buffers, which the ring owns until the completion.
+        let posted = unsafe { self.0.post(&mut list[..]) };
+        posted.map_err(|(_, why)| Refused { why, buffers: list.buffers(0).map(std::mem::take).unwrap_or_default() })
     }
 
-    fn post_many<R: WithBuffers>(&self, requests: &mut Vec<R>) -> Result<()> {
-        let (mut posted, mut room) = (0, [const { MaybeUninit::uninit() }; MAX_LIST]);
-        let result = requests.chunks_mut(MAX_LIST).try_for_each(|part| {
-            let (first, len) = (part.as_mut_ptr(), part.len());
-            // SAFETY: as in `post_one`, for each of the part's requests. The first `len` entries are written.
-            let result = unsafe {
-                (0..len).for_each(|index| _ = room[index].write(R::entry(first.add(index))));
-                let list: &mut [R::Entry<'_>] = std::slice::from_raw_parts_mut(room.as_mut_ptr().cast(), len);
-                self.0.post(list, move |index| R::take(first.add(index)))
-            };
-            posted += result.as_ref().map_or_else(|(index, _)| *index, |()| len);
-            result
-        });
-        requests.drain(..posted);
+    fn post_many<R>(&self, list: &mut Vec<R>) -> Result<()>
+    where
+        [R]: PostList,
+    {
+        if list.is_empty() {
+            return Ok(());
+        }
+        // SAFETY: as in `post_one`.
+        let result = unsafe { self.0.post(&mut list[..]) };
+        list.drain(..result.as_ref().map_or_else(|(index, _)| *index, |()| list.len()));
         result.map_err(|(_, why)| why)
+    }
+
+    /// See [`Doorbell`].
+    #[doc(hidden)]
+    pub fn doorbell(&self) -> Doorbell {
+        Doorbell(ptr::from_ref(self.0.path).expose_provenance())
     }
 
     /// Posts a request on the consumer's own memory. The segment list can be reused at once.
@@ -211,9 +316,8 @@ impl Endpoint {
     /// work writes to it, and nothing else writes to it.
     #[inline(always)]
     pub unsafe fn post_raw(&self, work: &Work, segments: &[Segment], cookie: u64, flags: PostFlags) -> Result<()> {
-        let list = &mut [SendEntry::unchecked(work, segments, flags & PostFlags::all())];
         // SAFETY: the caller vouches for the segments.
-        unsafe { self.0.post(list, move |_| Owned { cookie, buffers: Buffers::none() }) }.map_err(|(_, why)| why)
+        unsafe { self.0.post(&mut Raw::request(work, segments, cookie, flags)) }.map_err(|(_, why)| why)
     }
 
     /// Posts reads or writes whose bytes may land in any order. Only the last reports a success. After an error, some
@@ -224,18 +328,8 @@ impl Endpoint {
     /// As for [`post_raw`](Self::post_raw).
     #[doc(hidden)]
     pub unsafe fn post_unordered(&self, requests: &[(Work, [Segment; 1])], cookie: u64) -> Result<()> {
-        let mut left = requests.len();
-        requests.chunks(MAX_LIST).try_for_each(|part| {
-            let mut list: [_; MAX_LIST] = std::array::from_fn(|index| {
-                let (work, segment) = part.get(index).unwrap_or(&part[0]);
-                let report = if index + 1 == left { PostFlags::empty() } else { PostFlags::SUPPRESS };
-                SendEntry::unchecked(work, segment, PostFlags::UNORDERED | report)
-            });
-            left -= part.len();
-            // SAFETY: the caller vouches for the segments.
-            unsafe { self.0.post(&mut list[..part.len()], move |_| Owned { cookie, buffers: Buffers::none() }) }
-                .map_err(|(_, why)| why)
-        })
+        // SAFETY: the caller vouches for the segments.
+        unsafe { self.0.post(&mut Unordered(requests, cookie)) }.map_err(|(_, why)| why)
     }
 
     /// Posts a receive into the consumer's own memory.
@@ -245,9 +339,8 @@ impl Endpoint {
     /// As for [`post_raw`](Self::post_raw).
     #[inline(always)]
     pub unsafe fn post_recv_raw(&self, segments: &[Segment], cookie: u64) -> Result<()> {
-        let list = &mut [RecvEntry::new(WorkId::default(), segments)];
         // SAFETY: the caller vouches for the segments.
-        unsafe { self.0.post(list, move |_| Owned { cookie, buffers: Buffers::none() }) }.map_err(|(_, why)| why)
+        unsafe { self.0.post(&mut Raw::receive(segments, cookie)) }.map_err(|(_, why)| why)
     }
 
     /// Binds a window for this endpoint's peer, under a new key that revokes its old one, and posts an
@@ -262,8 +355,6 @@ impl Endpoint {
         self.post_bind(window, None, cookie, flags).map(drop)
     }
 
-    /// The provider may wait for a peer here. Pollers take the work queue's lock under their event queue's, so the call
-    /// is made under the control lock alone.
     fn post_bind(
         &self,
         window: &Window,
@@ -276,24 +367,25 @@ impl Endpoint {
             if !self.0.takes_requests(control) {
                 return Err(Error::WrongState { call: "bind a window", state: control.state });
             }
-            let events = control.parts.queue(Side::Requests).ok_or(Error::NeedsQueue(Streams::COMPLETIONS))?;
+            control.parts.queue(Side::Requests).ok_or(Error::NeedsQueue(Streams::COMPLETIONS))?;
             if control.parts.shape.datagram {
                 return Err(Error::Unsupported("windows on a datagram endpoint"));
             }
             let (transport, zone) =
                 control.transport.as_ref().zip(control.parts.zone.as_ref()).ok_or(Error::NeedsZone)?;
-            let requests = self.0.work_queue(Side::Requests);
-            if requests.lock().admit(0, 0).is_err() {
-                self.0.reap_unreported(Side::Requests, events);
+            if self.0.make_room(control, Side::Requests, 1, false) == 0 {
+                return Err(Error::QueueFull { depth: control.parts.shape.max_requests });
             }
-            let mut queue = requests.lock();
-            let id = queue.admit(0, 0)?;
-            let bind = window.pending_bind(&transport.connection, queue.counters.work[Op::Bind as usize].posted);
-            let report = Report::of(flags & PostFlags::all());
-            queue.begin_bind(Slot { cookie, buffers: Buffers::none(), len: 0, op: Op::Bind, report }, bind.clone());
-            drop(queue);
-            let granted = bind.post((&*transport.provider, zone), id, binding, flags);
-            requests.lock().end_bind(granted.is_ok());
+            // Other posts wait for the control lock meanwhile, so the room is still there when the window is ready.
+            let mut path = self.0.path.lock();
+            let open_depth = std::mem::take(&mut path.rings.requests.open_depth);
+            let pending = window.pending_bind(&transport.connection, path.counters.work[Op::Bind as usize].posted);
+            drop(path);
+            let flags = EntryFlags::RARE_OP | EntryFlags::from_bits_retain((flags & PostFlags::all()).bits() as u16);
+            let granted = pending.post(zone, binding, |window, bind| {
+                self.0.path.lock().post_bind(pending.clone(), cookie, flags, window, bind)
+            });
+            self.0.path.lock().rings.requests.open_depth = open_depth;
             granted
         })
     }

@@ -1,282 +1,273 @@
-//! How a list gets from the consumer to the provider. On a connected endpoint that takes one lock of the core's, and
-//! allocates nothing.
+//! How work gets into a ring. On a connected endpoint that takes one lock, and allocates nothing.
 
 use std::sync::Arc;
 
-use super::work_queue::{Report, Slot, WorkQueue};
-use super::{Control, EndpointCore, EpState, Side};
+use super::{Control, DataPath, EndpointCore, EpState};
 use crate::error::at_most;
-use crate::provider::{Ep, ListResult, RecvEntry, Segment, SendEntry, post_each};
+use crate::memory::PendingBind;
+use crate::provider::{self, Bind, EntryFlags, Segment, Side};
 use crate::queue::QueueCore;
-use crate::{Abilities, Attributes, Buffers, DtoStatus, Error, PostFlags, Result, Streams, Work};
+use crate::{Abilities, Buffers, DtoStatus, Error, Op, PostFlags, Result, Streams, Work};
 
-/// What the core keeps of an entry until its completion.
-pub(super) struct Owned {
+/// One request or receive.
+#[derive(Clone, Copy)]
+pub(super) struct Post<'a> {
+    /// Absent for a receive.
+    pub work: Option<&'a Work>,
+    pub segments: &'a [Segment],
     pub cookie: u64,
-    pub buffers: Buffers,
+    pub flags: PostFlags,
 }
 
-/// A request or a receive.
-pub(super) trait Entry: Copy {
+/// Work for one ring.
+pub(super) trait PostList {
     const SIDE: Side;
 
-    fn segments(&self) -> &[Segment];
+    fn count(&self) -> usize;
 
-    /// Checks it, and gives it its id. `ahead` entries of its list are not in the queue yet.
-    fn admit(&mut self, queue: &WorkQueue, ahead: usize, attributes: &Attributes) -> Result<()>;
+    fn get(&mut self, index: usize) -> Post<'_>;
 
+    /// What holds a post's memory, unless the consumer vouches for it.
+    fn buffers(&mut self, _index: usize) -> Option<&mut Buffers> {
+        None
+    }
+}
+
+/// The first post that was not queued, by its index, and why. Those before it were queued, and none after it.
+pub(super) type ListResult = Result<(), (usize, Error)>;
+
+impl DataPath {
+    /// Whether `count` posts, at least 1, can do without the control lock.
+    #[inline(always)]
+    pub(super) fn is_open_to(&self, side: Side, count: usize) -> bool {
+        let ring = self.rings.side(side);
+        ring.len() as usize + count.max(1) <= ring.open_depth as usize
+    }
+
+    /// Writes the first `count` of a list in their ring, which has room, and rings the doorbell once.
+    ///
     /// # Safety
     ///
-    /// As for [`Ep::post`].
-    unsafe fn hand_over(list: &[Self], provider: &dyn Ep) -> ListResult;
-
-    fn slot(&self, queue: &WorkQueue, owned: Owned) -> Slot;
-
-    fn is_injected(&self) -> bool {
-        false
-    }
-}
-
-impl Entry for RecvEntry<'_> {
-    const SIDE: Side = Side::Receives;
-
-    fn segments(&self) -> &[Segment] {
-        self.segments
-    }
-
+    /// The segments are as [`Ring::segments`](crate::provider::Ring::segments) promises.
     #[inline(always)]
-    fn admit(&mut self, queue: &WorkQueue, ahead: usize, _: &Attributes) -> Result<()> {
-        queue.admit(ahead, self.segments.len()).map(|id| self.id = id)
-    }
-
-    #[inline(always)]
-    unsafe fn hand_over(list: &[Self], provider: &dyn Ep) -> ListResult {
-        // SAFETY: the caller's promise.
-        unsafe { provider.post_recv_list(list) }
-    }
-
-    #[inline(always)]
-    fn slot(&self, queue: &WorkQueue, Owned { cookie, buffers }: Owned) -> Slot {
-        Slot { cookie, buffers, len: 0, op: queue.receive_op(), report: Report::Always }
-    }
-}
-
-impl Entry for SendEntry<'_> {
-    const SIDE: Side = Side::Requests;
-
-    fn segments(&self) -> &[Segment] {
-        self.segments
-    }
-
-    #[inline(always)]
-    fn admit(&mut self, queue: &WorkQueue, ahead: usize, attributes: &Attributes) -> Result<()> {
-        self.id = queue.admit(ahead, self.segments.len())?;
-        // A C consumer's count may be wrong, so the segments are read only now.
-        let len = Segment::total(self.segments);
-        self.len = len as u32;
-        check_request(self.work, self.segments, len, queue, attributes)
-    }
-
-    #[inline(always)]
-    unsafe fn hand_over(list: &[Self], provider: &dyn Ep) -> ListResult {
-        // SAFETY: the caller's promise.
-        unsafe { provider.post_list(list) }
-    }
-
-    #[inline(always)]
-    fn slot(&self, _: &WorkQueue, Owned { cookie, buffers }: Owned) -> Slot {
-        Slot { cookie, buffers, len: self.len, op: self.op, report: Report::of(self.flags) }
-    }
-
-    fn is_injected(&self) -> bool {
-        self.flags.contains(PostFlags::INJECTED)
-    }
-}
-
-#[inline(always)]
-fn check_request(
-    work: &Work,
-    segments: &[Segment],
-    len: u64,
-    queue: &WorkQueue,
-    attributes: &Attributes,
-) -> Result<()> {
-    at_most("the message", len, attributes.limits.max_message)?;
-    if queue.datagram != matches!(work, Work::SendTo(_)) {
-        return Err(Error::invalid("work", "datagram endpoints take `SendTo` alone, and reliable ones all else"));
-    }
-    if matches!(work, Work::Send | Work::Write(_)) {
-        Ok(())
-    } else {
-        check_rarer_request(work, segments, len, queue, attributes)
-    }
-}
-
-#[inline(never)]
-fn check_rarer_request(
-    work: &Work,
-    segments: &[Segment],
-    len: u64,
-    queue: &WorkQueue,
-    attributes: &Attributes,
-) -> Result<()> {
-    match work {
-        Work::Send | Work::Write(_) => Ok(()),
-        Work::SendTo(_) => at_most("the datagram", len, attributes.limits.mtu),
-        Work::SendWithInvalidate(_) => attributes.require(Abilities::WINDOWS, "sends that invalidate"),
-        Work::WriteWithImmediate(..) => attributes.require(Abilities::IMMEDIATE, "immediate data"),
-        Work::Read(_) | Work::FetchAdd(..) | Work::CompareSwap { .. } if !queue.may_read => {
-            Err(Error::TooLarge { what: "the number of reads in flight", size: 1, limit: 0 })
-        }
-        Work::Read(_) => {
-            at_most("the segment count of a read", segments.len() as u64, attributes.limits.max_read_segments)
-        }
-        Work::FetchAdd(at, _) | Work::CompareSwap { at, .. } => {
-            attributes.require(Abilities::ATOMICS, "atomics")?;
-            if segments.len() != 1 || len != 8 {
-                return Err(Error::invalid("buffers", "an atomic needs one buffer of 8 bytes"));
-            }
-            if !at.address.is_multiple_of(8) {
-                return Err(Error::invalid("remote address", "an atomic needs a multiple of 8"));
-            }
-            Ok(())
-        }
-    }
-}
-
-/// How many of `len` entries were queued.
-#[inline(always)]
-fn queued(result: &ListResult, len: usize) -> usize {
-    result.as_ref().map_or_else(|(index, _)| len.min(*index), |()| len)
-}
-
-impl WorkQueue {
-    /// Checks a list, has `hand_over` give it to the provider, and queues a slot for each entry that was taken.
-    #[inline(always)]
-    fn post<E: Entry>(
-        &mut self,
-        list: &mut [E],
-        attributes: &Attributes,
-        hand_over: impl FnOnce(&Self, &[E]) -> ListResult,
-        mut own: impl FnMut(usize) -> Owned,
-    ) -> ListResult {
-        let (mut admitted, mut refusal) = (0, None);
+    pub(super) unsafe fn post<L: PostList + ?Sized>(&mut self, list: &mut L, count: usize) -> ListResult {
+        let mut queued = 0;
         // An iterator's fold would not be inlined, and a list of one would then pay for a loop.
-        while let Some(entry) = list.get_mut(admitted) {
-            if let Err(why) = entry.admit(self, admitted, attributes) {
-                refusal = Some((admitted, why));
-                break;
+        while queued < count {
+            if let Err(why) = self.push(list, queued) {
+                return self.start(list, queued).and(Err((queued, why)));
             }
-            admitted += 1;
+            queued += 1;
         }
-        let mut list = &list[..admitted];
-        if !list.is_empty()
-            && let Err((index, why)) = hand_over(self, list)
+        self.start(list, queued)
+    }
+
+    #[inline(always)]
+    fn push<L: PostList + ?Sized>(&mut self, list: &mut L, index: usize) -> Result<()> {
+        let Post { work, segments, cookie, flags } = list.get(index);
+        let entry = if let Some(work) = work {
+            self.check_request(work, segments)?;
+            self.rings.requests.push_request(work, segments, cookie, flags)
+        } else {
+            at_most("the segment count", segments.len() as u64, self.shape.max_recv_segments)?;
+            self.rings.receives.push(self.rings.receive_op, segments, cookie, EntryFlags::empty())
+        };
+        self.counters.work[entry.op as usize].posted += 1;
+        if let Some(buffers) = list.buffers(index) {
+            entry.buffers = std::mem::ManuallyDrop::new(std::mem::take(buffers));
+        }
+        Ok(())
+    }
+
+    /// Rings the doorbell for the first `queued` of a list, and takes back those that the provider refuses.
+    #[inline(always)]
+    fn start<L: PostList + ?Sized>(&mut self, list: &mut L, mut queued: usize) -> ListResult {
+        if queued == 0 {
+            return Ok(());
+        }
+        let Err(why) = self.ring_doorbell(L::SIDE) else { return Ok(()) };
+        while queued > 0
+            && let Some(buffers) = self.take_back(L::SIDE)
         {
-            (list, refusal) = (&list[..index.min(admitted)], Some((index, why)));
+            queued -= 1;
+            list.buffers(queued).into_iter().zip([buffers]).for_each(|(place, buffers)| *place = buffers);
         }
-        for (index, entry) in list.iter().enumerate() {
-            self.push(entry.slot(self, own(index)));
+        Err((queued, *why))
+    }
+
+    /// Returns the window's new key.
+    pub(super) fn post_bind(
+        &mut self,
+        pending: PendingBind,
+        cookie: u64,
+        flags: EntryFlags,
+        window: &dyn provider::Window,
+        bind: Option<Bind<'_>>,
+    ) -> Result<u32> {
+        if self.make_room(Side::Requests, 1) == 0 {
+            return Err(Error::QueueFull { depth: self.depth(Side::Requests) });
         }
-        refusal.map_or(Ok(()), Err)
+        self.rings.requests.push(Op::Bind, &[], cookie, flags);
+        self.counters.work[Op::Bind as usize].posted += 1;
+        let key = self.qp.bind(&mut self.rings, window, bind);
+        if key.is_ok() || self.take_back(Side::Requests).is_none() {
+            self.binds.push_back(pending);
+        }
+        self.rings.settle(provider::Sides::empty());
+        key
+    }
+
+    /// Removes the newest entry, unless it has been started, and returns its buffers.
+    #[cold]
+    fn take_back(&mut self, side: Side) -> Option<Buffers> {
+        let ring = self.rings.side_mut(side);
+        let entry = (ring.started() != ring.posted() && ring.has_work()).then(|| ring.pop())?;
+        self.counters.work[entry.op as usize].posted -= 1;
+        Some(entry.take_buffers())
+    }
+
+    #[inline(always)]
+    fn check_request(&self, work: &Work, segments: &[Segment]) -> Result<()> {
+        // A C consumer's count may be wrong, so the segments are read only after this.
+        at_most("the segment count", segments.len() as u64, self.shape.max_request_segments)?;
+        let len = Segment::total(segments);
+        at_most("the message", len, self.max_message)?;
+        if matches!(work, Work::Send | Work::Write(_)) && !self.shape.datagram {
+            return Ok(());
+        }
+        self.check_rarer_request(*work, segments.len(), len)
+    }
+
+    #[inline(never)]
+    fn check_rarer_request(&self, work: Work, segments: usize, len: u64) -> Result<()> {
+        let attributes = self.rings.endpoint.as_ref().ok_or(Error::NeedsZone)?.header.adapter.attributes();
+        if self.shape.datagram != matches!(work, Work::SendTo(_)) {
+            return Err(Error::invalid("work", "datagram endpoints take `SendTo` alone, and reliable ones all else"));
+        }
+        match work {
+            Work::Send | Work::Write(_) => Ok(()),
+            Work::SendTo(_) => at_most("the datagram", len, attributes.limits.mtu),
+            Work::SendWithInvalidate(_) => attributes.require(Abilities::WINDOWS, "sends that invalidate"),
+            Work::WriteWithImmediate(..) => attributes.require(Abilities::IMMEDIATE, "immediate data"),
+            Work::Read(_) | Work::FetchAdd(..) | Work::CompareSwap { .. } if self.shape.max_reads_out == 0 => {
+                Err(Error::TooLarge { what: "the number of reads in flight", size: 1, limit: 0 })
+            }
+            Work::Read(_) => {
+                at_most("the segment count of a read", segments as u64, attributes.limits.max_read_segments)
+            }
+            Work::FetchAdd(at, _) | Work::CompareSwap { at, .. } => {
+                attributes.require(Abilities::ATOMICS, "atomics")?;
+                if segments != 1 || len != 8 {
+                    return Err(Error::invalid("buffers", "an atomic needs one buffer of 8 bytes"));
+                }
+                if !at.address.is_multiple_of(8) {
+                    return Err(Error::invalid("remote address", "an atomic needs a multiple of 8"));
+                }
+                Ok(())
+            }
+        }
+    }
+
+    /// Grows a ring for up to `wanted` more entries, and returns how many its depth allows.
+    fn make_room(&mut self, side: Side, wanted: usize) -> usize {
+        self.retire_unreported(side);
+        let depth = self.depth(side);
+        let ring = self.rings.side_mut(side);
+        let room = wanted.min(depth.saturating_sub(ring.len()) as usize);
+        ring.reserve(ring.len() + room as u32);
+        room
     }
 }
 
 impl EndpointCore {
-    /// Posts up to [`MAX_LIST`](crate::provider::MAX_LIST) entries. `own` is called for each that is queued, once its
-    /// segments have been read for the last time.
-    ///
     /// # Safety
     ///
-    /// As for [`Ep::post`].
+    /// As for [`DataPath::post`].
     #[inline(always)]
-    pub(super) unsafe fn post<E: Entry>(
-        self: &Arc<Self>,
-        list: &mut [E],
-        mut own: impl FnMut(usize) -> Owned,
-    ) -> ListResult {
-        let mut queue = self.work_queue(E::SIDE).lock();
-        if !queue.is_open_to(list.len()) {
-            drop(queue);
+    pub(super) unsafe fn post<L: PostList + ?Sized>(self: &Arc<Self>, list: &mut L) -> ListResult {
+        let (mut path, count) = (self.path.lock(), list.count());
+        if !path.is_open_to(L::SIDE, count) {
+            drop(path);
             // SAFETY: the caller's promise.
-            return unsafe { self.post_under_control(list, &mut own) };
+            return unsafe { self.post_under_control(list) };
         }
-        // SAFETY: the caller's promise, and a queue that is open has a provider.
-        let hand_over =
-            |queue: &WorkQueue, list: &[E]| unsafe { E::hand_over(list, queue.provider().unwrap_unchecked()) };
-        if let Err(refusal) = queue.post(list, self.header.adapter.attributes(), hand_over, own) {
-            drop(queue);
-            return self.header.adapter.settled(Err(refusal));
-        }
-        drop(queue);
-        self.header.adapter.dispatch();
-        Ok(())
+        // SAFETY: the caller's promise.
+        let result = unsafe { path.post(list, count) };
+        drop(path);
+        self.deferred.dispatch();
+        result
     }
 
-    /// Handles a queue with too little room, and every state but connected. Those need locks that come before the work
-    /// queue's.
+    /// Handles a ring with too little room, and every state but connected. Those need locks that come before the
+    /// endpoint's.
     ///
     /// # Safety
     ///
-    /// As for [`Ep::post`].
+    /// As for [`DataPath::post`].
     #[cold]
     #[inline(never)]
-    unsafe fn post_under_control<E: Entry>(
-        self: &Arc<Self>,
-        list: &mut [E],
-        own: &mut dyn FnMut(usize) -> Owned,
-    ) -> ListResult {
+    unsafe fn post_under_control<L: PostList + ?Sized>(self: &Arc<Self>, list: &mut L) -> ListResult {
         self.header.adapter.dispatch();
+        let count = list.count();
+        let is_injected = count > 0 && list.get(0).flags.contains(PostFlags::INJECTED);
         let posted = self.control(|control| {
-            if E::SIDE == Side::Receives && control.parts.shared.is_some() {
+            if L::SIDE == Side::Receives && control.parts.shared.is_some() {
                 return Err(Error::ReceivesAreShared);
             }
-            if E::SIDE == Side::Requests {
-                self.check_takes_requests(control, list.iter().any(E::is_injected))?;
+            if L::SIDE == Side::Requests {
+                self.check_takes_requests(control, is_injected)?;
             }
-            let events = control.parts.queue(E::SIDE).ok_or(Error::NeedsQueue(Streams::COMPLETIONS))?;
+            let events = control.parts.queue(L::SIDE).ok_or(Error::NeedsQueue(Streams::COMPLETIONS))?;
             if control.state == EpState::Disconnected {
-                return Ok(post_each(list.iter().enumerate(), |(index, entry)| {
-                    events.post_with(|| {
-                        let mut queue = self.work_queue(E::SIDE).lock();
-                        let slot = entry.slot(&queue, own(index));
-                        queue.counters.work[slot.op as usize].posted += 1;
-                        queue.fail(self.header.origin(), slot, DtoStatus::Flushed)
-                    })
-                }));
+                return Ok((0..count)
+                    .try_for_each(|index| self.flush_at_once(list, index, events).map_err(|why| (index, why))));
             }
-            // One who injects is told to repeat the call, and so may never poll.
-            if list.iter().any(E::is_injected) {
-                events.reap()
-            } else {
-                self.reap_unreported(E::SIDE, events)
-            }
-            let Control { transport, early_receives, .. } = control;
-            let hand_over = |queue: &WorkQueue, list: &[E]| {
-                // SAFETY: the caller's promise.
-                let taken = transport.as_ref().map_or(Ok(()), |it| unsafe { E::hand_over(list, &*it.provider) });
-                if E::SIDE == Side::Receives && queue.provider().is_none() {
-                    early_receives.extend(list[..queued(&taken, list.len())].iter().map(|it| it.segments().into()));
-                }
-                taken
-            };
-            Ok(self.work_queue(E::SIDE).lock().post(list, self.header.adapter.attributes(), hand_over, own))
+            let room = self.make_room(control, L::SIDE, count, is_injected);
+            let mut path = self.path.lock();
+            // Posts that did without the control lock may have taken some of it.
+            let room = path.make_room(L::SIDE, room);
+            // SAFETY: the caller's promise.
+            let result = unsafe { path.post(list, room) };
+            Ok(result.and_then(|()| {
+                if room < count { Err((room, Error::QueueFull { depth: path.depth(L::SIDE) })) } else { Ok(()) }
+            }))
         });
         posted.map_err(|why| (0, why))?
     }
 
-    /// Finished work that has no event gives the consumer no reason to harvest.
-    pub(super) fn reap_unreported(&self, side: Side, events: &QueueCore) {
-        if self.work_queue(side).lock().slots.front().is_some_and(|slot| slot.report != Report::Always) {
-            events.reap();
+    fn flush_at_once<L: PostList + ?Sized>(&self, list: &mut L, index: usize, events: &QueueCore) -> Result<()> {
+        events.post_with(|| {
+            let mut path = self.path.lock();
+            let Post { work, cookie, .. } = list.get(index);
+            let op = work.map_or(path.rings.receive_op, Work::op);
+            path.counters.work[op as usize].posted += 1;
+            path.failed(op, cookie, list.buffers(index).map(std::mem::take).unwrap_or_default(), DtoStatus::Flushed)
+        })
+    }
+
+    /// Returns how many of `wanted` posts there is room for. Finished work that has no event gives the consumer no
+    /// reason to poll, and one who injects is told to repeat the call, so this polls for them.
+    pub(super) fn make_room(&self, control: &Control, side: Side, wanted: usize, is_injected: bool) -> usize {
+        let mut path = self.path.lock();
+        let mut room = path.make_room(side, wanted);
+        let ring = path.rings.side(side);
+        if room < wanted && (is_injected || ring.len() > 0 && !ring.entry(ring.retired).wants_event()) {
+            drop(path);
+            control.parts.queue(side).inspect(|events| events.reap());
+            path = self.path.lock();
+            room = path.make_room(side, wanted);
         }
+        if control.state == EpState::Connected {
+            path.open(side);
+        }
+        room
     }
 
     pub(super) fn takes_requests(&self, control: &Control) -> bool {
         match control.state {
             EpState::Connected => true,
             // The consumer has a message from the peer, so it may answer while the connection event is on its way.
-            EpState::ActivePending | EpState::CompletionPending => self.work_queue(Side::Receives).lock().saw_data,
+            EpState::ActivePending | EpState::CompletionPending => self.path.lock().is_confirmed,
             _ => false,
         }
     }

@@ -5,26 +5,28 @@ use std::sync::Arc;
 
 use super::config::Parts;
 use super::connect::Ending;
-use super::{Control, EndpointCore, Side};
+use super::data_path::Installation;
+use super::{Control, EndpointCore, QpLock};
 use crate::memory::Connection;
-use crate::provider::{self, EpConfig, FaultSink, FaultTarget, Reporter, WorkId};
+use crate::provider::{self, EpConfig, FaultSink, FaultTarget, Reporter, Side, Sides, WorkId};
 use crate::queue::QueueCore;
-use crate::{ConnChange, Error, Result};
+use crate::{ConnChange, DtoStatus, Error, Op, Result};
 
 pub(super) struct Transport {
     pub provider: Arc<dyn provider::Ep>,
     pub epoch: u64,
     pub connection: Connection,
-    places: [Option<Place>; 2],
+    /// One for each distinct queue of its two sides.
+    memberships: Vec<Membership>,
 }
 
-/// A work queue's place in an event queue, given up when dropped.
-struct Place {
+/// An endpoint's part in an event queue, given up when dropped.
+struct Membership {
     queue: Arc<QueueCore>,
     base: WorkId,
 }
 
-impl Drop for Place {
+impl Drop for Membership {
     fn drop(&mut self) {
         self.queue.detach(self.base);
     }
@@ -36,50 +38,51 @@ impl EndpointCore {
     }
 
     /// Makes a provider's endpoint for `parts`, if they have a zone, and changes nothing else.
-    pub(super) fn open_transport(self: &Arc<Self>, parts: &Parts, serial: &mut u64) -> Result<Option<Transport>> {
+    pub(super) fn open_transport(&self, parts: &Parts, serial: &mut u64) -> Result<Option<(Transport, Installation)>> {
         let Some(zone) = &parts.zone else { return Ok(None) };
         let shared = parts.shared.as_ref().map(|shared| shared.provider()).transpose()?;
-        let attach = |side, depth| -> Result<_> {
-            let Some(queue) = parts.queue(side) else { return Ok((None, None)) };
-            let (base, attachment) = queue.attach(self, side, depth)?;
-            Ok((Some(Place { queue: queue.clone(), base }), Some(attachment)))
-        };
-        let (requests, request_evd) = attach(Side::Requests, parts.shape.max_requests)?;
-        let (receives, recv_evd) =
-            attach(Side::Receives, shared.as_ref().map_or(parts.shape.max_receives, |(_, depth)| *depth))?;
+        let depths = [parts.shape.max_requests, shared.as_ref().map_or(parts.shape.max_receives, |(_, depth)| *depth)];
+        let (mut memberships, mut bases, mut attachments) = (Vec::new(), [WorkId::default(); 2], [None, None]);
+        let mut attached = Sides::empty();
+        for side in Side::BOTH {
+            let Some(queue) = parts.queue(side).filter(|_| !attached.contains(side.into())) else { continue };
+            let sides =
+                || Side::BOTH.into_iter().filter(|side| parts.queue(*side).is_some_and(|own| Arc::ptr_eq(own, queue)));
+            attached = sides().map(Sides::from).collect();
+            let (base, attachment) =
+                queue.attach(self.path, attached, sides().map(|side| depths[side as usize]).sum())?;
+            memberships.push(Membership { queue: queue.clone(), base });
+            for side in sides() {
+                bases[side as usize] = base.on(side);
+                attachments[side as usize] = attachment.clone();
+            }
+        }
         *serial += 1;
-        let provider = self.header.adapter.provider()?.create_ep(EpConfig {
+        let (epoch, [request_evd, recv_evd]) = (*serial, attachments);
+        let (provider, qp) = self.header.adapter.provider()?.create_ep(EpConfig {
             zone: &*zone.provider()?,
             shape: parts.shape,
+            lock: QpLock::new(self.lease.clone(), epoch),
             request_evd,
             recv_evd,
             srq: shared.as_ref().map(|(srq, _)| &**srq),
-            shared_id: receives.as_ref().map(|place| place.base).unwrap_or_default(),
-            faults: FaultSink(FaultTarget::Endpoint { reporter: self.reporter(), epoch: *serial }),
+            shared_id: bases[Side::Receives as usize],
+            faults: FaultSink(FaultTarget::Endpoint { reporter: self.reporter(), epoch }),
         })?;
-        Ok(Some(Transport {
-            provider,
-            epoch: *serial,
-            connection: Connection::default(),
-            places: [requests, receives],
-        }))
+        let transport = Transport { provider, epoch, connection: Connection::default(), memberships };
+        Ok(Some((transport, Installation { qp, epoch, bases })))
     }
 
-    /// Makes `transport` the current one, and posts the early receives on it.
-    pub(super) fn install(self: &Arc<Self>, control: &mut Control, transport: Option<Transport>) {
-        for side in Side::BOTH {
-            let place = transport.as_ref().and_then(|transport| transport.places[side as usize].as_ref());
-            let epoch = transport.as_ref().map_or(0, |transport| transport.epoch);
-            self.work_queue(side).lock().configure(side, &control.parts, place.map(|place| place.base), epoch);
-        }
+    /// Makes a transport, or none, the current one, and gives it the receives that are posted.
+    pub(super) fn install(self: &Arc<Self>, control: &mut Control, new: Option<(Transport, Installation)>) {
+        let (transport, installation) = new.unzip();
+        let mut path = self.path.lock();
+        let old_qp = path.install(self, &control.parts, installation);
+        let posted = if path.rings.receives.has_work() { path.ring_doorbell(Side::Receives) } else { Ok(()) };
+        drop(path);
+        drop(old_qp);
+        self.header.adapter.responders.remove(self.path);
         control.transport = transport;
-        let Some(transport) = &control.transport else { return };
-        let receives = self.work_queue(Side::Receives).lock();
-        let posted = control.early_receives.iter().enumerate().try_for_each(|(index, segments)| {
-            // SAFETY: these receives have not completed, so the promise made when they were posted still holds.
-            unsafe { transport.provider.post_recv(receives.id(index), segments) }
-        });
-        drop(receives);
         if let Err(error) = posted {
             self.end(control, Some(Ending::new(ConnChange::Broken, format!("posting its receives again: {error}"))));
         }
@@ -93,20 +96,16 @@ impl EndpointCore {
         control.transport.as_ref().map(|transport| transport.provider.clone()).ok_or(Error::NeedsZone)
     }
 
-    /// Lets posts on one side go straight to the provider.
-    pub(super) fn open(&self, control: &Control, side: Side) {
-        let usable = control.parts.queue(side).is_some() && (side == Side::Requests || control.parts.shared.is_none());
-        let transport = control.transport.as_ref().filter(|_| usable);
-        self.work_queue(side).lock().set_open(transport.map(|transport| transport.provider.clone()));
-    }
-
     /// Stops the provider's endpoint, and returns whether it has let go of the posted memory.
     fn halt(&self, control: &mut Control) -> bool {
-        Side::BOTH.iter().for_each(|side| self.work_queue(*side).lock().set_open(None));
+        let mut path = self.path.lock();
+        Side::BOTH.into_iter().for_each(|side| path.rings.side_mut(side).open_depth = 0);
+        drop(path);
         let Some(transport) = &control.transport else { return true };
         transport.provider.disconnect();
+        self.path.lock().rings.epoch = 0;
         transport.connection.end();
-        transport.places.iter().flatten().for_each(|place| place.queue.collect());
+        transport.memberships.iter().for_each(|membership| membership.queue.collect());
         let Err(error) = transport.provider.close() else { return true };
         log::error!("keeping an endpoint's posted buffers, which the device may still use: {error}");
         control.unclosed.push(transport.provider.clone());
@@ -119,35 +118,33 @@ impl EndpointCore {
             provider.close()?;
             control.unclosed.pop();
         }
-        for side in Side::BOTH {
-            let withheld = std::mem::take(&mut self.work_queue(side).lock().withheld);
-            withheld.into_iter().for_each(|buffers| drop(ManuallyDrop::into_inner(buffers)));
-        }
+        let withheld = std::mem::take(&mut self.path.lock().withheld);
+        withheld.into_iter().for_each(|buffers| drop(ManuallyDrop::into_inner(buffers)));
         Ok(())
     }
 
-    /// Drops a transport that never connected. Its receives stay posted, for the next one.
+    /// Drops a transport that never connected. Its own receives stay posted, for the next one.
     pub(super) fn discard_transport(self: &Arc<Self>, control: &mut Control) {
         let released = self.halt(control);
-        if !released || !self.work_queue(Side::Receives).lock().failed_shared.is_empty() {
+        if !released || control.parts.shared.is_some() || self.path.lock().rings.has_events() {
             self.flush(control, released);
         }
         self.install(control, None);
     }
 
-    /// Drops the transport, and moves all posted work to the event queues.
-    pub(super) fn close_transport(self: &Arc<Self>, control: &mut Control) {
+    /// Drops the transport, and moves all posted work to the event queues. Returns the first operation that failed by
+    /// itself.
+    pub(super) fn close_transport(self: &Arc<Self>, control: &mut Control) -> Option<(Op, DtoStatus)> {
         let released = self.halt(control);
+        let failure = self.path.lock().failure();
         self.flush(control, released);
-        control.transport = None;
+        self.install(control, None);
+        failure
     }
 
-    fn flush(self: &Arc<Self>, control: &mut Control, released: bool) {
-        control.early_receives = Vec::new();
+    fn flush(&self, control: &Control, released: bool) {
         for side in Side::BOTH {
-            if let Some(queue) = control.parts.queue(side) {
-                queue.flush(self, side, released);
-            }
+            control.parts.queue(side).inspect(|queue| queue.flush(self.path, side, released));
         }
     }
 }

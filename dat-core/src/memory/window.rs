@@ -9,8 +9,8 @@ use parking_lot::Mutex;
 use super::region::RegionCore;
 use super::{Access, Region, RemoteMemory, Zone, ZoneCore};
 use crate::object::{Handle, Header, Hold, Object, identity};
-use crate::provider::{self, Bind, WorkId};
-use crate::{Abilities, Error, ObjectKind, Origin, PostFlags, Result};
+use crate::provider::{self, Bind};
+use crate::{Abilities, Error, ObjectKind, Origin, Result};
 
 /// A key of its own for part of a region. [`Endpoint::bind`](crate::Endpoint::bind) grants it to that endpoint's
 /// peer. An unbind, a new bind, [`Work::SendWithInvalidate`](crate::Work::SendWithInvalidate), the end of that
@@ -205,13 +205,12 @@ impl WindowCore {
 }
 
 impl PendingBind {
-    /// Hands it to the provider, and returns what it grants. The caller holds no queue's lock.
+    /// Has `post` hand it to the provider, and returns what it grants. The caller holds no queue's lock.
     pub fn post(
         &self,
-        (endpoint, zone): (&dyn provider::Ep, &Arc<ZoneCore>),
-        id: WorkId,
+        zone: &Arc<ZoneCore>,
         binding: Option<&Binding>,
-        flags: PostFlags,
+        post: impl FnOnce(&dyn provider::Window, Option<Bind<'_>>) -> Result<u32>,
     ) -> Result<RemoteMemory> {
         let window = &self.window;
         let _revoking = window.header.revoking.lock();
@@ -226,7 +225,9 @@ impl PendingBind {
             len: binding.len,
             access: binding.access,
         });
-        let key = endpoint.bind(id, &*window.provider_for(&self.connection, zone)?, bind, flags)?;
+        let provider = window.provider_for(&self.connection, zone)?;
+        provider.prepare_bind()?;
+        let key = post(&*provider, bind)?;
         window.with_state(|state| {
             state.withdraw_grant(window);
             let Some((&Binding { address, len, access, .. }, region)) = binding.zip(hold) else {

@@ -1,21 +1,22 @@
 //! What a transport implements.
 //!
-//! A provider moves bytes and reports what happened. The core owns endpoint states, cookies, suppression, flushing,
+//! A provider moves bytes and reports what happened. The core owns the work rings and their lock, endpoint states, cookies, suppression, flushing,
 //! overflow, waiting, connect timeouts and the checks against [`Attributes`], so that all providers behave alike.
 //!
 //! | Trait | Is |
 //! |---|---|
 //! | [`Ia`] | An open adapter |
 //! | [`Zone`], [`Region`], [`Window`], [`Memory`] | Protection and registration |
-//! | [`Ep`] | The two work queues of one connection. The core makes a new one for each connection |
-//! | [`Evd`] | A completion queue |
-//! | [`Cno`] | What a completion queue wakes. The core implements it |
+//! | [`Ep`] | Makes and ends one connection. The core makes a new one for each |
+//! | [`Qp`] | Carries that connection's work, by moving the cursors of its [`Rings`] |
+//! | [`Evd`] | A device's completion queue, if it has such things |
+//! | [`Cno`] | What that queue wakes. The core implements it |
 //! | [`Listener`], [`Request`] | The passive side of connecting |
 //! | [`Srq`] | A shared receive queue |
 //!
 //! # Reporting
 //!
-//! Completions are polled. All other events go to a sink ([`ConnSink`], [`ListenerSink`], [`FaultSink`], [`Cno`],
+//! Work ends when its ring's [`done`](Ring::done) passes it, or when an [`Evd`] gives its [`Completion`]. All other events go to a sink ([`ConnSink`], [`ListenerSink`], [`FaultSink`], [`Cno`],
 //! [`Host`]). A sink only queues its event, so call it from any thread and under any lock; an event for an object that has
 //! gone is dropped. The core acts on it when its current call into the provider returns, or in [`Host::run`], which
 //! the provider's thread calls after each pass **with no lock held**.
@@ -33,20 +34,21 @@
 //! [`Ia::close`]. So a failure must not forget what is still to be revoked, and a later call must not need the
 //! provider's thread. After a success, the core does not call again.
 //!
-//! These, [`Ep::bind`] and [`Ep::disconnect`] may wait briefly for a peer, since the core holds no lock across them but
+//! These, [`Window::prepare_bind`] and [`Ep::disconnect`] may wait briefly for a peer, since the core holds no lock across them but
 //! the object's own and, for a bind, the window's. A wait still keeps the calling thread from other connections, and
 //! holds up the adapter's events if that thread is acting on one, or if one is for this endpoint.
 
 mod admission;
-mod compat;
 mod env;
-mod fifo;
 pub mod fork;
-mod list;
 mod memory;
 mod progress;
+mod ring;
+mod rings;
 mod sharing;
 mod sinks;
+#[cfg(target_os = "linux")]
+mod stand_in;
 #[cfg(target_os = "linux")]
 mod standby;
 mod timers;
@@ -59,24 +61,27 @@ use std::time::Instant;
 
 #[doc(hidden)]
 pub use admission::{Admission, SocketQuota};
-pub use compat::{First, ShortCuts};
 pub use env::env_number;
-pub use fifo::Fifo;
 pub use inventory;
-pub use list::{ListResult, MAX_LIST, RecvEntry, SendEntry, post_each};
 pub(crate) use memory::check_possible;
 pub use memory::{Memory, heap_memory};
 pub use progress::{Poller, ProgressThread};
+pub(crate) use ring::EntryFlags;
+pub use ring::{Ring, Side, WorkEntry};
+pub use rings::Rings;
+pub(crate) use rings::{Attention, Sides};
 #[doc(hidden)]
 pub use sharing::yield_processor;
 pub use sinks::{ConnSink, End, FaultSink, Host, Incoming, ListenerSink};
 pub(crate) use sinks::{FaultTarget, Reporter};
 pub use timers::{TimerKey, Timers};
 pub use words::{load_words, store_words};
-pub use work::{Completion, Completions, WorkId};
+pub use work::{Completion, WorkId};
 
+pub use crate::endpoint::QpLock;
+pub use crate::queue::Completions;
 pub use crate::work::Segment;
-use crate::{Access, Address, Attributes, EndpointShape, Error, OpenError, PostFlags, Result, Work};
+use crate::{Access, Address, Attributes, EndpointShape, Error, OpenError, Result};
 
 /// On tcp, this plus a number from 1 to 1023 is the qualifier of that very port.
 #[doc(hidden)]
@@ -117,8 +122,8 @@ pub fn downcast<T: Any>(object: &dyn Any) -> Result<&T> {
 ///
 /// Safe consumers rely on this object, and on all that it makes, to keep these promises:
 ///
-/// - A posted segment is touched only until its [`Completion`] is polled or its [`Ep::close`] (for a shared receive,
-///   [`Srq::close`]) succeeds, and never if the post returns an error. Only receives, reads and atomics write to one.
+/// - A posted segment is touched only until its entry is done or its [`Ep::close`] (for a shared receive,
+///   [`Srq::close`]) succeeds, and never if its post is refused. Only receives, reads and atomics write to one.
 /// - A peer reaches only memory registered or bound with the right that it uses, and only until
 ///   [`Region::revoke`] succeeds.
 /// - The memory that [`allocate`](Self::allocate) returns was allocated for at least the `len` of that call.
@@ -132,11 +137,14 @@ pub unsafe trait Ia: Send + Sync {
     /// Makes a protection zone.
     fn create_zone(&self) -> Result<Arc<dyn Zone>>;
 
-    /// Makes a completion queue with room for `capacity` completions.
-    fn create_evd(&self, capacity: u32, cno: Arc<dyn Cno>) -> Result<Box<dyn Evd>>;
+    /// Makes a device's completion queue with room for `capacity` completions. A provider that moves the rings' cursors
+    /// itself has none.
+    fn create_evd(&self, _capacity: u32, _cno: Arc<dyn Cno>) -> Result<Option<Box<dyn Evd>>> {
+        Ok(None)
+    }
 
     /// Makes an endpoint that can take receives at once.
-    fn create_ep(&self, config: EpConfig<'_>) -> Result<Arc<dyn Ep>>;
+    fn create_ep(&self, config: EpConfig<'_>) -> Result<(Arc<dyn Ep>, Box<dyn Qp>)>;
 
     /// Starts listening, or fails with [`Error::QualifierInUse`].
     fn listen(&self, qualifier: u64, sink: ListenerSink) -> Result<Box<dyn Listener>>;
@@ -154,8 +162,8 @@ pub unsafe trait Ia: Send + Sync {
     /// Has [`Host::run`] called again soon, on another thread or later on this one: the next deadline has moved.
     fn wake(&self);
 
-    /// The provider's thread, if it serves this adapter alone and its passes are brief enough for an executor to make.
-    #[doc(hidden)]
+    /// The provider's thread, if it serves this adapter alone and its passes are brief enough for a consumer to make. One
+    /// that has to sleep then does so on the thread's descriptor, and is woken with no thread in between.
     fn progress_thread(&self) -> Option<ProgressThread> {
         None
     }
@@ -202,16 +210,22 @@ pub trait Window: Any + Send + Sync {
     /// Ends its binding, if it has one, for good. If it fails, it is [called again](self#revoking), and the window may
     /// be bound meanwhile.
     fn revoke(&self) -> Result<()>;
+
+    /// Comes before each [`Qp::bind`], with the endpoint's lock not held, for a provider that must wait for a peer in
+    /// order to end the present binding.
+    fn prepare_bind(&self) -> Result<()> {
+        Ok(())
+    }
 }
 
 /// A shared receive queue.
 pub trait Srq: Any + Send + Sync {
-    /// Queues a receive. Its completion goes to the receive queue of the endpoint that uses it, with the id
-    /// `EpConfig::shared_id.with_slot(slot)`. `slot` is below 2^24.
+    /// Queues a receive, with no endpoint's lock held. The endpoint that uses it calls [`Rings::take_shared`], or its
+    /// device reports the id `EpConfig::shared_id.with_slot(slot)`. `slot` is below 2^24.
     ///
     /// # Safety
     ///
-    /// As for [`Ep::post`].
+    /// The segments are as [`Ring::segments`] promises.
     unsafe fn post(&self, slot: u32, segments: &[Segment]) -> Result<()>;
 
     /// Changes the depth, to no less than is posted.
@@ -228,20 +242,14 @@ pub trait Srq: Any + Send + Sync {
     fn close(&self) -> Result<()>;
 }
 
-/// A completion queue. The core keeps its capacity at or above the depths of the work queues that use it, as far as
+/// A device's completion queue. The core keeps its capacity at or above the depths of the work queues that use it, as far as
 /// [`Limits::max_events`](crate::Limits::max_events) allows.
 pub trait Evd: Send {
     /// What [`Ia::create_ep`] needs in order to attach an endpoint.
     fn attachment(&self) -> Arc<dyn Any + Send + Sync>;
 
     /// Hands over waiting completions without blocking: any number, but at least one if there is one.
-    fn poll(&mut self, out: &mut Completions);
-
-    /// The core does not call this.
-    fn poll_first(&mut self, out: &mut Completions) -> First {
-        self.poll(out);
-        First::NONE
-    }
+    fn poll(&mut self, out: &mut Completions<'_>);
 
     /// Asks for one [`Cno::notify`] when the next completion arrives. The core polls again afterwards.
     fn arm(&mut self);
@@ -272,11 +280,13 @@ pub struct EpConfig<'a> {
     pub zone: &'a dyn Zone,
     /// Its kind and sizes, within the adapter's limits. Any size may be 0.
     pub shape: EndpointShape,
-    /// The [`Evd::attachment`] for request completions. With none, no request is posted.
+    /// How the provider's thread reaches the [`Qp`].
+    pub lock: QpLock,
+    /// The [`Evd::attachment`] for request completions, if the provider makes such queues and requests can be posted.
     pub request_evd: Option<Arc<dyn Any + Send + Sync>>,
     /// The same for receives. It may be the same queue.
     pub recv_evd: Option<Arc<dyn Any + Send + Sync>>,
-    /// Where its receives come from, if not from [`Ep::post_recv`].
+    /// Where its receives come from, if they are not posted on it.
     pub srq: Option<&'a dyn Srq>,
     /// The base of the ids of its shared receives.
     pub shared_id: WorkId,
@@ -297,10 +307,41 @@ pub struct Bind<'a> {
     pub access: Access,
 }
 
-/// The work queues of one connection.
+/// The data path of one connection. Every call is made under the endpoint's lock, so it needs no lock or queue of its
+/// own, and must not block.
 ///
-/// Every post that succeeds gets one completion, in the order of its queue, until the connection fails or closes.
-/// The core flushes the rest itself, and ignores a provider's own flushed completions. It never exceeds the shape.
+/// Work succeeds in the order of its ring, until some [fails](Rings::fail) or the connection ends. The core flushes the
+/// rest itself, and never exceeds the shape. A bad key or range fails its entry, and is no reason to refuse the post.
+pub trait Qp: Any + Send {
+    /// Requests have been posted. Starts as many from [`started`](Ring::started) on as it can. An error refuses all that
+    /// are left, and the consumer gets them back. It is called again when the connection is established, if any are left.
+    fn post_requests(&mut self, rings: &mut Rings) -> Result<(), Box<Error>>;
+
+    /// The same for receives. A provider that takes them from the ring as messages arrive need not start them.
+    fn post_receives(&mut self, _rings: &mut Rings) -> Result<(), Box<Error>> {
+        Ok(())
+    }
+
+    /// As [`post_requests`](Self::post_requests), when the newest request is to end the window's binding, if any, and make
+    /// `bind`, if any. Returns the new key, or 0.
+    fn bind(&mut self, _rings: &mut Rings, _window: &dyn Window, _bind: Option<Bind<'_>>) -> Result<u32> {
+        Err(Error::Unsupported("windows"))
+    }
+
+    /// Moves what it can, for a consumer's poll. The core polls an endpoint for as long as it
+    /// [keeps saying](Rings::keep_polling) that it is busy, unless the provider has an [`Evd`].
+    fn progress(&mut self, _rings: &mut Rings) {}
+
+    /// Says that a side [is no longer polled](Rings::is_polled), so the provider's thread must move its work.
+    fn arm(&mut self, _rings: &mut Rings) {}
+
+    /// For one that wraps another provider's: the inner one, which that provider's [`QpLock`] leads to.
+    fn wrapped(&mut self) -> Option<&mut dyn Qp> {
+        None
+    }
+}
+
+/// Makes and ends one connection. Its calls are made with the endpoint's lock not held.
 ///
 /// A reliable endpoint sees one [`connect`](Self::connect) or [`accept`](Self::accept), and requests only once it is
 /// established or has received data. A datagram endpoint sees any number, and each only resolves a peer.
@@ -314,55 +355,8 @@ pub trait Ep: Send + Sync {
     /// Says that data arrived before the requester's confirmation, so the core has established the connection.
     fn confirm(&self) {}
 
-    /// Queues a request. A bad key or range fails in the completion, not here.
-    ///
-    /// # Safety
-    ///
-    /// Until the work completes, those segments that lie in a live region of the zone, and all segments small enough
-    /// to be copied inline, are valid memory that the consumer leaves alone.
-    unsafe fn post(&self, id: WorkId, work: &Work, segments: &[Segment], flags: PostFlags) -> Result<()>;
-
-    /// Queues a receive.
-    ///
-    /// # Safety
-    ///
-    /// As for [`post`](Self::post).
-    unsafe fn post_recv(&self, id: WorkId, segments: &[Segment]) -> Result<()>;
-
-    /// Queues from 1 to [`MAX_LIST`] requests. The core makes every post through this, so override it if a list can
-    /// share a lock or a doorbell.
-    ///
-    /// # Safety
-    ///
-    /// As for [`post`](Self::post).
-    unsafe fn post_list(&self, list: &[SendEntry<'_>]) -> ListResult {
-        // SAFETY: the caller's promise.
-        post_each(list, |it| unsafe { self.post(it.id, it.work, it.segments, it.flags & PostFlags::all()) })
-    }
-
-    /// The same for receives.
-    ///
-    /// # Safety
-    ///
-    /// As for [`post`](Self::post).
-    unsafe fn post_recv_list(&self, list: &[RecvEntry<'_>]) -> ListResult {
-        // SAFETY: the caller's promise.
-        post_each(list, |it| unsafe { self.post_recv(it.id, it.segments) })
-    }
-
-    /// The core does not call this.
-    fn short_cuts(&self) -> Option<&dyn ShortCuts> {
-        None
-    }
-
-    /// Queues a request that ends the window's binding, if any, and makes `bind`, if any. Returns the new key, or 0.
-    /// After an error, the core takes the old binding to stand.
-    fn bind(&self, _id: WorkId, _window: &dyn Window, _bind: Option<Bind<'_>>, _flags: PostFlags) -> Result<u32> {
-        Err(Error::Unsupported("windows"))
-    }
-
     /// Stops all transfers and attempts, and tells the peer if it does not know. It is called once, in any state,
-    /// and does not depend on the peer. Work that had finished can be polled when it returns.
+    /// and does not depend on the peer. Work that had finished is done, or can be polled, when it returns.
     fn disconnect(&self);
 
     /// Follows [`disconnect`](Self::disconnect) and a poll. On success no posted segment is touched again. Only then

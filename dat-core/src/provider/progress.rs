@@ -1,5 +1,6 @@
 //! A provider's thread, and the one place where it waits on the operating system.
 
+use std::cell::Cell;
 use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -9,6 +10,8 @@ use std::time::{Duration, Instant};
 use mio::{Events, Poll, Registry, Token, Waker};
 use parking_lot::Mutex;
 
+#[cfg(target_os = "linux")]
+use super::stand_in::{StandIn, StandIns};
 #[cfg(target_os = "linux")]
 use super::standby::Standby;
 use crate::error::Demand;
@@ -24,33 +27,62 @@ pub struct Poller {
 #[derive(Clone)]
 pub struct ProgressThread(Arc<Shared>);
 
-struct Shared {
-    registry: Registry,
+pub(super) struct Shared {
+    pub registry: Registry,
     waker: Waker,
     stopping: AtomicBool,
     thread: Mutex<Option<JoinHandle<()>>>,
-    /// Whoever has this waits and makes passes. It is there while the thread runs.
+    /// Whoever has this waits in the thread's own way. It is there while the thread runs, as are the passes.
     server: Mutex<Option<Server>>,
+    passes: Mutex<Option<Passes>>,
+    #[cfg(target_os = "linux")]
+    pub stand_ins: StandIns,
     #[cfg(target_os = "linux")]
     standby: std::sync::OnceLock<Standby>,
 }
 
-type Pass = Box<dyn FnMut(&Events) -> Option<Instant> + Send>;
+type Pass = Box<dyn FnMut(&[Token]) -> Option<Instant> + Send>;
+
+struct Passes {
+    pass: Pass,
+    /// When the thread will make one unwoken, and when the timer will cause one.
+    planned: [Option<Instant>; 2],
+}
 
 struct Server {
     poll: Poll,
     events: Events,
-    pass: Pass,
+    ready: Vec<Token>,
+}
+
+thread_local! {
+    /// The address of the [`Shared`] whose pass this thread is making, or 0.
+    static PASSING: Cell<usize> = const { Cell::new(0) };
+}
+
+impl Passes {
+    fn make(&mut self, shared: &Shared, ready: &[Token]) -> Option<Instant> {
+        let outer = PASSING.replace(std::ptr::from_ref(shared).addr());
+        let deadline = (self.pass)(ready);
+        PASSING.set(outer);
+        deadline
+    }
 }
 
 impl Server {
     /// Waits until `deadline` at the latest, makes a pass unless the thread is to stop, and returns the next deadline.
-    fn serve(&mut self, deadline: Option<Instant>, stopping: &AtomicBool) -> io::Result<Option<Instant>> {
+    fn serve(&mut self, deadline: Option<Instant>, shared: &Shared) -> io::Result<Option<Instant>> {
         match self.poll.poll(&mut self.events, time_until(deadline)) {
-            Err(error) if error.kind() != io::ErrorKind::Interrupted => Err(error),
-            _ if stopping.load(Ordering::Acquire) => Ok(None),
-            _ => Ok((self.pass)(&self.events)),
+            Err(error) if error.kind() != io::ErrorKind::Interrupted => return Err(error),
+            _ if shared.stopping.load(Ordering::Acquire) => return Ok(None),
+            _ => {}
         }
+        self.ready.clear();
+        self.ready.extend(self.events.iter().map(|event| event.token()));
+        Ok(shared.passes.lock().as_mut().and_then(|passes| {
+            passes.planned[0] = passes.make(shared, &self.ready);
+            passes.planned[0]
+        }))
     }
 }
 
@@ -68,11 +100,41 @@ impl Shared {
                 deadline = Some(Instant::now());
             }
             let mut server = self.server.lock();
-            deadline = server.as_mut().map_or(Ok(None), |server| server.serve(deadline, &self.stopping))?;
+            deadline = server.as_mut().map_or(Ok(None), |server| server.serve(deadline, self))?;
             #[cfg(target_os = "linux")]
             self.standby.get().inspect(|standby| standby.plan(deadline));
+            drop(server);
+            #[cfg(target_os = "linux")]
+            StandIns::make_way(self);
         }
         Ok(())
+    }
+
+    fn is_passing_here(&self) -> bool {
+        PASSING.get() == std::ptr::from_ref(self).addr()
+    }
+
+    pub fn wake(&self) {
+        if let Err(error) = self.waker.wake() {
+            log::error!("cannot wake the progress thread: {error}");
+        }
+    }
+
+    /// Makes a pass on a consumer's thread. If nothing would cause the next in time, `set_timer` must.
+    #[cfg(target_os = "linux")]
+    pub fn pass_for_thread(&self, ready: &[Token], set_timer: impl FnOnce(Instant)) {
+        if self.stopping.load(Ordering::Acquire) {
+            // The event may have been the one that was to stop the thread.
+            return self.wake();
+        }
+        let Some(passes) = &mut *self.passes.lock() else { return };
+        let Some(deadline) = passes.make(self, ready) else { return };
+        let now = Instant::now();
+        passes.planned[1].take_if(|timer| *timer <= now);
+        if passes.planned.iter().flatten().all(|planned| deadline < *planned) {
+            passes.planned[1] = Some(deadline);
+            set_timer(deadline);
+        }
     }
 }
 
@@ -87,11 +149,14 @@ impl Poller {
         let registry = poll.registry().try_clone().map_err(failed)?;
         let waker = Waker::new(&registry, Self::WAKE).map_err(failed)?;
         let shared = Shared {
+            #[cfg(target_os = "linux")]
+            stand_ins: StandIns::new(&registry).map_err(failed)?,
             registry,
             waker,
             stopping: AtomicBool::new(false),
             thread: Mutex::new(None),
             server: Mutex::new(None),
+            passes: Mutex::new(None),
             #[cfg(target_os = "linux")]
             standby: std::sync::OnceLock::new(),
         };
@@ -104,20 +169,25 @@ impl Poller {
     }
 
     /// Starts a thread that calls `pass` at once, and again whenever a source is ready, it is woken, or the deadline
-    /// that `pass` last returned comes. It takes none of the process's signals.
-    pub fn spawn(self, name: &str, pass: impl FnMut(&Events) -> Option<Instant> + Send + 'static) -> Result<()> {
+    /// that `pass` last returned comes. `pass` gets the tokens that are ready. It takes none of the process's signals.
+    pub fn spawn(self, name: &str, pass: impl FnMut(&[Token]) -> Option<Instant> + Send + 'static) -> Result<()> {
         let Self { poll, thread: ProgressThread(shared) } = self;
         let mut slot = shared.thread.lock();
         let (control, server) =
-            (shared.clone(), Server { poll, events: Events::with_capacity(256), pass: Box::new(pass) });
+            (shared.clone(), Server { poll, events: Events::with_capacity(256), ready: Vec::new() });
+        *shared.passes.lock() = Some(Passes { pass: Box::new(pass), planned: [None; 2] });
         let body = move || {
             *control.server.lock() = Some(server);
             if let Err(error) = control.run() {
                 log::error!("the progress thread cannot wait, and stops: {error}");
             }
             let _server = control.server.lock().take();
+            let _passes = control.passes.lock().take();
         };
         let spawned = without_signals(|| super::fork::spawn(name, body));
+        if spawned.is_err() {
+            let _passes = shared.passes.lock().take();
+        }
         *slot = Some(spawned.map_err(|error| Error::unmet("starting the progress thread", Demand::Thread, error))?);
         Ok(())
     }
@@ -131,25 +201,36 @@ impl ProgressThread {
 
     /// Causes another pass. It never blocks, and is remembered if the thread is not waiting yet.
     pub fn wake(&self) {
-        if let Err(error) = self.0.waker.wake() {
-            log::error!("cannot wake the progress thread: {error}");
-        }
+        self.0.wake();
     }
 
-    /// Ends the thread, and waits for that unless called on it.
+    /// Ends the thread, and waits for that unless called from one of its passes.
     pub fn stop(&self) {
         self.0.stopping.store(true, Ordering::Release);
         self.wake();
         let handle = self.0.thread.lock().take();
         #[cfg(target_os = "linux")]
-        if self.0.standby.get().is_some_and(Standby::dismiss) {
-            return;
-        }
-        if let Some(handle) = handle.filter(|handle| handle.thread().id() != thread::current().id())
+        self.0.standby.get().inspect(|standby| standby.interrupt());
+        if let Some(handle) =
+            handle.filter(|handle| handle.thread().id() != thread::current().id() && !self.0.is_passing_here())
             && handle.join().is_err()
         {
             log::error!("the progress thread had panicked");
         }
+    }
+}
+
+#[cfg(target_os = "linux")]
+impl ProgressThread {
+    /// Lets a consumer wait in the thread's place, unless a runtime does, or the consumer's code is running in a pass.
+    pub(crate) fn stand_in(&self, deadline: Option<Instant>) -> Option<StandIn<'_>> {
+        let is_free = self.0.standby.get().is_none() && !self.0.stopping.load(Ordering::Acquire);
+        (is_free && PASSING.get() == 0).then(|| StandIns::enter(&self.0, deadline)).flatten()
+    }
+
+    /// Ends that wait.
+    pub(crate) fn wake_stand_in(&self) {
+        StandIns::wake_consumer(&self.0);
     }
 }
 
@@ -181,7 +262,7 @@ impl ProgressThread {
         };
         let Some(server) = &mut *server else { return false };
         // The thread meets any error too, and reports it.
-        standby.help(|| server.serve(Some(Instant::now()), &self.0.stopping).unwrap_or_default());
+        standby.help(|| server.serve(Some(Instant::now()), &self.0).unwrap_or_default());
         server.events.iter().count() == server.events.capacity()
     }
 }

@@ -7,7 +7,6 @@ use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
-use std::thread::ThreadId;
 use std::time::{Duration, Instant};
 
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
@@ -26,7 +25,6 @@ pub(super) struct Standby {
     is_watching: AtomicBool,
     /// When the thread will make a pass unwoken.
     planned: parking_lot::Mutex<Option<Instant>>,
-    helper: parking_lot::Mutex<Option<ThreadId>>,
 }
 
 impl Standby {
@@ -37,7 +35,6 @@ impl Standby {
             has_helped: false.into(),
             is_watching: false.into(),
             planned: None.into(),
-            helper: None.into(),
         })
     }
 
@@ -80,22 +77,14 @@ impl Standby {
 
     /// Makes a pass on the runtime's thread, and tells the provider's if that has brought its deadline forward.
     pub fn help(&self, pass: impl FnOnce() -> Option<Instant>) {
-        *self.helper.lock() = Some(std::thread::current().id());
         // The thread may have missed the event, and would go on waking in the kernel for each.
         let is_first = !self.has_helped.swap(true, SeqCst) && self.is_watching.load(SeqCst);
         let deadline = pass();
-        *self.helper.lock() = None;
         let mut planned = self.planned.lock();
         if is_first || deadline.is_some_and(|deadline| planned.is_none_or(|planned| deadline < planned)) {
             *planned = deadline;
             self.interrupt();
         }
-    }
-
-    /// Ends the thread's wait. Returns whether the caller is inside a pass, which the thread cannot end before.
-    pub fn dismiss(&self) -> bool {
-        self.interrupt();
-        *self.helper.lock() == Some(std::thread::current().id())
     }
 
     /// Has the thread make a pass at once.

@@ -1,52 +1,68 @@
-//! How posted work is named, and how its end is reported.
+//! How a device names posted work, and how it reports its end.
 
-use super::Fifo;
+use super::Side;
 use crate::DtoStatus;
 
 /// Names one post. A provider hands it back unchanged; its top bit is always clear.
 ///
-/// It holds the work queue's place in its event queue (23 bits), that place's generation (16) and a sequence number
-/// (24), so a late completion cannot name work that was posted since.
+/// It holds the endpoint's index in its event queue (23 bits), that index's generation (15), the side (1) and the
+/// entry's number (24), so a late completion cannot name work that was posted since.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct WorkId(pub u64);
 
 impl WorkId {
-    const SLOT_MASK: u32 = (1 << 24) - 1;
-    pub(crate) const MAX_PLACES: usize = 1 << 23;
+    pub(crate) const NUMBER_MASK: u32 = (1 << 24) - 1;
+    pub(crate) const MAX_MEMBERS: usize = 1 << 23;
+    const RECEIVES: u64 = 1 << 24;
 
-    pub(crate) fn for_queue(place: usize, generation: u16) -> Self {
-        Self((place as u64) << 40 | u64::from(generation) << 24)
+    pub(crate) fn for_member(index: usize, generation: u16) -> Self {
+        Self((index as u64) << 40 | u64::from(generation % (1 << 15)) << 25)
+    }
+
+    pub(crate) fn on(self, side: Side) -> Self {
+        Self(self.0 | if side == Side::Receives { Self::RECEIVES } else { 0 })
     }
 
     /// The id of a shared receive, from [`EpConfig::shared_id`](super::EpConfig::shared_id) and the receive's slot.
     #[inline]
     pub fn with_slot(self, slot: u32) -> Self {
-        Self(self.queue().0 | u64::from(slot & Self::SLOT_MASK))
+        self.ring().numbered(slot)
     }
 
-    /// The same for an id that [`for_queue`](Self::for_queue) made.
     #[inline(always)]
-    pub(crate) fn numbered(self, sequence: usize) -> Self {
-        Self(self.0 | u64::from(sequence as u32 & Self::SLOT_MASK))
+    pub(crate) fn numbered(self, number: u32) -> Self {
+        Self(self.0 | u64::from(number & Self::NUMBER_MASK))
     }
 
-    #[inline]
-    pub(crate) fn queue(self) -> Self {
-        Self(self.0 & !u64::from(Self::SLOT_MASK))
+    /// What the ids of one ring share.
+    #[inline(always)]
+    pub(crate) fn ring(self) -> Self {
+        Self(self.0 & !u64::from(Self::NUMBER_MASK))
     }
 
-    #[inline]
-    pub(crate) fn place(self) -> usize {
+    /// What the ids of one endpoint in one queue share.
+    #[inline(always)]
+    pub(crate) fn member(self) -> Self {
+        Self(self.ring().0 & !Self::RECEIVES)
+    }
+
+    #[inline(always)]
+    pub(crate) fn index(self) -> usize {
         (self.0 >> 40) as usize
     }
 
-    #[inline]
-    pub(crate) fn slot(self) -> u32 {
-        self.0 as u32 & Self::SLOT_MASK
+    #[inline(always)]
+    pub(crate) fn side(self) -> Side {
+        if self.0 & Self::RECEIVES == 0 { Side::Requests } else { Side::Receives }
+    }
+
+    #[inline(always)]
+    pub(crate) fn number(self) -> u32 {
+        self.0 as u32 & Self::NUMBER_MASK
     }
 }
 
-/// The end of one post.
+/// The end of one post, as a device's completion queue reports it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Completion {
@@ -73,33 +89,5 @@ impl Completion {
     #[inline]
     pub fn received(id: WorkId, len: u32) -> Self {
         Self { len, ..Self::new(id, Ok(())) }
-    }
-}
-
-/// Where a poll puts completions.
-#[derive(Debug, Default)]
-pub struct Completions(pub(crate) Fifo<Completion>);
-
-impl Completions {
-    /// Adds the next completion.
-    #[inline(always)]
-    pub fn push(&mut self, completion: Completion) {
-        self.0.push_back(completion);
-    }
-
-    /// Whether there are none.
-    #[inline(always)]
-    pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
-    }
-
-    /// Moves all of `other`'s completions behind these, and returns whether there were any.
-    #[inline(always)]
-    pub fn append(&mut self, other: &mut Self) -> bool {
-        let had_any = !other.is_empty();
-        while let Some(completion) = other.0.pop_front() {
-            self.push(completion);
-        }
-        had_any
     }
 }

@@ -1,30 +1,40 @@
 //! Event queues: their settings, and how events get in.
 //!
-//! Locks nest in this order: an endpoint's control, an event queue, a work queue, then the provider's own. Events are
+//! Locks nest in this order: an endpoint's control, an event queue, an endpoint, then the provider's own. Events are
 //! dropped outside them all, since dropping a request calls the provider and may end an endpoint.
 
+mod dequeue;
 mod harvest;
+mod sources;
 mod wait;
 
+use std::collections::VecDeque;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::sync::{Arc, Weak};
 use std::task::Waker;
 
-use harvest::Sources;
+pub use dequeue::SoleEndpoint;
+pub use sources::Completions;
+use sources::Sources;
 
 use crate::adapter::AdapterCore;
 use crate::dispatch::DeferredCalls;
 use crate::error::one_to;
 use crate::notifier::NotifierCore;
 use crate::object::{Handle, Header, Hold, Object, identity};
-use crate::provider::Fifo;
-use crate::sync::{Monitor, MutexGuard};
-use crate::{Adapter, AsyncError, AsyncKind, Counters, Error, Event, Limits, Notifier, ObjectKind, Result, Streams};
+use crate::provider::WorkId;
+use crate::sync::{AtomicBool, Monitor, Mutex, MutexGuard};
+use crate::waiting::Waits;
+use crate::{
+    Adapter, AsyncError, AsyncKind, ConnEvent, Counters, Error, Event, Limits, Notifier, ObjectKind, Result, Streams,
+};
 
 /// A bounded queue of [`Event`]s, first in, first out.
 ///
-/// A completion waits in the transport until there is room for it. Any other event that finds the queue full, and any
-/// completion that a disconnect moves into a full queue, goes to the async queue inside an [`AsyncKind::Overflow`]. So
-/// give a queue room for all the work that its endpoints can have posted, and their connection events.
+/// A completion waits in its endpoint until there is room for it. Connection events, and the work that a disconnect
+/// flushes, are queued even past the capacity. A software event or a connection request that finds the queue full is
+/// refused, and reported on the async queue as an [`AsyncKind::Overflow`].
 #[derive(Clone)]
 #[doc(alias = "EVD")]
 pub struct EventQueue(pub(crate) Handle<QueueCore>);
@@ -36,7 +46,7 @@ identity!(EventQueue);
 pub struct QueueStatus {
     /// The events that it can hold.
     pub capacity: u32,
-    /// The events that it holds, not counting completions that are still in the transport.
+    /// The events that it holds, not counting completions that are still in their endpoints.
     pub queued: u32,
     /// Whether it triggers its notifier.
     pub enabled: bool,
@@ -53,11 +63,19 @@ pub(crate) struct QueueCore {
     deferred: Arc<DeferredCalls>,
     streams: Streams,
     state: Monitor<State>,
+    /// A [`SoleEndpoint`], and the events that were dequeued through it.
+    sole: AtomicUsize,
+    dequeued_from_sole: AtomicU64,
+    /// What endpoints use under their own locks: whether they must tell of their next completion, and those that ask to be
+    /// polled.
+    armed: AtomicBool,
+    has_added: AtomicBool,
+    added: Mutex<Vec<WorkId>>,
 }
 
 #[derive(Default)]
 struct State {
-    events: Fifo<Event>,
+    events: VecDeque<Event>,
     capacity: usize,
     health: Health,
     unwaitable: bool,
@@ -65,8 +83,11 @@ struct State {
     waiter: Option<Waiter>,
     tasks: Vec<Waker>,
     notifier: Option<Hold<NotifierCore>>,
-    /// Whether the last yield ran another thread. If that is the peer, spinning only keeps it from answering.
-    shares_core: bool,
+    /// Its notifier's calls poll it, so it need not be armed for that.
+    is_polled_by_notifier: bool,
+    waits: Waits,
+    /// Whether it has been armed, and has not heard of a completion since.
+    is_armed: bool,
     sources: Sources,
     counters: Counters,
 }
@@ -163,6 +184,7 @@ impl EventQueue {
         let mut hold = notifier.map(|notifier| notifier.0.hold()).transpose()?;
         hold.iter().try_for_each(|notifier| notifier.header.check_adapter(&self.0.header.adapter))?;
         self.change(|state| {
+            self.0.leave_notifier_polls(state);
             hold.iter().for_each(|new| new.attach());
             std::mem::swap(&mut state.notifier, &mut hold);
             hold.iter().for_each(|old| old.detach(false));
@@ -174,6 +196,7 @@ impl EventQueue {
     /// Sets whether new events trigger its notifier, as they do at first.
     pub fn set_enabled(&self, enabled: bool) -> Result<()> {
         self.change(|state| {
+            self.0.leave_notifier_polls(state);
             state.disabled = !enabled;
             self.0.watch(state);
             Ok(())
@@ -220,12 +243,20 @@ impl QueueCore {
             deferred: adapter.deferred.clone(),
             streams,
             state: Monitor::new(State { capacity: capacity as usize, ..State::default() }),
+            sole: AtomicUsize::new(SoleEndpoint::NONE.to_word()),
+            dequeued_from_sole: AtomicU64::new(0),
+            armed: AtomicBool::default(),
+            has_added: AtomicBool::default(),
+            added: Mutex::default(),
         })
     }
 
-    #[inline]
+    /// A dequeue that takes the sole endpoint's lock after the caller has had it will find that it must come here too.
+    #[inline(always)]
     fn lock(&self) -> MutexGuard<'_, State> {
-        self.state.lock()
+        let state = self.state.lock();
+        self.sole.store(SoleEndpoint::NONE.to_word(), Relaxed);
+        state
     }
 
     fn require(&self, streams: Streams) -> Result<()> {
@@ -246,6 +277,16 @@ impl QueueCore {
         Ok(())
     }
 
+    /// Queues it whatever the capacity, since the consumer has no other way to learn of the change. Each needs a connect
+    /// or an accept of the consumer's, so they cannot pile up unasked.
+    pub fn post_connection(&self, event: ConnEvent) {
+        let mut state = self.lock();
+        if state.health != Health::Freed {
+            state.events.push_back(Event::Connection(event));
+            self.announce(&mut state);
+        }
+    }
+
     /// Queues an event, or reports its overflow.
     pub fn post(&self, event: Event) -> Result<()> {
         let mut event = Some(event);
@@ -253,15 +294,12 @@ impl QueueCore {
         if let Err(Error::EventQueueFull { .. }) = result {
             // A request is refused at once, so that its requester does not wait for someone to read the report.
             let lost = event.filter(|event| !matches!(event, Event::Request(_)));
-            self.overflowed(&mut self.lock(), 1, lost.into_iter().collect());
+            let mut state = self.lock();
+            state.counters.overflows += 1;
+            let cause = format!("an event queue was full at {} events, and turned one away", state.capacity);
+            self.header.adapter.raise(AsyncKind::Overflow, self.header.origin(), cause, lost.into_iter().collect());
         }
         result
-    }
-
-    fn overflowed(&self, state: &mut State, count: usize, lost: Vec<Event>) {
-        state.counters.overflows += count as u64;
-        let cause = format!("an event queue was full at {} events, and turned away {count}", state.capacity);
-        self.header.adapter.raise(AsyncKind::Overflow, self.header.origin(), cause, lost);
     }
 
     pub fn post_async(&self, error: AsyncError) {
@@ -287,7 +325,7 @@ impl QueueCore {
     fn announce(&self, state: &mut State) {
         match (&state.waiter, &state.notifier) {
             (Some(waiter), _) if waiter.asleep && state.events.len() >= waiter.threshold => {
-                self.state.wake_one();
+                state.waits.wake(&self.state, false);
             }
             (None, Some(notifier)) if !state.disabled => notifier.trigger(&self.this),
             _ => {}
@@ -306,9 +344,15 @@ impl QueueCore {
     fn dismiss(&self, state: &mut State, why: Error) {
         if let Some(waiter) = &mut state.waiter {
             waiter.dismissed = Some(why);
-            self.state.wake_one();
+            state.waits.wake(&self.state, false);
         }
         self.wake_tasks(state);
+    }
+}
+
+impl AsMut<Waits> for State {
+    fn as_mut(&mut self) -> &mut Waits {
+        &mut self.waits
     }
 }
 
@@ -336,7 +380,9 @@ impl Object for QueueCore {
     }
 
     fn counters(&self) -> Counters {
-        self.lock().counters.clone()
+        let mut counters = self.lock().counters.clone();
+        counters.events += self.dequeued_from_sole.load(Relaxed);
+        counters
     }
 
     fn adapter_failed(&self, cause: &str) {

@@ -1,77 +1,14 @@
-//! How events get out. The waiter does the work: it polls, spins, yields, arms, polls again, and only then sleeps.
+//! Waiting for events. The waiter does the work, by [the one rule](crate::waiting).
 
-use std::mem::ManuallyDrop;
-use std::ops::ControlFlow::{Break, Continue};
 use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
 use super::{EventQueue, Health, QueueCore, State, Waiter};
 use crate::error::one_to;
-use crate::provider::yield_processor;
-use crate::sync::{self, MutexGuard};
-use crate::{Error, Event, Result};
-
-/// Longer than a small message's round trip between cores, so that a ping-pong makes no system call.
-const SPIN: Duration = Duration::from_micros(10);
-/// Longer than a sleeping peer takes to wake and answer, so that two waiters find their way back to spinning.
-const YIELD: Duration = Duration::from_micros(100);
+use crate::sync::MutexGuard;
+use crate::{Error, Event, Result, waiting};
 
 impl EventQueue {
-    /// Removes the oldest event, if there is one. It never blocks.
-    #[inline(always)]
-    pub fn try_next(&self) -> Result<Option<Event>> {
-        self.try_next_with(|event| event)
-    }
-
-    /// As [`try_next`](Self::try_next), but `convert` takes the event. It gets an [`Event::Completion`] or an
-    /// [`Event::Bound`] under the queue's lock, and must then neither call the library nor drop a buffer.
-    #[doc(hidden)]
-    #[inline(always)]
-    pub fn try_next_with<T>(&self, mut convert: impl FnMut(Event) -> T) -> Result<Option<T>> {
-        let core = &**self.0;
-        let mut state = core.state.lock();
-        if !state.is_pass_through() {
-            return core.dequeue_now(state).map(|event| event.map(convert));
-        }
-        let found = state.sources.retire(
-            #[inline(always)]
-            // With nothing to drop on unwinding, the value can stay in registers.
-            |event| Break(ManuallyDrop::new(convert(event))),
-        );
-        state.counters.events += u64::from(found.is_break());
-        drop(state);
-        core.deferred.dispatch();
-        Ok(found.break_value().map(ManuallyDrop::into_inner))
-    }
-
-    /// Removes some of the oldest events, at least one if there is one, and adds them to `events`. It never blocks. With
-    /// much work in flight, this costs less for each event than [`try_next`](Self::try_next).
-    pub fn try_next_many(&self, events: &mut Vec<Event>) -> Result<()> {
-        let (core, before) = (&**self.0, events.len());
-        let mut state = core.state.lock();
-        if !state.is_pass_through() {
-            return core.dequeue_all(state, events);
-        }
-        // Room comes first, so that each event is built where it stays.
-        events.reserve(1);
-        _ = state.sources.retire::<()>(
-            #[inline(always)]
-            |event| {
-                // SAFETY: there is room for one more, which is counted once it is written.
-                unsafe {
-                    events.as_mut_ptr().add(events.len()).write(event);
-                    events.set_len(events.len() + 1);
-                }
-                events.reserve(1);
-                Continue(())
-            },
-        );
-        state.counters.events += (events.len() - before) as u64;
-        drop(state);
-        core.deferred.dispatch();
-        Ok(())
-    }
-
     /// Removes the oldest event, waiting for one if need be. With no `timeout` it waits without limit.
     ///
     /// One thread may wait at a time; others get [`Error::HasWaiter`] meanwhile.
@@ -105,34 +42,9 @@ impl EventQueue {
     }
 }
 
-impl State {
-    /// Whether completions can go straight to a poller: no event is ahead of them, and nobody else must hear of them.
-    #[inline(always)]
-    fn is_pass_through(&self) -> bool {
-        self.events.is_empty() && self.health == Health::Sound && self.waiter.is_none() && !self.sources.is_armed()
-    }
-}
-
 impl QueueCore {
-    #[inline(never)]
-    fn dequeue_now(&self, mut state: MutexGuard<'_, State>) -> Result<Option<Event>> {
-        let result = self.check_readable(&state).map(|()| self.dequeue(&mut state));
-        drop(state);
-        self.header.adapter.settled(result)
-    }
-
-    #[inline(never)]
-    fn dequeue_all(&self, mut state: MutexGuard<'_, State>, events: &mut Vec<Event>) -> Result<()> {
-        let result = self.check_readable(&state).map(|()| {
-            events.extend(self.dequeue(&mut state));
-            (0..state.events.len()).for_each(|_| events.extend(self.pop(&mut state)));
-        });
-        drop(state);
-        self.header.adapter.settled(result)
-    }
-
     #[inline]
-    fn check_readable(&self, state: &State) -> Result<()> {
+    pub(super) fn check_readable(&self, state: &State) -> Result<()> {
         match state.health {
             Health::Sound if state.waiter.is_none() => Ok(()),
             Health::Sound => Err(Error::HasWaiter),
@@ -145,23 +57,6 @@ impl QueueCore {
     fn check_waitable(&self, state: &State) -> Result<()> {
         self.check_readable(state)?;
         if state.unwaitable { Err(Error::Unwaitable) } else { Ok(()) }
-    }
-
-    #[inline]
-    fn dequeue(&self, state: &mut State) -> Option<Event> {
-        let harvested = state.events.is_empty() && self.harvest(state);
-        if harvested && state.events.len() > 1 {
-            self.announce(state);
-        }
-        self.pop(state)
-    }
-
-    #[inline]
-    fn pop(&self, state: &mut State) -> Option<Event> {
-        let event = state.events.pop_front()?;
-        state.counters.events += 1;
-        self.watch(state);
-        Some(event)
     }
 
     fn poll_next(&self, context: &mut Context<'_>) -> Result<Option<Event>> {
@@ -217,20 +112,20 @@ impl QueueCore {
         let deferred = &self.deferred;
         let start = Instant::now();
         let deadline = timeout.and_then(|timeout| start.checked_add(timeout));
-        let polls = sync::SPINS && state.sources.has_provider();
+        let polls = state.sources.has_endpoints();
         loop {
             let now = Instant::now();
             let dismissed = state.waiter.as_ref().is_none_or(|waiter| waiter.dismissed.is_some());
             if self.gather(&mut state, threshold) || dismissed || deadline.is_some_and(|deadline| now >= deadline) {
+                state.waits.ended_after(now - start);
                 return state;
             }
-            if polls && now - start < YIELD {
-                let spin = now - start < SPIN && !state.shares_core;
+            if let Some(pause) = state.waits.pause_after(now - start).filter(|_| polls) {
                 drop(state);
                 deferred.dispatch();
-                let contended = (!spin).then(yield_processor);
+                let shares_core = pause.make();
                 state = self.lock();
-                state.shares_core = contended.unwrap_or(state.shares_core);
+                state.waits.paused(shares_core);
                 continue;
             }
             state.waiter.iter_mut().for_each(|waiter| waiter.asleep = true);
@@ -241,7 +136,7 @@ impl QueueCore {
                 state = self.lock();
             } else if state.events.len() < threshold {
                 state.counters.sleeps += 1;
-                state = self.state.sleep(state, deadline);
+                state = waiting::sleep(&self.header.adapter, &self.state, state, deadline);
             }
         }
     }

@@ -1,18 +1,17 @@
 //! Endpoints, and how two find each other. The core makes a new endpoint for each connection, and keeps the time.
 
 use std::any::Any;
-use std::collections::VecDeque;
 use std::collections::btree_map::Entry;
-use std::sync::Arc;
+use std::sync::mpsc::Sender;
 
 use dat_core::provider::{
-    ConnSink, End, Ep, EpConfig, Incoming, Listener, ListenerSink, ProgressThread, Request, Segment, WorkId, downcast,
+    ConnSink, End, Ep, EpConfig, Incoming, Listener, ListenerSink, ProgressThread, Request, downcast,
 };
-use dat_core::{Address, Error, PostFlags, Result, Work};
+use dat_core::{Address, Error, Result};
 
-use crate::fabric::{self, EndpointState, Id, Posted};
+use crate::fabric::{self, EndpointState, Id};
 use crate::memory::ProtectionZone;
-use crate::queue::CompletionQueue;
+use crate::transfer::QueuePair;
 
 pub struct Listening {
     qualifier: u64,
@@ -65,25 +64,13 @@ impl Drop for Knock {
 pub struct Endpoint(Id);
 
 impl Endpoint {
-    pub fn new(config: &EpConfig<'_>, thread: ProgressThread) -> Result<Self> {
+    pub fn new(config: &EpConfig<'_>, thread: ProgressThread, doorbells: Sender<Id>) -> Result<(Self, QueuePair)> {
         // The core hands back this provider's own objects, and `downcast` recovers their types.
-        let queue = |attachment: &Option<Arc<dyn Any + Send + Sync>>| {
-            attachment.as_deref().map(|queue| downcast::<CompletionQueue>(queue).cloned()).transpose()
-        };
-        let state = EndpointState {
-            zone: downcast::<ProtectionZone>(config.zone)?.0,
-            peer: None,
-            sink: None,
-            thread,
-            requests: VecDeque::new(),
-            receives: VecDeque::new(),
-            request_queue: queue(&config.request_evd)?,
-            recv_queue: queue(&config.recv_evd)?,
-        };
+        let zone = downcast::<ProtectionZone>(config.zone)?.0;
         let mut fabric = fabric::lock();
         let id = fabric.new_id();
-        fabric.endpoints.insert(id, state);
-        Ok(Self(id))
+        fabric.endpoints.insert(id, EndpointState { lock: config.lock.of(), peer: None, sink: None, thread, doorbells });
+        Ok((Self(id), QueuePair { id, zone }))
     }
 }
 
@@ -121,27 +108,7 @@ impl Ep for Endpoint {
         }
     }
 
-    /// Work runs strictly in order here, so a fence asks for nothing more, and the core handles suppression.
-    unsafe fn post(&self, id: WorkId, work: &Work, segments: &[Segment], _flags: PostFlags) -> Result<()> {
-        let mut fabric = fabric::lock();
-        let posted = Posted { id, segments: segments.to_vec() };
-        fabric.endpoints.entry(self.0).and_modify(|endpoint| endpoint.requests.push_back((*work, posted)));
-        fabric.run_requests(self.0);
-        Ok(())
-    }
-
-    unsafe fn post_recv(&self, id: WorkId, segments: &[Segment]) -> Result<()> {
-        let mut fabric = fabric::lock();
-        let Some(endpoint) = fabric.endpoints.get_mut(&self.0) else { return Ok(()) };
-        endpoint.receives.push_back(Posted { id, segments: segments.to_vec() });
-        // The peer may have a send that waits for this.
-        if let Some(peer) = endpoint.peer {
-            fabric.run_requests(peer);
-        }
-        Ok(())
-    }
-
-    /// Forgetting the posted work is all that is needed: the core flushes it.
+    /// The core flushes the work that is left.
     fn disconnect(&self) {
         let mut fabric = fabric::lock();
         if let Some(peer) = fabric.endpoints.remove(&self.0).and_then(|endpoint| endpoint.peer) {

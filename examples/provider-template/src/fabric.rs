@@ -1,13 +1,13 @@
-//! Everything that the adapters of this process share, under one lock.
+//! Everything that the adapters of this process share, under one lock. An endpoint's lock comes before it.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
+use std::sync::mpsc::Sender;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use dat_core::Work;
-use dat_core::provider::{ConnSink, End, ListenerSink, ProgressThread, Segment, WorkId};
+use dat_core::provider::{ConnSink, End, ListenerSink, ProgressThread, QpLock};
 
 use crate::memory::Regions;
-use crate::queue::CompletionQueue;
+use crate::transfer::QueuePair;
 
 static FABRIC: Mutex<Fabric> =
     Mutex::new(Fabric { last_id: 0, regions: Regions::new(), endpoints: BTreeMap::new(), listeners: BTreeMap::new() });
@@ -23,22 +23,14 @@ pub struct Fabric {
 }
 
 pub struct EndpointState {
-    pub zone: Id,
+    pub lock: QpLock<QueuePair>,
     /// Set while it is connected.
     pub peer: Option<Id>,
     /// Set from its connect or accept until the connection ends.
     pub sink: Option<ConnSink>,
     pub thread: ProgressThread,
-    /// Posted and not finished, oldest first.
-    pub requests: VecDeque<(Work, Posted)>,
-    pub receives: VecDeque<Posted>,
-    pub request_queue: Option<CompletionQueue>,
-    pub recv_queue: Option<CompletionQueue>,
-}
-
-pub struct Posted {
-    pub id: WorkId,
-    pub segments: Vec<Segment>,
+    /// Tells that thread of an endpoint with work.
+    pub doorbells: Sender<Id>,
 }
 
 pub fn lock() -> MutexGuard<'static, Fabric> {
@@ -49,6 +41,28 @@ impl Fabric {
     pub fn new_id(&mut self) -> Id {
         self.last_id += 1;
         self.last_id
+    }
+
+    pub fn peer_of(&self, id: Id) -> Option<Id> {
+        self.endpoints.get(&id)?.peer
+    }
+
+    /// A connected endpoint's peer, and the locks of the two.
+    pub fn connection(&self, id: Id) -> Option<(Id, QpLock<QueuePair>, QpLock<QueuePair>)> {
+        let peer = self.peer_of(id)?;
+        Some((peer, self.endpoints.get(&id)?.lock.clone(), self.endpoints.get(&peer)?.lock.clone()))
+    }
+
+    /// Has an endpoint's thread run its requests.
+    pub fn ring_doorbell(&self, id: Id) {
+        // It fails only if that adapter has closed.
+        let _ = self.endpoints.get(&id).map(|endpoint| endpoint.doorbells.send(id));
+        self.wake(id);
+    }
+
+    /// Has an endpoint's thread run the core, which tells a sleeping consumer of finished work.
+    pub fn wake(&self, id: Id) {
+        self.endpoints.get(&id).inspect(|endpoint| endpoint.thread.wake());
     }
 
     /// Connects one side to `peer`, and tells its consumer.

@@ -7,23 +7,22 @@
 //! | `lib.rs` | Opening an adapter, its thread, and the two ways to reach users |
 //! | `fabric.rs` | What stands in for a device and a network |
 //! | `memory.rs` | Zones, keys, and the check on every access |
-//! | `queue.rs` | Completion queues, and waking a consumer |
 //! | `connection.rs` | Listening, connecting and disconnecting |
 //! | `transfer.rs` | Sends, writes and reads |
 //!
-//! Endpoint states, cookies, flushing, timeouts, overflow and waiting are not here, because the core has them.
+//! Work queues, endpoint states, cookies, flushing, timeouts, overflow and waiting are not here, because the core has them.
 
 mod connection;
 mod fabric;
 mod memory;
-mod queue;
 mod transfer;
 
 use std::sync::Arc;
+use std::sync::mpsc::{self, Sender};
 use std::time::Instant;
 
 use dat_core::provider::{
-    Cno, Entry, Ep, EpConfig, Evd, Host, Ia, Listener, ListenerSink, Poller, ProgressThread, Zone, inventory,
+    Entry, Ep, EpConfig, Host, Ia, Listener, ListenerSink, Poller, ProgressThread, Qp, Zone, inventory,
 };
 use dat_core::{Address, Attributes, OpenError, Result};
 
@@ -46,16 +45,21 @@ fn open(parameters: &str, host: Host) -> Result<Box<dyn Ia>, OpenError> {
     // transport registers its descriptors with the poller, and serves the ready ones before `run`.
     let poller = Poller::new()?;
     let thread = poller.thread();
-    poller.spawn(NAME, move |_ready| host.run(Instant::now()))?;
-    Ok(Box::new(Adapter { thread }))
+    let (doorbells, rung) = mpsc::channel();
+    poller.spawn(NAME, move |_ready| {
+        rung.try_iter().for_each(|id| _ = transfer::run_requests(id));
+        host.run(Instant::now())
+    })?;
+    Ok(Box::new(Adapter { thread, doorbells }))
 }
 
 struct Adapter {
     thread: ProgressThread,
+    doorbells: Sender<fabric::Id>,
 }
 
-// SAFETY: memory is touched only in `transfer.rs`, under the fabric's lock, after `Regions::check` has found its key,
-// zone, range and right. Completing work, disconnecting and revoking take the same lock, so each ends that access.
+// SAFETY: memory is touched only in `memory.rs`, under the fabric's lock, which revoking takes too, and after
+// `Regions::check` has found its key, zone, range and right. A posted segment is touched only under its endpoint's lock.
 unsafe impl Ia for Adapter {
     fn attributes(&self) -> Attributes {
         // The core refuses whatever is past a limit, or needs an ability that is not declared here.
@@ -69,12 +73,9 @@ unsafe impl Ia for Adapter {
         Ok(Arc::new(memory::ProtectionZone::new()))
     }
 
-    fn create_evd(&self, _capacity: u32, cno: Arc<dyn Cno>) -> Result<Box<dyn Evd>> {
-        Ok(Box::new(queue::CompletionQueue::new(cno, self.thread.clone())))
-    }
-
-    fn create_ep(&self, config: EpConfig<'_>) -> Result<Arc<dyn Ep>> {
-        Ok(Arc::new(connection::Endpoint::new(&config, self.thread.clone())?))
+    fn create_ep(&self, config: EpConfig<'_>) -> Result<(Arc<dyn Ep>, Box<dyn Qp>)> {
+        let (endpoint, queue_pair) = connection::Endpoint::new(&config, self.thread.clone(), self.doorbells.clone())?;
+        Ok((Arc::new(endpoint), Box::new(queue_pair)))
     }
 
     fn listen(&self, qualifier: u64, sink: ListenerSink) -> Result<Box<dyn Listener>> {

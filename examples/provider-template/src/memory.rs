@@ -2,7 +2,9 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
+use std::ptr;
 use std::sync::Arc;
+use std::sync::atomic::{Ordering, fence};
 
 use dat_core::provider::{Region, Segment, Zone};
 use dat_core::{Access, Error, Result};
@@ -70,7 +72,7 @@ impl Regions {
     }
 
     /// Whether an endpoint of `zone` may use all the segments with the right `needed`.
-    pub fn check(&self, zone: Id, segments: &[Segment], needed: Access) -> bool {
+    fn check(&self, zone: Id, segments: &[Segment], needed: Access) -> bool {
         segments.iter().filter(|segment| segment.len > 0).all(|segment| {
             let Some(grant) = self.grants.get(&segment.key) else { return false };
             // A peer chooses these numbers, so their sum may overflow.
@@ -79,4 +81,40 @@ impl Regions {
             inside && grant.zone == zone && grant.access.contains(needed)
         })
     }
+}
+
+/// Copies the segments out, if the check allows it.
+pub fn gather(zone: Id, segments: &[Segment], needed: Access) -> Option<Vec<u8>> {
+    let fabric = fabric::lock();
+    fabric.regions.check(zone, segments, needed).then_some(())?;
+    let mut data = vec![0; Segment::total(segments) as usize];
+    let mut rest = &mut data[..];
+    for segment in segments {
+        let part = rest.split_off_mut(..segment.len as usize)?;
+        // SAFETY: the segment is empty or lies in a live region, which cannot be revoked while the fabric is locked.
+        unsafe { ptr::copy_nonoverlapping(start(segment), part.as_mut_ptr(), part.len()) };
+    }
+    Some(data)
+}
+
+/// Fills the segments as far as the data goes, if the check allows it.
+pub fn scatter(zone: Id, segments: &[Segment], needed: Access, mut data: &[u8]) -> Option<()> {
+    let fabric = fabric::lock();
+    fabric.regions.check(zone, segments, needed).then_some(())?;
+    for segment in segments {
+        let part = data.split_off(..data.len().min(segment.len as usize))?;
+        let Some((last, body)) = part.split_last() else { continue };
+        // SAFETY: as in `gather`, and `part` is no longer than the segment.
+        unsafe {
+            ptr::copy_nonoverlapping(body.as_ptr(), start(segment), body.len());
+            // Programs watch a write's last byte to learn that the rest has landed.
+            fence(Ordering::Release);
+            start(segment).add(body.len()).write_volatile(*last);
+        }
+    }
+    Some(())
+}
+
+fn start(segment: &Segment) -> *mut u8 {
+    ptr::with_exposed_provenance_mut(segment.address as usize)
 }

@@ -7,9 +7,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use dat_abi::*;
-use dat_core::provider::{self, Bind, ConnSink, End, EpConfig, FaultSink, Segment, WorkId, downcast};
-use dat_core::{Address, EndpointShape, Limits, ObjectKind, PostFlags, Result, Work};
-pub use post::established;
+use dat_core::provider::{self, ConnSink, End, EpConfig, FaultSink, WorkId, downcast};
+use dat_core::{Address, EndpointShape, Limits, ObjectKind, Result};
 
 use crate::datagram::Attempt;
 use crate::events;
@@ -25,7 +24,7 @@ const LEAST_CONNECTION_EVENTS: usize = 1024;
 /// How long a library's flush is waited for before its endpoint is freed all the same.
 const FLUSH_TIME: Duration = Duration::from_millis(100);
 
-struct Endpoint {
+pub struct Endpoint {
     object: Object,
     _queues: [Option<Arc<dyn Any + Send + Sync>>; 2],
 }
@@ -42,8 +41,6 @@ pub struct Link {
     pub attempts: Vec<Attempt>,
     sink: Option<ConnSink>,
     phase: Phase,
-    /// Requests that came before the library let them be posted.
-    early: Vec<post::Early>,
     faults: FaultSink,
     evds: Evds,
 }
@@ -94,7 +91,7 @@ impl Evds {
     }
 }
 
-pub fn create(session: &Arc<Session>, config: EpConfig<'_>) -> Result<Arc<dyn provider::Ep>> {
+pub fn create(session: &Arc<Session>, config: EpConfig<'_>) -> Result<(Arc<dyn provider::Ep>, Box<dyn provider::Qp>)> {
     let queues = [config.request_evd, config.recv_evd];
     let [requests, receives] =
         queues.each_ref().map(|queue| queue.as_deref().map(|queue| downcast::<Queue>(queue).map(|queue| queue.number)));
@@ -129,14 +126,14 @@ pub fn create(session: &Arc<Session>, config: EpConfig<'_>) -> Result<Arc<dyn pr
         attempts: Vec::new(),
         sink: None,
         phase: Phase::Connecting,
-        early: Vec::new(),
         faults: config.faults,
         evds,
     };
     state.endpoints.insert(handle, link);
     // SAFETY: the new handle has this one owner.
     let object = unsafe { Object::new(session, ObjectKind::Endpoint, handle, free) }.within(zone);
-    Ok(Arc::new(Endpoint { object, _queues: queues }))
+    let endpoint = Arc::new(Endpoint { object, _queues: queues });
+    Ok((endpoint.clone(), Box::new(post::WorkQueues(endpoint))))
 }
 
 fn attributes(shape: EndpointShape, [requests, receives]: [bool; 2], limits: &Limits) -> DAT_EP_ATTR {
@@ -200,8 +197,15 @@ unsafe fn is_flushing(state: &State, handle: Handle) -> bool {
 }
 
 impl Link {
+    pub fn established(&mut self, private_data: &[u8]) {
+        if self.phase == Phase::Connecting {
+            self.phase = Phase::Established;
+            self.sink.iter().for_each(|sink| sink.established(if self.accepted { &[] } else { private_data }));
+        }
+    }
+
     pub fn end(&mut self, end: End) {
-        (self.phase, self.early) = (Phase::Ended, Vec::new());
+        self.phase = Phase::Ended;
         if let Some(sink) = self.sink.take() {
             sink.ended(end);
         }
@@ -260,21 +264,6 @@ impl provider::Ep for Endpoint {
             Ok(())
         };
         accept().unwrap_or_else(|error: dat_core::Error| sink.ended(End::AcceptFailed(error.to_string())));
-    }
-
-    unsafe fn post(&self, id: WorkId, work: &Work, segments: &[Segment], flags: PostFlags) -> Result<()> {
-        // SAFETY: the caller vouches for the segments.
-        unsafe { post::request(&self.object, id, work, segments, flags) }
-    }
-
-    unsafe fn post_recv(&self, id: WorkId, segments: &[Segment]) -> Result<()> {
-        let ((state, ep), (count, local)) = (self.object.lock()?, lend(segments));
-        // SAFETY: the endpoint is live, and the caller vouches for the segments, which are laid out as triplets.
-        Ok(unsafe { call!(state.ia.table, ep_post_recv_func(ep.0, count, local, id.0, DAT_COMPLETION_DEFAULT_FLAG)) }?)
-    }
-
-    fn bind(&self, id: WorkId, window: &dyn provider::Window, bind: Option<Bind<'_>>, flags: PostFlags) -> Result<u32> {
-        post::bind(&self.object, id, window, bind, flags)
     }
 
     fn disconnect(&self) {

@@ -1,12 +1,13 @@
-//! Posting requests.
+//! From an endpoint's rings to the library's posts.
 
 use std::ptr::from_ref;
+use std::sync::Arc;
 
 use dat_abi::*;
-use dat_core::provider::{self, Bind, End, Segment, WorkId, downcast};
+use dat_core::provider::{self, Bind, Qp, Ring, Rings, Segment, WorkId, downcast};
 use dat_core::{Error, PostFlags, RemoteMemory, Result, Work};
 
-use super::Phase;
+use super::{Endpoint, Phase};
 use crate::events;
 use crate::memory::{Region, Window, privileges};
 use crate::session::{Object, State};
@@ -14,69 +15,64 @@ use crate::table::{Handle, Status, call, lend};
 
 const _: () = assert!(size_of::<Segment>() == size_of::<DAT_LMR_TRIPLET>());
 
-/// A request that waits for the library to see its connection established.
-pub struct Early {
-    id: WorkId,
-    work: Work,
-    segments: Vec<Segment>,
-    flags: PostFlags,
+pub struct WorkQueues(pub Arc<Endpoint>);
+
+impl Qp for WorkQueues {
+    fn post_requests(&mut self, rings: &mut Rings) -> Result<(), Box<Error>> {
+        let (mut state, ep) = self.0.object.lock()?;
+        Ok(start_requests(&mut state, ep, &mut rings.requests)?)
+    }
+
+    fn post_receives(&mut self, rings: &mut Rings) -> Result<(), Box<Error>> {
+        let ((state, ep), ring) = (self.0.object.lock()?, &mut rings.receives);
+        while ring.started() != ring.posted() {
+            let ((count, local), id) = (lend(ring.segments(ring.started())), ring.id(ring.started()));
+            // SAFETY: the endpoint is live, and the core vouches for the segments, which are laid out as triplets.
+            unsafe { call!(state.ia.table, ep_post_recv_func(ep.0, count, local, id.0, DAT_COMPLETION_DEFAULT_FLAG)) }
+                .map_err(Error::from)?;
+            ring.start();
+        }
+        Ok(())
+    }
+
+    fn bind(&mut self, rings: &mut Rings, window: &dyn provider::Window, binding: Option<Bind<'_>>) -> Result<u32> {
+        bind(&self.0.object, &mut rings.requests, window, binding).inspect(|_| rings.requests.start())
+    }
 }
 
-/// # Safety
-///
-/// As for [`provider::Ep::post`].
-#[inline]
-pub unsafe fn request(
-    endpoint: &Object,
-    id: WorkId,
-    work: &Work,
-    segments: &[Segment],
-    flags: PostFlags,
-) -> Result<()> {
-    let (mut state, ep) = endpoint.lock()?;
-    let Some(link) = state.endpoints.get_mut(&ep) else { return Err(Error::Freed(dat_core::ObjectKind::Endpoint)) };
+/// Posts requests up to the first bind, or leaves them in the ring while the library would not take them.
+fn start_requests(state: &mut State, ep: Handle, ring: &mut Ring) -> Result<()> {
+    let link = state.endpoints.get(&ep).ok_or(Error::Freed(dat_core::ObjectKind::Endpoint))?;
     let datagram = link.datagram;
-    match link.phase {
-        // The core counts the first message as the confirmation, and a library may refuse posts until the real one.
-        Phase::Connecting if !datagram => {
-            link.early.push(Early { id, work: *work, segments: segments.to_vec(), flags });
-            return Ok(());
+    // The core counts the first message as the confirmation, and a library may refuse posts until the real one. The core
+    // comes again when it hears of that. If the connection has ended, it is about to flush these.
+    if link.phase == Phase::Ended || link.phase == Phase::Connecting && !datagram {
+        return Ok(());
+    }
+    while ring.started() != ring.posted()
+        && let Some(work) = ring.work(ring.started())
+    {
+        let number = ring.started();
+        // SAFETY: the endpoint is live, and the core has checked the work and vouches for the segments.
+        match unsafe { submit(state, ep, ring.id(number), &work, ring.segments(number), ring.entry(number).flags()) }? {
+            // The library has begun to disconnect, and its event will follow. No later request may pass this one.
+            Err(failure) if failure.kind() == DAT_INVALID_STATE && !datagram => {
+                state.endpoints.entry(ep).and_modify(|link| link.phase = Phase::Ended);
+                break;
+            }
+            status => status?,
         }
-        // The core is about to hear of the end, and will flush this.
-        Phase::Ended => return Ok(()),
-        _ => {}
+        ring.start();
     }
-    // SAFETY: the endpoint is live, and the caller vouches for the segments.
-    match unsafe { submit(&state, ep, id, work, segments, flags) }? {
-        // The library has begun to disconnect, and its event will follow. No later request may pass this one.
-        Err(failure) if failure.kind() == DAT_INVALID_STATE && !datagram => {
-            state.endpoints.entry(ep).and_modify(|link| link.phase = Phase::Ended);
-            Ok(())
-        }
-        status => Ok(status?),
-    }
-}
-
-/// Tells the core of a connection, and posts the requests that have waited for it.
-pub fn established(state: &mut State, ep: Handle, private_data: &[u8]) {
-    let Some(link) = state.endpoints.get_mut(&ep).filter(|link| link.phase == Phase::Connecting) else { return };
-    link.phase = Phase::Established;
-    link.sink.iter().for_each(|sink| sink.established(if link.accepted { &[] } else { private_data }));
-    let posted = std::mem::take(&mut link.early).iter().try_for_each(|Early { id, work, segments, flags }| {
-        // SAFETY: the endpoint is live while listed, and the promise made at the post lasts until the completion.
-        Ok::<_, Error>(unsafe { submit(state, ep, *id, work, segments, *flags) }??)
-    });
-    if let Err(error) = posted {
-        state.endpoints.entry(ep).and_modify(|link| link.end(End::Broken(error.to_string())));
-    }
+    Ok(())
 }
 
 /// The outer result is this crate's verdict on the work, and the inner one the library's.
 ///
 /// # Safety
 ///
-/// The endpoint is live, the adapter has the ability that `work` needs, and the segments are as for
-/// [`provider::Ep::post`].
+/// The endpoint is live, the adapter has the ability that `work` needs, and the segments are as
+/// [`Ring::segments`] promises.
 #[inline]
 unsafe fn submit(
     state: &State,
@@ -128,7 +124,7 @@ fn pointer<T>(value: &T) -> u64 {
     from_ref(value).expose_provenance() as u64
 }
 
-/// Suppression is left out: the core needs every completion, and drops the unwanted ones itself.
+/// Suppression is left out: the core must learn of the last request's end, and drops the unwanted events itself.
 #[inline]
 fn completion_flags(flags: PostFlags) -> DAT_COMPLETION_FLAGS {
     let flag = |ours, theirs| if flags.contains(ours) { theirs } else { DAT_COMPLETION_DEFAULT_FLAG };
@@ -136,20 +132,16 @@ fn completion_flags(flags: PostFlags) -> DAT_COMPLETION_FLAGS {
         | flag(PostFlags::FENCE, DAT_COMPLETION_BARRIER_FENCE_FLAG)
 }
 
-pub fn bind(
-    endpoint: &Object,
-    id: WorkId,
-    window: &dyn provider::Window,
-    bind: Option<Bind<'_>>,
-    flags: PostFlags,
-) -> Result<u32> {
+fn bind(endpoint: &Object, ring: &mut Ring, window: &dyn provider::Window, bind: Option<Bind<'_>>) -> Result<u32> {
     let session = &endpoint.session;
     let (mut state, ep) = endpoint.lock()?;
     if state.endpoints.get(&ep).is_some_and(|link| link.phase == Phase::Connecting) {
         // A bind returns its key, so it cannot wait as other requests do. The event is likely to be there by now.
         events::deliver(session, &mut state);
     }
-    if state.endpoints.get(&ep).is_some_and(|link| !link.early.is_empty()) {
+    start_requests(&mut state, ep, ring)?;
+    let (id, flags) = (ring.id(ring.started()), ring.entry(ring.started()).flags());
+    if ring.started().wrapping_add(1) != ring.posted() {
         return Err(Error::WrongState { call: "bind a window", state: dat_core::EpState::CompletionPending });
     }
     let window = downcast::<Window>(window)?.0.live(session, &state)?;

@@ -5,7 +5,7 @@ use dat_core::{AsyncKind, Close, ConnChange, DtoStatus, EpState, Error, Event, S
 use crate::rig::*;
 
 #[test]
-fn an_overflowed_queue_turns_events_away_into_reports() {
+fn an_overflowed_queue_turns_away_only_events_that_can_be_refused() {
     let (fabric, client, _server) = connected();
     fabric.overflow(&client.queue).unwrap();
     let report = client.async_error();
@@ -13,8 +13,10 @@ fn an_overflowed_queue_turns_events_away_into_reports() {
 
     client.receive(1);
     client.endpoint.disconnect(Close::Abrupt).unwrap();
-    assert!(matches!(&client.async_error().lost[..], [Event::Completion(done)] if done.buffers.len() == 1));
-    assert!(matches!(&client.async_error().lost[..], [Event::Connection(_)]));
+    assert!(client.queue.post(1).is_err());
+    assert!(matches!(&client.async_error().lost[..], [Event::Software(1)]));
+    let events: Vec<_> = std::iter::from_fn(|| client.queue.try_next().unwrap()).collect();
+    assert!(matches!(&events[..], [.., Event::Completion(done), Event::Connection(_)] if done.buffers.len() == 1));
 }
 
 #[test]

@@ -9,6 +9,12 @@ pub fn held_by_this_thread() -> isize {
     HELD.get()
 }
 
+/// Endpoints' locks and their empty rings are kept for later endpoints, of any thread. Only they are aligned to cache
+/// lines. One that is not given up keeps its endpoint's lease too, which is counted.
+fn counted(layout: Layout) -> isize {
+    if layout.align() < 64 { layout.size() as isize } else { 0 }
+}
+
 struct Counting;
 
 #[global_allocator]
@@ -17,13 +23,13 @@ static ALLOCATOR: Counting = Counting;
 // SAFETY: every call goes to the system's allocator unchanged.
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        HELD.set(HELD.get() + layout.size() as isize);
+        HELD.set(HELD.get() + counted(layout));
         // SAFETY: the caller's promise is the one that this call needs.
         unsafe { System.alloc(layout) }
     }
 
     unsafe fn dealloc(&self, start: *mut u8, layout: Layout) {
-        HELD.set(HELD.get() - layout.size() as isize);
+        HELD.set(HELD.get() - counted(layout));
         // SAFETY: as in `alloc`.
         unsafe { System.dealloc(start, layout) }
     }

@@ -25,7 +25,7 @@ const TRACE_SHOWN: usize = 40;
 const EXPECTED: &str = "Send:Ok Receive:Ok Write:Ok Read:Ok WriteWithImmediate:Ok ReceiveImmediate:Ok FetchAdd:Ok \
     CompareSwap:Ok DatagramSend:Ok DatagramReceive:Ok Bind:Ok Flushed LocalLength LocalEndpoint LocalProtection \
     RemoteAccess RemoteResponder Transport Established PeerRejected NonPeerRejected Unreachable TimedOut Disconnected \
-    Broken suppressed invalidated shared-receive turned-away";
+    Broken suppressed invalidated shared-receive";
 
 /// Returns a hash of the trace and a tally of what happened, or `None` if a check failed.
 fn run(seed: u64) -> Option<(u64, BTreeMap<String, u64>)> {

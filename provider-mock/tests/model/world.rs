@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use dat_core::{
-    Access, Adapter, AdapterOptions, AsyncKind, Close, ConnRequest, Endpoint, EndpointConfig, EpState, Event, Listener,
-    Op, Pool, SharedRecvQueue, Zone,
+    Access, Adapter, AdapterOptions, Close, ConnRequest, Endpoint, EndpointConfig, EpState, Event, Listener, Op, Pool,
+    SharedRecvQueue, Zone,
 };
 use fastrand::Rng;
 use udapl_provider_mock::Fabric;
@@ -126,16 +126,12 @@ impl World {
         self.note(format!("s{number} is on host {}, shared receives {}", site.host, site.shares_receives));
     }
 
-    /// Follows every call, so that no queue is read between an overflow and its report.
     pub fn read_reports(&mut self) {
         for host in 0..HOSTS {
             while let Some(Event::Async(report)) = self.hosts[host].adapter.async_queue().unwrap().try_next().unwrap() {
-                self.note(format!("host {host} reports {:?}, with {} events", report.kind, report.lost.len()));
-                if report.kind == AsyncKind::Overflow && !report.lost.is_empty() {
-                    self.ledger.count("turned-away");
-                    let queue = self.hosts[host].queues.iter_mut().find(|it| it.events.id() == report.object.id);
-                    queue.expect("the report names no queue").add_turned_away(report.lost);
-                }
+                self.note(format!("host {host} reports {:?}", report.kind));
+                let is_software = |event: &Event| matches!(event, Event::Software(_));
+                assert!(report.lost.iter().all(is_software), "a queue turned away {:?}", report.lost);
             }
         }
     }

@@ -3,10 +3,10 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use dat_core::provider::{self, Cno, ConnSink, EpConfig, ListenerSink};
+use dat_core::provider::{self, ConnSink, EpConfig, ListenerSink};
 use dat_core::{Adapter, AdapterOptions, Address, Attributes, Error, Result};
 use parking_lot::Mutex;
-use soft::{CloseFrame, Connector, Dial, Down, Frame, Link, Nic, QueuePair, Spans};
+use soft::{CloseFrame, Connector, Dial, Down, Frame, Link, Nic, PendingAccess, QueuePair, Spans};
 
 /// Connects to the script. Any other qualifier connects an endpoint to itself.
 pub const SCRIPTED: u64 = 1;
@@ -99,9 +99,9 @@ impl Link for ScriptedLink {
 
     fn recall(&mut self) {}
 
-    fn close(&mut self, _: CloseFrame) -> bool {
+    fn close(&mut self, _: CloseFrame) -> Option<Arc<dyn PendingAccess>> {
         self.0.lock().closed = true;
-        true
+        None
     }
 }
 
@@ -145,11 +145,7 @@ unsafe impl provider::Ia for Provider {
         Ok(self.nic.create_zone())
     }
 
-    fn create_evd(&self, _: u32, cno: Arc<dyn Cno>) -> Result<Box<dyn provider::Evd>> {
-        Ok(self.nic.create_evd(cno))
-    }
-
-    fn create_ep(&self, config: EpConfig<'_>) -> Result<Arc<dyn provider::Ep>> {
+    fn create_ep(&self, config: EpConfig<'_>) -> Result<(Arc<dyn provider::Ep>, Box<dyn provider::Qp>)> {
         self.nic.create_ep(config, self.clone())
     }
 

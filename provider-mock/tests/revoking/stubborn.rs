@@ -5,10 +5,10 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
 use dat_core::provider::{
-    Bind, Cno, ConnSink, Entry, Ep, EpConfig, Evd, FaultSink, Ia, Listener, ListenerSink, Memory, Region, Request,
-    Segment, Srq, Window, WorkId, Zone, downcast, inventory,
+    Bind, ConnSink, Entry, Ep, EpConfig, FaultSink, Ia, Listener, ListenerSink, Memory, Qp, Region, Request, Rings,
+    Segment, Srq, Window, Zone, downcast, inventory,
 };
-use dat_core::{Access, Adapter, AdapterOptions, Address, Attributes, Error, PostFlags, Result, Work};
+use dat_core::{Access, Adapter, AdapterOptions, Address, Attributes, Error, Result};
 use parking_lot::Mutex;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -101,13 +101,10 @@ unsafe impl Ia for Stubborn<Box<dyn Ia>> {
         Ok(self.wrap(self.0.create_zone()?))
     }
 
-    fn create_evd(&self, capacity: u32, cno: Arc<dyn Cno>) -> Result<Box<dyn Evd>> {
-        self.0.create_evd(capacity, cno)
-    }
-
-    fn create_ep(&self, mut config: EpConfig<'_>) -> Result<Arc<dyn Ep>> {
+    fn create_ep(&self, mut config: EpConfig<'_>) -> Result<(Arc<dyn Ep>, Box<dyn Qp>)> {
         (config.zone, config.srq) = (inner::<dyn Zone>(config.zone), config.srq.map(|srq| inner::<dyn Srq>(srq)));
-        Ok(self.wrap(self.0.create_ep(config)?))
+        let (ep, qp) = self.0.create_ep(config)?;
+        Ok((self.wrap(ep), Box::new(Stubborn(qp, self.1.clone()))))
     }
 
     fn listen(&self, qualifier: u64, sink: ListenerSink) -> Result<Box<dyn Listener>> {
@@ -162,6 +159,10 @@ impl Window for Stubborn<Arc<dyn Window>> {
     fn revoke(&self) -> Result<()> {
         self.1.enter(Call::RevokeWindow).and_then(|()| self.0.revoke())
     }
+
+    fn prepare_bind(&self) -> Result<()> {
+        self.1.enter(Call::Bind).and_then(|()| self.0.prepare_bind())
+    }
 }
 
 impl Srq for Stubborn<Arc<dyn Srq>> {
@@ -179,6 +180,33 @@ impl Srq for Stubborn<Arc<dyn Srq>> {
     }
 }
 
+impl Qp for Stubborn<Box<dyn Qp>> {
+    fn post_requests(&mut self, rings: &mut Rings) -> Result<(), Box<Error>> {
+        self.0.post_requests(rings)
+    }
+
+    fn post_receives(&mut self, rings: &mut Rings) -> Result<(), Box<Error>> {
+        self.0.post_receives(rings)
+    }
+
+    fn bind(&mut self, rings: &mut Rings, window: &dyn Window, mut bind: Option<Bind<'_>>) -> Result<u32> {
+        bind.iter_mut().for_each(|bind| bind.region = inner::<dyn Region>(bind.region));
+        self.0.bind(rings, inner::<dyn Window>(window), bind)
+    }
+
+    fn progress(&mut self, rings: &mut Rings) {
+        self.0.progress(rings);
+    }
+
+    fn arm(&mut self, rings: &mut Rings) {
+        self.0.arm(rings);
+    }
+
+    fn wrapped(&mut self) -> Option<&mut dyn Qp> {
+        Some(&mut *self.0)
+    }
+}
+
 impl Ep for Stubborn<Arc<dyn Ep>> {
     fn connect(&self, address: Address, qualifier: u64, private_data: &[u8], sink: ConnSink) -> Result<()> {
         self.0.connect(address, qualifier, private_data, sink)
@@ -186,22 +214,6 @@ impl Ep for Stubborn<Arc<dyn Ep>> {
 
     fn accept(&self, request: Box<dyn Request>, private_data: &[u8], sink: ConnSink) {
         self.0.accept(request, private_data, sink);
-    }
-
-    unsafe fn post(&self, id: WorkId, work: &Work, segments: &[Segment], flags: PostFlags) -> Result<()> {
-        // SAFETY: the caller's promise is passed on.
-        unsafe { self.0.post(id, work, segments, flags) }
-    }
-
-    unsafe fn post_recv(&self, id: WorkId, segments: &[Segment]) -> Result<()> {
-        // SAFETY: the caller's promise is passed on.
-        unsafe { self.0.post_recv(id, segments) }
-    }
-
-    fn bind(&self, id: WorkId, window: &dyn Window, mut bind: Option<Bind<'_>>, flags: PostFlags) -> Result<u32> {
-        self.1.enter(Call::Bind)?;
-        bind.iter_mut().for_each(|bind| bind.region = inner::<dyn Region>(bind.region));
-        self.0.bind(id, inner::<dyn Window>(window), bind, flags)
     }
 
     fn disconnect(&self) {

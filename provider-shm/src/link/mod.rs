@@ -15,7 +15,7 @@ use soft::{CloseFrame, Down, Frame, Grant, Kind, Link, Liveness, PendingAccess, 
 use crate::access::MAX_VECTORS;
 use crate::arena::Locator;
 use crate::descriptor::Descriptor;
-use crate::fencing::{Grantor, Owner, Pending};
+use crate::fencing::{Grantor, Owner};
 use crate::inline_slot::{self, InlineWriter};
 use crate::peer::Peer;
 use crate::polling_peer;
@@ -49,7 +49,6 @@ pub struct ShmLink {
     locator: Locator,
     reach: Reach,
     grantor: Arc<Grantor>,
-    pending: Option<Pending>,
     socket: Socket,
     handle: ReactorHandle,
     liveness: Liveness,
@@ -93,7 +92,6 @@ impl ShmLink {
             out_of_reach: false,
             descriptors: Vec::new(),
             locator: owner.arena.locator(),
-            pending: None,
             socket,
             handle,
             liveness,
@@ -380,23 +378,17 @@ impl Link for ShmLink {
         self.grantor.grant(grant, || rendezvous::locate(&mut self.locator, paths, grant.address, grant.len));
     }
 
-    fn revoke(&mut self, key: u32) -> bool {
-        self.pending = self.grantor.revoke(key);
-        self.pending.is_none()
+    fn revoke(&mut self, key: u32) -> Option<Arc<dyn PendingAccess>> {
+        Some(Arc::new(self.grantor.revoke(key)?))
     }
 
-    fn pending_access(&mut self) -> Option<Arc<dyn PendingAccess>> {
-        Some(Arc::new(self.pending.take()?))
-    }
-
-    fn close(&mut self, close_frame: CloseFrame) -> bool {
+    fn close(&mut self, close_frame: CloseFrame) -> Option<Arc<dyn PendingAccess>> {
         let word = CLOSED | u64::from(close_frame.fault_number()) << 32 | u64::from(close_frame.ack);
         self.segment.close(word);
         self.reach.close(&self.segment);
         self.handle.close(&mut self.socket);
         self.socket.shut_down();
         self.grantor.arena().release_holds();
-        self.pending = self.grantor.revoke_all();
-        self.pending.is_none()
+        Some(Arc::new(self.grantor.revoke_all()?))
     }
 }

@@ -1,6 +1,5 @@
 //! A device whose datagram queue pair is a UDP socket on loopback. Its endpoints connect, and carry no data.
 
-use std::any::Any;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, mpsc};
@@ -9,9 +8,8 @@ use cm::datagram::Config;
 use cm::path::{GidEntry, Link, Mtu, Port};
 use cm::provider::{Attempt, CM_QUEUE_PAIR, Path, Paths, Protocol, QueuePair, Site, start_thread};
 use cm::wire::{self, Message, Op, PrivateData, Service};
-use dat_core::provider::{self, Cno, Completions, ConnSink, EpConfig, ListenerSink, Poller, ProgressThread};
-use dat_core::provider::{Segment, WorkId};
-use dat_core::{Access, Adapter, AdapterOptions, Address, Attributes, DatagramPeer, Error, PostFlags, Result, Work};
+use dat_core::provider::{self, ConnSink, EpConfig, ListenerSink, Poller, ProgressThread};
+use dat_core::{Access, Adapter, AdapterOptions, Address, Attributes, DatagramPeer, Error, Result};
 use mio::net::UdpSocket;
 use mio::{Interest, Token};
 use net::Interface;
@@ -112,7 +110,7 @@ pub fn open(config: Config, by_ip: bool) -> Opened {
         let manager = DatagramManager::new(site, Box::new(datagrams), config, Interface::loopback(), by_ip);
         start_thread(poller, "udapl-udp", manager.clone(), move |ready, now| {
             let mut byte = [0];
-            while ready.iter().any(|event| event.token() == DEVICE) && events.recv(&mut byte).is_ok() {
+            while ready.contains(&DEVICE) && events.recv(&mut byte).is_ok() {
                 completed.send(byte[0]).unwrap();
             }
             host.run(now)
@@ -140,13 +138,12 @@ unsafe impl provider::Ia for Device {
         Ok(Arc::new(Idle))
     }
 
-    fn create_evd(&self, _: u32, _: Arc<dyn Cno>) -> Result<Box<dyn provider::Evd>> {
-        Ok(Box::new(Idle))
-    }
-
-    fn create_ep(&self, _: EpConfig<'_>) -> Result<Arc<dyn provider::Ep>> {
+    fn create_ep(&self, _: EpConfig<'_>) -> Result<(Arc<dyn provider::Ep>, Box<dyn provider::Qp>)> {
         static NEXT: AtomicU32 = AtomicU32::new(100);
-        Ok(Arc::new(Endpoint { manager: self.manager.clone(), number: Number(NEXT.fetch_add(1, Relaxed)) }))
+        Ok((
+            Arc::new(Endpoint { manager: self.manager.clone(), number: Number(NEXT.fetch_add(1, Relaxed)) }),
+            Box::new(Idle),
+        ))
     }
 
     fn listen(&self, qualifier: u64, sink: ListenerSink) -> Result<Box<dyn provider::Listener>> {
@@ -171,16 +168,10 @@ impl provider::Zone for Idle {
     }
 }
 
-impl provider::Evd for Idle {
-    fn attachment(&self) -> Arc<dyn Any + Send + Sync> {
-        Arc::new(())
+impl provider::Qp for Idle {
+    fn post_requests(&mut self, _: &mut provider::Rings) -> Result<(), Box<Error>> {
+        Err(Error::Unsupported("requests").into())
     }
-
-    fn poll(&mut self, _: &mut Completions) {}
-
-    fn arm(&mut self) {}
-
-    fn disarm(&mut self) {}
 }
 
 #[derive(Clone, Copy)]
@@ -217,14 +208,6 @@ impl provider::Ep for Endpoint {
 
     fn accept(&self, request: Box<dyn provider::Request>, data: &[u8], sink: ConnSink) {
         self.manager.accept(Attempt::new(Arc::new(self.number), sink), request, PrivateData::new(data).unwrap());
-    }
-
-    unsafe fn post(&self, _: WorkId, _: &Work, _: &[Segment], _: PostFlags) -> Result<()> {
-        Err(Error::Unsupported("requests"))
-    }
-
-    unsafe fn post_recv(&self, _: WorkId, _: &[Segment]) -> Result<()> {
-        Err(Error::Unsupported("receives"))
     }
 
     fn disconnect(&self) {

@@ -21,7 +21,8 @@ pub(super) const CASES: &[Case] = &[
     pair!(a_queue_that_gains_endpoints_keeps_its_completions, EVD_9, DTO_3),
     solo!(events_from_many_threads_arrive_once_and_in_order, EVD_11),
     pair!(completions_wait_for_room_in_a_small_queue, EVD_13, FAIL_5),
-    solo!(an_overflow_is_reported_with_its_buffers, EVD_13, EVD_15),
+    solo!(a_disconnect_overflows_no_queue, EVD_13, EVD_15),
+    solo!(an_overflow_is_reported_with_its_event, EVD_13),
     solo!(an_overflow_of_the_async_queue_is_final, EVD_14),
     pair!(a_task_is_woken_by_each_event, EVD_17),
 ];
@@ -221,20 +222,35 @@ fn completions_wait_for_room_in_a_small_queue(rig: &Rig) -> Outcome {
     link.received_all(0..16)
 }
 
-fn an_overflow_is_reported_with_its_buffers(rig: &Rig) -> Outcome {
-    let (queue, errors) = (rig.queue(2)?, rig.adapter.async_queue()?);
-    let link = rig.link_with(|config| config.recv_queue = Some(queue.clone()))?;
+fn a_disconnect_overflows_no_queue(rig: &Rig) -> Outcome {
+    let (queue, requests) = (rig.queue(2)?, rig.queue(2)?);
+    let listener = listen_by(|qualifier| rig.adapter.listen(qualifier, &requests))?;
+    let link = rig.link_with(|config| {
+        (config.recv_queue, config.connection_queue) = (Some(queue.clone()), Some(queue.clone()))
+    })?;
     rig.post_receives(&link, 0..5)?;
+    link.connect(rig.adapter.address(), listener.qualifier(), &[], Some(time_limit()))?;
+    let _unanswered = request(&requests)?;
+    link.disconnect(Close::Abrupt)?;
     link.free()?;
+    for cookie in 0..5 {
+        let done = completion(&queue)?;
+        check_eq!((done.cookie, done.result, done.buffers.len()), (cookie, Err(DtoStatus::Flushed), 1));
+    }
+    changes(&queue, Disconnected)?;
+    check_eq!(queue.counters().overflows, 0);
+    stays_empty(&rig.adapter.async_queue()?)
+}
+
+fn an_overflow_is_reported_with_its_event(rig: &Rig) -> Outcome {
+    let (queue, errors) = (rig.queue(2)?, rig.adapter.async_queue()?);
+    (0..2).try_for_each(|value| queue.post(value))?;
+    check_matches!(queue.post(7), Err(Error::EventQueueFull { capacity: 2 }));
     let overflow = async_error(&errors, AsyncKind::Overflow)?;
     check_eq!((overflow.object.id, overflow.adapter.id), (queue.id(), rig.adapter.id()));
-    check_eq!(overflow.lost.len(), 3);
-    for (event, cookie) in overflow.lost.iter().zip(2..) {
-        check_matches!(event, Event::Completion(done) if done.cookie == cookie && done.buffers.len() == 1);
-    }
-    check_matches!(queue.post(7), Err(Error::EventQueueFull { capacity: 2 }));
-    check_matches!(&async_error(&errors, AsyncKind::Overflow)?.lost[..], [Event::Software(7)]);
-    settled(&queue, 0..2).map(drop)
+    check_matches!(&overflow.lost[..], [Event::Software(7)]);
+    check_matches!(queue.try_next(), Ok(Some(Event::Software(0))));
+    Ok(())
 }
 
 fn an_overflow_of_the_async_queue_is_final(rig: &Rig) -> Outcome {

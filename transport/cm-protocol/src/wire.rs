@@ -395,10 +395,6 @@ pub fn handshake(adapter: Address) -> Vec<u8> {
     listeners_handshake(adapter, 0)
 }
 
-/// Their names in release 1.
-#[doc(hidden)]
-pub use {handshake as greeting, read_handshake as read_greeting};
-
 /// A [`handshake`] that also names the `port` of the listener that was called. A tunnel may have led there from another.
 pub fn listeners_handshake(adapter: Address, port: u16) -> Vec<u8> {
     let (service, data) = (Service::Datagram, PrivateData::EMPTY);

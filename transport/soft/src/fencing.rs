@@ -6,7 +6,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use dat_core::{Error, Result};
+use dat_core::Result;
 use parking_lot::Mutex;
 
 /// A peer's copy to or from this process's memory.
@@ -19,26 +19,14 @@ pub trait PendingAccess: Send + Sync {
     fn fence(&self) -> Result<()>;
 }
 
-/// Stands for the copy of a link that says no more about it.
-pub(crate) struct UnknownAccess;
-
-impl PendingAccess for UnknownAccess {
-    fn range(&self) -> Range<u64> {
-        0..u64::MAX
-    }
-
-    fn fence(&self) -> Result<()> {
-        Err(Error::Provider("a peer may still be using this memory".into()))
-    }
-}
-
 /// A zone's pending accesses. They are kept here because they can outlast their queue pairs.
 #[derive(Default)]
 pub(crate) struct Unfenced(Mutex<Vec<Arc<dyn PendingAccess>>>);
 
 impl Unfenced {
-    pub fn add(&self, access: Arc<dyn PendingAccess>) {
-        self.0.lock().push(access);
+    /// Leaves a peer's copy, if there is one, where every later revocation finds it.
+    pub fn add(&self, access: Option<Arc<dyn PendingAccess>>) -> Option<Arc<dyn PendingAccess>> {
+        access.inspect(|access| self.0.lock().push(access.clone()))
     }
 
     pub fn fence(&self, access: &Arc<dyn PendingAccess>) -> Result<()> {

@@ -17,7 +17,6 @@ use parking_lot::Mutex;
 
 use crate::fencing::Unfenced;
 use crate::shared_queue::SharedQueue;
-use crate::spans::Segments;
 
 /// What a key allows.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -167,6 +166,11 @@ impl provider::Window for Window {
         *self.bound.lock() = None;
         Ok(())
     }
+
+    /// No earlier request of this side can depend on a window, so a bind takes effect at once and only completes in turn.
+    fn prepare_bind(&self) -> Result<()> {
+        self.revoke()
+    }
 }
 
 const CACHED: usize = 32;
@@ -221,15 +225,15 @@ impl KeyCache {
 
     /// Whether every segment that has bytes lies in a region with this right.
     #[inline(always)]
-    pub fn allows_local(&mut self, segments: &Segments, right: Access) -> bool {
+    pub fn allows_local(&mut self, segments: &[Segment], right: Access) -> bool {
         match segments {
-            Segments::One(segment) => self.allows_segment(segment, right),
-            Segments::Other(all) => self.allows_all(all, right),
+            [segment] => self.allows_segment(segment, right),
+            all => self.allows_all(all, right),
         }
     }
 
     #[inline(never)]
-    pub fn allows_all(&mut self, segments: &[Segment], right: Access) -> bool {
+    fn allows_all(&mut self, segments: &[Segment], right: Access) -> bool {
         segments.iter().all(|segment| self.allows_segment(segment, right))
     }
 
@@ -249,6 +253,10 @@ impl KeyCache {
         let key = self.zone.draw(|key| regions.contains_key(&key) || self.windows.contains_key(&key));
         self.windows.insert(key, Grant { key, access, address, len });
         key
+    }
+
+    pub fn owner(&self) -> Weak<dyn Dependant> {
+        self.owner.1.clone()
     }
 
     pub fn has_window(&self, key: u32) -> bool {

@@ -3,11 +3,9 @@
 //! It is the one data path of the mock, shm and tcp providers. Each supplies a [`Link`], which carries [`Frame`]s in
 //! order between two [`QueuePair`]s, and a way to set links up: a [`Connector`], or just a [`sockets::Medium`].
 //!
-//! A request completes when the peer has carried it out and says so. Whoever polls a completion queue runs the queue
+//! A request completes when the peer has carried it out and says so. Whoever polls an event queue runs the queue
 //! pairs that feed it. When nobody can be counted on to poll, the link is armed, and the provider's thread runs it.
 
-mod compat;
-mod completion_queue;
 mod endpoint;
 mod engine;
 mod fencing;
@@ -21,9 +19,7 @@ mod shared_queue;
 pub mod sockets;
 mod spans;
 
-#[doc(hidden)]
-pub use compat::{Farewell, Glance, NeedsMore, Put};
-pub use endpoint::{Connector, Dial};
+pub use endpoint::{Connector, Dial, Simulation};
 pub use fencing::PendingAccess;
 pub use frame::{Frame, Kind};
 pub use keys::Grant;

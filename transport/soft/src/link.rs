@@ -6,8 +6,6 @@ use std::time::{Duration, Instant};
 
 use dat_core::DtoStatus;
 
-use crate::compat::{Glance, NeedsMore, Put};
-use crate::fencing::UnknownAccess;
 use crate::{Frame, Grant, PendingAccess, Spans};
 
 /// The last frame that a side sends.
@@ -73,14 +71,14 @@ pub const STREAM_DEPTH: u32 = 8;
 /// none blocks. A link that can no longer write just takes nothing, and says why when it is next read.
 pub trait Link: Send + 'static {
     /// How long a polling requester waits for an acknowledgement before it makes an urgent [`flush`](Self::flush).
-    const ACK_TIMEOUT: Duration = Self::PATIENCE;
+    const ACK_TIMEOUT: Duration = Duration::ZERO;
 
     /// Whether the provider's watchdog [checks](crate::QueuePair::check_progress) it while it is unarmed, so that
     /// blocked work need not arm it.
-    const HAS_WATCHDOG: bool = Self::AUDITED;
+    const HAS_WATCHDOG: bool = false;
 
     /// The shortest payload that [`begin`](Self::begin) may leave for the peer to fetch.
-    const RENDEZVOUS_FROM: usize = Self::LENDS_FROM;
+    const RENDEZVOUS_FROM: usize = usize::MAX;
 
     /// Whether it carries the `operand` of a [`Send`](crate::Kind::Send), and needs no event to be read again after a
     /// poll. Then a poll need not look for a second message behind a lone one.
@@ -192,37 +190,12 @@ pub trait Link: Send + 'static {
     /// Offers the peer direct access to memory that it has just used rightly.
     fn grant(&mut self, _grant: &Grant) {}
 
-    /// Takes back any grant of this key, and returns whether the peer has stopped using it.
-    fn revoke(&mut self, _key: u32) -> bool {
-        true
+    /// Takes back any grant of this key, and returns the copy that the peer is still making under it, if any.
+    fn revoke(&mut self, _key: u32) -> Option<Arc<dyn PendingAccess>> {
+        None
     }
 
-    /// Ends the link, in the middle of a frame or not. Returns whether the peer has stopped using its grants, and
-    /// fetching payloads.
-    fn close(&mut self, close_frame: CloseFrame) -> bool;
-
-    /// The peer's copy that has just made [`revoke`](Self::revoke) or [`close`](Self::close) return false.
-    fn pending_access(&mut self) -> Option<Arc<dyn PendingAccess>> {
-        Some(Arc::new(UnknownAccess))
-    }
-
-    // The rest keeps release 1's links compiling. The constants are those above, and nothing calls the methods.
-    #[doc(hidden)]
-    const PATIENCE: Duration = Duration::ZERO;
-    #[doc(hidden)]
-    const AUDITED: bool = false;
-    #[doc(hidden)]
-    const LENDS_FROM: usize = usize::MAX;
-    #[doc(hidden)]
-    fn put_message(&mut self, _ack: u32, _payload: Spans<'_>, _in_flight: u32) -> Put {
-        Put::Nothing
-    }
-    #[doc(hidden)]
-    fn glance(&mut self) -> Result<Option<Glance>, NeedsMore> {
-        Err(NeedsMore)
-    }
-    #[doc(hidden)]
-    fn pass_over(&mut self, _mark: u32) -> bool {
-        false
-    }
+    /// Ends the link, in the middle of a frame or not. Returns the copy that the peer is still making under a grant,
+    /// or to fetch a payload, if any.
+    fn close(&mut self, close_frame: CloseFrame) -> Option<Arc<dyn PendingAccess>>;
 }

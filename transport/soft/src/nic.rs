@@ -2,27 +2,26 @@
 
 mod routes;
 
-use std::any::Any;
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Weak};
 
-use dat_core::provider::{self, Cno, EpConfig, downcast};
+use dat_core::provider::{self, EpConfig, QpLock, downcast};
 use dat_core::{Abilities, DatagramPeer, Error, Result};
 use parking_lot::Mutex;
 use routes::Routes;
 
-use crate::completion_queue::{CompletionQueue, CqHandle};
 use crate::endpoint::Endpoint;
-use crate::engine::Shared;
+use crate::engine::{Arrivals, Shared};
 use crate::keys::{Randomness, Zone};
+use crate::queue_pair::State;
 use crate::shared_queue::SharedQueue;
 use crate::{Connector, Link, QueuePair};
 
 /// What any provider on this crate can do, within the default [`Limits`](dat_core::Limits).
 pub const ABILITIES: Abilities = Abilities::all().difference(Abilities::CROSS_PROCESS);
 
-/// Makes an adapter's zones, queues and endpoints, and carries its datagrams.
+/// Makes an adapter's zones and endpoints, and carries its datagrams.
 ///
 /// Datagrams for one peer adapter share a route: a link that lasts until either adapter closes.
 pub struct Nic<L> {
@@ -35,14 +34,14 @@ pub struct Nic<L> {
 }
 
 /// What a route holds of its adapter until it stops.
-struct RouteEnd<L> {
+pub(crate) struct RouteEnd<L> {
     nic: Weak<Nic<L>>,
     peer: u64,
     number: u32,
 }
 
 impl<L: Link> RouteEnd<L> {
-    fn deliver(&self, number: u32, bytes: &[u8]) {
+    pub fn deliver(&self, number: u32, bytes: &[u8]) {
         let target = self.nic.upgrade().and_then(|nic| nic.datagram_pairs.lock().get(&number)?.upgrade());
         target.inspect(|target| target.deliver_datagram(bytes));
     }
@@ -72,33 +71,28 @@ impl<L: Link> Nic<L> {
         Arc::new(Zone::new(self.randomness.clone()))
     }
 
-    /// Serves [`Ia::create_evd`](provider::Ia::create_evd).
-    pub fn create_evd(&self, cno: Arc<dyn Cno>) -> Box<dyn provider::Evd> {
-        Box::new(CompletionQueue::<L>::new(cno))
-    }
-
     /// Serves [`Ia::create_ep`](provider::Ia::create_ep).
     pub fn create_ep(
         self: &Arc<Self>,
         config: EpConfig<'_>,
         connector: impl Connector<L>,
-    ) -> Result<Arc<dyn provider::Ep>> {
+    ) -> Result<(Arc<dyn provider::Ep>, Box<dyn provider::Qp>)> {
         let zone = downcast::<Zone>(config.zone)?.0.clone();
         let shared = config.srq.map(|srq| downcast::<SharedQueue>(srq).cloned()).transpose()?;
-        let slot = |attachment: Option<Arc<dyn Any + Send + Sync>>| {
-            let slot = attachment.map(|attachment| attachment.downcast::<CqHandle<L>>()).transpose();
-            slot.map_err(|_| Error::Provider("the queue comes from another provider".into()))
-        };
-        let queues = [slot(config.request_evd)?, slot(config.recv_evd)?];
-        let pair = QueuePair::new(self.next_number(), zone, queues, config.shape.datagram, |engine, waiter| {
-            engine.max_reads_out = config.shape.max_reads_out as usize;
-            engine.max_reads_in = Some(config.shape.max_reads_in as usize);
-            engine.shared = shared.map(|queue| Shared { queue, base: config.shared_id, waiter, waiting: false });
+        let mut made = None;
+        let pair = QueuePair::new(self.next_number(), zone, config.shape.datagram, |mut state, waiter| {
+            state.engine.max_reads_out = config.shape.max_reads_out as usize;
+            state.engine.max_reads_in = Some(config.shape.max_reads_in as usize);
+            state.engine.shared = shared.map(|queue| Shared { queue, waiter, waiting: false });
+            state.datagram_nic = config.shape.datagram.then(|| self.clone());
+            state.simulation = connector.simulation();
+            made = Some(Box::new(state));
+            config.lock.of::<State<L>>()
         });
         if pair.is_datagram() {
             self.datagram_pairs.lock().insert(pair.number(), Arc::downgrade(&pair));
         }
-        Ok(Arc::new(Endpoint { nic: self.clone(), pair, connector }))
+        Ok((Arc::new(Endpoint { nic: self.clone(), pair, connector }), made.expect("the closure has run")))
     }
 
     fn next_number(&self) -> u32 {
@@ -114,8 +108,10 @@ impl<L: Link> Nic<L> {
     pub fn add_route(self: &Arc<Self>, peer: u64) -> Arc<QueuePair<L>> {
         let end = RouteEnd { nic: Arc::downgrade(self), peer, number: self.next_number() };
         let zone = Zone::new(self.randomness.clone()).0;
-        let route = QueuePair::new(end.number, zone, [None, None], false, |engine, _| {
-            engine.delivery = Some(Box::new(move |number, bytes| end.deliver(number, bytes)));
+        let route = QueuePair::new(end.number, zone, false, |mut state, _| {
+            state.engine.route = Some(Arrivals::default());
+            state.route_end = Some(Arc::new(end));
+            QpLock::standalone(state)
         });
         self.routes.lock().insert(peer, route.number(), route.clone());
         route

@@ -1,19 +1,18 @@
-//! Posted receives, and the queue that endpoints share them through.
+//! The queue that endpoints share receives through.
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Weak};
 
 use dat_core::Result;
-use dat_core::provider::{self, FaultSink, Segment, WorkId};
+use dat_core::provider::{self, FaultSink, Segment};
 use parking_lot::Mutex;
+use smallvec::SmallVec;
 
 use crate::keys::Dependant;
-use crate::spans::Segments;
 
 pub(crate) struct Receive {
-    /// In a shared queue only its slot counts.
-    pub id: WorkId,
-    pub segments: Segments,
+    pub slot: u32,
+    pub segments: SmallVec<[Segment; 1]>,
 }
 
 #[derive(Clone)]
@@ -95,7 +94,7 @@ impl SharedQueue {
 impl provider::Srq for SharedQueue {
     unsafe fn post(&self, slot: u32, segments: &[Segment]) -> Result<()> {
         let mut state = self.0.lock();
-        state.receives.push_back(Receive { id: WorkId(slot.into()), segments: segments.into() });
+        state.receives.push_back(Receive { slot, segments: segments.into() });
         if !state.waiting.is_empty() {
             drop(state);
             self.serve_waiting();

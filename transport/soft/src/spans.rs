@@ -1,6 +1,5 @@
 //! A stretch of bytes that is scattered over segments.
 
-use std::ops::Deref;
 use std::ptr;
 
 use dat_core::raw::Segment;
@@ -199,41 +198,6 @@ unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
             to.cast::<u64>().write_unaligned(head);
         } else if len > 0 {
             ptr::copy(from, to, len);
-        }
-    }
-}
-
-/// A post's own copy of its segment list.
-pub(crate) enum Segments {
-    One(Segment),
-    Other(Box<[Segment]>),
-}
-
-impl Default for Segments {
-    fn default() -> Self {
-        Self::One(Segment::default())
-    }
-}
-
-impl From<&[Segment]> for Segments {
-    #[inline(always)]
-    fn from(segments: &[Segment]) -> Self {
-        #[inline(never)]
-        fn boxed(segments: &[Segment]) -> Box<[Segment]> {
-            segments.into()
-        }
-        if let [one] = segments { Self::One(*one) } else { Self::Other(boxed(segments)) }
-    }
-}
-
-impl Deref for Segments {
-    type Target = [Segment];
-
-    #[inline]
-    fn deref(&self) -> &[Segment] {
-        match self {
-            Self::One(one) => std::slice::from_ref(one),
-            Self::Other(all) => all,
         }
     }
 }

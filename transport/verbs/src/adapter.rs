@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use dat_core::provider::{Cno, ConnSink, Ep, EpConfig, Evd, Ia, Listener, ListenerSink, Request, Zone};
+use dat_core::provider::{Cno, ConnSink, Ep, EpConfig, Evd, Ia, Listener, ListenerSink, Qp, Request, Zone};
 use dat_core::{Abilities, Address, Attributes, Result};
 use ibverbs_sys::IBV_ATOMIC_NONE;
 
@@ -10,6 +10,7 @@ use crate::data_path::DataPath;
 use crate::device::Device;
 use crate::endpoint::Endpoint;
 use crate::evd::CompletionQueue;
+use crate::posting::WorkQueues;
 use crate::queue_pair::QueuePair;
 use crate::zone::ProtectionZone;
 
@@ -105,17 +106,18 @@ unsafe impl<M: ConnectionManager> Ia for Adapter<M> {
         Ok(Arc::new(ProtectionZone::new(&self.path)?))
     }
 
-    fn create_evd(&self, capacity: u32, cno: Arc<dyn Cno>) -> Result<Box<dyn Evd>> {
-        Ok(Box::new(CompletionQueue::new(&self.path, capacity, cno)?))
+    fn create_evd(&self, capacity: u32, cno: Arc<dyn Cno>) -> Result<Option<Box<dyn Evd>>> {
+        Ok(Some(Box::new(CompletionQueue::new(&self.path, capacity, cno)?)))
     }
 
-    fn create_ep(&self, config: EpConfig<'_>) -> Result<Arc<dyn Ep>> {
+    fn create_ep(&self, config: EpConfig<'_>) -> Result<(Arc<dyn Ep>, Box<dyn Qp>)> {
         let queue_pair = QueuePair::new(&self.path, config)?;
         let connector = self.manager.connector(queue_pair.clone())?;
         if self.path.start_ticking() {
             self.manager.wake();
         }
-        Ok(Arc::new(Endpoint::new(queue_pair, connector)))
+        let work_queues = Box::new(WorkQueues::new(queue_pair.clone()));
+        Ok((Arc::new(Endpoint { queue_pair, connector }), work_queues))
     }
 
     fn listen(&self, qualifier: u64, sink: ListenerSink) -> Result<Box<dyn Listener>> {

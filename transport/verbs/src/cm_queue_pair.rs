@@ -12,8 +12,8 @@ use dat_core::{DATAGRAM_HEADER_LEN, Error, Result};
 use ibverbs_sys::*;
 
 use crate::device::Device;
-use crate::endpoint::posted;
 use crate::port::Route;
+use crate::posting::posted;
 use crate::raw::{Ah, Channel, Cq, Mr, Pd, QUEUE_KEY, Qp, QpParents};
 
 const BATCH: usize = 16;

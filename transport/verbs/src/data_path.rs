@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use dat_core::provider::{Cno, FaultSink, Host};
 use dat_core::{Error, Result};
 use mio::unix::SourceFd;
-use mio::{Events, Interest, Registry, Token};
+use mio::{Interest, Registry, Token};
 use parking_lot::Mutex;
 
 use crate::device::Device;
@@ -91,10 +91,10 @@ impl DataPath {
     /// Serves completion notifications, asynchronous events and liveness probes, then calls [`Host::run`].
     ///
     /// Call it last in every pass of the thread, with no lock held. It returns when the next pass is due.
-    pub fn serve(&self, events: &Events, now: Instant) -> Option<Instant> {
+    pub fn serve(&self, ready: &[Token], now: Instant) -> Option<Instant> {
         let first_token = self.first_token.load(Ordering::Relaxed);
-        for event in events {
-            match event.token().0.wrapping_sub(first_token) {
+        for &token in ready {
+            match token.0.wrapping_sub(first_token) {
                 0 => self.notify_completions(),
                 1 => self.route_async_events(),
                 _ => {}

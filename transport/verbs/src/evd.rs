@@ -51,23 +51,25 @@ impl Attachment {
         }
     }
 
-    /// Polls once. Returns whether the batch was full of our own work, which does not show that the queue is empty.
+    /// Polls once. Returns the number of entries, and whether the core has heard of any.
     #[inline(always)]
-    fn poll_batch(&self, cq: &Cq, out: &mut Completions) -> bool {
-        let (mut room, mut hidden) = (MaybeUninit::uninit(), 0);
-        for entry in cq.poll::<BATCH>(&mut room) {
+    fn poll_batch(&self, cq: &Cq, out: &mut Completions<'_>) -> (usize, bool) {
+        let (mut room, mut has_reported) = (MaybeUninit::uninit(), false);
+        let entries = cq.poll::<BATCH>(&mut room);
+        for entry in entries {
             if is_plain(entry) {
                 out.push(Completion::received(WorkId(entry.wr_id()), entry.len() as u32));
+                has_reported = true;
             } else {
-                hidden += usize::from(!self.push_unusual(entry, out));
+                has_reported |= self.push_unusual(entry, out);
             }
         }
-        hidden == BATCH
+        (entries.len(), has_reported)
     }
 
     /// Returns whether the core must hear of it.
     #[inline(never)]
-    fn push_unusual(&self, entry: &ibv_wc, out: &mut Completions) -> bool {
+    fn push_unusual(&self, entry: &ibv_wc, out: &mut Completions<'_>) -> bool {
         self.unusual(entry).map(|completion| out.push(completion)).is_some()
     }
 
@@ -87,11 +89,13 @@ impl Attachment {
             }
             posted_id @ work_id::READ_INTO_SINK.. => {
                 let queue_pair = self.path.queue_pair(entry.qp_num)?;
-                // A completion would hand back a buffer that the peer can still write.
-                let ended = queue_pair.read_sinks.as_ref()?.end(posted_id);
-                ended
-                    .inspect_err(|cause| queue_pair.broke(&format!("cannot deregister a read's target: {cause}")))
-                    .ok()??
+                let (id, ended) = queue_pair.read_sinks.as_ref()?.end(posted_id)?;
+                if let Err(cause) = ended {
+                    // A success, of this read or of a later request, would hand back a buffer that the peer can still write.
+                    queue_pair.broke(&format!("cannot deregister a read's target: {cause}"));
+                    return Some(Completion::new(id, Err(DtoStatus::LocalProtection)));
+                }
+                id
             }
             slot @ work_id::SHARED.. => self.shared_ids.lock().get(&entry.qp_num)?.with_slot(slot as u32),
             id => WorkId(id),
@@ -153,11 +157,11 @@ impl CompletionQueue {
     /// Passes on what the outgrown queues have, and destroys those that will get no more.
     #[cold]
     #[inline(never)]
-    fn poll_outgrown(&mut self, out: &mut Completions) {
+    fn poll_outgrown(&mut self, out: &mut Completions<'_>) {
         self.outgrown.retain_mut(|attachment| {
-            let (is_unused, mut found) = (Arc::get_mut(attachment).is_some(), Completions::default());
-            while attachment.poll_batch(&attachment.cq, &mut found) {}
-            out.append(&mut found) || !is_unused
+            let is_unused = Arc::get_mut(attachment).is_some();
+            while attachment.poll_batch(&attachment.cq, out).0 == BATCH {}
+            !is_unused
         });
     }
 }
@@ -179,11 +183,12 @@ impl Evd for CompletionQueue {
         self.attachment.clone()
     }
 
-    fn poll(&mut self, out: &mut Completions) {
+    fn poll(&mut self, out: &mut Completions<'_>) {
         if !self.outgrown.is_empty() {
             self.poll_outgrown(out);
         }
-        while self.attachment.poll_batch(&self.cq, out) {}
+        // A batch that is full of our own work does not show that the queue is empty.
+        while self.attachment.poll_batch(&self.cq, out) == (BATCH, false) {}
     }
 
     fn arm(&mut self) {

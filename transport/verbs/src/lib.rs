@@ -22,6 +22,7 @@ mod events;
 mod library;
 mod liveness;
 mod port;
+mod posting;
 mod queue_pair;
 mod quirks;
 mod raw;
@@ -51,7 +52,3 @@ mod work_id {
     /// The invalidation that precedes a bind or an unbind.
     pub const UNBIND: u64 = u64::MAX - 1;
 }
-
-/// Their names in release 1.
-#[doc(hidden)]
-pub use {CmDatagram as Letter, CmQueuePair as Mailbox, ConnectionManager as Manager, EndpointCm as Connector};

@@ -86,10 +86,14 @@ impl ReadSinks {
 
     /// Ends a read's registrations, and returns the id that the core gave it. After a failure they are kept for
     /// [`end_all`](Self::end_all).
-    pub fn end(&self, posted_id: u64) -> io::Result<Option<WorkId>> {
+    pub fn end(&self, posted_id: u64) -> Option<(WorkId, io::Result<()>)> {
         let mut state = self.state.lock();
-        state.reads.get_mut(&posted_id).map_or(Ok(()), Read::revoke)?;
-        Ok(state.reads.remove(&posted_id).map(|read| read.id))
+        let read = state.reads.get_mut(&posted_id)?;
+        let ended = (read.id, read.revoke());
+        if ended.1.is_ok() {
+            state.reads.remove(&posted_id);
+        }
+        Some(ended)
     }
 
     /// Ends those of every read of a queue pair. After a failure it can be called again.

@@ -8,7 +8,7 @@ use ibverbs_sys::{IBV_DEVICE_SRQ_RESIZE, IBV_SRQ_LIMIT, IBV_SRQ_MAX_WR, ibv_srq_
 use parking_lot::Mutex;
 
 use crate::data_path::DataPath;
-use crate::endpoint::posted;
+use crate::posting::posted;
 use crate::raw::{Pd, SharedQueue};
 use crate::work_id;
 

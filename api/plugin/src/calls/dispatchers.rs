@@ -9,7 +9,7 @@ use super::retire_if_freed;
 use crate::arguments::{self, Output, count, to_count};
 use crate::events;
 use crate::failure::{Blame, Failure, Result};
-use crate::handle::{Ref, from_context};
+use crate::handle::{Ref, Unpinned, from_context};
 use crate::instance::Instance;
 use crate::objects::{Cno, Evd, Ia};
 
@@ -80,15 +80,30 @@ pub unsafe fn evd_create_func(
 #[inline(always)]
 pub unsafe fn evd_dequeue_func(evd: DAT_HANDLE, event: *mut DAT_EVENT) -> Result {
     // SAFETY: the contract.
+    if let Some((slot, out)) = unsafe { Unpinned::of(evd).zip(Output::unless_null(event)) }
+        && let Some(found) = slot.sole_endpoint().dequeue_with(
+            evd.addr() as u64,
+            #[inline(always)]
+            |event| events::deliver_work(evd, event, &out),
+        )
+    {
+        return Failure::unless_success(slot.count_dequeue(found.is_some()));
+    }
+    // SAFETY: the contract.
+    unsafe { dequeue_pinned(evd, event) }
+}
+
+#[inline(never)]
+unsafe fn dequeue_pinned(evd: DAT_HANDLE, event: *mut DAT_EVENT) -> Result {
+    // SAFETY: the contract.
     let (evd, out) = unsafe { (Ref::<Evd>::get(evd)?, Output::new(event, 2)?) };
     // Delivering a completion or a bind's only writes it out, so that can be done under the queue's lock.
-    let delivered = evd.queue.try_next_with(
+    let found = evd.queue.try_next_with(
         #[inline(always)]
         |event| events::deliver(&evd, event, &out),
-    );
-    delivered?.ok_or_else(|| Failure::routine(evd.found_empty()))?;
-    evd.fruitful_dequeues.add();
-    Ok(())
+    )?;
+    evd.unpinned().set_queue(evd.queue.sole_endpoint(), evd.empty_code());
+    Failure::unless_success(evd.unpinned().count_dequeue(found.is_some()))
 }
 
 #[inline(always)]

@@ -98,6 +98,7 @@ pub fn publish_ep(instance: &Arc<Instance>, endpoint: Endpoint, attributes: DAT_
     let details = EpDetails { attributes: Echo(attributes), ..Default::default() }.into();
     let ep = Ref::publish(instance, Ep { endpoint, details, baseline: Default::default() });
     ep.endpoint.set_context(ep.context());
+    ep.unpinned().set_doorbell(ep.endpoint.doorbell());
     ep.handle()
 }
 

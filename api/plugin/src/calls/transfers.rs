@@ -1,4 +1,4 @@
-//! Posting work. These pin one handle, take no lock of their own, and allocate only to copy a misaligned list.
+//! Posting work. These take no lock of their own, and allocate only to copy a misaligned list.
 
 use std::borrow::Cow;
 
@@ -8,7 +8,7 @@ use dat_core::{Error, PostFlags, RemoteMemory, Work};
 
 use crate::arguments::{array, null, to_count};
 use crate::failure::{Failure, Result};
-use crate::handle::{Kind, Ref};
+use crate::handle::{Kind, Ref, Unpinned};
 use crate::objects::Ep;
 
 const _: () = {
@@ -75,6 +75,77 @@ pub(super) unsafe fn post(
         .map_err(|error| refused(ep, work, local, error))
 }
 
+/// Makes the usual post, of one aligned segment on a connected endpoint with room, with no pin. Otherwise it gives `None`.
+#[inline(always)]
+unsafe fn post_unpinned(
+    ep: DAT_HANDLE,
+    work: Option<Work>,
+    (count, local): (DAT_COUNT, *const DAT_LMR_TRIPLET),
+    cookie: DAT_CONTEXT,
+    flags: DAT_COMPLETION_FLAGS,
+) -> Option<Result> {
+    // SAFETY: as in `post`, and the two types of segment have one layout.
+    let (local, posted) = unsafe {
+        let doorbell = Unpinned::of(ep)?.doorbell();
+        let local = [(count == 1 && !local.is_null()).then(|| local.cast::<Segment>().read())?];
+        let posted = match &work {
+            Some(work) => doorbell.post_raw(ep.addr() as u64, work, &local, cookie, post_flags(flags)),
+            None => doorbell.post_recv_raw(ep.addr() as u64, &local, cookie),
+        };
+        (local, posted?)
+    };
+    // SAFETY: the contract.
+    Some(posted.map_err(|error| unsafe { refused_unpinned(ep, work, local, error) }))
+}
+
+#[cold]
+#[inline(never)]
+unsafe fn refused_unpinned(ep: DAT_HANDLE, work: Option<Work>, local: [Segment; 1], error: Error) -> Failure {
+    // SAFETY: the contract.
+    match (unsafe { Ref::<Ep>::get(ep) }, work) {
+        (Ok(ep), Some(work)) => refused(&ep, &work, &local, error),
+        _ => error.into(),
+    }
+}
+
+/// Posts a request, or a receive if `work` gives none.
+#[inline(always)]
+unsafe fn post_any(
+    ep: DAT_HANDLE,
+    work: impl Fn() -> Result<Option<Work>> + Copy,
+    list: (DAT_COUNT, *const DAT_LMR_TRIPLET),
+    cookie: DAT_CONTEXT,
+    flags: DAT_COMPLETION_FLAGS,
+) -> Result {
+    #[inline(never)]
+    unsafe fn pinned(
+        ep: DAT_HANDLE,
+        work: impl Fn() -> Result<Option<Work>>,
+        (count, local): (DAT_COUNT, *const DAT_LMR_TRIPLET),
+        cookie: DAT_CONTEXT,
+        flags: DAT_COMPLETION_FLAGS,
+    ) -> Result {
+        // SAFETY: as in `post`.
+        unsafe {
+            let ep = Ref::<Ep>::get(ep)?;
+            match (work()?, segments(&ep, count, local, 2)?) {
+                (Some(work), local) => post(&ep, &work, &local, cookie, flags),
+                (None, local) => Ok(ep.endpoint.post_recv_raw(&local, cookie)?),
+            }
+        }
+    }
+    // SAFETY: the contract.
+    unsafe {
+        if list.1.is_aligned()
+            && let Ok(work) = work()
+            && let Some(result) = post_unpinned(ep, work, list, cookie, flags)
+        {
+            return result;
+        }
+        pinned(ep, work, list, cookie, flags)
+    }
+}
+
 /// The standard has a code of its own for a message that is too long.
 #[cold]
 #[inline(never)]
@@ -100,10 +171,7 @@ pub unsafe fn ep_post_send_func(
     flags: DAT_COMPLETION_FLAGS,
 ) -> Result {
     // SAFETY: the contract.
-    unsafe {
-        let ep = Ref::<Ep>::get(ep)?;
-        post(&ep, &Work::Send, &segments(&ep, count, local, 2)?, cookie, flags)
-    }
+    unsafe { post_any(ep, || Ok(Some(Work::Send)), (count, local), cookie, flags) }
 }
 
 pub unsafe fn ep_post_send_with_invalidate_func(
@@ -117,10 +185,7 @@ pub unsafe fn ep_post_send_with_invalidate_func(
 ) -> Result {
     let work = if invalidate == DAT_FALSE { Work::Send } else { Work::SendWithInvalidate(remote_key) };
     // SAFETY: the contract.
-    unsafe {
-        let ep = Ref::<Ep>::get(ep)?;
-        post(&ep, &work, &segments(&ep, count, local, 2)?, cookie, flags)
-    }
+    unsafe { post_any(ep, || Ok(Some(work)), (count, local), cookie, flags) }
 }
 
 #[inline(always)]
@@ -131,11 +196,8 @@ pub unsafe fn ep_post_recv_func(
     cookie: DAT_CONTEXT,
     _flags: DAT_COMPLETION_FLAGS,
 ) -> Result {
-    // SAFETY: as in `post`.
-    unsafe {
-        let ep = Ref::<Ep>::get(ep)?;
-        Ok(ep.endpoint.post_recv_raw(&segments(&ep, count, local, 2)?, cookie)?)
-    }
+    // SAFETY: the contract.
+    unsafe { post_any(ep, || Ok(None), (count, local), cookie, 0) }
 }
 
 #[inline(always)]
@@ -148,10 +210,7 @@ pub unsafe fn ep_post_rdma_write_func(
     flags: DAT_COMPLETION_FLAGS,
 ) -> Result {
     // SAFETY: the contract.
-    unsafe {
-        let ep = Ref::<Ep>::get(ep)?;
-        post(&ep, &Work::Write(remote_argument(remote, 5)?), &segments(&ep, count, local, 2)?, cookie, flags)
-    }
+    unsafe { post_any(ep, move || Ok(Some(Work::Write(remote_argument(remote, 5)?))), (count, local), cookie, flags) }
 }
 
 #[inline(always)]
@@ -164,10 +223,7 @@ pub unsafe fn ep_post_rdma_read_func(
     flags: DAT_COMPLETION_FLAGS,
 ) -> Result {
     // SAFETY: the contract.
-    unsafe {
-        let ep = Ref::<Ep>::get(ep)?;
-        post(&ep, &Work::Read(remote_argument(remote, 5)?), &segments(&ep, count, local, 2)?, cookie, flags)
-    }
+    unsafe { post_any(ep, move || Ok(Some(Work::Read(remote_argument(remote, 5)?))), (count, local), cookie, flags) }
 }
 
 /// A read whose local side is named by a remote key. Transports want a local one, so it is looked up.

@@ -1,9 +1,11 @@
 //! C handles: slots that are never unmapped, so that a stale handle can be looked at and refused.
 //!
 //! A call pins its slot with one atomic addition. Freeing only marks the slot, and whoever unpins it last drops the
-//! object, so a call that races with a free never sees freed memory.
+//! object, so a call that races with a free never sees freed memory. The usual post and dequeue need no pin: see
+//! [`Unpinned`].
 
 mod state;
+mod unpinned;
 
 use std::any::Any;
 use std::cell::UnsafeCell;
@@ -20,6 +22,7 @@ use dat_core::provider::fork::PerProcess;
 use parking_lot::Mutex;
 use slab::Slab;
 use state::{FIRST_KIND, State};
+pub use unpinned::Unpinned;
 
 use crate::failure::{Failure, Result};
 use crate::instance::Instance;
@@ -39,13 +42,14 @@ pub trait Kind: Any + Send + Sync {
     const NAME: &'static str;
 }
 
-/// Each slot has its own cache line, so that threads with objects of their own share nothing.
+/// Each slot has cache lines of its own, so that threads with objects of their own share nothing.
 #[repr(C, align(64))]
 struct Slot {
     /// Consumers and registries read this word. It stays in place when the slot is freed.
     table: AtomicPtr<DAT_PROVIDER>,
     state: State,
     consumer_context: AtomicU64,
+    unpinned: Unpinned,
     content: UnsafeCell<Option<Content>>,
 }
 
@@ -68,8 +72,8 @@ static VACANT_SLOTS: PerProcess<Mutex<VecDeque<&'static Slot>>> = PerProcess::ne
 
 impl Slot {
     fn vacant() -> Self {
-        let (table, consumer_context, content) = Default::default();
-        Self { table, state: State::vacant(), consumer_context, content }
+        let (table, consumer_context, unpinned, content) = Default::default();
+        Self { table, state: State::vacant(), consumer_context, unpinned, content }
     }
 
     /// # Safety
@@ -177,6 +181,7 @@ impl<T: Kind> Ref<T> {
         let slot = Slot::take_vacant();
         slot.table.store(ptr::from_ref(instance.table.as_raw()).cast_mut(), Relaxed);
         slot.consumer_context.store(0, Relaxed);
+        slot.unpinned.reset();
         let place = instance.handles.0.lock().insert(slot);
         // SAFETY: the slot is vacant, and this thread took it off the list.
         unsafe { *slot.content.get() = Some(Content { object: Box::new(object), instance: instance.clone(), place }) };
@@ -218,6 +223,10 @@ impl<T: Kind> Ref<T> {
     /// The handle as a number, for the core to copy into events.
     pub fn context(&self) -> u64 {
         self.handle().expose_provenance() as u64
+    }
+
+    pub fn unpinned(&self) -> &'static Unpinned {
+        &self.0.0.unpinned
     }
 
     #[inline(always)]

@@ -340,7 +340,3 @@ impl DatagramCm {
         }
     }
 }
-
-/// Its name in release 1.
-#[doc(hidden)]
-pub type Manager = DatagramCm;

@@ -16,7 +16,7 @@ use std::time::{Duration, Instant};
 
 use dat_core::provider::{Listener, ListenerSink, Poller, ProgressThread, Request};
 use dat_core::{Address, Result};
-use mio::{Events, Token};
+use mio::Token;
 
 pub use attempts::{Attempt, Attempts, Path, QueuePair, end_of};
 pub use combining_lock::{CombiningLock, Settle};
@@ -24,12 +24,6 @@ pub use handles::{Pending, listener};
 pub use parameters::Parameters;
 pub use paths::Paths;
 pub use sockets::{Listeners, SocketFactory, Stream, dial_failure, stop_of, tcp_port};
-
-/// Their names in release 1.
-#[doc(hidden)]
-pub use {
-    CM_QUEUE_PAIR as MAILBOX, CombiningLock as Desk, Listeners as Doors, Settle as Business, SocketFactory as Dialler,
-};
 
 use crate::path::Port;
 use crate::wire::PrivateData;
@@ -72,7 +66,7 @@ pub trait Protocol: Send + Sync + 'static {
     fn disconnect(&self, endpoint: u32);
 
     /// Serves what is ready or due, on the adapter's thread. Returns when it is due again.
-    fn serve(&self, events: &Events, now: Instant) -> Option<Instant>;
+    fn serve(&self, ready: &[Token], now: Instant) -> Option<Instant>;
 
     /// Disconnects from the peers. The thread has stopped.
     fn close(&self);
@@ -83,11 +77,11 @@ pub fn start_thread(
     poller: Poller,
     name: &str,
     protocol: Arc<impl Protocol>,
-    mut device: impl FnMut(&Events, Instant) -> Option<Instant> + Send + 'static,
+    mut device: impl FnMut(&[Token], Instant) -> Option<Instant> + Send + 'static,
 ) -> Result<()> {
-    poller.spawn(name, move |events| {
-        let due = protocol.serve(events, Instant::now());
-        earliest([due, device(events, Instant::now())])
+    poller.spawn(name, move |ready| {
+        let due = protocol.serve(ready, Instant::now());
+        earliest([due, device(ready, Instant::now())])
     })
 }
 

@@ -2,13 +2,12 @@
 
 use std::sync::atomic::{AtomicU64, Ordering, fence};
 
-use dat_core::provider::Segment;
-use dat_core::{Access, DtoStatus, Limits};
+use dat_core::provider::{Rings, Segment, Side};
+use dat_core::{Access, DtoStatus, Limits, Op};
 
 use super::outbound::Reply;
 use super::{Engine, MAX_READS, Pass, Poll, Rnr, Stage, Step, broken, max_message, nonsense, remote_segment};
-use crate::shared_queue::Receive;
-use crate::spans::{Segments, keyless};
+use crate::spans::keyless;
 use crate::{Down, Frame, Kind, Link, STREAM_DEPTH, Spans};
 
 /// One pass takes at most this many frames, or about this many bytes, before other connections get a turn.
@@ -51,19 +50,20 @@ fn fill_in_order<L: Link>(link: &mut L, target: Spans<'_>, done: usize) -> Resul
 
 impl Engine {
     #[inline(always)]
-    pub(super) fn receive<L: Link>(&mut self, link: &mut L, poll: &mut Option<&mut Poll<'_>>) -> Step<Pass> {
+    pub(super) fn receive<L: Link>(&mut self, link: &mut L, rings: &mut Rings, poll: Option<Poll>) -> Step<Pass> {
         let (mut steps, mut bytes) = (0, 0);
         while steps < PASS_FRAMES && bytes < PASS_BYTES {
             let moved = match self.inbound {
-                Inbound::Idle => match link.next().map_err(|down| self.link_down(down))? {
-                    Some(frame) => Some(self.arrived(link, frame, poll)?),
+                Inbound::Idle => match link.next().map_err(|down| self.link_down(rings, down))? {
+                    Some(frame) => Some(self.arrived(link, rings, frame)?),
                     None => None,
                 },
-                _ => self.resume(link)?,
+                _ => self.resume(link, rings)?,
             };
             let Some(moved) = moved else { return Ok(Pass { moved: steps > 0, unfinished: false }) };
-            (steps, bytes) = (steps + 1, bytes + moved);
-            if L::COUNTS_IN_FLIGHT && poll.as_deref().is_some_and(|poll| self.is_last_expected(link, poll)) {
+            steps += 1;
+            bytes += moved;
+            if L::COUNTS_IN_FLIGHT && poll.is_some_and(|poll| poll.may_stop) && self.is_last_expected(link, rings) {
                 return Ok(Pass { moved: true, unfinished: false });
             }
         }
@@ -72,32 +72,32 @@ impl Engine {
 
     /// Whether a poll should end with what it has, since looking for another frame would only cost a cache miss.
     #[inline(always)]
-    fn is_last_expected<L: Link>(&self, link: &L, poll: &Poll<'_>) -> bool {
+    fn is_last_expected<L: Link>(&self, link: &L, rings: &Rings) -> bool {
         let is_last = match self.peer_in_flight {
             0 => true,
-            1..STREAM_DEPTH => poll.idle > 0,
+            1..STREAM_DEPTH => rings.idle_polls() > 1,
             _ => link.has_caught_up(),
         };
-        is_last && poll.has_found && poll.may_stop
+        is_last && rings.has_events()
     }
 
     /// Goes on with a frame that had to wait. Returns how much payload it took in, or `None` if it must still wait.
     #[inline(never)]
-    fn resume<L: Link>(&mut self, link: &mut L) -> Step<Option<usize>> {
+    fn resume<L: Link>(&mut self, link: &mut L, rings: &mut Rings) -> Step<Option<usize>> {
         let inbound = self.inbound;
         Ok(match inbound {
-            Inbound::Held(frame) if self.claim() => {
+            Inbound::Held(frame) if self.claim(rings) => {
                 // The requester has been waiting, and may have spent its one wake-up.
                 self.owes_ack = true;
-                Some(self.continue_frame(link, &frame, 0)?)
+                Some(self.continue_frame(link, rings, &frame, 0)?)
             }
             Inbound::Idle | Inbound::Held(_) => None,
-            Inbound::Filling(frame, done) => match self.continue_frame(link, &frame, done)? {
+            Inbound::Filling(frame, done) => match self.continue_frame(link, rings, &frame, done)? {
                 0 => link.needs_resend().then(|| self.refuse()).map(|()| 0),
                 moved => Some(moved),
             },
             Inbound::Skipping(left) => {
-                let skipped = link.skip(left).map_err(|down| self.link_down(down))?;
+                let skipped = link.skip(left).map_err(|down| self.link_down(rings, down))?;
                 self.skip(left - skipped);
                 Some(skipped).filter(|skipped| *skipped > 0)
             }
@@ -110,39 +110,46 @@ impl Engine {
 
     /// Handles a new header, and returns how much payload it took in.
     #[inline(always)]
-    fn arrived<L: Link>(&mut self, link: &mut L, frame: Frame, poll: &mut Option<&mut Poll<'_>>) -> Step<usize> {
-        self.take_ack(frame.ack, poll)?;
-        if frame.len > max_message() {
-            return nonsense("a frame is longer than any message");
-        }
+    fn arrived<L: Link>(&mut self, link: &mut L, rings: &mut Rings, frame: Frame) -> Step<usize> {
+        self.take_ack(frame.ack, rings)?;
         match frame.kind {
             Kind::Ack => Ok(0),
-            Kind::Send if self.rnr == Rnr::None && self.delivery.is_none() && self.claim() => {
+            Kind::Send if self.rnr == Rnr::None && rings.receives.has_work() => {
                 self.peer_in_flight = frame.operand as u32;
-                self.take_message(link, frame.len, None, 0, poll)
+                self.take_message(link, rings, frame.len, None, 0)
             }
             // A copy that is made here keeps the other arms from putting the frame in memory.
-            _ => self.dispatch(link, &Frame { kind: frame.kind, ..frame }),
+            _ => self.dispatch(link, rings, &Frame { kind: frame.kind, ..frame }),
         }
     }
 
     #[inline(never)]
-    fn dispatch<L: Link>(&mut self, link: &mut L, frame: &Frame) -> Step<usize> {
+    fn dispatch<L: Link>(&mut self, link: &mut L, rings: &mut Rings, frame: &Frame) -> Step<usize> {
+        self.is_plain = false;
+        if frame.len > max_message() {
+            return nonsense("a frame is longer than any message");
+        }
+        if frame.kind == Kind::Send {
+            self.peer_in_flight = frame.operand as u32;
+        }
         match frame.kind {
             Kind::NotReady => self.paused = true,
             Kind::Ready if self.paused => self.must_restart = true,
             Kind::Restart if self.rnr == Rnr::AwaitsRestart => self.rnr = Rnr::None,
             Kind::Ready | Kind::Restart => return nonsense("it resumed what was not paused"),
-            Kind::Response => return self.continue_frame(link, frame, 0),
-            kind if (kind == Kind::Datagram) != self.delivery.is_some() => {
+            Kind::Response => return self.continue_frame(link, rings, frame, 0),
+            kind if (kind == Kind::Datagram) != self.route.is_some() => {
                 return nonsense("it mixed up datagrams and requests");
             }
             Kind::Datagram if frame.len > Limits::default().mtu => return nonsense("a datagram is too long"),
-            Kind::Datagram => return self.continue_frame(link, frame, 0),
+            Kind::Datagram => return self.continue_frame(link, rings, frame, 0),
             _ if self.rnr != Rnr::None => self.skip(frame.payload_len() as usize),
-            kind if kind.takes_receive() && !self.claim() => self.inbound = Inbound::Held(*frame),
+            kind if kind.takes_receive() && !self.claim(rings) => {
+                self.inbound = Inbound::Held(*frame);
+                rings.wants_receives = true;
+            }
             kind if kind.is_answered() => self.answer(link, frame)?,
-            _ => return self.continue_frame(link, frame, 0),
+            _ => return self.continue_frame(link, rings, frame, 0),
         }
         Ok(0)
     }
@@ -181,6 +188,7 @@ impl Engine {
             return broken(cause, Some(DtoStatus::RemoteAccess));
         };
         link.grant(&grant);
+        self.has_served = true;
         Ok(())
     }
 
@@ -190,63 +198,74 @@ impl Engine {
     fn take_message<L: Link>(
         &mut self,
         link: &mut L,
+        rings: &mut Rings,
         len: u32,
         invalidate: Option<u32>,
         before: usize,
-        poll: &mut Option<&mut Poll<'_>>,
     ) -> Step<usize> {
-        let filled = match self.receives.front() {
-            Some(&Receive { segments: Segments::One(only), .. })
-                if len <= only.len && self.keys.allows_segment(&only, Access::LOCAL_WRITE) =>
-            {
+        let filled = match rings.receives.entry(rings.receives.done()).only_segment() {
+            Some(only) if len <= only.len && self.keys.allows_segment(only, Access::LOCAL_WRITE) => {
                 // SAFETY: the segment is writable and holds the payload, as was just checked.
-                fill(link, unsafe { Spans::of(&only, len) }, before)
+                fill(link, unsafe { Spans::of(only, len) }, before)
             }
-            _ => self.scatter(link, len, before)?,
+            _ => self.scatter(link, rings, len, before)?,
         };
-        let done = filled.map_err(|down| self.link_down(down))?;
+        let done = filled.map_err(|down| self.link_down(rings, down))?;
         if done < len as usize {
             let kind = invalidate.map_or(Kind::Send, |_| Kind::SendInvalidate);
             self.inbound = Inbound::Filling(Frame { key: invalidate.unwrap_or(0), ..Frame::new(kind, len) }, done);
+            self.is_plain = false;
             return Ok(done - before);
         }
         if let Some(key) = invalidate {
-            if !self.keys.has_window(key) || !link.revoke(key) {
+            if !self.keys.has_window(key) || self.keys.zone.unfenced.add(link.revoke(key)).is_some() {
                 let cause = format!("the peer tried to invalidate key {key:#x}, which is no window of its");
                 return broken(cause, Some(DtoStatus::RemoteAccess));
             }
             self.keys.forget(key);
+            rings.receives.complete_invalidating(len, key);
+        } else {
+            rings.receives.complete_receive(len);
         }
-        self.complete_receive(poll, |done| (done.len, done.invalidated) = (len, invalidate));
         self.count_executed(len);
         Ok(done - before)
     }
 
     /// Fills a receive of any number of segments, or fails it.
     #[inline(never)]
-    fn scatter<L: Link>(&mut self, link: &mut L, len: u32, before: usize) -> Step<Result<usize, Down>> {
-        self.check_receive(len)?;
+    fn scatter<L: Link>(
+        &mut self,
+        link: &mut L,
+        rings: &mut Rings,
+        len: u32,
+        before: usize,
+    ) -> Step<Result<usize, Down>> {
+        if len > max_message() {
+            return nonsense("a frame is longer than any message");
+        }
+        self.check_receive(rings, len)?;
         // SAFETY: the receive is writable and holds the payload, as was just checked.
-        Ok(fill(link, unsafe { Spans::new(&self.receives[0].segments, len) }, before))
+        Ok(fill(link, unsafe { Spans::new(rings.receives.segments(rings.receives.done()), len) }, before))
     }
 
     /// As [`take_message`](Self::take_message), for any frame that has a payload or takes a receive.
-    fn continue_frame<L: Link>(&mut self, link: &mut L, frame: &Frame, before: usize) -> Step<usize> {
+    fn continue_frame<L: Link>(
+        &mut self,
+        link: &mut L,
+        rings: &mut Rings,
+        frame: &Frame,
+        before: usize,
+    ) -> Step<usize> {
         self.inbound = Inbound::Idle;
         let single;
         let segments: &[Segment] = match frame.kind {
             Kind::Send | Kind::SendInvalidate => {
-                return self.take_message(
-                    link,
-                    frame.len,
-                    (frame.kind != Kind::Send).then_some(frame.key),
-                    before,
-                    &mut None,
-                );
+                let invalidate = (frame.kind != Kind::Send).then_some(frame.key);
+                return self.take_message(link, rings, frame.len, invalidate, before);
             }
             Kind::Response => {
-                self.check_response(frame.len)?;
-                &self.requests[0].segments
+                self.check_response(rings, frame.len)?;
+                rings.requests.segments(rings.requests.done())
             }
             Kind::Datagram => {
                 self.datagram_in.resize(frame.len as usize, 0);
@@ -263,27 +282,30 @@ impl Engine {
         let target = unsafe { Spans::new(segments, frame.payload_len()) };
         let filled =
             if frame.kind.right().is_some() { fill_in_order(link, target, before) } else { fill(link, target, before) };
-        let done = filled.map_err(|down| self.link_down(down))?;
+        let done = filled.map_err(|down| self.link_down(rings, down))?;
         match frame.kind {
             _ if done < frame.payload_len() as usize => self.inbound = Inbound::Filling(*frame, done),
             Kind::Response => {
-                if cfg!(target_endian = "big") && self.requests[0].frame.kind != Kind::Read {
+                let ring = &rings.requests;
+                if cfg!(target_endian = "big") && ring.entry(ring.done()).op() != Op::Read {
                     // SAFETY: an atomic's segments have 8 bytes, which were checked above and have just been filled.
                     unsafe {
-                        let old = Spans::new(&self.requests[0].segments, frame.len);
+                        let old = Spans::new(ring.segments(ring.done()), frame.len);
                         old.copy_from(u64::from_le_bytes(old.last()).to_ne_bytes().as_ptr());
                     }
                 }
-                self.requests[0].stage = Stage::Ended(Ok(()));
+                let oldest = rings.requests.entry_mut(rings.requests.done());
+                Stage::Ended.set(oldest, oldest.tag);
                 self.reads_out -= 1;
-                self.complete(&mut None)?;
+                self.complete(rings)?;
             }
-            Kind::Datagram => self.delivery.iter().for_each(|deliver| deliver(frame.key, &self.datagram_in)),
+            Kind::Datagram => {
+                let datagram = (frame.key, std::mem::take(&mut self.datagram_in));
+                self.route.get_or_insert_default().push(datagram);
+            }
             kind => {
                 if kind.takes_receive() {
-                    self.complete_receive(&mut None, |done| {
-                        (done.len, done.immediate) = (frame.len, Some(frame.operand as u32))
-                    });
+                    rings.receives.complete_immediate(frame.len, frame.operand as u32);
                 }
                 self.count_executed(frame.len);
                 // The requester may be waiting for this inside its post.
@@ -294,17 +316,16 @@ impl Engine {
     }
 
     /// A response acknowledges its own request, so by now that request is the oldest.
-    fn check_response(&mut self, len: u32) -> Step<()> {
-        let oldest = self.requests.front().filter(|request| {
-            request.frame.kind.is_answered()
-                && request.frame.len == len
-                && matches!(request.stage, Stage::Sent(number) if self.is_acked(number))
-        });
-        let Some(request) = oldest else { return nonsense("a response matches no request") };
-        if self.keys.allows_local(&request.segments, Access::LOCAL_WRITE) {
+    fn check_response(&mut self, rings: &mut Rings, len: u32) -> Step<()> {
+        let ring = &rings.requests;
+        let oldest = ring.entry(ring.done());
+        if !(ring.has_work() && Stage::Asked.is(oldest) && oldest.byte_len() == len && self.is_acked(oldest.tag)) {
+            return nonsense("a response matches no request");
+        }
+        if self.keys.allows_local(ring.segments(ring.done()), Access::LOCAL_WRITE) {
             return Ok(());
         }
-        self.fail_oldest(DtoStatus::LocalProtection);
+        rings.fail(Side::Requests, DtoStatus::LocalProtection);
         broken("memory was freed while it was being read into", None)
     }
 

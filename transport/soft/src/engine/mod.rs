@@ -12,50 +12,64 @@ mod receives;
 use std::collections::VecDeque;
 use std::sync::Weak;
 
-use dat_core::provider::{Completion, Completions, End, Fifo, Segment, WorkId};
-use dat_core::{DtoStatus, Limits};
+use dat_core::provider::{End, Ring, Rings, Segment, Side, WorkEntry};
+use dat_core::{DtoStatus, Limits, Op};
 use inbound::Inbound;
 use outbound::Outbound;
 pub(crate) use outbound::Reply;
 
 use crate::keys::{Dependant, KeyCache};
-use crate::shared_queue::{Receive, SharedQueue};
-use crate::spans::Segments;
+use crate::shared_queue::SharedQueue;
 use crate::{CloseFrame, Down, Frame, Link, STREAM_DEPTH};
-
-/// Indexes the two directions of a queue pair.
-pub(crate) const REQUESTS: usize = 0;
-pub(crate) const RECEIVES: usize = 1;
 
 /// The most reads and atomics that may be unanswered. A peer that asks for more is broken.
 const MAX_READS: usize = 64;
 /// A stream is taken to have paused, and is acknowledged in full, after this many polls that found nothing.
 const STREAM_PAUSE_POLLS: u32 = 32;
 
-pub(crate) struct Request {
-    id: WorkId,
-    pub frame: Frame,
-    segments: Segments,
-    fenced: bool,
-    /// Whether its bytes may land in any order.
-    is_unordered: bool,
-    stage: Stage,
+/// How far a request has got. It is kept in its entry, whose tag is then the number that must be acknowledged.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u8)]
+enum Stage {
+    Queued,
+    /// A write with immediate data whose bytes are in place, so that only the immediate data must be sent.
+    Placed,
+    /// Begun on the link.
+    Sent,
+    /// The same for one that was placed.
+    SentImmediate,
+    /// Over without the link, or answered. It waits only for earlier requests.
+    Ended,
+    /// A read or an atomic that awaits its response.
+    Asked,
 }
 
-impl Request {
+impl Stage {
     #[inline(always)]
-    pub fn new(id: WorkId, frame: Frame, segments: &[Segment], fenced: bool, stage: Stage) -> Self {
-        Self { id, frame, segments: segments.into(), fenced, is_unordered: false, stage }
+    fn is(self, entry: &WorkEntry) -> bool {
+        entry.stage == self as u8
+    }
+
+    #[inline(always)]
+    fn set(self, entry: &mut WorkEntry, number: u32) {
+        entry.stage = self as u8;
+        entry.tag = number;
+    }
+
+    /// Whether it has been begun on the link, and is not over.
+    fn has_left(entry: &WorkEntry) -> bool {
+        [Self::Sent, Self::SentImmediate, Self::Asked].iter().any(|stage| stage.is(entry))
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Stage {
-    Queued,
-    /// Begun on the link, under this number.
-    Sent(u32),
-    /// Over, and waiting only for earlier requests.
-    Ended(Result<(), DtoStatus>),
+/// Whether a response answers it.
+fn is_answered(entry: &WorkEntry) -> bool {
+    matches!(entry.op(), Op::Read | Op::FetchAdd | Op::CompareSwap)
+}
+
+/// The numbers from `first` up to `end`, modulo 2^32.
+pub(crate) fn numbers(first: u32, end: u32) -> impl DoubleEndedIterator<Item = u32> {
+    (0..end.wrapping_sub(first)).map(move |offset| first.wrapping_add(offset))
 }
 
 /// Why a connection stops.
@@ -74,35 +88,31 @@ fn broken<T>(cause: impl Into<String>, fault: Option<DtoStatus>) -> Step<T> {
 
 #[cold]
 #[inline(never)]
-fn request_failed(status: DtoStatus) -> Step<()> {
-    broken(format!("a request failed: {status}"), None)
-}
-
-#[cold]
-#[inline(never)]
 fn nonsense<T>(what: &str) -> Step<T> {
     broken(format!("the peer broke the protocol: {what}"), None)
 }
 
 pub(crate) struct Shared {
     pub queue: SharedQueue,
-    pub base: WorkId,
     pub waiter: Weak<dyn Dependant>,
     pub waiting: bool,
 }
 
-/// Where a route hands the datagrams that arrive on it.
-pub(crate) type Delivery = Box<dyn Fn(u32, &[u8]) + Send>;
+/// The datagrams that have come along a route, each with its queue pair's number, until the route's lock is released.
+pub(crate) type Arrivals = Vec<(u32, Vec<u8>)>;
 
 pub(crate) struct Engine {
     pub keys: KeyCache,
-    pub done: [Completions; 2],
+    /// Nothing is queued, held, owed or unanswered but acknowledgements, and polls run the link. Whatever may end that
+    /// clears this, and the queue pair sets it again, so that the usual post and the usual poll make one test.
+    pub is_plain: bool,
 
-    pub requests: Fifo<Request>,
-    /// How many of `requests` have left, or needed not to.
-    started: usize,
-    /// How many of the newest are sends.
-    newest_sends: usize,
+    /// The requests before this one may start. On a simulated card it lags behind the ring's posts.
+    pub admitted: u32,
+    /// All the requests from this one on are sends.
+    sends_from: u32,
+    /// A request that is to fail, once those before it are done.
+    failing: Option<(u32, DtoStatus)>,
     /// The number of the next request to be sent, and of the oldest that is not acknowledged.
     sent: u32,
     acked: u32,
@@ -119,9 +129,7 @@ pub(crate) struct Engine {
     pub frozen: bool,
     outbound: Outbound,
 
-    /// The oldest is for the message that is arriving, or for the next. With a shared queue it is the only one, and was
-    /// taken from there for that message.
-    pub receives: Fifo<Receive>,
+    /// With this, the ring's one unfinished receive was taken from there for the message that is arriving.
     pub shared: Option<Shared>,
     inbound: Inbound,
     /// The peer's requests that have been carried out, and how many it has been told of.
@@ -139,9 +147,12 @@ pub(crate) struct Engine {
     /// The unanswered reads and atomics that a card would take, until the consumer has been warned of more.
     pub max_reads_in: Option<usize>,
 
-    pub delivery: Option<Delivery>,
+    /// Present if it carries datagrams for an adapter, and nothing else.
+    pub route: Option<Arrivals>,
     datagram_in: Vec<u8>,
 
+    /// It has carried out a read, a write or an atomic since this was cleared.
+    pub has_served: bool,
     /// Whether the peer must act on what was written, even with no call from its consumer.
     pub urgent: bool,
     /// The link has had no room for something, and only the peer can make some.
@@ -162,15 +173,10 @@ enum Rnr {
 }
 
 /// A pass for a consumer. It will soon poll again or post a reply, so acknowledging and refusing can be put off.
-pub(crate) struct Poll<'a> {
-    /// Where the completions of the `sides` that it polls go.
-    pub out: &'a mut Completions,
-    pub sides: [bool; 2],
-    /// How many of its polls in a row have found nothing.
-    pub idle: u32,
+#[derive(Clone, Copy)]
+pub(crate) struct Poll {
     /// Whether its polls alone run the link, so that a pass may leave frames for the next.
     pub may_stop: bool,
-    pub has_found: bool,
 }
 
 /// What a pass over the link achieved.
@@ -185,10 +191,10 @@ impl Engine {
     pub fn new(keys: KeyCache) -> Self {
         Self {
             keys,
-            done: Default::default(),
-            requests: Fifo::default(),
-            started: 0,
-            newest_sends: 0,
+            is_plain: false,
+            admitted: 0,
+            sends_from: 0,
+            failing: None,
             sent: 0,
             acked: 0,
             barrier: 0,
@@ -199,7 +205,6 @@ impl Engine {
             must_restart: false,
             frozen: false,
             outbound: Outbound::Idle,
-            receives: Fifo::default(),
             shared: None,
             inbound: Inbound::Idle,
             executed: 0,
@@ -211,49 +216,72 @@ impl Engine {
             at_last_tick: None,
             replies: VecDeque::new(),
             max_reads_in: None,
-            delivery: None,
+            route: None,
             datagram_in: Vec::new(),
+            has_served: false,
             urgent: false,
             found_link_full: false,
             peer_is_absent: false,
         }
     }
 
-    /// Passes on a completion, behind any that wait.
-    #[inline(always)]
-    fn report(&mut self, side: usize, completion: Completion, poll: &mut Option<&mut Poll<'_>>) {
-        match poll {
-            Some(poll) if poll.sides[side] && self.done[side].is_empty() => {
-                poll.out.push(completion);
-                poll.has_found = true;
-            }
-            _ => self.done[side].push(completion),
+    /// Lets the requests before `end` start.
+    pub fn admit(&mut self, ring: &Ring, end: u32) {
+        if let Some(other) = numbers(self.admitted, end).rfind(|number| ring.entry(*number).op() != Op::Send) {
+            self.sends_from = other.wrapping_add(1);
         }
+        self.admitted = end;
+    }
+
+    /// Has a request that has not started fail in its turn, unless an earlier one is to.
+    pub fn plan_failure(&mut self, ring: &Ring, number: u32, status: DtoStatus) {
+        let position = |number: u32| number.wrapping_sub(ring.done());
+        if self.failing.is_none_or(|(other, _)| position(number) < position(other)) {
+            self.failing = Some((number, status));
+        }
+        self.is_plain = false;
+    }
+
+    /// The status with which a request is to fail.
+    pub fn failure_of(&self, number: u32) -> Option<DtoStatus> {
+        self.failing.filter(|(failing, _)| *failing == number).map(|(_, status)| status)
+    }
+
+    fn is_failing(&self, number: u32) -> bool {
+        self.failure_of(number).is_some()
+    }
+
+    /// Works out [`is_plain`](Self::is_plain) for a link that polls run.
+    pub fn has_nothing_unusual(&self, ring: &Ring) -> bool {
+        let is_flowing = !self.paused && !self.frozen && self.rnr == Rnr::None && self.failing.is_none();
+        is_flowing && !self.is_blocked(ring) && self.inbound == Inbound::Idle && self.route.is_none()
     }
 
     /// Reads what has arrived, and writes what can leave.
     #[inline(always)]
-    pub fn run<L: Link>(&mut self, link: &mut L, mut poll: Option<&mut Poll<'_>>) -> Step<Pass> {
-        let mut pass = self.receive(link, &mut poll)?;
+    pub fn run<L: Link>(&mut self, link: &mut L, rings: &mut Rings, poll: Option<Poll>) -> Step<Pass> {
+        let mut pass = self.receive(link, rings, poll)?;
         let is_busy = poll.is_some() && pass.moved;
-        let is_in_stream =
-            poll.is_some_and(|poll| poll.idle < STREAM_PAUSE_POLLS) && self.peer_in_flight >= STREAM_DEPTH;
-        if !is_busy && self.is_holding() {
-            pass = self.refuse_what_blocks(link, pass)?;
+        if !self.is_plain && !is_busy && self.is_holding() {
+            pass = self.refuse_what_blocks(link, rings, pass)?;
         }
-        self.owes_ack |= !(is_busy || is_in_stream && !self.is_holding()) && self.executed != self.told;
-        if self.has_output() {
-            pass.moved |= self.transmit(link)?;
+        if !is_busy && self.executed != self.told {
+            let is_in_stream =
+                poll.is_some() && rings.idle_polls() <= STREAM_PAUSE_POLLS && self.peer_in_flight >= STREAM_DEPTH;
+            self.owes_ack |= !is_in_stream || self.is_holding();
+        }
+        if self.owes_ack || !self.is_plain && self.has_output(&rings.requests) {
+            pass.moved |= self.transmit(link, rings)?;
         }
         Ok(pass)
     }
 
     #[cold]
     #[inline(never)]
-    fn refuse_what_blocks<L: Link>(&mut self, link: &mut L, mut pass: Pass) -> Step<Pass> {
-        while self.must_refuse(link) {
+    fn refuse_what_blocks<L: Link>(&mut self, link: &mut L, rings: &mut Rings, mut pass: Pass) -> Step<Pass> {
+        while self.is_holding() && (rings.requests.done() != self.admitted || !link.can_hold()) {
             self.refuse();
-            pass = Pass { moved: true, ..self.receive(link, &mut None)? };
+            pass = Pass { moved: true, ..self.receive(link, rings, None)? };
         }
         Ok(pass)
     }
@@ -265,22 +293,22 @@ impl Engine {
     }
 
     #[inline(always)]
-    fn has_output(&self) -> bool {
-        self.owes_ack | (self.started < self.requests.len()) | self.owes_frames()
+    fn has_output(&self, ring: &Ring) -> bool {
+        self.owes_ack | (ring.started() != self.admitted) | self.owes_frames()
     }
 
     /// Whether work would stall if the consumer made no further call.
     #[inline(always)]
-    pub fn is_blocked(&self) -> bool {
-        self.has_output() | (self.reads_out > 0)
+    pub fn is_blocked(&self, ring: &Ring) -> bool {
+        self.has_output(ring) | (self.reads_out > 0)
     }
 
     /// Whether it is blocked only by sends that wait for room, and may count on [`Link::READER_WAKES_WRITER`].
-    pub fn awaits_reader<L: Link>(&self) -> bool {
+    pub fn awaits_reader<L: Link>(&self, ring: &Ring) -> bool {
         L::READER_WAKES_WRITER
-            && (1..=self.newest_sends).contains(&(self.requests.len() - self.started))
+            && (1..=self.admitted.wrapping_sub(self.sends_from)).contains(&self.admitted.wrapping_sub(ring.started()))
             // A send that has failed waits for acknowledgements, of which the reader knows nothing.
-            && !matches!(self.requests[self.started].stage, Stage::Ended(_))
+            && !self.is_failing(ring.started())
             && !(self.owes_frames() || self.reads_out > 0 || self.paused || self.frozen || self.peer_is_absent)
     }
 
@@ -303,17 +331,14 @@ impl Engine {
 
     /// Whether the peer may still fetch memory under this key. It looks only at requests that have left. Once the
     /// acknowledgements have been read, those are bounded by the link's room, however deep the queue is.
-    pub fn is_fetched_under<L: Link>(&self, key: u32) -> bool {
-        self.requests.iter().take(self.started).any(|request| {
-            matches!(request.stage, Stage::Sent(number) if !self.is_acked(number))
-                && request.frame.payload_len() as usize >= L::RENDEZVOUS_FROM
-                && request.segments.iter().any(|segment| segment.key == key)
+    pub fn is_fetched_under<L: Link>(&self, ring: &Ring, key: u32) -> bool {
+        numbers(ring.done(), ring.started()).any(|number| {
+            let entry = ring.entry(number);
+            Stage::Sent.is(entry)
+                && !self.is_acked(entry.tag)
+                && entry.byte_len() as usize >= L::RENDEZVOUS_FROM
+                && ring.segments(number).iter().any(|segment| segment.key == key)
         })
-    }
-
-    /// Forgets the work that has not completed, which the core flushes.
-    pub fn discard_work(&mut self) {
-        (self.requests, self.receives, self.started) = Default::default();
     }
 
     pub fn close_frame(&self, fault: Option<DtoStatus>) -> CloseFrame {
@@ -326,67 +351,65 @@ impl Engine {
     }
 
     #[inline(always)]
-    fn take_ack(&mut self, ack: u32, poll: &mut Option<&mut Poll<'_>>) -> Step<()> {
+    fn take_ack(&mut self, ack: u32, rings: &mut Rings) -> Step<()> {
         if ack == self.acked {
             return Ok(());
         }
         if ack.wrapping_sub(self.acked) > self.sent.wrapping_sub(self.acked) {
             return nonsense("it acknowledged a request that was not sent");
         }
-        (self.acked, self.peer_is_absent) = (ack, false);
-        self.complete(poll)
+        self.acked = ack;
+        self.peer_is_absent = false;
+        self.complete(rings)
     }
 
     /// Completes requests that are over, in order.
     #[inline(always)]
-    fn complete(&mut self, poll: &mut Option<&mut Poll<'_>>) -> Step<()> {
-        while let Some(request) = self.requests.front() {
-            let result = match request.stage {
-                Stage::Sent(number) if self.is_acked(number) && !request.frame.kind.is_answered() => Ok(()),
-                Stage::Ended(result) if self.started > 0 || result.is_err() => result,
-                _ => break,
-            };
-            self.report(REQUESTS, Completion::new(request.id, result), poll);
-            self.requests.pop_front();
-            self.started = self.started.saturating_sub(1);
-            if let Err(status) = result {
-                return request_failed(status);
+    fn complete(&mut self, rings: &mut Rings) -> Step<()> {
+        let ring = &mut rings.requests;
+        while ring.done() != ring.started() {
+            let entry = ring.entry(ring.done());
+            if Stage::Asked.is(entry) || !self.is_acked(entry.tag) {
+                return Ok(());
             }
+            ring.complete();
         }
-        Ok(())
-    }
-
-    /// Fails the oldest request. The caller stops the connection.
-    fn fail_oldest(&mut self, status: DtoStatus) {
-        if let Some(request) = self.requests.pop_front() {
-            self.done[REQUESTS].push(Completion::new(request.id, Err(status)));
-            self.started = self.started.saturating_sub(1);
-        }
+        if self.failing.is_some() { self.fail_if_next(rings) } else { Ok(()) }
     }
 
     #[cold]
     #[inline(never)]
-    fn link_down(&mut self, down: Down) -> Box<Stop> {
+    fn fail_if_next(&mut self, rings: &mut Rings) -> Step<()> {
+        let oldest = rings.requests.done();
+        let Some(status) = self.failure_of(oldest).filter(|_| oldest != self.admitted) else { return Ok(()) };
+        rings.fail(Side::Requests, status);
+        broken(format!("a request failed: {status}"), None)
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn link_down(&mut self, rings: &mut Rings, down: Down) -> Box<Stop> {
+        let fail_oldest_if = |rings: &mut Rings, status, applies: &dyn Fn(&WorkEntry) -> bool| {
+            if rings.requests.has_work() && applies(rings.requests.entry(rings.requests.done())) {
+                rings.fail(Side::Requests, status);
+            }
+        };
         let end = match down {
-            Down::Closed(CloseFrame { ack, fault }) => match (self.take_ack(ack, &mut None), fault) {
+            Down::Closed(CloseFrame { ack, fault }) => match (self.take_ack(ack, rings), fault) {
                 (Err(stop), _) => return stop,
                 (Ok(()), None) => End::Disconnected,
                 (Ok(()), Some(DtoStatus::BadResponse)) => {
-                    if self.requests.front().is_some_and(|request| request.frame.kind.is_answered()) {
-                        self.fail_oldest(DtoStatus::RemoteAccess);
-                    }
+                    fail_oldest_if(rings, DtoStatus::RemoteAccess, &is_answered);
                     End::Broken("the peer revoked memory while it was being read".into())
                 }
                 (Ok(()), Some(status)) => {
-                    if self.requests.front().is_some_and(|request| request.stage == Stage::Sent(ack)) {
-                        self.fail_oldest(status);
-                    }
+                    fail_oldest_if(rings, status, &|oldest| Stage::has_left(oldest) && oldest.tag == ack);
                     End::Broken(format!("a request failed: {status}"))
                 }
             },
             Down::Gone => End::Disconnected,
             Down::Silent(cause) => {
-                self.fail_oldest(DtoStatus::Transport);
+                rings.fail(Side::Requests, DtoStatus::Transport);
                 End::Broken(cause.into())
             }
             Down::Broken(cause) => End::Broken(cause.into()),

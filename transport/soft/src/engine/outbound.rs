@@ -1,9 +1,9 @@
 //! Writing: control frames first, then responses, then requests in order.
 
-use dat_core::provider::{Segment, SendEntry};
-use dat_core::{Access, DtoStatus, PostFlags, Work};
+use dat_core::provider::{Ring, Rings, Side, WorkEntry};
+use dat_core::{Access, DtoStatus, Op, PostFlags};
 
-use super::{Engine, Request, Rnr, Stage, Step, broken, remote_segment};
+use super::{Engine, Rnr, Stage, Step, broken, numbers, remote_segment};
 use crate::spans::keyless;
 use crate::{Frame, Kind, Link, Spans};
 
@@ -26,7 +26,7 @@ pub(crate) enum Reply {
 
 /// How far one frame got.
 #[derive(Clone, Copy)]
-enum Written {
+pub(super) enum Written {
     Nothing,
     Part(usize),
     All,
@@ -45,79 +45,71 @@ fn write<L: Link>(link: &mut L, frame: &Frame, payload: Spans<'_>, done: Option<
     }
 }
 
+/// Gives `None` for a bind, which no frame carries.
+pub(super) fn frame_of(ring: &Ring, number: u32) -> Option<Frame> {
+    let entry = ring.entry(number);
+    let frame = Frame::for_work(&ring.work(number)?, entry.byte_len())?;
+    let is_placed = Stage::Placed.is(entry) || Stage::SentImmediate.is(entry);
+    Some(if is_placed { Frame { kind: Kind::Immediate, ..frame } } else { frame })
+}
+
 impl Engine {
-    /// Adds a request, which is to fail if it has a `failure`. A send that nothing holds up starts at once, and the rest
-    /// is left for [`transmit`](Self::transmit).
+    /// Starts the sends that have just been posted on a [plain](Self::is_plain) queue pair. Returns false if it leaves
+    /// any request for [`transmit`](Self::transmit).
     #[inline(always)]
-    pub fn post<L: Link>(&mut self, link: &mut L, entry: &SendEntry<'_>, failure: Option<DtoStatus>) {
-        let is_clear = !(self.has_output() | self.paused | self.frozen | entry.flags.contains(PostFlags::FENCE));
-        if let (Work::Send, [segment], None, true) = (entry.work, entry.segments, failure, is_clear) {
-            let segment = *segment;
-            let stage = self.start_send(link, &segment);
-            self.requests.push_back(Request::new(
-                entry.id,
-                Frame::new(Kind::Send, segment.len),
-                &[segment],
-                false,
-                stage,
-            ));
-            self.newest_sends = if matches!(stage, Stage::Ended(_)) { 0 } else { self.newest_sends + 1 };
-        } else {
-            self.queue_entry(entry, failure);
+    pub fn start_sends<L: Link>(&mut self, link: &mut L, ring: &mut Ring) -> bool {
+        while ring.started() != ring.posted() {
+            let entry = ring.entry_mut(ring.started());
+            let Some(&segment) = entry.only_segment().filter(|_| entry.is_plain_send()) else { return false };
+            if !self.keys.allows_segment(&segment, Access::empty()) {
+                return false;
+            }
+            // SAFETY: the segment's key was just checked.
+            let payload = unsafe { Spans::of(&segment, segment.len) };
+            let written = self.write_request(link, Frame::new(Kind::Send, segment.len), payload, None);
+            if !self.record_request(entry, Kind::Send, written, true) {
+                return false;
+            }
+            ring.start();
         }
-    }
-
-    #[inline(never)]
-    fn queue_entry(&mut self, entry: &SendEntry<'_>, failure: Option<DtoStatus>) {
-        let frame = Frame::for_work(entry.work, entry.len);
-        let failure = failure.or(frame.is_none().then_some(DtoStatus::LocalEndpoint));
-        let (frame, stage) =
-            (frame.unwrap_or(Frame::new(Kind::Ack, 0)), failure.map_or(Stage::Queued, |it| Stage::Ended(Err(it))));
-        let request = Request::new(entry.id, frame, entry.segments, entry.flags.contains(PostFlags::FENCE), stage);
-        self.queue(Request { is_unordered: entry.flags.contains(PostFlags::UNORDERED), ..request });
-    }
-
-    #[inline]
-    pub fn queue(&mut self, request: Request) {
-        let is_send = request.frame.kind == Kind::Send && request.stage == Stage::Queued;
-        self.newest_sends = if is_send { self.newest_sends + 1 } else { 0 };
-        self.requests.push_back(request);
+        self.admitted = ring.posted();
+        true
     }
 
     /// Writes all that can leave, and returns whether any frame did.
     #[inline(never)]
-    pub fn transmit<L: Link>(&mut self, link: &mut L) -> Step<bool> {
+    pub fn transmit<L: Link>(&mut self, link: &mut L, rings: &mut Rings) -> Step<bool> {
         let mut moved = false;
         if self.outbound != Outbound::Idle || self.owes_frames() {
-            moved = self.write_owed(link)?;
+            moved = self.write_owed(link, rings)?;
             if self.outbound != Outbound::Idle || self.owes_frames() {
                 return Ok(moved);
             }
         }
-        while self.started < self.requests.len() && self.start_request(link)? {
+        while rings.requests.started() != self.admitted && self.start_request(link, rings)? {
             moved = true;
         }
         Ok(moved | (self.owes_ack && self.outbound == Outbound::Idle && self.write_bare(link, Kind::Ack)))
     }
 
     /// Writes what fits of the responses that are owed, so that reads before a faulty request still succeed.
-    pub fn answer_before_closing<L: Link>(&mut self, link: &mut L) {
+    pub fn answer_before_closing<L: Link>(&mut self, link: &mut L, rings: &mut Rings) {
         self.frozen = true;
         if !self.replies.is_empty() {
             // The connection is stopping whatever this finds.
-            let _ = self.transmit(link);
+            let _ = self.transmit(link, rings);
         }
     }
 
     /// Finishes the frame that is partly written, and writes those that come before any request.
     #[inline(never)]
-    fn write_owed<L: Link>(&mut self, link: &mut L) -> Step<bool> {
+    fn write_owed<L: Link>(&mut self, link: &mut L, rings: &mut Rings) -> Step<bool> {
         let mut moved = false;
         while match self.outbound {
-            Outbound::Request(done) => self.resume_request(link, done)?,
+            Outbound::Request(done) => self.resume_request(link, rings, done)?,
             Outbound::Reply(done) => self.write_reply(link, Some(done))?,
             Outbound::Idle if self.must_restart || matches!(self.rnr, Rnr::OwesNotReady | Rnr::OwesReady) => {
-                self.write_flow_control(link)
+                self.write_flow_control(link, rings)
             }
             Outbound::Idle => {
                 let is_list = !L::LISTED_LENS.is_empty() && self.replies.len() > 1;
@@ -137,19 +129,22 @@ impl Engine {
     /// Records how far a frame got, and returns whether it is whole.
     #[inline(always)]
     fn record(&mut self, written: Written, fresh: bool, part: fn(usize) -> Outbound) -> bool {
-        self.outbound = match written {
-            Written::Nothing => {
-                self.found_link_full = true;
-                return false;
-            }
-            Written::Part(done) => part(done),
-            Written::All => Outbound::Idle,
-        };
-        if fresh {
-            (self.told, self.owes_ack) = (self.executed, false);
+        if fresh && !matches!(written, Written::Nothing) {
+            self.told = self.executed;
+            self.owes_ack = false;
         }
-        self.found_link_full |= self.outbound != Outbound::Idle;
-        self.outbound == Outbound::Idle
+        match written {
+            Written::All if fresh => return true,
+            Written::All => {
+                self.outbound = Outbound::Idle;
+                return true;
+            }
+            Written::Part(done) => self.outbound = part(done),
+            Written::Nothing => {}
+        }
+        self.found_link_full = true;
+        self.is_plain = false;
+        false
     }
 
     #[inline(never)]
@@ -159,7 +154,7 @@ impl Engine {
     }
 
     #[cold]
-    fn write_flow_control<L: Link>(&mut self, link: &mut L) -> bool {
+    fn write_flow_control<L: Link>(&mut self, link: &mut L, rings: &mut Rings) -> bool {
         let (kind, next) = match self.rnr {
             Rnr::OwesNotReady => (Kind::NotReady, Rnr::AwaitsReceive),
             Rnr::OwesReady => (Kind::Ready, Rnr::AwaitsRestart),
@@ -169,21 +164,22 @@ impl Engine {
             return false;
         }
         self.rnr = next;
-        self.review_rnr();
+        self.review_rnr(rings);
         self.urgent |= kind == Kind::Ready;
         if kind == Kind::Restart {
-            self.rewind();
+            self.rewind(&mut rings.requests);
         }
         true
     }
 
     /// Queues again every request that the peer discarded.
-    fn rewind(&mut self) {
-        for index in (0..self.started).rev() {
-            if matches!(self.requests[index].stage, Stage::Sent(number) if !self.is_acked(number)) {
-                self.requests[index].stage = Stage::Queued;
-                self.reads_out -= usize::from(self.requests[index].frame.kind.is_answered());
-                self.started = index;
+    fn rewind(&mut self, ring: &mut Ring) {
+        for number in numbers(ring.done(), ring.started()).rev() {
+            let entry = ring.entry_mut(number);
+            if Stage::has_left(entry) && !self.is_acked(entry.tag) {
+                self.reads_out -= usize::from(Stage::Asked.is(entry));
+                if Stage::SentImmediate.is(entry) { Stage::Placed } else { Stage::Queued }.set(entry, 0);
+                ring.set_started(number);
             }
         }
         (self.sent, self.barrier) = (self.acked, self.acked);
@@ -216,46 +212,64 @@ impl Engine {
     }
 
     /// Starts the next request, and returns whether the one after it may follow.
-    fn start_request<L: Link>(&mut self, link: &mut L) -> Step<bool> {
-        let (index, may_bypass) = (self.started, self.reads_out == 0 && !self.is_before_barrier());
-        let Request { stage, fenced, is_unordered, .. } = self.requests[index];
-        match stage {
-            _ if self.frozen => return Ok(false),
-            Stage::Ended(result) => return self.end_request(result),
-            _ if self.paused || (fenced && self.reads_out > 0) => return Ok(false),
-            _ if L::MAX_PLACEMENTS > 0 && is_unordered && may_bypass && self.place_list(link) => {
-                return self.complete(&mut None).map(|()| true);
-            }
-            _ if !L::LISTED_LENS.is_empty() && is_unordered && self.write_request_list(link) => return Ok(true),
-            _ => {}
+    fn start_request<L: Link>(&mut self, link: &mut L, rings: &mut Rings) -> Step<bool> {
+        let (ring, may_bypass) = (&mut rings.requests, self.reads_out == 0 && !self.is_before_barrier());
+        let number = ring.started();
+        let flags = ring.entry(number).flags();
+        if self.frozen || self.is_failing(number) {
+            return self.complete(rings).map(|()| false);
         }
-        let request = &mut self.requests[index];
-        let kind = request.frame.kind;
+        let Some(mut frame) = frame_of(ring, number).filter(|_| !Stage::Ended.is(ring.entry(number))) else {
+            return self.end_request(rings);
+        };
+        if self.paused || (flags.contains(PostFlags::FENCE) && self.reads_out > 0) {
+            return Ok(false);
+        }
+        if flags.contains(PostFlags::UNORDERED) {
+            if L::MAX_PLACEMENTS > 0 && may_bypass && self.place_list(link, ring, &frame) {
+                return self.complete(rings).map(|()| true);
+            }
+            if !L::LISTED_LENS.is_empty() && self.write_request_list(link, ring, &frame) {
+                return Ok(true);
+            }
+        }
+        let (kind, segments) = (frame.kind, ring.segments(number));
         let right = if kind.is_answered() { Access::LOCAL_WRITE } else { Access::empty() };
-        if !self.keys.allows_local(&request.segments, right) {
-            return self.end_request(Err(DtoStatus::LocalProtection));
+        if !self.keys.allows_local(segments, right) {
+            return self.fail_request(rings, DtoStatus::LocalProtection);
         }
         if kind.right().is_some() {
             // SAFETY: the segments' keys were just checked.
-            if may_bypass && link.place(&request.frame, unsafe { Spans::new(&request.segments, request.frame.len) }) {
+            if may_bypass && link.place(&frame, unsafe { Spans::new(segments, frame.len) }) {
                 if kind != Kind::WriteImmediate {
-                    return self.end_request(Ok(()));
+                    return self.end_request(rings);
                 }
-                request.frame.kind = Kind::Immediate;
+                Stage::Placed.set(ring.entry_mut(number), 0);
+                frame.kind = Kind::Immediate;
             } else if link.is_fenced() {
-                return self.end_request(Err(DtoStatus::RemoteAccess));
-            } else if !may_bypass && link.reaches(&request.frame) {
+                return self.fail_request(rings, DtoStatus::RemoteAccess);
+            } else if !may_bypass && link.reaches(&frame) {
                 // Sending it would keep the link busy, and so keep every later request from the direct path as well.
                 return Ok(false);
             }
         }
-        Ok(!(kind.is_answered() && self.reads_out >= self.max_reads_out) && self.write_queued(link, None))
+        Ok(!(kind.is_answered() && self.reads_out >= self.max_reads_out) && self.write_queued(link, ring, frame, None))
     }
 
-    fn end_request(&mut self, result: Result<(), DtoStatus>) -> Step<bool> {
-        self.requests[self.started].stage = Stage::Ended(result);
-        self.started += usize::from(result.is_ok());
-        self.complete(&mut None).map(|()| result.is_ok())
+    /// The next request is over without the link.
+    pub(super) fn skip_request(&self, ring: &mut Ring) {
+        Stage::Ended.set(ring.entry_mut(ring.started()), self.sent.wrapping_sub(1));
+        ring.start();
+    }
+
+    fn end_request(&mut self, rings: &mut Rings) -> Step<bool> {
+        self.skip_request(&mut rings.requests);
+        self.complete(rings).map(|()| true)
+    }
+
+    fn fail_request(&mut self, rings: &mut Rings, status: DtoStatus) -> Step<bool> {
+        self.plan_failure(&rings.requests, rings.requests.started(), status);
+        self.complete(rings).map(|()| false)
     }
 
     #[inline]
@@ -264,56 +278,66 @@ impl Engine {
         self.barrier.wrapping_sub(self.acked).wrapping_sub(1) < self.sent.wrapping_sub(self.acked)
     }
 
-    fn resume_request<L: Link>(&mut self, link: &mut L, done: usize) -> Step<bool> {
-        if !self.keys.allows_local(&self.requests[self.started].segments, Access::empty()) {
-            if self.started == 0 {
-                self.fail_oldest(DtoStatus::LocalProtection);
+    fn resume_request<L: Link>(&mut self, link: &mut L, rings: &mut Rings, done: usize) -> Step<bool> {
+        let (number, ring) = (rings.requests.started(), &mut rings.requests);
+        match frame_of(ring, number) {
+            Some(frame) if self.keys.allows_local(ring.segments(number), Access::empty()) => {
+                Ok(self.write_queued(link, ring, frame, Some(done)))
             }
-            return broken("memory was freed while it was being sent", None);
+            _ => {
+                if number == ring.done() {
+                    rings.fail(Side::Requests, DtoStatus::LocalProtection);
+                }
+                broken("memory was freed while it was being sent", None)
+            }
         }
-        Ok(self.write_queued(link, Some(done)))
     }
 
     /// Returns whether all of the next request is written. Its keys have just been checked.
     #[inline(never)]
-    fn write_queued<L: Link>(&mut self, link: &mut L, done: Option<usize>) -> bool {
-        let index = self.started;
-        let (frame, segments) = (self.requests[index].frame, std::mem::take(&mut self.requests[index].segments));
+    fn write_queued<L: Link>(&mut self, link: &mut L, ring: &mut Ring, frame: Frame, done: Option<usize>) -> bool {
         // SAFETY: the segments' keys were checked under the lock that is still held.
-        let stage = self.write_request(link, frame, unsafe { Spans::new(&segments, frame.payload_len()) }, done);
-        let request = &mut self.requests[index];
-        (request.segments, request.stage) = (segments, stage);
-        self.started > index
+        let payload = unsafe { Spans::new(ring.segments(ring.started()), frame.payload_len()) };
+        let written = self.write_request(link, frame, payload, done);
+        let is_whole = self.record_request(ring.entry_mut(ring.started()), frame.kind, written, done.is_none());
+        if is_whole {
+            ring.start();
+        }
+        is_whole
     }
 
-    /// Starts a send that is about to be queued, and returns its stage.
+    /// Writes what fits of the next request.
     #[inline(always)]
-    fn start_send<L: Link>(&mut self, link: &mut L, segment: &Segment) -> Stage {
-        if !self.keys.allows_segment(segment, Access::empty()) {
-            return Stage::Ended(Err(DtoStatus::LocalProtection));
+    fn write_request<L: Link>(&self, link: &mut L, frame: Frame, payload: Spans<'_>, done: Option<usize>) -> Written {
+        let mut frame = self.stamped(frame);
+        if frame.kind == Kind::Send {
+            frame.operand = self.sent.wrapping_sub(self.acked).into();
         }
-        // SAFETY: the segment's key was just checked.
-        self.write_request(link, Frame::new(Kind::Send, segment.len), unsafe { Spans::of(segment, segment.len) }, None)
+        write(link, &frame, payload, done, true)
     }
 
-    /// Writes what fits of the next request, and returns its stage.
+    /// Records how far the next request got, and returns whether it is whole.
     #[inline(always)]
-    fn write_request<L: Link>(&mut self, link: &mut L, frame: Frame, payload: Spans<'_>, done: Option<usize>) -> Stage {
-        let (kind, number, mut frame) = (frame.kind, self.sent, self.stamped(frame));
-        if kind == Kind::Send {
-            frame.operand = number.wrapping_sub(self.acked).into();
+    pub(super) fn record_request(&mut self, entry: &mut WorkEntry, kind: Kind, written: Written, fresh: bool) -> bool {
+        match kind {
+            _ if matches!(written, Written::Nothing) => {}
+            Kind::Immediate => Stage::SentImmediate.set(entry, self.sent),
+            _ if kind.is_answered() => Stage::Asked.set(entry, self.sent),
+            _ => Stage::Sent.set(entry, self.sent),
         }
-        let written = write(link, &frame, payload, done, true);
-        if self.record(written, done.is_none(), Outbound::Request) {
-            (self.started, self.sent) = (self.started + 1, number.wrapping_add(1));
-            if kind != Kind::Immediate {
-                self.barrier = self.sent;
-            }
-            // Immediate data alone changes no memory, so like a send it can wait for the peer's next poll.
-            if kind.right().is_some() && (kind, frame.len) != (Kind::WriteImmediate, 0) {
-                (self.reads_out, self.urgent) = (self.reads_out + usize::from(kind.is_answered()), true);
-            }
+        if !self.record(written, fresh, Outbound::Request) {
+            return false;
         }
-        if matches!(written, Written::Nothing) { Stage::Queued } else { Stage::Sent(number) }
+        self.sent = self.sent.wrapping_add(1);
+        if kind != Kind::Immediate {
+            self.barrier = self.sent;
+        }
+        // Immediate data alone changes no memory, so like a send it can wait for the peer's next poll.
+        if kind.right().is_some() && (entry.op(), entry.byte_len()) != (Op::WriteWithImmediate, 0) {
+            self.reads_out += usize::from(kind.is_answered());
+            self.urgent = true;
+            self.is_plain = false;
+        }
+        true
     }
 }

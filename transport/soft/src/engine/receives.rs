@@ -3,12 +3,11 @@
 //! A shared receive is claimed only for a request that has arrived. None is kept for a refused request, since its
 //! sender may be stopped. So every waiting peer is told of a new receive, and those that come too late are refused again.
 
-use dat_core::provider::{Completion, Segment};
+use dat_core::provider::{Rings, Side};
 use dat_core::{Access, DtoStatus};
 
 use super::inbound::Inbound;
-use super::{Engine, Poll, RECEIVES, Rnr, Step, broken};
-use crate::Link;
+use super::{Engine, Rnr, Step, broken};
 use crate::shared_queue::{Receive, SharedQueue};
 
 impl Engine {
@@ -23,11 +22,6 @@ impl Engine {
         matches!(self.inbound, Inbound::Held(_))
     }
 
-    #[inline]
-    pub(super) fn must_refuse<L: Link>(&self, link: &mut L) -> bool {
-        self.is_holding() && (!self.requests.is_empty() || !link.can_hold())
-    }
-
     /// Discards the rest of the request that is arriving, and all after it until the peer sends them again.
     #[cold]
     pub(super) fn refuse(&mut self) {
@@ -36,17 +30,19 @@ impl Engine {
             Inbound::Filling(frame, done) => (frame, done),
             Inbound::Idle | Inbound::Skipping(_) => return,
         };
-        (self.rnr, self.rnr_needs_receive) = (Rnr::OwesNotReady, frame.kind.takes_receive());
+        self.rnr = Rnr::OwesNotReady;
+        self.rnr_needs_receive = frame.kind.takes_receive();
+        self.is_plain = false;
         self.skip(frame.payload_len() as usize - done);
     }
 
     /// Asks for the refused request again, if it has a chance now.
-    pub fn review_rnr(&mut self) {
+    pub fn review_rnr(&mut self, rings: &Rings) {
         if self.rnr != Rnr::AwaitsReceive {
             return;
         }
         let is_ready = match &mut self.shared {
-            _ if !self.rnr_needs_receive || !self.receives.is_empty() => true,
+            _ if !self.rnr_needs_receive || rings.receives.has_work() => true,
             None => false,
             Some(shared) => {
                 let has_receive = shared.queue.has_receive((!shared.waiting).then_some(&shared.waiter));
@@ -61,33 +57,34 @@ impl Engine {
 
     /// Whether there is a receive for the next message. It takes one from the shared queue if need be.
     #[inline(always)]
-    pub fn claim(&mut self) -> bool {
-        !self.receives.is_empty() || self.claim_shared()
+    pub fn claim(&mut self, rings: &mut Rings) -> bool {
+        rings.receives.has_work() || self.claim_shared(rings)
     }
 
     #[inline(never)]
-    fn claim_shared(&mut self) -> bool {
+    fn claim_shared(&mut self, rings: &mut Rings) -> bool {
         let Some(shared) = &mut self.shared else { return false };
         let receive = shared.queue.take((!shared.waiting).then_some(&shared.waiter));
         shared.waiting |= receive.is_none();
-        receive.map(|it| self.receives.push_back(Receive { id: shared.base.with_slot(it.id.0 as u32), ..it })).is_some()
+        receive.map(|receive| rings.take_shared(receive.slot, &receive.segments)).is_some()
     }
 
     /// Gives up the claimed receive, if it is a shared one. The caller restores it once it holds no lock.
-    pub fn release_shared(&mut self) -> Option<(SharedQueue, Receive)> {
+    pub fn release_shared(&mut self, rings: &mut Rings) -> Option<(SharedQueue, Receive)> {
         let queue = self.shared.as_ref()?.queue.clone();
-        Some((queue, self.receives.pop_front()?))
+        let (slot, segments) = rings.return_shared()?;
+        Some((queue, Receive { slot, segments: segments.into() }))
     }
 
     /// Counts a tick. Returns whether a request has held a shared receive since the last one, with no headway, while
     /// other connections have none.
-    pub fn stalls_shared_queue(&mut self) -> bool {
+    pub fn stalls_shared_queue(&mut self, rings: &Rings) -> bool {
         let Some(shared) = &self.shared else { return false };
         let filled = match self.inbound {
             Inbound::Filling(frame, done) if frame.kind.takes_receive() => done,
             _ => 0,
         };
-        let now = (!self.receives.is_empty()).then_some((self.executed, filled));
+        let now = rings.receives.has_work().then_some((self.executed, filled));
         std::mem::replace(&mut self.at_last_tick, now) == now && now.is_some() && shared.queue.is_wanted()
     }
 
@@ -109,33 +106,17 @@ impl Engine {
     }
 
     /// Checks that the claimed receive can take `len` bytes, and fails it if not.
-    #[inline(always)]
-    pub fn check_receive(&mut self, len: u32) -> Step<()> {
-        let segments = &self.receives[0].segments;
-        let room = Segment::total(segments);
-        if room >= len.into() && self.keys.allows_local(segments, Access::LOCAL_WRITE) {
-            return Ok(());
-        }
-        self.fail_receive(len, room)
-    }
-
-    #[cold]
-    #[inline(never)]
-    fn fail_receive(&mut self, len: u32, room: u64) -> Step<()> {
-        let (status, cause) = if room < len.into() {
+    pub fn check_receive(&mut self, rings: &mut Rings, len: u32) -> Step<()> {
+        let ring = &rings.receives;
+        let room = ring.entry(ring.done()).byte_len();
+        let (status, cause) = if room < len {
             (DtoStatus::LocalLength, format!("a message of {len} bytes did not fit a receive of {room}"))
-        } else {
+        } else if !self.keys.allows_local(ring.segments(ring.done()), Access::LOCAL_WRITE) {
             (DtoStatus::LocalProtection, format!("a receive failed: {}", DtoStatus::LocalProtection))
+        } else {
+            return Ok(());
         };
-        self.complete_receive(&mut None, |completion| completion.result = Err(status));
+        rings.fail(Side::Receives, status);
         broken(cause, Some(DtoStatus::RemoteResponder))
-    }
-
-    #[inline(always)]
-    pub fn complete_receive(&mut self, poll: &mut Option<&mut Poll<'_>>, describe: impl FnOnce(&mut Completion)) {
-        let Some(receive) = self.receives.pop_front() else { return };
-        let mut completion = Completion::new(receive.id, Ok(()));
-        describe(&mut completion);
-        self.report(RECEIVES, completion, poll);
     }
 }

@@ -2,6 +2,8 @@
 
 use std::time::{Duration, Instant};
 
+use dat_core::provider::Ring;
+
 use crate::Link;
 use crate::engine::Engine;
 
@@ -24,25 +26,25 @@ pub(super) struct AckTimer {
 impl AckTimer {
     /// Counts a poll, and returns whether the peer should now be woken.
     #[inline(always)]
-    pub fn is_spent<L: Link>(&mut self, engine: &mut Engine) -> bool {
+    pub fn is_spent<L: Link>(&mut self, engine: &mut Engine, ring: &Ring) -> bool {
         match self.blind_polls.checked_sub(1) {
             Some(left) => self.blind_polls = left,
-            None => return self.look::<L>(engine),
+            None => return self.look::<L>(engine, ring),
         }
         false
     }
 
     #[inline(never)]
-    fn look<L: Link>(&mut self, engine: &mut Engine) -> bool {
+    fn look<L: Link>(&mut self, engine: &mut Engine, ring: &Ring) -> bool {
         let polls = if self.spins { POLLS_PER_LOOK } else { 1 };
         self.blind_polls = polls - 1;
-        let awaits_reader = engine.awaits_reader::<L>();
+        let awaits_reader = engine.awaits_reader::<L>(ring);
         if !awaits_reader && engine.awaited().is_none_or(|newest| engine.woken_through == Some(newest)) {
             return false;
         }
         let same = std::mem::replace(&mut self.headway, engine.headway()) == engine.headway();
         self.wait = self.wait.filter(|_| same);
-        let spent = L::ACK_TIMEOUT.is_zero() || (same && self.has_waited(L::ACK_TIMEOUT, polls, engine));
+        let spent = L::ACK_TIMEOUT.is_zero() || (same && self.has_waited(L::ACK_TIMEOUT, polls, ring));
         if spent {
             (engine.woken_through, self.wait) = (engine.awaited(), None);
             engine.peer_is_absent |= awaits_reader;
@@ -50,7 +52,7 @@ impl AckTimer {
         spent
     }
 
-    fn has_waited(&mut self, timeout: Duration, new_polls: u32, engine: &Engine) -> bool {
+    fn has_waited(&mut self, timeout: Duration, new_polls: u32, ring: &Ring) -> bool {
         let now = Instant::now();
         let Some((since, polls)) = &mut self.wait else {
             self.wait = Some((now, 0));
@@ -59,7 +61,7 @@ impl AckTimer {
         *polls = polls.saturating_add(new_polls);
         self.spins = now - *since < timeout * *polls / POLLS_PER_LOOK;
         // The peer may be busy copying the oldest request, at no less than 4 bytes a nanosecond.
-        let copying = Duration::from_nanos(engine.requests.front().map_or(0, |first| first.frame.len / 4).into());
+        let copying = Duration::from_nanos((ring.entry(ring.done()).byte_len() / 4).into());
         now - *since >= timeout + copying
     }
 }

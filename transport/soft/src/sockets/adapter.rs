@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use dat_core::provider::{self, Cno, EpConfig, Host, ListenerSink, Memory};
+use dat_core::provider::{self, EpConfig, Host, ListenerSink, Memory};
 use dat_core::{Attributes, Result};
 use mio::{Interest, Token};
 
@@ -42,11 +42,7 @@ unsafe impl<M: Medium> provider::Ia for SocketAdapter<M> {
         Ok(self.0.nic.create_zone())
     }
 
-    fn create_evd(&self, _capacity: u32, cno: Arc<dyn Cno>) -> Result<Box<dyn provider::Evd>> {
-        Ok(self.0.nic.create_evd(cno))
-    }
-
-    fn create_ep(&self, config: EpConfig<'_>) -> Result<Arc<dyn provider::Ep>> {
+    fn create_ep(&self, config: EpConfig<'_>) -> Result<(Arc<dyn provider::Ep>, Box<dyn provider::Qp>)> {
         self.0.nic.create_ep(config, SocketConnector { reactor: self.0.clone(), attempts: Default::default() })
     }
 

@@ -169,7 +169,7 @@ impl<M: Medium> Reactor<M> {
         let link = self.medium.link(
             socket,
             self.handle(token),
-            Some(Answer { greeting: &handshake, established: &established }),
+            Some(Answer { handshake: &handshake, established: &established }),
         )?;
         pending.linked = true;
         let carrier = self.carrier(pair, request);

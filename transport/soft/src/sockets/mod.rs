@@ -22,10 +22,6 @@ pub use handshake::{HandshakeMessage, Verb};
 use mio::Interest;
 use mio::event::Source;
 
-/// Their names in release 1.
-#[doc(hidden)]
-pub use {HandshakeMessage as Greeting, ReactorHandle as Ticket};
-
 use crate::Link;
 
 /// A kind of socket, and the link that it turns into. No method blocks.
@@ -98,8 +94,7 @@ pub unsafe trait Medium: Send + Sync + 'static {
 /// An accept that [`Medium::link`] must send.
 pub struct Answer<'a> {
     /// The accept.
-    #[doc(alias = "handshake")]
-    pub greeting: &'a HandshakeMessage,
+    pub handshake: &'a HandshakeMessage,
     /// What to call just before it leaves.
     pub established: &'a dyn Fn(),
 }

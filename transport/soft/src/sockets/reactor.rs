@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use dat_core::provider::{Admission, Host, ListenerSink, Poller, ProgressThread, SocketQuota, TimerKey, Timers};
 use dat_core::{Address, Error, Result};
 use mio::event::Source;
-use mio::{Events, Interest, Token};
+use mio::{Interest, Token};
 use parking_lot::Mutex;
 
 use super::connector::{Connecting, PendingRequest};
@@ -85,7 +85,7 @@ impl<M: Medium> Reactor<M> {
         let now = Instant::now();
         let mut own =
             ThreadState { host, alarms: Timers::default(), watchdog: Watchdog::new(now), next_inspection: Some(now) };
-        poller.spawn(thread_name, move |events| served.pass(events, &mut own))?;
+        poller.spawn(thread_name, move |ready| served.pass(ready, &mut own))?;
         Ok(reactor)
     }
 
@@ -111,14 +111,14 @@ impl<M: Medium> Reactor<M> {
         }
     }
 
-    fn pass(self: &Arc<Self>, events: &Events, own: &mut ThreadState) -> Option<Instant> {
+    fn pass(self: &Arc<Self>, ready: &[Token], own: &mut ThreadState) -> Option<Instant> {
         let DeferredOps { listeners, recalled, alarms, lingering } = self.take_deferred();
         listeners.into_iter().for_each(|token| self.renew_listener(token));
         self.add_lingering(lingering);
         for (time, token) in alarms {
             own.alarms.insert(time, token);
         }
-        events.iter().map(|event| event.token()).chain(recalled).for_each(|token| self.ready(token));
+        ready.iter().copied().chain(recalled).for_each(|token| self.ready(token));
         let now = Instant::now();
         std::iter::from_fn(|| own.alarms.pop_due(now)).for_each(|token| self.ready(token));
         let own_deadline = self.run_timers(now);

@@ -1,0 +1,186 @@
+//! How entries become events. Polls, waits, futures, C and the flush all retire work here.
+
+use std::mem::ManuallyDrop;
+use std::ops::ControlFlow::{self, Continue};
+
+use super::{DataPath, Finding};
+use crate::provider::{EntryFlags, Side, Sides, WorkEntry};
+use crate::{BindCompletion, Buffers, Completion, DtoStatus, Event, Op, Origin};
+
+/// Whether a finished entry needs more than a plain [`Completion`].
+#[inline(always)]
+fn is_unusual(entry: &WorkEntry) -> bool {
+    !entry.wants_event() || entry.flags.intersects(EntryFlags::INVALIDATES | EntryFlags::SHARED | EntryFlags::RARE_OP)
+}
+
+#[inline(always)]
+fn success(endpoint: Origin, entry: &mut WorkEntry) -> Completion {
+    Completion {
+        endpoint,
+        cookie: entry.cookie,
+        op: entry.op,
+        result: Ok(()),
+        len: entry.byte_len() as usize,
+        immediate: None,
+        invalidated: None,
+        buffers: entry.take_buffers(),
+    }
+}
+
+impl DataPath {
+    #[inline(always)]
+    pub(super) fn origin(&self) -> Origin {
+        self.rings.endpoint.as_ref().expect("work is posted only once the endpoint is set").header.origin()
+    }
+
+    /// The side whose oldest entry is next in this turn, if the turn is not over.
+    #[inline(always)]
+    pub fn next_in_turn(&self, sides: Sides) -> Option<Side> {
+        let is_next = |side: &Side| {
+            let ring = self.rings.side(*side);
+            ring.retired != ring.turn_end && sides.contains((*side).into())
+        };
+        Side::BOTH.into_iter().find(is_next)
+    }
+
+    /// Gives `deliver` the events of some sides until it breaks. A turn holds what had finished when it began, so that
+    /// neither side, nor another endpoint, can be starved. A new one begins only if the last gives no event, and after
+    /// a call for progress if the endpoint `is_polled`.
+    #[inline(always)]
+    pub fn take_turn<T>(
+        &mut self,
+        sides: Sides,
+        is_polled: bool,
+        mut deliver: impl FnMut(Event) -> ControlFlow<T>,
+    ) -> ControlFlow<T> {
+        let mut may_begin = true;
+        loop {
+            if let Some(side) = self.next_in_turn(sides) {
+                if let Some(flow) = self.retire(side, &mut deliver) {
+                    flow?;
+                    may_begin = false;
+                }
+            } else if std::mem::take(&mut may_begin) {
+                if is_polled {
+                    self.progress(sides);
+                }
+                self.rings.requests.turn_end = self.rings.requests.done();
+                self.rings.receives.turn_end = self.rings.receives.done();
+            } else {
+                return Continue(());
+            }
+        }
+    }
+
+    /// Retires the oldest entry, which is done, and has `deliver` take its event, if it has one.
+    #[inline(always)]
+    fn retire<T>(&mut self, side: Side, deliver: &mut impl FnMut(Event) -> T) -> Option<T> {
+        let endpoint = self.origin();
+        let entry = self.rings.side_mut(side).retire();
+        let traffic = &mut self.counters.work[entry.op as usize];
+        traffic.completed += 1;
+        traffic.bytes += u64::from(entry.byte_len());
+        if is_unusual(entry) || !self.is_confirmed {
+            return self.finish_unusual(side).map(deliver);
+        }
+        Some(deliver(Event::Completion(success(endpoint, entry))))
+    }
+
+    /// Goes on with the entry that has just been retired.
+    #[inline(never)]
+    fn finish_unusual(&mut self, side: Side) -> Option<Event> {
+        if side == Side::Receives && !std::mem::replace(&mut self.is_confirmed, true) {
+            self.rings.report(Finding::DataArrived);
+        }
+        let endpoint = self.origin();
+        let ring = self.rings.side_mut(side);
+        let entry = ring.entry_mut(ring.retired.wrapping_sub(1));
+        if entry.op == Op::Bind {
+            let window = self.binds.pop_front()?.finish(true);
+            let bound = BindCompletion { endpoint, window, cookie: entry.cookie, result: Ok(()) };
+            return entry.wants_event().then_some(Event::Bound(bound));
+        }
+        if entry.flags.contains(EntryFlags::INJECTED) {
+            self.inject_buffers.extend(entry.take_buffers().pop());
+            return None;
+        }
+        if !entry.wants_event() {
+            entry.take_buffers().release_later();
+            return None;
+        }
+        let mut done = success(endpoint, entry);
+        if entry.flags.contains(EntryFlags::SHARED) {
+            (done.cookie, done.buffers) = self.shared.as_ref()?.take(entry.cookie as u32)?;
+            if entry.op != Op::ReceiveImmediate {
+                done.buffers.filled(entry.byte_len());
+            }
+        }
+        done.immediate = (entry.op == Op::ReceiveImmediate).then_some(entry.immediate);
+        if side == Side::Receives && entry.flags.contains(EntryFlags::INVALIDATES) {
+            self.zone.iter().for_each(|zone| zone.invalidated(entry.key));
+            done.invalidated = Some(entry.key);
+        }
+        Some(Event::Completion(done))
+    }
+
+    /// Retires finished work that has no event, as far as no event is ahead of it.
+    pub(super) fn retire_unreported(&mut self, side: Side) {
+        loop {
+            let ring = self.rings.side_mut(side);
+            if !ring.has_events() || ring.entry(ring.retired).wants_event() {
+                return;
+            }
+            ring.turn_end = ring.done();
+            self.retire(side, &mut drop);
+        }
+    }
+
+    pub(super) fn failed(&mut self, op: Op, cookie: u64, buffers: Buffers, status: DtoStatus) -> Event {
+        *if status == DtoStatus::Flushed { &mut self.counters.flushed } else { &mut self.counters.failed } += 1;
+        let (endpoint, result) = (self.origin(), Err(status));
+        if op == Op::Bind
+            && let Some(bind) = self.binds.pop_front()
+        {
+            return Event::Bound(BindCompletion { endpoint, window: bind.finish(false), cookie, result });
+        }
+        Event::Completion(Completion {
+            endpoint,
+            cookie,
+            op,
+            result,
+            len: 0,
+            immediate: None,
+            invalidated: None,
+            buffers,
+        })
+    }
+
+    /// Ends all work on one side: what finished, then what failed with its own status, and the rest as flushed. Unless
+    /// the provider has `released` the buffers of unfinished work, it keeps those.
+    pub fn flush(&mut self, side: Side, released: bool, deliver: &mut impl FnMut(Event)) {
+        while self.rings.side(side).has_events() {
+            self.retire(side, deliver);
+        }
+        let mut failure = self.rings.side_mut(side).failure.take();
+        while self.rings.side(side).len() > 0 {
+            let entry = self.rings.side_mut(side).retire();
+            let (op, flags, mut cookie, mut buffers) = (entry.op, entry.flags, entry.cookie, entry.take_buffers());
+            let status = failure.take().unwrap_or(DtoStatus::Flushed);
+            if flags.contains(EntryFlags::SHARED) {
+                let Some(posted) = self.shared.as_ref().and_then(|shared| shared.take(cookie as u32)) else { continue };
+                (cookie, buffers) = posted;
+            }
+            if !released {
+                self.withheld.push(ManuallyDrop::new(std::mem::take(&mut buffers)));
+            }
+            match self.failed(op, cookie, buffers, status) {
+                Event::Completion(injected) if flags.contains(EntryFlags::INJECTED) => {
+                    self.flushed_injects += 1;
+                    injected.buffers.release_later();
+                }
+                event => deliver(event),
+            }
+        }
+        self.rings.side_mut(side).flushed();
+    }
+}

@@ -1,0 +1,117 @@
+//! The one rule for a consumer that waits, on a queue or on a notifier.
+//!
+//! While its recent waits were short, it polls for a while, and yields between the later polls. Then it arms its queues
+//! and sleeps, where it can on the adapter's own descriptor, so that the kernel wakes it with no thread in between.
+
+use std::time::{Duration, Instant};
+
+use crate::adapter::AdapterCore;
+#[cfg(target_os = "linux")]
+use crate::provider::ProgressThread;
+use crate::provider::yield_processor;
+use crate::sync::{self, Monitor, MutexGuard};
+
+/// Longer than a small message's round trip between cores, so that a ping-pong makes no system call.
+const SPIN: Duration = Duration::from_micros(10);
+/// Longer than a sleeping peer takes to wake and answer, so that two waiters find their way back to spinning.
+const YIELD: Duration = Duration::from_micros(100);
+/// A wait that ends within this would have been spared its sleep, or nearly: the sleep itself makes it longer.
+const SHORT_WAIT: Duration = Duration::from_micros(300);
+/// So many short waits in a row show flowing traffic. A paced request makes up to two: for its send, and for the answer.
+const SHORT_WAITS_IN_FLOW: u8 = 3;
+
+/// What an object knows of its waits. It lies under the object's monitor.
+pub(crate) struct Waits {
+    /// Whether the last yield ran another thread. If that is the peer, spinning only keeps it from answering.
+    shares_core: bool,
+    short_in_a_row: u8,
+    /// Set while a waiter sleeps on the adapter's descriptor, and not on the monitor.
+    #[cfg(target_os = "linux")]
+    on_descriptor: Option<ProgressThread>,
+}
+
+impl Default for Waits {
+    fn default() -> Self {
+        Self {
+            shares_core: false,
+            short_in_a_row: SHORT_WAITS_IN_FLOW,
+            #[cfg(target_os = "linux")]
+            on_descriptor: None,
+        }
+    }
+}
+
+/// What a waiter does between two polls, with no lock held.
+#[derive(Clone, Copy)]
+pub(crate) enum Pause {
+    Spin,
+    Yield,
+}
+
+impl Pause {
+    /// Returns what [`Waits::paused`] needs.
+    pub fn make(self) -> Option<bool> {
+        matches!(self, Self::Yield).then(yield_processor)
+    }
+}
+
+impl Waits {
+    /// Gives `None` once a wait that has lasted so long should sleep.
+    pub fn pause_after(&self, waited: Duration) -> Option<Pause> {
+        let limit = if self.short_in_a_row >= SHORT_WAITS_IN_FLOW { YIELD } else { Duration::ZERO };
+        (sync::SPINS && waited < limit).then_some(if waited < SPIN && !self.shares_core {
+            Pause::Spin
+        } else {
+            Pause::Yield
+        })
+    }
+
+    pub fn paused(&mut self, shares_core: Option<bool>) {
+        self.shares_core = shares_core.unwrap_or(self.shares_core);
+    }
+
+    pub fn ended_after(&mut self, waited: Duration) {
+        self.short_in_a_row = if waited < SHORT_WAIT { self.short_in_a_row.saturating_add(1) } else { 0 };
+    }
+
+    /// Wakes one waiter, or all.
+    pub fn wake<T>(&self, monitor: &Monitor<T>, all: bool) {
+        #[cfg(target_os = "linux")]
+        self.on_descriptor.iter().for_each(ProgressThread::wake_stand_in);
+        if all { monitor.wake_all() } else { monitor.wake_one() }
+    }
+}
+
+/// Returns when woken, at the deadline, or for no reason.
+#[cfg(not(target_os = "linux"))]
+pub(crate) fn sleep<'a, T>(
+    _: &AdapterCore,
+    monitor: &'a Monitor<T>,
+    state: MutexGuard<'a, T>,
+    deadline: Option<Instant>,
+) -> MutexGuard<'a, T> {
+    monitor.sleep(state, deadline)
+}
+
+/// Returns when woken, at the deadline, or for no reason.
+#[cfg(target_os = "linux")]
+pub(crate) fn sleep<'a, T: AsMut<Waits>>(
+    adapter: &AdapterCore,
+    monitor: &'a Monitor<T>,
+    mut state: MutexGuard<'a, T>,
+    deadline: Option<Instant>,
+) -> MutexGuard<'a, T> {
+    // A forked child would take its parent's events.
+    let thread =
+        adapter.provider().ok().and_then(|provider| provider.progress_thread()).filter(|_| !adapter.inherited());
+    let Some(stand_in) = thread.as_ref().and_then(|thread| thread.stand_in(deadline)) else {
+        return monitor.sleep(state, deadline);
+    };
+    state.as_mut().on_descriptor = thread.clone();
+    drop(state);
+    let stand_in = stand_in.wait();
+    state = monitor.lock();
+    state.as_mut().on_descriptor = None;
+    drop(stand_in);
+    state
+}
