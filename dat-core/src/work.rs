@@ -146,7 +146,8 @@ pub enum DtoStatus {
 /// the same zone until the adapter closes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct DatagramPeer {
-    /// The provider's name for the path to the peer. It is never 0, and a provider refuses one that it did not make.
+    /// The provider's name for the path to the peer. It is never 0, and a send along one that it does not know
+    /// is refused or dropped.
     pub route: u64,
     /// The peer endpoint's number.
     pub queue_pair: u32,

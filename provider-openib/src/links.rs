@@ -11,9 +11,10 @@ use cm::order::DisconnectOrder;
 use cm::provider::{Attempt, Attempts, Listeners, Pending, Settle, Site, Stream, earliest, end_of, stop_of};
 use cm::socket::{Event, Handshake};
 use cm::wire::{Message, Offer, Service};
-use dat_core::provider::{Admission, End, Incoming, ListenerSink, TimerKey, Timers};
+use dat_core::provider::{End, Incoming, ListenerSink, TimerKey, Timers};
 use dat_core::{Address, Result};
 use mio::Token;
+use net::Admission;
 
 use crate::manager::SocketManager;
 

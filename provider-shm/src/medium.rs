@@ -21,8 +21,7 @@ use crate::process::own_pidfd;
 use crate::segment::{self, Segment};
 use crate::socket::Socket;
 
-/// The places in a handshake of its own version and of the segment's. The segment's first version left the latter 0.
-const HANDSHAKE_VERSION_AT: usize = 4;
+/// The place in a handshake of the segment's version.
 const SEGMENT_VERSION_AT: usize = 7;
 
 pub struct SharedMemory {
@@ -82,15 +81,14 @@ fn carries_memory(handshake: &HandshakeMessage) -> bool {
     matches!(handshake.verb, Verb::Request | Verb::Accept)
 }
 
-/// Refuses a peer whose segment has another version. A requester gets its own handshake back with ours in it, in the one
-/// place that the first version reads as well.
+/// Refuses a peer whose segment has another version. A requester gets its own handshake back with ours in it.
 fn check_version(socket: &Socket, handshake: &HandshakeMessage, bytes: &mut [u8]) -> Result<(), End> {
-    let (theirs, ours) = (bytes[SEGMENT_VERSION_AT].max(1), segment::VERSION);
+    let (theirs, ours) = (bytes[SEGMENT_VERSION_AT], segment::VERSION);
     if theirs == ours || !carries_memory(handshake) {
         return Ok(());
     }
     if handshake.verb == Verb::Request {
-        bytes[HANDSHAKE_VERSION_AT] = ours;
+        bytes[SEGMENT_VERSION_AT] = ours;
         // It fails only if the requester has gone.
         let _ = socket.send(bytes, &[]);
     }

@@ -25,8 +25,8 @@ fn name_of(qualifier: u64) -> SocketAddrUnix {
     SocketAddrUnix::new_abstract_name(name.as_bytes()).unwrap()
 }
 
-fn handshake_of_version_1(verb: u8, qualifier: u64) -> Vec<u8> {
-    [&b"uDAT\x01"[..], &[verb, 0, 0], &qualifier.to_le_bytes(), &[0; 16]].concat()
+fn handshake_of_version_2(verb: u8, qualifier: u64) -> Vec<u8> {
+    [&b"uDAT\x01"[..], &[verb, 0, 2], &qualifier.to_le_bytes(), &[0; 16]].concat()
 }
 
 #[test]
@@ -35,9 +35,9 @@ fn an_older_requester_finds_this_version_where_it_looks_for_one() {
     let queue = adapter.create_queue(4).unwrap();
     let (listener, old, mut answer) = (adapter.listen(None, &queue).unwrap(), socket(), [0; 32]);
     net::connect(&old, &name_of(listener.qualifier())).unwrap();
-    net::send(&old, &handshake_of_version_1(REQUEST, listener.qualifier()), SendFlags::empty()).unwrap();
+    net::send(&old, &handshake_of_version_2(REQUEST, listener.qualifier()), SendFlags::empty()).unwrap();
     net::recv(&old, &mut answer, RecvFlags::empty()).unwrap();
-    assert_eq!(answer[..5], *b"uDAT\x03");
+    assert_eq!(answer[..8], *b"uDAT\x01\x01\x00\x03");
     assert!(queue.try_next().unwrap().is_none());
 }
 
@@ -52,8 +52,8 @@ fn an_older_listener_ends_the_connect_with_both_versions() {
     let endpoint = adapter.create_endpoint(&EndpointConfig::new(&zone, &queue)).unwrap();
     endpoint.connect(adapter.address(), qualifier, &[], None).unwrap();
     let accepted = net::accept(&old).unwrap();
-    net::send(&accepted, &handshake_of_version_1(ACCEPT, 0), SendFlags::empty()).unwrap();
+    net::send(&accepted, &handshake_of_version_2(ACCEPT, 0), SendFlags::empty()).unwrap();
     let Event::Connection(event) = queue.wait(Some(Duration::from_secs(30))).unwrap() else { panic!("no answer") };
     assert_ne!(event.change, ConnChange::Established);
-    assert!(event.cause.contains("version 1 of the shm protocol, and this side 3"), "{}", event.cause);
+    assert!(event.cause.contains("version 2 of the shm protocol, and this side 3"), "{}", event.cause);
 }

@@ -1,6 +1,6 @@
 //! From a qualifier to a port.
 
-use dat_core::provider::PRIVILEGED_PORTS;
+use net::PRIVILEGED_PORTS;
 
 /// Qualifiers that are no unprivileged port share this many ports from this one on, below the ephemeral ranges.
 const FOLDED_PORTS: u16 = 16384;

@@ -16,8 +16,9 @@ use std::time::{Duration, Instant};
 use cm::provider::{Listeners, Site, Stream, dial_failure, earliest, stop_of};
 use cm::socket::Stop;
 use cm::wire::{self, Address};
-use dat_core::provider::{Admission, End, TimerKey, Timers};
+use dat_core::provider::{End, TimerKey, Timers};
 use mio::Token;
+use net::Admission;
 
 /// TCP would wait a second before it repeated a lost SYN, so we dial again sooner, doubling this each time.
 const FIRST_REDIAL: Duration = Duration::from_millis(50);

@@ -38,7 +38,6 @@
 //! the object's own and, for a bind, the window's. A wait still keeps the calling thread from other connections, and
 //! holds up the adapter's events if that thread is acting on one, or if one is for this endpoint.
 
-mod admission;
 mod env;
 pub mod fork;
 mod memory;
@@ -59,8 +58,6 @@ use std::any::Any;
 use std::sync::Arc;
 use std::time::Instant;
 
-#[doc(hidden)]
-pub use admission::{Admission, SocketQuota};
 pub use env::env_number;
 pub use inventory;
 pub(crate) use memory::check_possible;
@@ -82,10 +79,6 @@ pub use crate::endpoint::QpLock;
 pub use crate::queue::Completions;
 pub use crate::work::Segment;
 use crate::{Access, Address, Attributes, EndpointShape, Error, OpenError, Result};
-
-/// On tcp, this plus a number from 1 to 1023 is the qualifier of that very port.
-#[doc(hidden)]
-pub const PRIVILEGED_PORTS: u64 = 0x7544_4154_706f_0000;
 
 /// A provider that is linked in. Register it with `inventory::submit!`, and the registry opens it by name.
 #[derive(Clone, Copy, Debug)]

@@ -39,7 +39,8 @@ impl<T> Timers<T> {
         self.pending.first_key_value().map(|(key, _)| key.0)
     }
 
-    pub(super) fn first(&self) -> Option<(Instant, &T)> {
+    /// The earliest value, with its deadline.
+    pub fn first(&self) -> Option<(Instant, &T)> {
         self.pending.first_key_value().map(|(key, value)| (key.0, value))
     }
 

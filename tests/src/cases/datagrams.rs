@@ -106,7 +106,10 @@ fn datagrams_up_to_the_mtu_land_behind_a_header(rig: &Rig) -> Outcome {
         |work, len| -> Outcome<_> { Ok(link.post(work, rig.buffer(len)?, 0, PostFlags::empty()).map_err(Error::from)) };
     check_matches!(post(Work::SendTo(peer), mtu + 1)?, Err(Error::TooLarge { limit, .. }) if limit == mtu as u64);
     check_matches!(post(Work::Send, 8)?, Err(Error::Invalid { .. }));
-    check_matches!(post(Work::SendTo(DatagramPeer { route: !peer.route, ..peer }), 8)?, Err(_));
+    // Only a provider that keeps every route for good can tell an unknown peer from one that has gone.
+    if post(Work::SendTo(DatagramPeer { route: !peer.route, ..peer }), 8)?.is_ok() {
+        succeeds(&link.requests, 0)?;
+    }
     [0, 1, 65, mtu - 1, mtu].into_iter().zip(0..).try_for_each(|(len, seed)| exchange(rig, &link, peer, seed, len))
 }
 

@@ -5,10 +5,8 @@
 //! copies that peers are making for themselves.
 
 use std::collections::HashMap;
-use std::hash::{BuildHasher, DefaultHasher, Hasher, RandomState};
 use std::io;
 use std::ops::Range;
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 
 use dat_core::provider::{self, FaultSink, Segment};
@@ -40,24 +38,19 @@ impl Grant {
     }
 }
 
-/// Numbers that cannot be predicted without the secret: SipHash of a counter.
-pub(crate) struct Randomness {
-    secret: DefaultHasher,
-    drawn: AtomicU64,
-}
+/// The system's random numbers, or with a seed, ones that repeat.
+pub(crate) struct Randomness(Option<Mutex<fastrand::Rng>>);
 
 impl Randomness {
     pub fn new(seed: Option<u64>) -> Self {
-        let mut secret = if seed.is_some() { DefaultHasher::new() } else { RandomState::new().build_hasher() };
-        // A forked child inherits its parent's `RandomState`, so the process id sets them apart.
-        secret.write_u64(seed.unwrap_or(std::process::id().into()));
-        Self { secret, drawn: AtomicU64::new(0) }
+        Self(seed.map(|seed| Mutex::new(fastrand::Rng::with_seed(seed))))
     }
 
     pub fn draw(&self) -> u64 {
-        let mut hasher = self.secret.clone();
-        hasher.write_u64(self.drawn.fetch_add(1, Ordering::Relaxed));
-        hasher.finish()
+        match &self.0 {
+            Some(seeded) => seeded.lock().u64(..),
+            None => getrandom::u64().expect("every supported system has random numbers"),
+        }
     }
 }
 

@@ -1,15 +1,12 @@
 //! One adapter's software card.
 
-mod routes;
-
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Weak};
 
 use dat_core::provider::{self, EpConfig, QpLock, downcast};
-use dat_core::{Abilities, DatagramPeer, Error, Result};
+use dat_core::{Abilities, Result};
 use parking_lot::Mutex;
-use routes::Routes;
 
 use crate::endpoint::Endpoint;
 use crate::engine::{Arrivals, Shared};
@@ -29,9 +26,12 @@ pub struct Nic<L> {
     randomness: Arc<Randomness>,
     next_number: AtomicU32,
     datagram_pairs: Mutex<HashMap<u32, Weak<QueuePair<L>>>>,
-    /// A route takes this lock under its own when it stops, so no queue pair is locked or dropped under this.
-    routes: Mutex<Routes<Arc<QueuePair<L>>>>,
+    /// By the peer's id and the route's number. Connects that overlap each make one, and all must stay, since the peer
+    /// may use any. A route takes this lock under its own when it stops, so no queue pair is locked or dropped under this.
+    routes: Mutex<Routes<L>>,
 }
+
+type Routes<L> = BTreeMap<(u64, u32), Arc<QueuePair<L>>>;
 
 /// What a route holds of its adapter until it stops.
 pub(crate) struct RouteEnd<L> {
@@ -49,7 +49,7 @@ impl<L: Link> RouteEnd<L> {
 
 impl<L> Drop for RouteEnd<L> {
     fn drop(&mut self) {
-        let _route = self.nic.upgrade().and_then(|nic| nic.routes.lock().remove(self.peer, self.number));
+        let _route = self.nic.upgrade().and_then(|nic| nic.routes.lock().remove(&(self.peer, self.number)));
     }
 }
 
@@ -61,7 +61,7 @@ impl<L: Link> Nic<L> {
         Arc::new(Self { id: randomness.draw().max(1), randomness, next_number: 1.into(), datagram_pairs, routes })
     }
 
-    /// What peers know it by: the [`DatagramPeer::route`] that leads here.
+    /// What peers know it by: the [`route`](dat_core::DatagramPeer::route) that leads here.
     pub fn id(&self) -> u64 {
         self.id
     }
@@ -101,7 +101,7 @@ impl<L: Link> Nic<L> {
 
     /// Whether a route to this peer is up.
     pub fn has_route(&self, peer: u64) -> bool {
-        self.routes.lock().get(peer).is_some()
+        self.route_to(peer).is_some()
     }
 
     /// Makes a route to a peer. The caller [starts](QueuePair::start) it with a link and no sink.
@@ -113,19 +113,13 @@ impl<L: Link> Nic<L> {
             state.route_end = Some(Arc::new(end));
             QpLock::standalone(state)
         });
-        self.routes.lock().insert(peer, route.number(), route.clone());
+        self.routes.lock().insert((peer, route.number()), route.clone());
         route
     }
 
-    /// Gives `None` for a peer that has gone.
-    pub(crate) fn route_to(&self, peer: DatagramPeer) -> Result<Option<Arc<QueuePair<L>>>> {
-        let routes = self.routes.lock();
-        match routes.get(peer.route) {
-            None if !routes.may_have_reached(peer.route) => {
-                Err(Error::InvalidAddress("this adapter never resolved that datagram peer".into()))
-            }
-            route => Ok(route.cloned()),
-        }
+    /// The oldest route to a peer.
+    pub(crate) fn route_to(&self, peer: u64) -> Option<Arc<QueuePair<L>>> {
+        self.routes.lock().range((peer, 0)..=(peer, u32::MAX)).next().map(|(_, route)| route.clone())
     }
 
     pub(crate) fn remove_datagram_pair(&self, number: u32) {
@@ -135,6 +129,6 @@ impl<L: Link> Nic<L> {
     /// Closes the routes.
     pub fn close(&self) {
         let routes = std::mem::take(&mut *self.routes.lock());
-        routes.into_routes().for_each(|route| route.disconnect());
+        routes.into_values().for_each(|route| route.disconnect());
     }
 }

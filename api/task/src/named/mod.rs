@@ -20,8 +20,8 @@ use std::io::{self, ErrorKind};
 use std::net::{SocketAddr, ToSocketAddrs};
 
 pub(crate) use adapters::SharedAdapter;
-use dat_core::provider::PRIVILEGED_PORTS;
 use dat_core::provider::fork;
+use net::PRIVILEGED_PORTS;
 use reactor::Runtime;
 pub use server::Listener;
 pub use transport::Transport;

@@ -8,10 +8,11 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
 use dat_core::provider::fork::CloseOnFork;
-use dat_core::provider::{Admission, End, ProgressThread};
+use dat_core::provider::{End, ProgressThread};
 use dat_core::{Address, Error, Result};
 use mio::net::{TcpListener, TcpStream};
 use mio::{Interest, Token};
+use net::Admission;
 use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
 
 use super::FIRST_SOCKET;

@@ -14,7 +14,7 @@ use crate::{Link, Spans};
 const MAX_WAITING_DATAGRAMS: usize = 4096;
 
 impl<L: Link> State<L> {
-    /// A datagram leaves at once even from a simulated card, since it must leave if its endpoint is freed next.
+    /// One for a peer that has no route is dropped. A datagram leaves at once even from a simulated card, since it must leave if its endpoint is freed next.
     pub(super) fn send_datagrams(&mut self, rings: &mut Rings) -> Result<(), Box<Error>> {
         let Some(nic) = self.datagram_nic.clone() else { return Ok(()) };
         while rings.requests.started() != rings.requests.posted() {
@@ -22,12 +22,11 @@ impl<L: Link> State<L> {
             let Some(Work::SendTo(peer)) = ring.work(number) else {
                 return Err(Error::Unsupported("this operation").into());
             };
-            let route = nic.route_to(peer)?;
             let is_allowed = self.engine.keys.allows_local(ring.segments(number), Access::empty());
             let injected = self.simulation.as_ref().and_then(|simulation| simulation.next_failure());
             if let Some(status) = injected.or((!is_allowed).then_some(DtoStatus::LocalProtection)) {
                 self.engine.plan_failure(ring, number, status);
-            } else if let Some(route) = route {
+            } else if let Some(route) = nic.route_to(peer.route) {
                 let mut bytes = Vec::new();
                 // SAFETY: the segments' keys were just checked.
                 unsafe { Spans::new(ring.segments(number), ring.entry(number).byte_len()) }.append_to(&mut bytes);

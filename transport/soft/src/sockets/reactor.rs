@@ -5,10 +5,11 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use dat_core::provider::{Admission, Host, ListenerSink, Poller, ProgressThread, SocketQuota, TimerKey, Timers};
+use dat_core::provider::{Host, ListenerSink, Poller, ProgressThread, TimerKey, Timers};
 use dat_core::{Address, Error, Result};
 use mio::event::Source;
 use mio::{Interest, Token};
+use net::{Admission, SocketQuota};
 use parking_lot::Mutex;
 
 use super::connector::{Connecting, PendingRequest};

@@ -6,10 +6,9 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
+use dat_core::Error;
+use dat_core::provider::{TimerKey, Timers};
 use mio::Token;
-
-use super::{TimerKey, Timers};
-use crate::Error;
 
 /// Each kind of socket may take the process's descriptor limit divided by this, and never more than the maximum.
 const SHARE_DIVISOR: u64 = 8;
