@@ -69,7 +69,9 @@ impl Endpoint {
         let zone = downcast::<ProtectionZone>(config.zone)?.0;
         let mut fabric = fabric::lock();
         let id = fabric.new_id();
-        fabric.endpoints.insert(id, EndpointState { lock: config.lock.of(), peer: None, sink: None, thread, doorbells });
+        fabric
+            .endpoints
+            .insert(id, EndpointState { lock: config.lock.of(), peer: None, sink: None, thread, doorbells });
         Ok((Self(id), QueuePair { id, zone }))
     }
 }

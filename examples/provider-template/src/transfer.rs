@@ -59,9 +59,8 @@ fn carry_out_oldest(ours: &QpLock<QueuePair>, theirs: &QpLock<QueuePair>) -> Opt
     match work {
         // A send waits without limit for a receive, and holds up the requests behind it.
         Work::Send => theirs.enter(|qp, rings| rings.receives.has_work().then(|| deliver(qp.zone, rings, &data)))?,
-        Work::Write(to) => {
-            theirs.enter(|qp, _| scatter(qp.zone, &remote(to), Access::REMOTE_WRITE, &data).ok_or(DtoStatus::RemoteAccess))
-        }
+        Work::Write(to) => theirs
+            .enter(|qp, _| scatter(qp.zone, &remote(to), Access::REMOTE_WRITE, &data).ok_or(DtoStatus::RemoteAccess)),
         Work::Read(from) => {
             let Some(data) = theirs.enter(|qp, _| gather(qp.zone, &remote(from), Access::REMOTE_READ))? else {
                 return Some(Err(DtoStatus::RemoteAccess));

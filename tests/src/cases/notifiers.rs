@@ -1,6 +1,6 @@
 //! Notifiers: the latch, the agent and the descriptor.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::prelude::*;
 
@@ -11,6 +11,8 @@ pub(super) const CASES: &[Case] = &[
     pair!(an_agent_is_called_once_and_may_dequeue, CNO_4, CNO_6),
     solo!(freeing_the_last_queue_wakes_the_waiter, CNO_5),
     pair!(every_kind_of_completion_triggers_unasked, CNO_6),
+    pair!(a_sleeping_notifier_wakes_for_every_message, CNO_6, EVD_12),
+    solo!(each_of_two_sleeping_notifiers_wakes_for_its_own_queue, CNO_6, EVD_12),
     pair!(the_descriptor_is_readable_while_triggered, CNO_7, CNO_6),
 ];
 
@@ -120,6 +122,55 @@ fn every_kind_of_completion_triggers_unasked(rig: &Rig) -> Outcome {
         rig.await_receives()?;
         triggers(cookie)
     })
+}
+
+fn a_sleeping_notifier_wakes_for_every_message(rig: &Rig) -> Outcome {
+    let link = rig.connect()?;
+    let (notifier, pool) = (rig.notifier_on(&link.receives)?, rig.zone.pool(2, 8)?);
+    let take = || pool.take().ok_or(Error::QueueFull { depth: 2 });
+    let receive = |round| -> Outcome {
+        check_matches!(next_by_notifier(&notifier)?, Event::Completion(done) if done.cookie == round && done.result.is_ok());
+        Ok(())
+    };
+    for round in 0..300 {
+        link.post_recv(take()?, round)?;
+        rig.await_receives()?;
+        if !rig.is_active() {
+            receive(round)?;
+        }
+        // The delays sweep across the moment at which a waiter stops polling and goes to sleep.
+        let start = Instant::now();
+        while start.elapsed() < Duration::from_micros(round) {}
+        link.post_send(take()?, round)?;
+        link.sent(round)?;
+        if rig.is_active() {
+            receive(round)?;
+        }
+    }
+    Ok(())
+}
+
+/// Only one of them can sleep on the adapter's own descriptor, and it may be the first to leave or the last.
+fn each_of_two_sleeping_notifiers_wakes_for_its_own_queue(rig: &Rig) -> Outcome {
+    let links = rig.loopback()?;
+    let notifiers = [rig.notifier_on(&links[0].receives)?, rig.notifier_on(&links[1].receives)?];
+    for (round, order) in (0..).zip([[0, 1], [1, 0]]) {
+        links.iter().try_for_each(|link| rig.post_receives(link, round..round + 1))?;
+        std::thread::scope(|scope| {
+            let mut waiters = notifiers.each_ref().map(|notifier| {
+                let waiter = scope.spawn(move || next_by_notifier(notifier));
+                pause();
+                Some(waiter)
+            });
+            order.into_iter().try_for_each(|side: usize| -> Outcome {
+                rig.post_sends(&links[1 - side], round..round + 1)?;
+                let event = waiters[side].take().map(joined).transpose()?;
+                check_matches!(event, Some(Event::Completion(done)) if done.cookie == round && done.result.is_ok());
+                links[1 - side].sent(round).map(drop)
+            })
+        })?;
+    }
+    Ok(())
 }
 
 fn the_descriptor_is_readable_while_triggered(rig: &Rig) -> Outcome {

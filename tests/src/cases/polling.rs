@@ -1,6 +1,6 @@
 //! Consumers that poll and never wait, for long enough that a provider leaves all work to their polls.
 
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use super::prelude::*;
 
@@ -8,6 +8,7 @@ pub(super) const CASES: &[Case] = &[
     pair!(polled_bursts_of_any_depth_and_length_keep_their_order, DTO_3, EVD_6),
     pair!(a_batch_holds_the_oldest_events_of_any_kind, EVD_6, EVD_11),
     pair!(another_thread_can_disconnect_a_busy_endpoint, EVD_15, DTO_3),
+    pair!(endpoints_answer_reads_and_are_freed_while_another_queue_is_polled, EVD_6, EVD_15),
     pair!(a_busy_connection_still_checks_every_local_range, DTO_6, DTO_7),
     pair!(a_busy_connection_still_checks_every_remote_range, DTO_6, DTO_7),
 ];
@@ -161,6 +162,39 @@ fn another_thread_can_disconnect_a_busy_endpoint(rig: &Rig) -> Outcome {
     check_matches!(link.requests.try_next(), Ok(None));
     check_eq!(link.counters().completed(Op::Write), finished.into_inner());
     rig.meet()
+}
+
+/// As an MPI library's target does, which spins on the queue for its messages.
+fn endpoints_answer_reads_and_are_freed_while_another_queue_is_polled(rig: &Rig) -> Outcome {
+    const LEN: usize = 64;
+    let answer_reads = |round: u64| -> Outcome {
+        let (link, contents) = (rig.connect()?, pattern(round, LEN));
+        if rig.is_active() {
+            let remote = rig.hear_memory()?;
+            for cookie in 0..WARM_UP {
+                link.post_read(rig.buffer(LEN)?, remote, cookie)?;
+                same_bytes(&succeeds(&link.requests, cookie)?.buffers[0], &contents)?;
+            }
+        } else {
+            rig.offer(Kind::Heap, &contents)?;
+        }
+        rig.meet()?;
+        Ok(link.free()?)
+    };
+    let (other, is_done) = (rig.queue(4)?, AtomicBool::new(rig.is_active()));
+    let poll_other = || -> Outcome {
+        while !is_done.load(Ordering::Relaxed) {
+            check_matches!(other.try_next(), Ok(None));
+            std::thread::yield_now();
+        }
+        Ok(())
+    };
+    std::thread::scope(|scope| {
+        let poller = scope.spawn(poll_other);
+        let answered = (0..3).try_for_each(answer_reads);
+        is_done.store(true, Ordering::Relaxed);
+        answered.and(joined(poller))
+    })
 }
 
 /// Writes the whole of the peer's memory many times, and then makes the post that `stray` does.
