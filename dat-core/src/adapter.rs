@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
-use parking_lot::{Mutex, RwLock};
+use locks::{Mutex, RwLock};
 
 use crate::dispatch::DeferredCalls;
 use crate::listener::ListenerCore;

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use parking_lot::Mutex;
+use locks::Mutex;
 
 use crate::object::{Handle, Header, Hold, Object, identity};
 use crate::provider::{self, Incoming, ListenerSink, Reporter};

@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
-use parking_lot::Mutex;
+use locks::Mutex;
 
 use crate::endpoint::PathLock;
 use crate::provider::Sides;

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use parking_lot::Mutex;
+use locks::Mutex;
 
 use crate::error::{at_most, one_to};
 use crate::memory::ZoneCore;

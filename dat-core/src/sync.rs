@@ -6,8 +6,8 @@ mod real {
 
     use std::time::Instant;
 
-    use parking_lot::Condvar;
-    pub(crate) use parking_lot::{Mutex, MutexGuard};
+    use locks::Condvar;
+    pub(crate) use locks::{Mutex, MutexGuard};
 
     /// Whether a waiter polls for a while before it sleeps.
     pub(crate) const SPINS: bool = true;

@@ -1,4 +1,4 @@
-//! Locks with `parking_lot`'s interface that work in a forked child. The other crates depend on this one under that name.
+//! Locks with `parking_lot`'s interface that work in a forked child.
 //!
 //! `parking_lot` queues the waiters of all its locks in one table. A child inherits that table with its buckets locked as
 //! they were, and with entries in the stacks of threads that it does not have, so even a lock of its own can hang. On

@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicPtr, Ordering};
 use dat_core::provider::fork::{self, CloseOnFork, PerProcess, Process};
 use dat_core::{Error, OpenError};
 use ibverbs_sys::ibv_context;
-use parking_lot::Mutex;
+use locks::Mutex;
 use rdma_cm_sys::*;
 use verbs::{ReadDepths, check_descriptors};
 

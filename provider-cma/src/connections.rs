@@ -6,7 +6,7 @@ use std::sync::{Arc, Weak};
 use dat_core::provider::fork::Process;
 use dat_core::provider::{Incoming, ListenerSink};
 use dat_core::{Error, ObjectKind, Result};
-use parking_lot::Mutex;
+use locks::Mutex;
 use rdma_cm_sys::*;
 use verbs::{DataPath, ReadDepths};
 

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use dat_core::provider::{ConnSink, End, Listener, ListenerSink, Request};
 use dat_core::{Address, Error, Result};
-use parking_lot::Mutex;
+use locks::Mutex;
 use verbs::{ConnectionManager, Device, EndpointCm, QueuePair, ReadDepths};
 
 use crate::connections::{Connections, Role};

@@ -7,9 +7,9 @@ use std::time::{Duration, Instant};
 use dat_core::provider::fork::PerProcess;
 use dat_core::provider::{Poller, ProgressThread};
 use dat_core::{Error, OpenError, Result};
+use locks::Mutex;
 use mio::unix::SourceFd;
 use mio::{Interest, Token};
-use parking_lot::Mutex;
 use verbs::DataPath;
 
 use crate::channel::Channel;

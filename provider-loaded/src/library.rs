@@ -7,7 +7,7 @@ use dat_abi::*;
 use dat_core::OpenError;
 use dat_core::provider::fork::PerProcess;
 use libloading::os::unix::Library;
-use parking_lot::{Mutex, ReentrantMutex, ReentrantMutexGuard};
+use locks::{Mutex, ReentrantMutex, ReentrantMutexGuard};
 
 use crate::stub;
 use crate::table::{Table, field_text};

@@ -10,7 +10,7 @@ use dat_abi::*;
 use dat_core::provider::fork::PerProcess;
 use dat_core::provider::{FaultSink, Host, ListenerSink, ProgressThread};
 use dat_core::{Attributes, Error, ObjectKind, Result};
-use parking_lot::{MappedMutexGuard, Mutex, MutexGuard, RwLock};
+use locks::{MappedMutexGuard, Mutex, MutexGuard, RwLock};
 
 use crate::datagram::Routes;
 use crate::endpoint::Link;

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
-use parking_lot::Mutex;
+use locks::Mutex;
 
 /// A test's clock stops here, about a century in, so that no sum of it and a delay overflows.
 const FOREVER: Duration = Duration::from_secs(100 * 365 * 86_400);

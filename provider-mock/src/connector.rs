@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use dat_core::provider::{self, ConnSink, End};
 use dat_core::{DtoStatus, Error, Result};
-use parking_lot::Mutex;
+use locks::Mutex;
 use soft::{Connector, Dial, Nic, Simulation};
 
 use crate::handshake::{Handshake, Party, Pending};

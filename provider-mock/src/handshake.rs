@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use dat_core::provider::{self, ConnSink, End, Incoming};
 use dat_core::{Address, DatagramPeer};
-use parking_lot::Mutex;
+use locks::Mutex;
 use soft::{Dial, Nic};
 
 use crate::Message;

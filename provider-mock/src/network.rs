@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use dat_core::provider::fork::PerProcess;
 use dat_core::provider::{Host, ListenerSink, ProgressThread};
 use dat_core::{Address, Error, Result};
-use parking_lot::Mutex;
+use locks::Mutex;
 
 use crate::clock::Clock;
 use crate::handshake::Handshake;

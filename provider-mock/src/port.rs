@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use crossbeam_channel::{Receiver, Sender};
 use dat_core::provider::{Host, ProgressThread, Timers};
 use dat_core::{Address, DtoStatus};
-use parking_lot::Mutex;
+use locks::Mutex;
 
 use crate::clock::Clock;
 use crate::network::Network;

@@ -1,7 +1,7 @@
 //! What works in software, and would fail on a card, is logged.
 
 use dat_core::{Access, Event};
-use parking_lot::Mutex;
+use locks::Mutex;
 
 #[expect(dead_code, reason = "the other tests use the rest")]
 #[path = "faults/rig.rs"]

@@ -14,7 +14,7 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use dat_core::{Error, Result};
-use parking_lot::Mutex;
+use locks::Mutex;
 use soft::{Grant, PendingAccess};
 
 use crate::access::{Access, FETCH};

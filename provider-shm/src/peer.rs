@@ -6,7 +6,7 @@ use std::os::fd::OwnedFd;
 use std::sync::{Arc, Weak};
 
 use dat_core::Result;
-use parking_lot::Mutex;
+use locks::Mutex;
 use smallvec::SmallVec;
 use soft::{Placement, Spans};
 

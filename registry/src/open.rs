@@ -1,6 +1,6 @@
 //! From a name to an open adapter.
 
-use parking_lot::Mutex;
+use locks::Mutex;
 
 use crate::conf::{Api, DatConf, Entry, Warning};
 use crate::{Adapter, AdapterOptions, OpenError, linked, suggest};

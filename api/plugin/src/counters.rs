@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use dat_abi::*;
 use dat_core::Op;
-use parking_lot::Mutex;
+use locks::Mutex;
 
 use crate::failure::{Failure, Result};
 use crate::handle::Ref;

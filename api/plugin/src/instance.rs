@@ -5,7 +5,7 @@ use std::collections::HashMap;
 
 use dat_abi::DAT_HANDLE;
 use dat_core::{Adapter, ObjectId, Window};
-use parking_lot::{Mutex, ReentrantMutex};
+use locks::{Mutex, ReentrantMutex};
 
 use crate::address::StableAddress;
 use crate::attributes::NamedAttributes;

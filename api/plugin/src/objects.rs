@@ -8,7 +8,7 @@ use std::sync::atomic::AtomicUsize;
 use dat_abi::*;
 use dat_core::raw::Region;
 use dat_core::{ConnRequest, Endpoint, EpState, EventQueue, Listener, Notifier, SharedRecvQueue, Window, Zone};
-use parking_lot::Mutex;
+use locks::Mutex;
 
 use crate::address::StableAddress;
 use crate::counters::{Baseline, CallCount};

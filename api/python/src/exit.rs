@@ -7,7 +7,7 @@ use std::cell::Cell;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
-use parking_lot::{Condvar, Mutex};
+use locks::{Condvar, Mutex};
 use pyo3::exceptions::PySystemExit;
 use pyo3::prelude::*;
 use udapl::provider::fork::PerProcess;

@@ -4,7 +4,7 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::Context;
 
-use parking_lot::Mutex;
+use locks::Mutex;
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use udapl::bulk::{self, PathState};

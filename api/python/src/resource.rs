@@ -3,7 +3,7 @@
 use std::sync::{Arc, Weak};
 use std::task::{Poll, Waker, ready};
 
-use parking_lot::Mutex;
+use locks::Mutex;
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;

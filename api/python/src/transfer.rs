@@ -4,7 +4,7 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, Wake, Waker};
 
-use parking_lot::Mutex;
+use locks::Mutex;
 use pyo3::prelude::*;
 use udapl::bulk;
 use udapl::provider::fork::Process;

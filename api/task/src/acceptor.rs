@@ -7,7 +7,7 @@ use std::task::{Context, Poll, Wake, Waker};
 use std::time::Instant;
 
 use dat_core::{ConnRequest, Event, EventQueue, Listener};
-use parking_lot::Mutex;
+use locks::Mutex;
 
 use crate::named::server::listen_on;
 use crate::waiters::{Key, Waiters, poll_with_key};

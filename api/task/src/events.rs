@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll, Wake, Waker};
 
 use dat_core::{Event, EventQueue, Result};
-use parking_lot::Mutex;
+use locks::Mutex;
 
 use crate::waiters::{Key, Waiters, poll_with_key};
 

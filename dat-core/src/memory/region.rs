@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Weak};
 
-use parking_lot::Mutex;
+use locks::Mutex;
 
 use super::window::WindowCore;
 use super::{Binding, RemoteMemory, Zone, ZoneCore};

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use parking_lot::Mutex;
+use locks::Mutex;
 
 use super::region::RegionCore;
 use super::{Access, Region, RemoteMemory, Zone, ZoneCore};

@@ -1,6 +1,17 @@
-//! Numeric settings from the environment.
+//! Settings from the environment.
 
 use std::ops::RangeInclusive;
+
+/// Reads a variable that decides what the program loads or whom it admits. A program that is set-uid or set-gid, or has
+/// file capabilities, gets `None`, since its environment is its caller's.
+pub fn trusted_variable(name: &str) -> Option<std::ffi::OsString> {
+    #[cfg(target_os = "linux")]
+    // SAFETY: the call takes any number, and reads only the process's auxiliary vector.
+    if unsafe { libc::getauxval(libc::AT_SECURE) } != 0 {
+        return None;
+    }
+    std::env::var_os(name)
+}
 
 /// Reads a number written as in C (`10`, `0xa`, `012`), if the variable is set. A value outside `range` is clamped,
 /// and text that is no number is ignored; both log a warning.

@@ -58,7 +58,7 @@ use std::any::Any;
 use std::sync::Arc;
 use std::time::Instant;
 
-pub use env::env_number;
+pub use env::{env_number, trusted_variable};
 pub use inventory;
 pub(crate) use memory::check_possible;
 pub use memory::{Memory, heap_memory};

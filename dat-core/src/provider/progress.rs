@@ -7,8 +7,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
+use locks::Mutex;
 use mio::{Events, Poll, Registry, Token, Waker};
-use parking_lot::Mutex;
 
 #[cfg(target_os = "linux")]
 use super::stand_in::{StandIn, StandIns};

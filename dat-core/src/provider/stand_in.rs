@@ -8,9 +8,9 @@ use std::mem::MaybeUninit;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::time::{Duration, Instant};
 
+use locks::{Condvar, Mutex};
 use mio::unix::SourceFd;
 use mio::{Interest, Registry, Token};
-use parking_lot::{Condvar, Mutex};
 use rustix::event::{Timespec, epoll};
 use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, timerfd_create, timerfd_settime};
 use smallvec::SmallVec;

@@ -24,7 +24,7 @@ pub(super) struct Standby {
     has_helped: AtomicBool,
     is_watching: AtomicBool,
     /// When the thread will make a pass unwoken.
-    planned: parking_lot::Mutex<Option<Instant>>,
+    planned: locks::Mutex<Option<Instant>>,
 }
 
 impl Standby {

@@ -18,7 +18,7 @@ use dat_core::{
     Window, Work, Zone,
 };
 use fastrand::Rng;
-use parking_lot::Mutex;
+use locks::Mutex;
 use script::{SCRIPTED, Script};
 use soft::{CloseFrame, Down, Frame, Kind};
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use dat_core::provider::{self, ConnSink, EpConfig, ListenerSink};
 use dat_core::{Adapter, AdapterOptions, Address, Attributes, Error, Result};
-use parking_lot::Mutex;
+use locks::Mutex;
 use soft::{CloseFrame, Connector, Dial, Down, Frame, Link, Nic, PendingAccess, QueuePair, Spans};
 
 /// Connects to the script. Any other qualifier connects an endpoint to itself.

@@ -9,7 +9,7 @@ use dat_core::provider::{
     Segment, Srq, Window, Zone, downcast, inventory,
 };
 use dat_core::{Access, Adapter, AdapterOptions, Address, Attributes, Error, Result};
-use parking_lot::Mutex;
+use locks::Mutex;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Call {

@@ -20,7 +20,7 @@ use dat_core::provider::Memory;
 use dat_core::provider::fork::Process;
 use extents::Extent;
 pub use extents::Locator;
-use parking_lot::Mutex;
+use locks::Mutex;
 use rustix::fs::{FallocateFlags, fallocate};
 
 use crate::mapping::{self, Mapping};

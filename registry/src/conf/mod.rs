@@ -13,10 +13,10 @@ mod fields;
 mod text;
 
 use std::collections::HashSet;
+use std::fmt;
 use std::fs::{self, File};
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
-use std::{env, fmt};
 
 use crate::{Error, OpenError};
 
@@ -79,12 +79,7 @@ impl DatConf {
     /// The file that `$DAT_OVERRIDE` names. A program that is set-uid or set-gid, or has file capabilities, has none: the
     /// file names libraries to load, and so would let its caller run any code with its privilege.
     pub fn override_path() -> Option<PathBuf> {
-        #[cfg(target_os = "linux")]
-        // SAFETY: the call has no preconditions.
-        if unsafe { libc::getauxval(libc::AT_SECURE) } != 0 {
-            return None;
-        }
-        env::var_os(OVERRIDE_VARIABLE).filter(|path| !path.is_empty()).map(PathBuf::from)
+        dat_core::provider::trusted_variable(OVERRIDE_VARIABLE).filter(|path| !path.is_empty()).map(PathBuf::from)
     }
 
     fn read_first(paths: &[impl AsRef<Path>]) -> Result<Self, ReadError> {

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use parking_lot::Mutex;
+use locks::Mutex;
 
 const KEPT: usize = 8;
 

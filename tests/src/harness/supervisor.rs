@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use crossbeam_channel::RecvTimeoutError;
 use libtest_mimic::{Arguments, Completion, Trial};
-use parking_lot::Mutex;
+use locks::Mutex;
 
 use super::{Line, Message, Verdict, Worker, remote, time_limit, worker};
 use crate::case::Case;

@@ -12,7 +12,7 @@ mod stopping;
 use std::any::Any;
 use std::ops::Deref;
 
-use parking_lot::Mutex;
+use locks::Mutex;
 use udapl::{
     Abilities, Adapter, AdapterOptions, AsyncKind, Buffer, Close, DtoStatus, Error, Event, EventQueue, Limits,
     Notifier, Zone,

@@ -7,7 +7,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use dat_core::Result;
-use parking_lot::Mutex;
+use locks::Mutex;
 
 /// A peer's copy to or from this process's memory.
 pub trait PendingAccess: Send + Sync {

@@ -11,7 +11,7 @@ use std::sync::{Arc, Weak};
 
 use dat_core::provider::{self, FaultSink, Segment};
 use dat_core::{Access, Error, Result};
-use parking_lot::Mutex;
+use locks::Mutex;
 
 use crate::fencing::Unfenced;
 use crate::shared_queue::SharedQueue;

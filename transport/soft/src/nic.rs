@@ -6,7 +6,7 @@ use std::sync::{Arc, Weak};
 
 use dat_core::provider::{self, EpConfig, QpLock, downcast};
 use dat_core::{Abilities, Result};
-use parking_lot::Mutex;
+use locks::Mutex;
 
 use crate::endpoint::Endpoint;
 use crate::engine::{Arrivals, Shared};

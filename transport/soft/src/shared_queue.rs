@@ -5,7 +5,7 @@ use std::sync::{Arc, Weak};
 
 use dat_core::Result;
 use dat_core::provider::{self, FaultSink, Segment};
-use parking_lot::Mutex;
+use locks::Mutex;
 use smallvec::SmallVec;
 
 use crate::keys::Dependant;

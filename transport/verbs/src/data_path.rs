@@ -7,9 +7,9 @@ use std::time::{Duration, Instant};
 
 use dat_core::provider::{Cno, FaultSink, Host};
 use dat_core::{Error, Result};
+use locks::Mutex;
 use mio::unix::SourceFd;
 use mio::{Interest, Registry, Token};
-use parking_lot::Mutex;
 
 use crate::device::Device;
 use crate::liveness::{self, Timing};

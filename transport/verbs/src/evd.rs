@@ -9,7 +9,7 @@ use dat_core::provider::{Cno, Completion, Completions, Evd, WorkId};
 use dat_core::{DtoStatus, Result};
 use ibverbs_sys::ibv_wc_status::*;
 use ibverbs_sys::{ibv_wc, ibv_wc_flags};
-use parking_lot::Mutex;
+use locks::Mutex;
 
 use crate::data_path::DataPath;
 use crate::quirks::KERNEL_WC_WITH_INV;

@@ -11,7 +11,7 @@ use ibverbs_sys::ibv_qp_state::{IBV_QPS_ERR, IBV_QPS_INIT, IBV_QPS_RESET, IBV_QP
 use ibverbs_sys::{
     ibv_qp_attr, ibv_qp_attr_mask, ibv_qp_cap, ibv_qp_state, ibv_send_flags, ibv_send_wr, ibv_wr_opcode,
 };
-use parking_lot::Mutex;
+use locks::Mutex;
 
 use crate::adapter::EndpointCm;
 use crate::data_path::DataPath;

@@ -12,7 +12,7 @@ use std::sync::Arc;
 use dat_core::Result;
 use dat_core::provider::{Segment, WorkId};
 use ibverbs_sys::ibv_access_flags;
-use parking_lot::Mutex;
+use locks::Mutex;
 
 use crate::raw::{Mr, Pd};
 use crate::work_id;

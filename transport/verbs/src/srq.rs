@@ -5,7 +5,7 @@ use std::sync::Arc;
 use dat_core::provider::{FaultSink, Segment, Srq};
 use dat_core::{Error, Result};
 use ibverbs_sys::{IBV_DEVICE_SRQ_RESIZE, IBV_SRQ_LIMIT, IBV_SRQ_MAX_WR, ibv_srq_attr};
-use parking_lot::Mutex;
+use locks::Mutex;
 
 use crate::data_path::DataPath;
 use crate::posting::posted;

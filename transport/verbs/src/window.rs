@@ -8,7 +8,7 @@ use dat_core::provider::{Bind, Window, WorkId, downcast};
 use dat_core::{Error, ObjectKind, Result};
 use ibverbs_sys::ibv_wr_opcode::{IBV_WR_BIND_MW, IBV_WR_LOCAL_INV, IBV_WR_RDMA_WRITE};
 use ibverbs_sys::{ibv_mw_bind_info, ibv_send_flags, ibv_send_wr};
-use parking_lot::Mutex;
+use locks::Mutex;
 
 use crate::queue_pair::QueuePair;
 use crate::raw::{Mr, Mw, Pd};

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use dat_core::provider::{FaultSink, Region, Srq, Window, Zone};
 use dat_core::{Access, Error, Result};
 use ibverbs_sys::{ibv_access_flags, ibv_ah};
-use parking_lot::{Mutex, RwLock};
+use locks::{Mutex, RwLock};
 
 use crate::data_path::DataPath;
 use crate::port::Route;

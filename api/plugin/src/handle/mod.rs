@@ -19,7 +19,7 @@ use std::sync::atomic::{AtomicPtr, AtomicU64};
 
 use dat_abi::*;
 use dat_core::provider::fork::PerProcess;
-use parking_lot::Mutex;
+use locks::Mutex;
 use slab::Slab;
 use state::{FIRST_KIND, State};
 pub use unpinned::Unpinned;

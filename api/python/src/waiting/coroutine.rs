@@ -2,7 +2,7 @@
 
 use std::task::Poll;
 
-use parking_lot::Mutex;
+use locks::Mutex;
 use pyo3::exceptions::{PyGeneratorExit, PyRuntimeError, PyStopIteration};
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;

@@ -9,7 +9,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll, Wake, Waker};
 
-use parking_lot::Mutex;
+use locks::Mutex;
 use pyo3::prelude::*;
 use udapl::bulk;
 use udapl::provider::fork::Process;

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use dat_core::provider::fork::Process;
 use dat_core::{Access, AdapterOptions};
-use parking_lot::Mutex;
+use locks::Mutex;
 
 use super::admission::Admission;
 use super::device::Devices;

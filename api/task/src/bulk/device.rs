@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use dat_core::{Abilities, Adapter, Close, Zone};
-use parking_lot::Mutex;
+use locks::Mutex;
 
 use super::{Error, Options, Result};
 use crate::Transport;

@@ -10,7 +10,7 @@ use std::{fmt, io};
 
 use dat_core::provider::fork;
 use dat_core::{Address, ConnRequest, Event, EventQueue};
-use parking_lot::Mutex;
+use locks::Mutex;
 use zerocopy::IntoBytes;
 
 use super::admission::Gate;

@@ -11,7 +11,7 @@ use std::thread::Thread;
 
 use dat_core::ConnRequest;
 use futures_channel::oneshot;
-use parking_lot::Mutex;
+use locks::Mutex;
 
 use super::agent::AgentCore;
 use super::device::Device;

@@ -8,7 +8,7 @@ use std::time::Duration;
 use dat_core::provider::fork::PerProcess;
 use dat_core::provider::{Entry, inventory};
 use dat_core::{Abilities, Adapter, AdapterOptions, Address, AsyncKind, Event, OpenError};
-use parking_lot::Mutex;
+use locks::Mutex;
 
 use super::reactor::{Helper, Runtime, RuntimeId};
 use super::{Transport, failure};

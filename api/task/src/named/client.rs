@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use dat_core::provider::fork::PerProcess;
 use dat_core::{Address, ConnChange};
-use parking_lot::Mutex;
+use locks::Mutex;
 use zerocopy::IntoBytes;
 
 use super::adapters::SharedAdapter;

@@ -10,7 +10,7 @@ use std::sync::{Arc, Weak};
 use std::task::{Context, Poll, Wake, Waker};
 
 use dat_core::{Adapter, ConnRequest, Event, EventQueue, Streams};
-use parking_lot::Mutex;
+use locks::Mutex;
 use zerocopy::IntoBytes;
 
 use super::adapters::SharedAdapter;

@@ -20,8 +20,8 @@ use dat_core::provider::fork::Process;
 use dat_core::{
     Abilities, Close, ConnRequest, Endpoint, EndpointConfig, EndpointShape, EpState, EventQueue, Pool, Zone,
 };
+use locks::Mutex;
 pub(crate) use pace::Pace;
-use parking_lot::Mutex;
 pub(crate) use pass::Pass;
 
 use crate::marks::{SHORTEST_RECEIVE, WINDOW};

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use dat_core::provider::fork;
 use dat_core::{Buffers, Completion, EpState, Event, Op, RecvRequest, Work};
-use parking_lot::MutexGuard;
+use locks::MutexGuard;
 
 use super::Pump;
 use crate::marks::{CHUNK, END_MESSAGE, Mark, Phase, WINDOW};
@@ -122,7 +122,7 @@ impl Pump {
         (state.again, pass.may_block) = (true, true);
         state.pace.stop_polling();
         drop(state);
-        let job = Arc::new(parking_lot::Mutex::new(Some((pump, pass))));
+        let job = Arc::new(locks::Mutex::new(Some((pump, pass))));
         let run = move || job.lock().take().map_or((), |(pump, pass)| drop(pump.run_with(pump.state.lock(), pass)));
         if let Err(error) = fork::spawn("udapl-copy", run.clone()) {
             log::warn!("copying a long request in the caller's thread, as no other can be started: {error}");

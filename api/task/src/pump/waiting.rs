@@ -9,7 +9,7 @@ use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
 use dat_core::provider::yield_processor;
-use parking_lot::MutexGuard;
+use locks::MutexGuard;
 
 use super::Pump;
 use super::pass::Locked;

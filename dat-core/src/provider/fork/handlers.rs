@@ -6,7 +6,7 @@ use std::ptr;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
 
-use parking_lot::{Condvar, Mutex};
+use locks::{Condvar, Mutex};
 
 use super::PerProcess;
 

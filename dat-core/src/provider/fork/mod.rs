@@ -39,7 +39,7 @@ use std::thread::{Builder, JoinHandle};
 
 pub use close_on_fork::{CloseOnFork, Descriptor};
 use handlers::Hold;
-use parking_lot::{Mutex, MutexGuard};
+use locks::{Mutex, MutexGuard};
 
 /// The process that made something.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

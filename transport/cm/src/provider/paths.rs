@@ -3,8 +3,8 @@
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
+use locks::Mutex;
 use net::{Interface, LocalAddress};
-use parking_lot::Mutex;
 
 use crate::path::{GidEntry, Port};
 

@@ -12,7 +12,7 @@ use std::time::Instant;
 use ack_timer::AckTimer;
 use dat_core::provider::{self, Bind, ConnSink, End, QpLock, Rings, downcast};
 use dat_core::{Error, Result};
-use parking_lot::Mutex;
+use locks::Mutex;
 
 use crate::engine::{Engine, Stop};
 use crate::keys::{Dependant, KeyCache, Keys};

@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use dat_core::provider::{self, ConnSink, End, Incoming};
 use dat_core::{DatagramPeer, Result};
+use locks::Mutex;
 use mio::{Interest, Token};
-use parking_lot::Mutex;
 
 use super::reactor::{Entry, Reactor, Table};
 use super::{Answer, HandshakeMessage, Medium, Verb};

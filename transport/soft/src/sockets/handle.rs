@@ -5,9 +5,9 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use dat_core::provider::ProgressThread;
+use locks::Mutex;
 use mio::event::Source;
 use mio::{Registry, Token};
-use parking_lot::Mutex;
 
 /// A link's place in its adapter's progress thread.
 #[derive(Clone)]

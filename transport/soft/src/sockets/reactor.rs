@@ -7,10 +7,10 @@ use std::time::{Duration, Instant};
 
 use dat_core::provider::{Host, ListenerSink, Poller, ProgressThread, TimerKey, Timers};
 use dat_core::{Address, Error, Result};
+use locks::Mutex;
 use mio::event::Source;
 use mio::{Interest, Token};
 use net::{Admission, SocketQuota};
-use parking_lot::Mutex;
 
 use super::connector::{Connecting, PendingRequest};
 use super::handle::{DeferredOps, Requests};

@@ -27,14 +27,8 @@ pub(super) enum Admission {
     Insecure,
 }
 
-/// The environment of a set-uid program is its caller's.
 fn secret_in_environment() -> Option<Vec<u8>> {
-    #[cfg(target_os = "linux")]
-    // SAFETY: it takes any number, and reads only the process's auxiliary vector.
-    if unsafe { libc::getauxval(libc::AT_SECURE) } != 0 {
-        return None;
-    }
-    std::env::var_os(VARIABLE).map(std::ffi::OsString::into_encoded_bytes)
+    dat_core::provider::trusted_variable(VARIABLE).map(std::ffi::OsString::into_encoded_bytes)
 }
 
 fn random_secret() -> Result<[u8; 32]> {

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use dat_core::provider::fork;
 use dat_core::{Access, RemoteMemory};
-use parking_lot::Mutex;
+use locks::Mutex;
 use zerocopy::little_endian::U64;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 

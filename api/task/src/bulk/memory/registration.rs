@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use dat_core::Access;
 use dat_core::raw::Region;
-use parking_lot::Mutex;
+use locks::Mutex;
 
 use super::Source;
 use crate::Transport;
