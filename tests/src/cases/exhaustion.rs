@@ -124,7 +124,7 @@ fn memory_runs_out(rig: &Rig) -> Outcome {
     }
     let limit = os::mapped_bytes()? + HEADROOM;
     let _lowered = lower(Limit::AddressSpace, limit)?;
-    match rig.zone.buffer(4 * HEADROOM as usize) {
+    match rig.zone.buffer(2 * HEADROOM as usize) {
         Err(error @ Error::Exhausted { .. }) => names_limit(error, limit)?,
         Err(Error::TooLarge { .. }) => return Err(Stop::skipped("no region is large enough to use up memory")),
         other => fail!("a buffer past the address-space limit gave {other:?}"),
