@@ -4,9 +4,9 @@ use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use std::sync::{Arc, Weak};
 
 use dat_core::{Address, Error, Result};
+use locks::Mutex;
 pub(crate) use net::Interface;
 use net::LocalAddress;
-use parking_lot::Mutex;
 use verbs::Device;
 
 /// Picks the addresses of an adapter's connections.

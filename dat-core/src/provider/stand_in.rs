@@ -4,14 +4,13 @@
 //! which is usually the consumer. Whoever is woken makes the pass, so it does no harm if that is the thread.
 
 use std::io;
-use std::mem::MaybeUninit;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::time::{Duration, Instant};
 
 use locks::{Condvar, Mutex};
 use mio::unix::SourceFd;
 use mio::{Interest, Registry, Token};
-use rustix::event::{Timespec, epoll};
+use rustix::event::Timespec;
 use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, timerfd_create, timerfd_settime};
 use smallvec::SmallVec;
 
@@ -46,12 +45,11 @@ impl StandIns {
 
     /// Gives `None` if another consumer has the place. epoll counts whole milliseconds, so the last is left to the caller.
     pub fn enter<'a>(shared: &'a Shared, deadline: Option<Instant>) -> Option<StandIn<'a>> {
-        let timeout =
-            time_until(deadline).map(|time| Duration::from_millis(time.as_millis().min(i32::MAX as u128) as u64));
+        let milliseconds = time_until(deadline).map_or(-1, |time| time.as_millis().try_into().unwrap_or(i32::MAX));
         let mut consumer = shared.stand_ins.consumer.lock();
-        (*consumer == Consumer::Absent && timeout != Some(Duration::ZERO)).then(|| {
+        (*consumer == Consumer::Absent && milliseconds != 0).then(|| {
             *consumer = Consumer::Waiting;
-            StandIn { shared, timeout }
+            StandIn { shared, milliseconds }
         })
     }
 
@@ -93,18 +91,22 @@ impl StandIns {
 /// A consumer's hold on that place.
 pub(crate) struct StandIn<'a> {
     shared: &'a Shared,
-    timeout: Option<Duration>,
+    /// The timeout, or -1 for none.
+    milliseconds: i32,
 }
 
 impl StandIn<'_> {
     /// Waits once, and makes a pass if anything is ready. The caller holds no lock.
     pub fn wait(self) -> Self {
-        let (shared, mut room) = (self.shared, [MaybeUninit::uninit(); MAX_EVENTS]);
-        let timeout = self.timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
+        let (shared, mut events) = (self.shared, [libc::epoll_event { events: 0, u64: 0 }; MAX_EVENTS]);
+        // rustix's call leaves an argument unset, which valgrind would report in users' programs.
+        // SAFETY: `events` has room for that many.
+        let count = unsafe {
+            libc::epoll_wait(shared.registry.as_raw_fd(), events.as_mut_ptr(), MAX_EVENTS as i32, self.milliseconds)
+        };
         // It fails if a signal comes, and the caller then waits again.
-        let ready: SmallVec<[Token; MAX_EVENTS]> = epoll::wait(&shared.registry, &mut room, timeout.as_ref())
-            .map(|(events, _)| events.iter().map(|event| Token({ event.data }.u64() as usize)).collect())
-            .unwrap_or_default();
+        let ready: SmallVec<[Token; MAX_EVENTS]> =
+            events[..count.max(0) as usize].iter().map(|event| Token(event.u64 as usize)).collect();
         shared.stand_ins.set(Consumer::Awake);
         if !ready.is_empty() {
             shared.pass_for_thread(&ready, |deadline| shared.stand_ins.set_timer(deadline));
