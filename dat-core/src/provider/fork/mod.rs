@@ -30,16 +30,22 @@ mod handlers {
         fn drop(&mut self) {}
     }
 }
+#[cfg(target_os = "linux")]
+mod process_id;
 
 use std::cell::Cell;
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
+#[cfg(not(target_os = "linux"))]
+use std::process::id as process_id;
 use std::sync::atomic::{AtomicPtr, Ordering};
 use std::thread::{Builder, JoinHandle};
 
 pub use close_on_fork::{CloseOnFork, Descriptor};
 use handlers::Hold;
 use locks::{Mutex, MutexGuard};
+#[cfg(target_os = "linux")]
+use process_id::get as process_id;
 
 /// The process that made something.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -48,7 +54,7 @@ pub struct Process(u32);
 impl Process {
     /// The caller's.
     pub fn current() -> Self {
-        Self(std::process::id())
+        Self(process_id())
     }
 
     /// Whether the caller is a forked child of it.
