@@ -236,7 +236,8 @@ impl EndpointCore {
     }
 
     fn flush_at_once<L: PostList + ?Sized>(&self, list: &mut L, index: usize, events: &QueueCore) -> Result<()> {
-        events.post_with(|| {
+        let depth = self.path.lock().depth(L::SIDE);
+        events.post_flushed(depth, || {
             let mut path = self.path.lock();
             let Post { work, cookie, .. } = list.get(index);
             let op = work.map_or(path.rings.receive_op, Work::op);

@@ -155,32 +155,45 @@ impl DataPath {
         })
     }
 
-    /// Ends all work on one side: what finished, then what failed with its own status, and the rest as flushed. Unless
+    /// Ends all work on some sides: what finished, then what failed with its own status, and the rest as flushed. Unless
     /// the provider has `released` the buffers of unfinished work, it keeps those.
-    pub fn flush(&mut self, side: Side, released: bool, deliver: &mut impl FnMut(Event)) {
-        while self.rings.side(side).has_events() {
-            self.retire(side, deliver);
-        }
-        let mut failure = self.rings.side_mut(side).failure.take();
-        while self.rings.side(side).len() > 0 {
-            let entry = self.rings.side_mut(side).retire();
-            let (op, flags, mut cookie, mut buffers) = (entry.op, entry.flags, entry.cookie, entry.take_buffers());
-            let status = failure.take().unwrap_or(DtoStatus::Flushed);
-            if flags.contains(EntryFlags::SHARED) {
-                let Some(posted) = self.shared.as_ref().and_then(|shared| shared.take(cookie as u32)) else { continue };
-                (cookie, buffers) = posted;
-            }
-            if !released {
-                self.withheld.push(ManuallyDrop::new(std::mem::take(&mut buffers)));
-            }
-            match self.failed(op, cookie, buffers, status) {
-                Event::Completion(injected) if flags.contains(EntryFlags::INJECTED) => {
-                    self.flushed_injects += 1;
-                    injected.buffers.release_later();
-                }
-                event => deliver(event),
+    pub fn flush(&mut self, sides: &[Side], released: bool, deliver: &mut impl FnMut(Event)) {
+        for &side in sides {
+            while self.rings.side(side).has_events() {
+                self.retire(side, deliver);
             }
         }
-        self.rings.side_mut(side).flushed();
+        for &side in sides {
+            let ring = self.rings.side_mut(side);
+            if let Some(status) = ring.failure.take().filter(|_| ring.len() > 0) {
+                self.end_unfinished(side, status, released).into_iter().for_each(&mut *deliver);
+            }
+        }
+        for &side in sides {
+            while self.rings.side(side).len() > 0 {
+                self.end_unfinished(side, DtoStatus::Flushed, released).into_iter().for_each(&mut *deliver);
+            }
+            self.rings.side_mut(side).flushed();
+        }
+    }
+
+    /// Retires the oldest entry, which is not done, and returns its event.
+    fn end_unfinished(&mut self, side: Side, status: DtoStatus, released: bool) -> Option<Event> {
+        let entry = self.rings.side_mut(side).retire();
+        let (op, flags, mut cookie, mut buffers) = (entry.op, entry.flags, entry.cookie, entry.take_buffers());
+        if flags.contains(EntryFlags::SHARED) {
+            (cookie, buffers) = self.shared.as_ref()?.take(cookie as u32)?;
+        }
+        if !released {
+            self.withheld.push(ManuallyDrop::new(std::mem::take(&mut buffers)));
+        }
+        match self.failed(op, cookie, buffers, status) {
+            Event::Completion(injected) if flags.contains(EntryFlags::INJECTED) => {
+                self.flushed_injects += 1;
+                injected.buffers.release_later();
+                None
+            }
+            event => Some(event),
+        }
     }
 }

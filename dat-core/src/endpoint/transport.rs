@@ -143,8 +143,14 @@ impl EndpointCore {
     }
 
     fn flush(&self, control: &Control, released: bool) {
-        for side in Side::BOTH {
-            control.parts.queue(side).inspect(|queue| queue.flush(self.path, side, released));
+        match Side::BOTH.map(|side| control.parts.queue(side)) {
+            // No flushed request may come before a receive that has finished.
+            [Some(one), Some(other)] if Arc::ptr_eq(one, other) => one.flush(self.path, &Side::BOTH, released),
+            queues => {
+                for (queue, side) in queues.into_iter().zip(Side::BOTH) {
+                    queue.inspect(|queue| queue.flush(self.path, &[side], released));
+                }
+            }
         }
     }
 }

@@ -321,8 +321,8 @@ pub trait Qp: Any + Send {
         Err(Error::Unsupported("windows"))
     }
 
-    /// Moves what it can, for a consumer's poll. The core polls an endpoint for as long as it
-    /// [keeps saying](Rings::keep_polling) that it is busy, unless the provider has an [`Evd`].
+    /// Moves what it can, for a consumer's poll. The core polls an endpoint for as long as these calls
+    /// now and then call [`Rings::keep_polling`], unless the provider has an [`Evd`].
     fn progress(&mut self, _rings: &mut Rings) {}
 
     /// Says that a side [is no longer polled](Rings::is_polled), so the provider's thread must move its work.

@@ -54,13 +54,14 @@ impl QueueCore {
         while sources.poll_device() {}
     }
 
-    /// Moves all of one ring into this queue, past its capacity if need be: first what finished, then the rest as
+    /// Moves all of an endpoint's rings into this queue, past its capacity if need be: first what finished, then the rest as
     /// flushed. The buffers of the rest are withheld unless the provider has `released` them.
-    pub fn flush(&self, path: &PathLock, side: Side, released: bool) {
+    pub fn flush(&self, path: &PathLock, sides: &[Side], released: bool) {
         let state = &mut *self.lock();
         while state.sources.poll_device() {}
         let before = state.events.len();
-        path.lock().flush(side, released, &mut |event| state.events.push_back(event));
+        path.lock().flush(sides, released, &mut |event| state.events.push_back(event));
+        state.longest_flush = state.longest_flush.max(state.events.len());
         if state.events.len() > before {
             self.announce(state);
         }
@@ -69,15 +70,29 @@ impl QueueCore {
 
     /// Queues completions as events while there is room, and returns whether it queued any.
     pub(super) fn harvest(&self, state: &mut State) -> bool {
-        let State { events, capacity, sources, .. } = state;
+        self.harvest_up_to(state.capacity, state)
+    }
+
+    fn harvest_up_to(&self, len: usize, State { events, sources, .. }: &mut State) -> bool {
         let before = events.len();
-        if before < *capacity {
+        if before < len {
             _ = self.retire(sources, |event| {
                 events.push_back(event);
-                if events.len() < *capacity { Continue(()) } else { Break(()) }
+                if events.len() < len { Continue(()) } else { Break(()) }
             });
         }
         events.len() > before
+    }
+
+    /// Puts what has finished ahead of a software event, which it would otherwise wait behind for as long as those keep
+    /// coming. It leaves half the queue for them, since they cannot wait for room.
+    pub(super) fn harvest_before_software(&self) {
+        let state = &mut *self.lock();
+        let before = state.events.len();
+        while self.harvest_up_to(state.capacity / 2, state) {}
+        if state.events.len() > before {
+            self.announce(state);
+        }
     }
 
     pub(super) fn harvest_and_announce(&self, state: &mut State) {

@@ -77,6 +77,8 @@ pub(crate) struct QueueCore {
 struct State {
     events: VecDeque<Event>,
     capacity: usize,
+    /// The most events that it has held after a flush.
+    longest_flush: usize,
     health: Health,
     unwaitable: bool,
     disabled: bool,
@@ -160,10 +162,11 @@ impl EventQueue {
     /// Queues an [`Event::Software`].
     pub fn post(&self, value: u64) -> Result<()> {
         self.0.require(Streams::SOFTWARE)?;
+        self.0.harvest_before_software();
         self.0.header.adapter.settled(self.0.post(Event::Software(value)))
     }
 
-    /// Changes the capacity, to no less than is queued, and keeps the events.
+    /// Changes the capacity, to no less than is queued, and keeps the events. It fails while a thread waits on the queue.
     pub fn resize(&self, capacity: u32) -> Result<()> {
         check_capacity(capacity, self.0.header.adapter.limits())?;
         self.change(|state| {
@@ -263,13 +266,19 @@ impl QueueCore {
         if self.streams.contains(streams) { Ok(()) } else { Err(Error::NeedsQueue(streams)) }
     }
 
-    /// Queues the event that `make` gives, or fails without calling it. A full queue is not reported.
-    pub fn post_with(&self, make: impl FnOnce() -> Event) -> Result<()> {
+    /// Queues the flush of work that was posted after its connection ended. Until it reads of that end, a consumer may
+    /// post for each completion that it takes, and a ring's `depth` besides.
+    pub fn post_flushed(&self, depth: u32, make: impl FnOnce() -> Event) -> Result<()> {
+        self.post_with(|state| state.capacity.max(state.longest_flush) + depth as usize, make)
+    }
+
+    /// Queues the event that `make` gives, or fails without calling it if the queue has its `limit` of events.
+    fn post_with(&self, limit: impl FnOnce(&State) -> usize, make: impl FnOnce() -> Event) -> Result<()> {
         let mut state = self.lock();
         if state.health == Health::Freed {
             return Err(self.header.freed());
         }
-        if state.is_full() {
+        if state.events.len() >= limit(&state) {
             return Err(Error::EventQueueFull { capacity: state.capacity as u32 });
         }
         state.events.push_back(make());
@@ -290,7 +299,8 @@ impl QueueCore {
     /// Queues an event, or reports its overflow.
     pub fn post(&self, event: Event) -> Result<()> {
         let mut event = Some(event);
-        let result = self.post_with(|| event.take().expect("`post_with` calls this at most once"));
+        let result =
+            self.post_with(|state| state.capacity, || event.take().expect("`post_with` calls this at most once"));
         if let Err(Error::EventQueueFull { .. }) = result {
             // A request is refused at once, so that its requester does not wait for someone to read the report.
             let lost = event.filter(|event| !matches!(event, Event::Request(_)));

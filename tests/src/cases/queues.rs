@@ -22,6 +22,9 @@ pub(super) const CASES: &[Case] = &[
     solo!(events_from_many_threads_arrive_once_and_in_order, EVD_11),
     pair!(completions_wait_for_room_in_a_small_queue, EVD_13, FAIL_5),
     solo!(a_disconnect_overflows_no_queue, EVD_13, EVD_15),
+    solo!(finished_work_on_both_sides_comes_before_flushed_work, FAIL_4, EVD_15),
+    solo!(a_consumer_can_post_again_for_each_flushed_receive, EVD_13),
+    solo!(software_events_starve_no_completion, EVD_6, EVD_11),
     solo!(an_overflow_is_reported_with_its_event, EVD_13),
     solo!(an_overflow_of_the_async_queue_is_final, EVD_14),
     pair!(a_task_is_woken_by_each_event, EVD_17),
@@ -240,6 +243,48 @@ fn a_disconnect_overflows_no_queue(rig: &Rig) -> Outcome {
     changes(&queue, Disconnected)?;
     check_eq!(queue.counters().overflows, 0);
     stays_empty(&rig.adapter.async_queue()?)
+}
+
+fn finished_work_on_both_sides_comes_before_flushed_work(rig: &Rig) -> Outcome {
+    let (queue, far) = (rig.queue(16)?, rig.link()?);
+    let listener = listen_by(|qualifier| rig.adapter.listen(qualifier, &queue))?;
+    let near = rig.adapter.create_endpoint(&EndpointConfig::new(&rig.zone, &queue))?;
+    (0..3).try_for_each(|cookie| -> Outcome { Ok(near.post_recv(rig.buffer(64)?, cookie)?) })?;
+    far.dial((rig.adapter.address(), listener.qualifier()), &[])?;
+    request(&queue)?.accept(&near, &[])?;
+    changes(&queue, Established)?;
+    far.changes(Established)?;
+    rig.send_all(&far, 0..2)?;
+    // It finds no receive, and so is flushed or fails.
+    near.post_send(rig.buffer(8)?, 9)?;
+    near.disconnect(Close::Abrupt)?;
+    let ends = (0..4).map(|_| completion(&queue).map(|done| (done.cookie, done.result.is_ok())));
+    let ends = ends.collect::<Outcome<Vec<_>>>()?;
+    check!(ends.is_sorted_by_key(|(_, is_ok)| !is_ok) && ends.contains(&(1, true)), "got {ends:?}");
+    Ok(())
+}
+
+fn a_consumer_can_post_again_for_each_flushed_receive(rig: &Rig) -> Outcome {
+    let (queue, psp) = (rig.queue(2)?, rig.psp(2)?);
+    let link = rig.link_with(|config| config.recv_queue = Some(queue.clone()))?;
+    rig.post_receives(&link, 0..8)?;
+    link.dial((rig.adapter.address(), psp.listener.qualifier()), &[])?;
+    let _unanswered = psp.request()?;
+    link.disconnect(Close::Abrupt)?;
+    for cookie in 0..16 {
+        link.post_recv(flushed(&queue, cookie)?.buffers, cookie + 8)?;
+    }
+    Ok(())
+}
+
+fn software_events_starve_no_completion(rig: &Rig) -> Outcome {
+    let [near, far] = rig.loopback()?;
+    rig.post_receives(&near, 0..1)?;
+    rig.send_all(&far, 0..1)?;
+    eventually("the completion", || {
+        near.receives.post(7)?;
+        Ok(matches!(near.receives.try_next()?, Some(Event::Completion(_))))
+    })
 }
 
 fn an_overflow_is_reported_with_its_event(rig: &Rig) -> Outcome {
