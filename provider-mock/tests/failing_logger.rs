@@ -30,6 +30,8 @@ fn work_that_logs_in_the_data_path_completes_with_its_bytes() {
     log::set_logger(&Failing).unwrap();
     log::set_max_level(log::LevelFilter::Trace);
     assert!(!log::log_enabled!(log::Level::Error));
+    // Nor does a library beneath a provider's thread log unshielded.
+    dat_core::provider::Poller::new().unwrap();
     let (_fabric, client, server) = rig::unconnected();
     // Serving a read past this limit logs a warning, under the queue pair's lock.
     server.reconfigure(|config| config.shape.max_reads_in = 0);

@@ -119,6 +119,38 @@ def test_a_wrong_secret_is_refused_and_logged():
     assert done.stdout == "<class 'udapl.WrongSecretError'>\n" and "WARNING:udapl:refusing 127.0.0.1" in done.stderr
 
 
+def test_the_log_outlasts_a_handler_that_raises():
+    program = """
+    import contextlib, logging, udapl
+    class Failing(logging.Handler):
+        def emit(self, record):
+            print(record.getMessage())
+            raise OSError("the handler's own fault")
+    logging.getLogger("udapl").addHandler(Failing())
+    listener = udapl.Agent(secret="right").listen("127.0.0.1:0")
+    for _ in range(3):
+        with contextlib.suppress(udapl.WrongSecretError):
+            udapl.Agent(secret="wrong").connect(listener.address)
+    """
+    assert python("-c", textwrap.dedent(program)).stdout.count("refusing") == 3
+
+
+def test_a_truncated_file_is_an_error_under_a_later_faulthandler():
+    program = """
+    import faulthandler, mmap, tempfile, udapl
+    agent, file = udapl.Agent(transports=["shm"]), tempfile.TemporaryFile()
+    file.truncate(1 << 20)
+    memory, listener = agent.register(mmap.mmap(file.fileno(), 0)), agent.listen("127.0.0.1:0")
+    faulthandler.enable()
+    file.truncate(0)
+    try:
+        agent.connect(listener.address).run(udapl.Batch.read(memory, agent.allocate(100).lend().descriptor))
+    except udapl.Error as error:
+        print(error)
+    """
+    assert "truncated" in python("-c", textwrap.dedent(program)).stdout
+
+
 def test_it_needs_no_rdma_library_and_no_numpy():
     done = python("-c", "import sys, udapl; print('numpy' in sys.modules, open('/proc/self/maps').read())")
     assert done.stdout.startswith("False") and "libibverbs" not in done.stdout and "librdmacm" not in done.stdout

@@ -54,6 +54,11 @@ def test_moving_a_tensor_first_stops_a_batch_that_nothing_refers_to(stopped, tra
     assert transfer.done()
 
 
+def test_a_tensor_whose_bytes_have_the_other_sign_is_refused(pair):
+    with pytest.raises(udapl.InvalidError, match="resolve_neg"):
+        pair.owner.register(torch.tensor([1 + 2j]).conj().imag)
+
+
 def test_a_tensor_that_is_shared_already_stays_lent(pair, strategy):
     tensor = torch.zeros(COUNT).share_memory_()
     descriptor = pair.owner.register(tensor).lend().descriptor

@@ -6,6 +6,7 @@ import logging
 import os
 import socket
 import threading
+import traceback
 
 from . import _native
 
@@ -18,9 +19,13 @@ _running: tuple[threading.Thread, socket.socket] | None = None
 def _forward(reader: socket.socket) -> None:
     with reader:
         while (packet := reader.recv(1 << 16)) not in (_END, b""):
-            _logger.log(packet[0], "%s", packet[1:].decode(errors="replace"))
-            if lost := _native.take_lost_records():
-                _logger.info("%d records came faster than they were handled, and were dropped", lost)
+            try:
+                _logger.log(packet[0], "%s", packet[1:].decode(errors="replace"))
+                if lost := _native.take_lost_records():
+                    _logger.info("%d records came faster than they were handled, and were dropped", lost)
+            except Exception:
+                # The program's handler has failed, and later records must still reach it.
+                traceback.print_exc()
 
 
 def start() -> None:

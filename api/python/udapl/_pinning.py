@@ -29,6 +29,8 @@ def register(agent: _native.Agent, exporter: object, data: object) -> _native.Me
         raise InvalidError(
             "the array is from numpy.from_dlpack, which hides the owner of its pages; register what it was made from"
         )
+    if _is(data, "torch", "Tensor") and owners[0].is_neg():
+        raise InvalidError("the tensor has the negative bit, so its bytes are not its values; call resolve_neg() first")
     # NumPy never resizes an array that has a weak reference, even with `refcheck=False`.
     arrays = [weakref.ref(owner) for owner in owners if _is(owner, "numpy", "ndarray")]
     # `set_` takes a tensor's storage away from it.

@@ -111,10 +111,6 @@ fn a_truncated_file_fails_each_use_with_that_cause(rig: &Rig) -> Outcome {
     // Short spans and long ones take different paths, and a file that keeps part of its last page gives no fault.
     for (span_len, left) in [(1024, LEN / 4), (LEN, LEN / 4), (LEN, LEN - 1)] {
         for (usage, mapper) in with_mappers(READS.into_iter().chain(WRITES)) {
-            // The program's mapping of a file with no name still has all its pages then, and they are what it registered.
-            if left == LEN - 1 && !matches!(mapper, Mapper::Agent) {
-                continue;
-            }
             let mapped = map(&sides[0], &file, mapper)?;
             file.set_len(left as u64)?;
             let outcome = apply(&sides, &mapped, &other, usage, span_len).map_err(|error| error.to_string());

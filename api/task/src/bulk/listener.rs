@@ -216,8 +216,8 @@ impl Server {
             state.challenges.truncate(CHALLENGES - 1);
             state.challenges.push_front(challenge);
             drop(state);
-            self.gate.greet(&self.agent.admission, &hello, challenge, self.address);
-            return Some(Answer::challenge(challenge));
+            let may_answer = self.gate.greet(&self.agent.admission, &hello, challenge, self.address);
+            return Some(if may_answer { Answer::challenge(challenge) } else { Answer::new(NO_RESOURCES) });
         }
         // The peer of an earlier listener at this port is no stranger, though its secret may have gone with that one.
         if !state.sessions.contains_key(&id) && !state.challenges.contains(&id) {

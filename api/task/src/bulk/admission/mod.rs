@@ -138,17 +138,19 @@ impl Gate {
         hex(&HMAC::mac(session.to_le_bytes(), self.own_secret))
     }
 
-    /// Gives a caller its session's secret, if it is the same user on the same host. It does not block.
-    pub fn greet(&self, admission: &Admission, first_call: &Hello, session: u64, listener: SocketAddr) {
+    /// Gives a caller its session's secret, if it is the same user on the same host. It does not block. Returns false if
+    /// that could not be found out, and no caller has another way in.
+    pub fn greet(&self, admission: &Admission, first_call: &Hello, session: u64, listener: SocketAddr) -> bool {
         if !admission.uses_mailboxes() {
-            return;
+            return true;
         }
         let line = format!("{session} {listener} {}\n", self.secret_of(session));
         match mailbox::deliver(&mailbox_name(first_call), &line) {
             Err(error) if error.kind() != io::ErrorKind::NotFound => {
                 log::warn!("at {listener}: cannot find out which user is calling: {error}");
+                admission.general_secret().is_some()
             }
-            _ => {}
+            _ => true,
         }
     }
 

@@ -171,6 +171,12 @@ unsafe extern "C" fn on_bus_error(signal: c_int, info: *mut libc::siginfo_t, con
     if address.is_some_and(|address| replace_page(address, is_ours == 1)) {
         return;
     }
+    // A later handler, such as Python's `faulthandler`, passes a fault on by restoring this one and raising the signal.
+    // Once that has returned, the copy faults again, with its address.
+    // SAFETY: as above.
+    if is_ours == 1 && unsafe { (*info).si_code } == libc::SI_TKILL {
+        return;
+    }
     // It is absent only for the instant in which the handler is being installed. The fault then comes again.
     let Some(previous) = PREVIOUS.get() else { return };
     // SAFETY: the earlier handler has the type that its flags say, and the other calls are allowed in a handler.

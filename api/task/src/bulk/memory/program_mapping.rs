@@ -8,6 +8,8 @@ use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::ptr::with_exposed_provenance_mut;
 
+use locks::Mutex;
+
 use super::areas::Area;
 use super::bus_errors::{Watch, page_size};
 use super::file::{Damage, is_sparse_on_full_disk};
@@ -22,7 +24,9 @@ pub(super) struct ProgramMapping {
     /// A second mapping for transfers, so that a fault replaces no page of the program's. A private one can have none.
     alias: Option<Alias>,
     pages: Range<usize>,
-    path: PathBuf,
+    /// The name that it had when it was registered, and a path that last led to the file, if any does.
+    name: PathBuf,
+    path: Mutex<Option<PathBuf>>,
     inode: u64,
     /// The length that the file needs in order to hold all the bytes.
     end: u64,
@@ -76,7 +80,15 @@ impl ProgramMapping {
         let watch =
             unsafe { alias.as_ref().map_or_else(|| Watch::in_place(pages.clone()), |it| Watch::new(it.0.clone())) };
         let end = area.offset + (bytes.end - area.addresses.start) as u64;
-        Some(Self { watch, alias, pages, path: area.path, inode: area.inode, end })
+        Some(Self {
+            watch,
+            alias,
+            pages,
+            path: Mutex::new(Some(area.path.clone())),
+            name: area.path,
+            inode: area.inode,
+            end,
+        })
     }
 
     /// The address by which batches and copies reach a byte of the program's.
@@ -89,12 +101,28 @@ impl ProgramMapping {
     pub fn check(&self, is_suspect: bool) -> Result<()> {
         let has_faulted = self.watch.has_faulted();
         self.discard_replacements();
-        let named = self.metadata_at(&self.path);
-        let has_lost_page = has_faulted || (named.is_none() && self.has_lost_last_page());
+        let len = self.metadata().map(|file| file.len());
+        let has_lost_page = has_faulted || (len.is_none() && self.has_lost_last_page());
         let file = (has_lost_page || is_suspect).then(|| self.open()).flatten();
-        let len = named.or_else(|| file.as_ref()?.metadata().ok()).map(|file| file.len());
         let is_disk_full = file.as_ref().is_some_and(is_sparse_on_full_disk);
         Damage { needed: self.end, len, is_disk_full, has_lost_page }.check()
+    }
+
+    fn metadata(&self) -> Option<Metadata> {
+        let mut path = self.path.lock();
+        self.metadata_at(path.as_ref()?).or_else(|| {
+            *path = self.find_path().ok()?;
+            self.metadata_at(path.as_ref()?)
+        })
+    }
+
+    /// Finds a file that has been renamed by its new name, and one that has no name among the program's descriptors.
+    fn find_path(&self) -> std::io::Result<Option<PathBuf>> {
+        let area = Area::at(self.pages.start)?;
+        let name = if area.inode == self.inode { area.path } else { self.name.clone() };
+        let descriptors = fs::read_dir("/proc/self/fd")?.flatten().map(|entry| entry.path());
+        let same_name = descriptors.filter(|link| fs::read_link(link).is_ok_and(|path| path == name));
+        Ok(std::iter::once(name.clone()).chain(same_name).find(|path| self.metadata_at(path).is_some()))
     }
 
     fn metadata_at(&self, path: &Path) -> Option<Metadata> {
@@ -107,11 +135,8 @@ impl ProgramMapping {
         status != 0 && std::io::Error::last_os_error().raw_os_error() == Some(libc::EFAULT)
     }
 
-    /// Finds the file by its name, or else among the program's descriptors.
     fn open(&self) -> Option<File> {
-        let descriptors = fs::read_dir("/proc/self/fd").into_iter().flatten().flatten().map(|entry| entry.path());
-        let same_name = descriptors.filter(|link| fs::read_link(link).is_ok_and(|path| path == self.path));
-        let path = std::iter::once(self.path.clone()).chain(same_name).find(|path| self.metadata_at(path).is_some())?;
+        let path = self.path.lock().clone()?;
         // Closing any other kind of descriptor would release the program's locks on the file.
         File::options().read(true).custom_flags(libc::O_PATH).open(path).ok()
     }
