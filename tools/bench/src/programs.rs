@@ -84,6 +84,8 @@ impl Programs {
         let folder = tempfile::tempdir()?;
         let mut command = Command::new("timeout");
         command.args(["120", "valgrind", "--quiet", "--tool=callgrind", "--compress-strings=no", "--compress-pos=no"]);
+        // Otherwise the program's polling can keep the library's thread from ever running.
+        command.arg("--fair-sched=yes");
         command.arg(format!("--toggle-collect=counted_{side}_*")).arg("--dump-before=end_batch");
         command.arg(format!("--callgrind-out-file={}/batch", folder.path().display()));
         command.arg(self.channels.join("cost")).args(["shm", &BATCH.to_string(), "messages"]);
