@@ -126,7 +126,14 @@ impl Run {
     async fn time(self, connector: Connector, count: usize) -> Result<[Duration; 2]> {
         let mut streams = Vec::new();
         for _ in 0..if self.reconnects { 0 } else { self.connections } {
-            streams.push(connector.open(self.is_client).await?);
+            let mut stream = connector.open(self.is_client).await?;
+            // Connections may be accepted in another order than they were made in, so each is accepted before the next.
+            if self.is_client {
+                stream.read_u8().await?;
+            } else {
+                stream.write_u8(0).await?;
+            }
+            streams.push(stream);
         }
         let mut times = [Duration::ZERO; 2];
         // The first pass warms up.
