@@ -2,10 +2,12 @@
 
 # conda-forge has newer peers than Debian: micromamba create -p $(UCX_HOME) -c conda-forge ucx=1.22 libfabric1
 UCX_HOME ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/udapl-ucx
-BENCH ?= --plots docs/performance
+BENCH ?= --plots $(BENCH_DIR)
 BENCH_DIR := $(TARGET_DIR)/bench
 BENCH_PROGRAMS := $(addprefix $(BENCH_DIR)/,cost dat.so ucx.so fabric.so)
 PYTHON_PEERS := $(BENCH_DIR)/python-peers
+# What CI allows each side for a message on shm. The dev profile has more than twice the release's instructions.
+INSTRUCTION_BUDGET = $(if $(filter dev,$(PROFILE)),1500,600)
 BENCH_FLAGS := -O2 -Wall -Wextra -Werror
 RUN_BENCH = $(OUT)/udapl-bench --udapl $(UDAPL) --library $(LIB_DIR) --channels $(BENCH_DIR) --grpc $(OUT)/grpc-bench
 
@@ -21,12 +23,12 @@ bench: packages lib grpc $(BENCH_PROGRAMS) python-site $(PYTHON_PEERS) ## Compar
 	@tools/scripts/install-packages perftest
 	PYTHONPATH=$(PYTHON_SITE):$(PYTHON_PEERS) $(RUN_BENCH) --python $(VENV)/bin/python --json $(TARGET_DIR)/bench.json $(BENCH)
 
-# It shows that every contender runs and delivers the right bytes, and judges no speed. The count of instructions needs
+# It shows that every contender runs and delivers the right bytes, and judges no speed but a count of instructions. The count of instructions needs
 # no idle machine, so it has a run of its own. Its default budget is for the release profile.
 bench-briefly: packages lib grpc $(BENCH_PROGRAMS)
 	$(RUN_BENCH) --json /dev/null --rounds 1 --shorten 100 --unjudged --sizes 8,1048576 \
 	  ping-pong stream fetch-and-add sleeping ', 1 MiB' 'async shm round trip' 'requests, 256 B' >/dev/null
-	$(RUN_BENCH) --json /dev/null --rounds 1 --unjudged 'shm instructions'
+	$(RUN_BENCH) --json /dev/null --rounds 1 --instruction-budget $(INSTRUCTION_BUDGET) 'shm instructions'
 
 # NIXL would bring PyTorch and CUDA, and needs neither here.
 $(PYTHON_PEERS): | python-site
