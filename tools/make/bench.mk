@@ -23,8 +23,7 @@ bench: packages lib grpc $(BENCH_PROGRAMS) python-site $(PYTHON_PEERS) ## Compar
 	@tools/scripts/install-packages perftest
 	PYTHONPATH=$(PYTHON_SITE):$(PYTHON_PEERS) $(RUN_BENCH) --python $(VENV)/bin/python --json $(TARGET_DIR)/bench.json $(BENCH)
 
-# It shows that every contender runs and delivers the right bytes, and judges no speed but a count of instructions. The count of instructions needs
-# no idle machine, so it has a run of its own. Its default budget is for the release profile.
+# It shows that every contender runs and delivers the right bytes. It judges only instructions, which need no idle machine.
 bench-briefly: packages lib grpc $(BENCH_PROGRAMS)
 	$(RUN_BENCH) --json /dev/null --rounds 1 --shorten 100 --unjudged --sizes 8,1048576 \
 	  ping-pong stream fetch-and-add sleeping ', 1 MiB' 'async shm round trip' 'requests, 256 B' >/dev/null
