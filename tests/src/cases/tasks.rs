@@ -48,9 +48,10 @@ fn no_message_follows_a_detached_one_that_was_refused(rig: &Rig) -> Outcome {
 }
 
 fn requesters_that_gave_up_leave_an_acceptor_room(rig: &Rig) -> Outcome {
-    // Where a transport cannot tell that a requester has left, only the acceptor's timeout frees its place. DAT's C
-    // interface has no event for that, so neither can a provider that is loaded by path, whatever it calls itself.
-    let can_tell = ["shm", "tcp", "cma"].iter().any(|name| rig.subject.label.starts_with(name));
+    // Where a transport cannot tell that a requester has left, only the acceptor's timeout frees its place. cma is not sure
+    // to: the kernel sends its REJ once, and drops one that overtakes the REQ. DAT's C interface has no event for it, so
+    // neither can a provider that is loaded by path tell, whatever it calls itself.
+    let can_tell = ["shm", "tcp"].iter().any(|name| rig.subject.label.starts_with(name));
     let patience = (!can_tell).then_some(std::time::Duration::ZERO);
     let server = Node::with_options(rig.zone.clone(), Options::default().backlog(1).connect_timeout(patience));
     let (acceptor, client) = (server.listen(None)?, Node::with_options(rig.zone.clone(), Options::default()));
