@@ -157,4 +157,13 @@ impl Parts {
             Side::Receives => self.recv_queue.as_deref(),
         }
     }
+
+    /// Each queue of its two sides once, with the sides that complete there.
+    pub fn distinct_queues(&self) -> impl Iterator<Item = (&Arc<QueueCore>, &'static [Side])> {
+        let queues: [(_, &[Side]); 2] = match Side::BOTH.map(|side| self.queue(side)) {
+            [Some(one), Some(other)] if Arc::ptr_eq(one, other) => [(Some(one), &Side::BOTH), (None, &[])],
+            [requests, receives] => [(requests, &[Side::Requests]), (receives, &[Side::Receives])],
+        };
+        queues.into_iter().filter_map(|(queue, sides)| Some((queue?, sides)))
+    }
 }

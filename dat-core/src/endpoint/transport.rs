@@ -43,16 +43,12 @@ impl EndpointCore {
         let shared = parts.shared.as_ref().map(|shared| shared.provider()).transpose()?;
         let depths = [parts.shape.max_requests, shared.as_ref().map_or(parts.shape.max_receives, |(_, depth)| *depth)];
         let (mut memberships, mut bases, mut attachments) = (Vec::new(), [WorkId::default(); 2], [None, None]);
-        let mut attached = Sides::empty();
-        for side in Side::BOTH {
-            let Some(queue) = parts.queue(side).filter(|_| !attached.contains(side.into())) else { continue };
-            let sides =
-                || Side::BOTH.into_iter().filter(|side| parts.queue(*side).is_some_and(|own| Arc::ptr_eq(own, queue)));
-            attached = sides().map(Sides::from).collect();
+        for (queue, sides) in parts.distinct_queues() {
+            let depth = sides.iter().map(|side| depths[*side as usize]).sum();
             let (base, attachment) =
-                queue.attach(self.path, attached, sides().map(|side| depths[side as usize]).sum())?;
+                queue.attach(self.path, sides.iter().copied().map(Sides::from).collect(), depth)?;
             memberships.push(Membership { queue: queue.clone(), base });
-            for side in sides() {
+            for &side in sides {
                 bases[side as usize] = base.on(side);
                 attachments[side as usize] = attachment.clone();
             }
@@ -143,14 +139,7 @@ impl EndpointCore {
     }
 
     fn flush(&self, control: &Control, released: bool) {
-        match Side::BOTH.map(|side| control.parts.queue(side)) {
-            // No flushed request may come before a receive that has finished.
-            [Some(one), Some(other)] if Arc::ptr_eq(one, other) => one.flush(self.path, &Side::BOTH, released),
-            queues => {
-                for (queue, side) in queues.into_iter().zip(Side::BOTH) {
-                    queue.inspect(|queue| queue.flush(self.path, &[side], released));
-                }
-            }
-        }
+        // A queue takes both its sides at once, so that no flushed request comes before a receive that has finished.
+        control.parts.distinct_queues().for_each(|(queue, sides)| queue.flush(self.path, sides, released));
     }
 }
