@@ -88,19 +88,17 @@ impl QueueCore {
     /// coming. It leaves half the queue for them, since they cannot wait for room.
     pub(super) fn harvest_before_software(&self) {
         let state = &mut *self.lock();
-        let before = state.events.len();
-        while self.harvest_up_to(state.capacity / 2, state) {}
-        if state.events.len() > before {
-            self.announce(state);
-        }
+        self.harvest_and_announce_up_to(state.capacity / 2, state);
     }
 
     pub(super) fn harvest_and_announce(&self, state: &mut State) {
-        let mut any = false;
-        while self.harvest(state) {
-            any = true;
-        }
-        if any {
+        self.harvest_and_announce_up_to(state.capacity, state);
+    }
+
+    fn harvest_and_announce_up_to(&self, len: usize, state: &mut State) {
+        let before = state.events.len();
+        while self.harvest_up_to(len, state) {}
+        if state.events.len() > before {
             self.announce(state);
         }
     }
