@@ -26,6 +26,8 @@ mod linked;
 mod open;
 mod suggest;
 
+#[doc(inline)]
+pub use bulk;
 pub use dat_core::*;
 pub use linked::discover;
 pub use open::{DEFAULT_ADAPTER, open, open_default, open_with};
@@ -33,8 +35,6 @@ pub use open::{DEFAULT_ADAPTER, open, open_default, open_with};
 pub use provider_mock as mock;
 #[doc(inline)]
 pub use task;
-#[doc(inline)]
-pub use task::bulk;
 
 /// Has the samples in the manual compiled and run.
 #[cfg(doctest)]

@@ -17,7 +17,6 @@
 //! finishes its requests in the background.
 
 mod acceptor;
-pub mod bulk;
 mod connection;
 mod error;
 mod events;

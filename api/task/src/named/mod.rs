@@ -25,7 +25,6 @@ use net::PRIVILEGED_PORTS;
 use reactor::Runtime;
 pub use server::Listener;
 pub use transport::Transport;
-pub(crate) use transport::Transports;
 
 use crate::{Connection, Error, Options};
 

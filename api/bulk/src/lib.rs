@@ -1,0 +1,46 @@
+//! Moves a program's own memory in batches, over every path to a peer, with a safe abort.
+//!
+//! An [`Agent`] registers [`Memory`] and connects to [`Peer`]s. One side [lends](Memory::lend) a range and passes on its
+//! [`Descriptor`]. The other [runs](Peer::run) [`Batch`]es against that. Every call that waits is a future with a
+//! blocking form, `wait`.
+//!
+//! ```text
+//! let loan = cache.lend(.., Access::REMOTE_READ)?;                // the owner
+//! peer.notify(&loan.descriptor().to_bytes()).await?;
+//!
+//! let batch = Batch::read(&pages, &descriptor, spans)?;           // its peer
+//! peer.run(&batch.timeout(Duration::from_secs(1))).await?;
+//! ```
+//!
+//! An agent admits only the same user on the same host, unless it has a [secret](Options::secret). The data is not
+//! encrypted.
+
+mod admission;
+mod agent;
+mod backlog;
+mod batch;
+mod call;
+mod device;
+mod error;
+mod handshake;
+mod listener;
+mod memory;
+mod message;
+mod names;
+mod options;
+mod overlap;
+mod peer;
+mod session;
+mod waiters;
+
+pub use agent::Agent;
+pub use batch::{Batch, Span};
+pub use call::Call;
+pub use error::{Error, ErrorKind};
+pub use listener::Listener;
+pub use memory::{Descriptor, Loan, Memory, Slice, SliceMut};
+pub use options::Options;
+pub use peer::{Path, PathState, Peer, Transfer};
+use task::{Node, Transport};
+
+type Result<T, E = Error> = std::result::Result<T, E>;

@@ -1,0 +1,217 @@
+//! Lending memory to peers, and taking it back.
+
+use std::fmt;
+use std::mem::ManuallyDrop;
+use std::ops::{Range, RangeBounds};
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use dat_core::provider::fork;
+use dat_core::{Access, RemoteMemory};
+use locks::Mutex;
+use zerocopy::little_endian::U64;
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+
+use super::{Claim, Extent, Memory, Registration, SliceMut, Use};
+use crate::device::Device;
+use crate::names::random;
+use crate::peer::{Command, Shared};
+use crate::{Error, Result};
+
+const MAGIC: [u8; 3] = *b"uDL";
+const VERSION: u8 = 1;
+const RIGHTS: Access = Access::REMOTE_READ.union(Access::REMOTE_WRITE);
+/// Nothing announces that a frozen peer has resumed, so a loan that was dropped under one looks this often.
+const REVOKE_PAUSE: Duration = Duration::from_millis(100);
+/// Is set among the rights if the loan is of a mapped file.
+const IS_FILE: u8 = 0x80;
+
+/// Names a [`Loan`] to a peer. It holds no address and no key, so it works on any path.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Descriptor {
+    pub(crate) id: u64,
+    len: u64,
+    access: u8,
+}
+
+#[derive(FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+struct Encoded {
+    magic: [u8; 3],
+    version: u8,
+    access: u8,
+    id: U64,
+    len: U64,
+}
+
+impl Descriptor {
+    /// The size of [`to_bytes`](Self::to_bytes).
+    pub const ENCODED_LEN: usize = size_of::<Encoded>();
+
+    /// The size of the lent range.
+    pub fn size(&self) -> usize {
+        self.len.try_into().unwrap_or(usize::MAX)
+    }
+
+    pub(crate) fn allows(&self, right: Access) -> bool {
+        Access::from_bits_truncate(self.access.into()).contains(right)
+    }
+
+    pub(crate) fn is_file(&self) -> bool {
+        self.access & IS_FILE != 0
+    }
+
+    /// Encodes it: `uDL`, a version byte (1), a byte of flags, and then a random number and the size, each in 8 bytes
+    /// and little-endian.
+    pub fn to_bytes(&self) -> [u8; Self::ENCODED_LEN] {
+        let Self { id, len, access } = *self;
+        zerocopy::transmute!(Encoded { magic: MAGIC, version: VERSION, access, id: id.into(), len: len.into() })
+    }
+
+    /// Decodes exactly what [`to_bytes`](Self::to_bytes) gave.
+    pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
+        let why = match (bytes.strip_prefix(&MAGIC), Encoded::read_from_bytes(bytes)) {
+            (Some([VERSION, ..]), Ok(it)) => return Ok(Self { id: it.id.get(), len: it.len.get(), access: it.access }),
+            (Some([VERSION, ..] | []), _) => format!("it has {} bytes, not {}", bytes.len(), Self::ENCODED_LEN),
+            (Some([version, ..]), _) => format!("its format is version {version}, not {VERSION}"),
+            (None, _) => "it does not begin with `uDL`".into(),
+        };
+        Err(Error::invalid(format_args!("that is no descriptor: {why}")))
+    }
+}
+
+impl fmt::Debug for Descriptor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let access = Access::from_bits_truncate(self.access.into());
+        f.debug_struct("Descriptor").field("size", &self.len).field("access", &access).finish_non_exhaustive()
+    }
+}
+
+/// A range that the agent's peers can reach. They name it by its [`Descriptor`], but all that the agent has admitted are
+/// trusted with it. Dropping it revokes it.
+#[must_use = "dropping it revokes it"]
+pub struct Loan(Arc<Lent>);
+
+pub(crate) struct Lent {
+    pub descriptor: Descriptor,
+    memory: Memory,
+    range: Range<usize>,
+    remote: Registration,
+    /// Absent once it has been revoked.
+    claim: Mutex<Option<Claim>>,
+    /// The peers that have asked for its keys.
+    users: Mutex<Vec<Weak<Shared>>>,
+}
+
+impl Memory {
+    /// Lets peers read a range, write to it or both: `access` has [`REMOTE_READ`](Access::REMOTE_READ) or
+    /// [`REMOTE_WRITE`](Access::REMOTE_WRITE). Loans may overlap. Each is a registration on every RDMA device.
+    pub fn lend(&self, range: impl RangeBounds<usize>, access: Access) -> Result<Loan> {
+        let (range, agent) = (self.range(range)?, &self.0.agent);
+        agent.check_process()?;
+        if access.is_empty() || !RIGHTS.contains(access) {
+            return Err(Error::invalid("a loan's access is REMOTE_READ, REMOTE_WRITE or both"));
+        }
+        let (usage, rights) = match access.contains(Access::REMOTE_WRITE) {
+            true => self.check_writable().map(|()| (Use::Target, access | Access::LOCAL_WRITE))?,
+            false => (Use::Source, access),
+        };
+        let flags = access.bits() as u8 | if self.is_file() { IS_FILE } else { 0 };
+        let descriptor = Descriptor { id: random()?, len: range.len() as u64, access: flags };
+        let claim = Mutex::new(Some(self.claim(usage, Extent::of(range.clone()))?));
+        let addresses = self.0.address + range.start..self.0.address + range.end;
+        // SAFETY: the claim allows these rights, and is kept until the registration has been revoked.
+        let remote = unsafe { Registration::new(agent, addresses, rights, self.0.source) };
+        let lent = Arc::new(Lent { descriptor, memory: self.clone(), range, remote, claim, users: Mutex::default() });
+        agent.loans.lock().insert(descriptor.id, Arc::downgrade(&lent));
+        Ok(Loan(lent))
+    }
+
+    /// Where a loan of this memory's own agent lies.
+    pub(crate) fn address_of(&self, descriptor: &Descriptor) -> Option<usize> {
+        let agent = Some(&self.0.agent).filter(|agent| !agent.is_inherited())?;
+        let lent = agent.loans.lock().get(&descriptor.id)?.upgrade()?;
+        (lent.descriptor == *descriptor).then(|| lent.memory.as_ptr().addr() + lent.range.start)
+    }
+}
+
+impl Lent {
+    pub fn check_file(&self, is_suspect: bool) -> Result<()> {
+        self.memory.check_file(is_suspect)
+    }
+
+    /// What a peer needs in order to reach it on a device.
+    pub fn remote_on(&self, device: &Arc<Device>, peer: &Arc<Shared>) -> Result<RemoteMemory> {
+        let (mut users, peer) = (self.users.lock(), Arc::downgrade(peer));
+        users.retain(|user| user.strong_count() > 0 && !user.ptr_eq(&peer));
+        users.push(peer);
+        drop(users);
+        self.remote.region_on(device).map(|region| region.remote()).map_err(|error| self.memory.explain(error))
+    }
+}
+
+impl Loan {
+    /// What a peer needs in order to use it.
+    pub fn descriptor(&self) -> Descriptor {
+        self.0.descriptor
+    }
+
+    /// Ends it. Once this has succeeded, no peer reads or changes a byte through it, whether it is running, stopped or
+    /// resumed. It needs no answer from any peer.
+    ///
+    /// It fails, with [`Busy`](crate::ErrorKind::Busy), only while a peer on shm is frozen in the middle of a copy.
+    /// Call it again.
+    pub fn revoke(&self) -> Result<()> {
+        let Lent { descriptor, memory, remote, claim, users, .. } = &*self.0;
+        memory.0.agent.check_process()?;
+        memory.0.agent.loans.lock().remove(&descriptor.id);
+        let revoked = remote.revoke();
+        let users = std::mem::take(&mut *users.lock());
+        users.iter().filter_map(Weak::upgrade).for_each(|user| user.send(Command::Revoked(descriptor.id)));
+        revoked.map(|()| *claim.lock() = None)
+    }
+
+    /// [Revokes](Self::revoke) it, and gives its range as [`Memory::slice_mut`] does. If that fails, the loan has
+    /// still ended.
+    pub fn take_back(&self) -> Result<SliceMut> {
+        self.revoke()?;
+        self.0.memory.slice_mut(self.0.range.clone())
+    }
+}
+
+impl Drop for Loan {
+    fn drop(&mut self) {
+        if self.0.memory.0.agent.is_inherited() {
+            return std::mem::forget(self.0.clone());
+        }
+        let Err(error) = self.revoke() else { return };
+        log::warn!("memory stays lent, and busy, until its peer has resumed or exited: {error}");
+        // The frozen copy may still land, so the memory must outlive even a thread that cannot start.
+        let kept = ManuallyDrop::new(Self(self.0.clone()));
+        let retry = move || {
+            while kept.revoke().is_err() {
+                std::thread::sleep(REVOKE_PAUSE);
+            }
+            drop(ManuallyDrop::into_inner(kept));
+        };
+        if let Err(error) = fork::spawn("udapl-revoke", retry) {
+            log::error!("leaking lent memory, since no thread can wait for its peer: {error}");
+        }
+    }
+}
+
+impl fmt::Debug for Loan {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Loan").field(&self.0.range).finish()
+    }
+}
+
+#[test]
+fn a_descriptors_format_is_fixed_and_other_bytes_are_named() {
+    let (descriptor, bytes) =
+        (Descriptor { id: 0x0102, len: 7, access: 4 }, b"uDL\x01\x04\x02\x01\0\0\0\0\0\0\x07\0\0\0\0\0\0\0");
+    assert_eq!((&descriptor.to_bytes(), Descriptor::from_bytes(bytes).unwrap()), (bytes, descriptor));
+    for (bytes, cause) in [(&bytes[..20], "20 bytes"), (b"uDL\x02", "version 2"), (b"", "`uDL`"), (b"uDL", "3 bytes")] {
+        assert!(Descriptor::from_bytes(bytes).unwrap_err().to_string().contains(cause));
+    }
+}
