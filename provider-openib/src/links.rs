@@ -103,9 +103,19 @@ impl Links {
     }
 
     pub fn listen(&mut self, address: Address, qualifier: u64, sink: ListenerSink) -> Result<Token> {
-        let listener = self.listeners.open(address, qualifier)?;
-        self.listener_states.insert(listener, ListenerState { sink, unanswered: 0 });
-        Ok(listener)
+        let state = ListenerState { sink, unanswered: 0 };
+        let Some((stream, peer)) = self.listeners.factory.take_over(qualifier)? else {
+            let listener = self.listeners.open(address, qualifier)?;
+            self.listener_states.insert(listener, state);
+            return Ok(listener);
+        };
+        // A socket that was handed over is its own listener.
+        let token = stream.token();
+        self.listener_states.insert(token, state);
+        self.listeners.count(&stream, Instant::now());
+        self.insert(stream, Handshake::respond(), peer, Some(token));
+        self.read(token);
+        Ok(token)
     }
 
     pub fn unlisten(&mut self, listener: Token) {

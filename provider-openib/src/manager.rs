@@ -68,18 +68,21 @@ impl Protocol for SocketManager {
     }
 
     fn connect(&self, mut attempt: Attempt, address: Address, qualifier: u64, data: PrivateData) -> Result<()> {
-        let target = self.interface.tcp_destination(address, tcp_port(qualifier)?)?;
-        let dialled = match self.factory.dial(target) {
-            Ok((stream, local)) => self
-                .site
-                .paths
-                .between(Some(local), target.ip())
-                .map(|port| (stream, local, port))
-                .map_err(End::Unreachable),
-            Err(error) => Err(dial_failure(target, error)?),
+        let paths = &self.site.paths;
+        let (target, dialled) = match self.factory.take_over(qualifier)? {
+            // That socket may be on any network, so `address` says where the peer's card is.
+            Some((stream, peer)) => {
+                let card = address.socket(0).unwrap_or(peer).ip();
+                (peer, Ok((stream, self.interface.address(), paths.between(None, card))))
+            }
+            None => {
+                let target = self.interface.tcp_destination(address, tcp_port(qualifier)?)?;
+                let dialled = self.factory.dial(target);
+                (target, dialled.map(|(stream, local)| (stream, local, paths.between(Some(local), target.ip()))))
+            }
         };
         match dialled {
-            Ok((stream, local, port)) => {
+            Ok((stream, local, Ok(port))) => {
                 let (first, preferred) = port.to_offer();
                 let offer = attempt.offer(&port, first, None, data);
                 let offer = Offer { preferred_gid: preferred.map(|entry| entry.gid), ..offer };
@@ -87,7 +90,8 @@ impl Protocol for SocketManager {
                 attempt.keep_port(port);
                 self.links.defer(move |links| links.initiate(stream, target, &request, attempt));
             }
-            Err(end) => attempt.end(end),
+            Ok((_, _, Err(cause))) => attempt.end(End::Unreachable(cause)),
+            Err(error) => attempt.end(dial_failure(target, error)?),
         }
         Ok(())
     }

@@ -98,6 +98,15 @@ fn put_off_choosing_a_port(socket: &Socket) {
 #[cfg(not(target_os = "linux"))]
 fn put_off_choosing_a_port(_: &Socket) {}
 
+fn for_mio(socket: CloseOnFork<Socket>) -> CloseOnFork<TcpStream> {
+    socket.map(|socket| TcpStream::from_std(socket.into()))
+}
+
+fn accepted(socket: CloseOnFork<TcpStream>, mut peer: SocketAddr) -> (PendingSocket, Address, u64) {
+    peer.set_ip(peer.ip().to_canonical());
+    (PendingSocket::new(socket), peer.into(), peer.port().into())
+}
+
 fn is_under_way(error: &io::Error) -> bool {
     #[cfg(unix)]
     if error.raw_os_error() == Some(libc::EINPROGRESS) {
@@ -173,9 +182,12 @@ unsafe impl Medium for Tcp {
     }
 
     fn accept(&self, listener: &Listener) -> io::Result<(PendingSocket, Address, u64)> {
-        let (socket, mut peer) = CloseOnFork::open_with(|| listener.0.accept())?;
-        peer.set_ip(peer.ip().to_canonical());
-        Ok((PendingSocket::new(socket), peer.into(), peer.port().into()))
+        CloseOnFork::open_with(|| listener.0.accept()).map(|(socket, peer)| accepted(socket, peer))
+    }
+
+    fn take_over(&self, qualifier: u64) -> Option<io::Result<(PendingSocket, Address, u64)>> {
+        let socket = for_mio(net::take_over(qualifier)?);
+        Some(socket.peer_addr().map(|peer| accepted(socket, peer)))
     }
 
     fn serves(&self, listening: u64, requested: u64) -> bool {
@@ -184,6 +196,9 @@ unsafe impl Medium for Tcp {
     }
 
     fn dial(&self, address: Address, qualifier: u64) -> Result<Result<PendingSocket, End>> {
+        if let Some(socket) = net::take_over(qualifier) {
+            return Ok(Ok(PendingSocket::new(for_mio(socket))));
+        }
         let destination = self.interface.tcp_destination(address, port(qualifier))?;
         if self.interface.is_loopback() && !destination.ip().is_loopback() {
             let cause = format!("this adapter is on loopback, and {address} is not; open `tcp:<interface or address>`");
@@ -196,7 +211,7 @@ unsafe impl Medium for Tcp {
                 detail: format!("none is free for {destination}; widen net.ipv4.ip_local_port_range"),
             }),
             Err(error) if !is_under_way(&error) => Ok(Err(ending("connecting", error))),
-            _ => Ok(Ok(PendingSocket::new(socket.map(|socket| TcpStream::from_std(socket.into()))))),
+            _ => Ok(Ok(PendingSocket::new(for_mio(socket)))),
         }
     }
 

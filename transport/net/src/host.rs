@@ -5,7 +5,6 @@ use std::net::{IpAddr, SocketAddr, SocketAddrV6};
 use dat_core::{Error, Result};
 use if_addrs::IfAddr;
 
-#[cfg(target_os = "linux")]
 use crate::routes::default_interface;
 
 /// An address that one of this host's interfaces holds.
@@ -108,11 +107,6 @@ pub fn unsorted_addresses() -> Result<Vec<LocalAddress>> {
         interface: entry.name,
     };
     Ok(entries.into_iter().map(convert).collect())
-}
-
-#[cfg(not(target_os = "linux"))]
-fn default_interface() -> Option<u32> {
-    None
 }
 
 #[cfg(unix)]

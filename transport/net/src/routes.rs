@@ -1,24 +1,42 @@
-//! The default route, from the kernel's routing table.
+//! Which interface a packet leaves by, from the kernel's routing tables.
 
 use std::io;
+use std::net::IpAddr;
 
-use netlink_packet_core::{NLM_F_DUMP, NLM_F_REQUEST, NetlinkMessage, NetlinkPayload};
+use netlink_packet_core::{NLM_F_ACK, NLM_F_DUMP, NLM_F_REQUEST, NetlinkMessage, NetlinkPayload};
 use netlink_packet_route::route::{RouteAttribute, RouteHeader, RouteMessage, RouteType};
 use netlink_packet_route::{AddressFamily, RouteNetlinkMessage};
 use netlink_sys::Socket;
 use netlink_sys::protocols::NETLINK_ROUTE;
 
 /// The index of the default route's interface, in the calling thread's network namespace. IPv4's route comes first.
-pub(crate) fn default_interface() -> Option<u32> {
+pub fn default_interface() -> Option<u32> {
     // A sandbox may withhold the table, and it decides only the order of the interfaces.
     [AddressFamily::Inet, AddressFamily::Inet6].into_iter().find_map(|family| cheapest(&default_routes(family).ok()?))
+}
+
+/// The index of the interface that a packet from `source` to `destination` leaves by. Rules that pick a table by source count.
+pub fn route_interface(source: IpAddr, destination: IpAddr) -> Option<u32> {
+    let (family, bits) = if source.is_ipv4() { (AddressFamily::Inet, 32) } else { (AddressFamily::Inet6, 128) };
+    let mut query = RouteMessage::default();
+    query.header.address_family = family;
+    query.header.source_prefix_length = bits;
+    query.header.destination_prefix_length = bits;
+    query.attributes = vec![RouteAttribute::Source(source.into()), RouteAttribute::Destination(destination.into())];
+    let route = ask(query, NLM_F_ACK, |_| true).ok()?.pop()?;
+    route.attributes.iter().find_map(|it| if let RouteAttribute::Oif(index) = it { Some(*index) } else { None })
 }
 
 fn default_routes(family: AddressFamily) -> io::Result<Vec<RouteMessage>> {
     let mut query = RouteMessage::default();
     query.header.address_family = family;
+    // A kernel without the family answers with the routes of all the others.
+    ask(query, NLM_F_DUMP, |header| header.address_family == family && header.destination_prefix_length == 0)
+}
+
+fn ask(query: RouteMessage, flags: u16, is_wanted: impl Fn(&RouteHeader) -> bool) -> io::Result<Vec<RouteMessage>> {
     let mut request = NetlinkMessage::from(RouteNetlinkMessage::GetRoute(query));
-    request.header.flags = NLM_F_REQUEST | NLM_F_DUMP;
+    request.header.flags = NLM_F_REQUEST | flags;
     request.finalize();
     let mut bytes = vec![0; request.buffer_len()];
     request.serialize(&mut bytes);
@@ -33,14 +51,12 @@ fn default_routes(family: AddressFamily) -> io::Result<Vec<RouteMessage>> {
             let message = NetlinkMessage::deserialize(rest).map_err(io::Error::other)?;
             rest = rest.get(message.header.length.next_multiple_of(4) as usize..).unwrap_or_default();
             match message.payload {
-                // A kernel without the family answers with the routes of all the others.
-                NetlinkPayload::InnerMessage(RouteNetlinkMessage::NewRoute(route))
-                    if route.header.address_family == family && route.header.destination_prefix_length == 0 =>
-                {
+                NetlinkPayload::InnerMessage(RouteNetlinkMessage::NewRoute(route)) if is_wanted(&route.header) => {
                     routes.push(route)
                 }
-                NetlinkPayload::Done(_) => return Ok(routes),
-                NetlinkPayload::Error(error) => return Err(error.to_io()),
+                NetlinkPayload::Error(error) if error.code.is_some() => return Err(error.to_io()),
+                // An error with no code is an acknowledgement.
+                NetlinkPayload::Done(_) | NetlinkPayload::Error(_) => return Ok(routes),
                 _ => {}
             }
         }

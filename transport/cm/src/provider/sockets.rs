@@ -153,6 +153,14 @@ impl SocketFactory {
         Stream { socket, token: self.new_token(), thread: self.thread.clone(), interest: None }
     }
 
+    /// Takes a socket that was [handed over](net::hand_over), and returns it with its peer's address.
+    pub fn take_over(&self, qualifier: u64) -> Result<Option<(Stream, SocketAddr)>> {
+        let Some(socket) = net::take_over(qualifier) else { return Ok(None) };
+        let socket = socket.map(|socket| TcpStream::from_std(socket.into()));
+        let peer = socket.peer_addr().map_err(|error| Error::os("taking over a socket", error))?;
+        Ok(Some((self.stream(socket), peer)))
+    }
+
     /// Starts connecting, and returns the socket with its local address. Write to it next, if only no bytes.
     pub fn dial(&self, target: SocketAddr) -> io::Result<(Stream, SocketAddr)> {
         let socket = self.socket(target)?;
@@ -246,8 +254,13 @@ impl Listeners {
             Some(CloseOnFork::open_with(|| listener.accept()).map(|peer| (token, peer)))
         })?;
         let stream = self.factory.stream(socket);
-        self.admission.handshaking.insert(stream.token, now);
+        self.count(&stream, now);
         Some((listener, stream, peer))
+    }
+
+    /// Counts a socket as handshaking.
+    pub fn count(&mut self, stream: &Stream, now: Instant) {
+        self.admission.handshaking.insert(stream.token, now);
     }
 
     /// Notes that a socket's handshake has come, or that it has been closed.

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use dat_core::provider::{self, EpConfig, Host, ListenerSink, Memory};
-use dat_core::{Attributes, Result};
+use dat_core::{Attributes, Error, Result};
 use mio::{Interest, Token};
 
 use super::Medium;
@@ -21,6 +21,11 @@ struct SocketAdapter<M: Medium>(Arc<Reactor<M>>);
 struct Listening<M: Medium>(Arc<Reactor<M>>, Token);
 
 impl<M: Medium> provider::Listener for Listening<M> {}
+
+/// Listens to one socket, which ends as any other whose request does not come.
+struct HandedOver;
+
+impl provider::Listener for HandedOver {}
 
 impl<M: Medium> Drop for Listening<M> {
     fn drop(&mut self) {
@@ -47,6 +52,11 @@ unsafe impl<M: Medium> provider::Ia for SocketAdapter<M> {
     }
 
     fn listen(&self, qualifier: u64, sink: ListenerSink) -> Result<Box<dyn provider::Listener>> {
+        if let Some(accepted) = self.0.medium.take_over(qualifier) {
+            let awaited = self.0.await_request(&mut self.0.table.lock(), accepted, qualifier, sink);
+            awaited.map_err(|error| Error::os("taking over a socket", error))?;
+            return Ok(Box::new(HandedOver));
+        }
         let mut socket = self.0.medium.listen(qualifier)?;
         let mut table = self.0.table.lock();
         let token = self.0.register(&mut socket, Interest::READABLE)?;

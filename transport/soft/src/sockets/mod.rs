@@ -67,6 +67,11 @@ pub unsafe trait Medium: Send + Sync + 'static {
     /// Takes the next connection, with the requester's address and port. `WouldBlock` says that there is none.
     fn accept(&self, listener: &Self::Listener) -> io::Result<(Self::Socket, Address, u64)>;
 
+    /// The same for a connection that was [handed over](net::hand_over), if the qualifier stands for one.
+    fn take_over(&self, _qualifier: u64) -> Option<io::Result<(Self::Socket, Address, u64)>> {
+        None
+    }
+
     /// Whether a request for the qualifier `requested`, which has reached the listener on `listening`, is meant for it.
     fn serves(&self, listening: u64, requested: u64) -> bool {
         requested == listening

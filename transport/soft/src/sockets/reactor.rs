@@ -290,10 +290,33 @@ impl<M: Medium> Reactor<M> {
             }))
         });
         let Some((token, handshaking)) = accepted else { return false };
-        table.admission.handshaking.insert(token, now);
-        table.entries.insert(token, Entry::Handshaking(handshaking));
-        self.hear_request(table, token);
+        self.begin_handshake(table, token, handshaking, now);
         true
+    }
+
+    /// Hears the request of a socket that no listener of this adapter accepted.
+    pub fn await_request(
+        self: &Arc<Self>,
+        table: &mut Table<M>,
+        accepted: std::io::Result<(M::Socket, Address, u64)>,
+        qualifier: u64,
+        sink: ListenerSink,
+    ) -> std::io::Result<()> {
+        let (mut socket, address, port) = accepted?;
+        let token = self.watch(&mut socket, M::INTEREST)?;
+        self.begin_handshake(
+            table,
+            token,
+            Handshaking { socket, peer: (address, port), qualifier, sink },
+            Instant::now(),
+        );
+        Ok(())
+    }
+
+    fn begin_handshake(self: &Arc<Self>, table: &mut Table<M>, token: Token, new: Handshaking<M>, now: Instant) {
+        table.admission.handshaking.insert(token, now);
+        table.entries.insert(token, Entry::Handshaking(new));
+        self.hear_request(table, token);
     }
 
     fn run_timers(&self, now: Instant) -> Option<Instant> {
