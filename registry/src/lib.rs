@@ -50,6 +50,8 @@ mod manual {
     mod concepts {}
     #[doc = include_str!("../../docs/configuration.md")]
     mod configuration {}
+    #[doc = include_str!("../../docs/connecting.md")]
+    mod connecting {}
     #[doc = include_str!("../../docs/testing-with-the-mock.md")]
     mod mock_page {}
 }

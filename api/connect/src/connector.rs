@@ -13,6 +13,7 @@ use crate::adapters::provider;
 use crate::admission::Admission;
 use crate::host::{Card, Host};
 use crate::options::{Selection, allowed_transports};
+use crate::wire::Port;
 use crate::{Adapters, Device, Error, Options, Result, Service, Transport};
 
 /// Connects and listens with one set of options. Clones share it.
@@ -107,6 +108,15 @@ impl Connector {
             )),
             (false, _) => Ok(active),
         }
+    }
+
+    /// The others, each with the reason for an id.
+    pub(crate) fn idle_cards(&self) -> Vec<Port> {
+        let why = |card: &Card| match self.0.cards.allows(&card.names()) {
+            true => (!card.is_active).then_some("its port is down"),
+            false => Some("UDAPL_CARDS or the option `cards` leaves it out"),
+        };
+        Host::now().cards().iter().filter_map(|card| Some(Port::named(&card.port.name, why(card)?))).collect()
     }
 
     /// It may block.

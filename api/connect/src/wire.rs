@@ -103,6 +103,8 @@ records! {
         /// The adapters that its program gave it. Each is named by its provider, and has its address for an id.
         adapters: Vec<Port>,
         withheld: Vec<Reason>,
+        /// Its other cards, each with the reason for an id.
+        idle_cards: Vec<Port>,
     }
 
     /// A network interface, or one port of a card.
@@ -284,6 +286,7 @@ fn an_offer_survives_the_wire_and_no_part_of_it_passes_for_the_whole() {
         links: Vec::new(),
         cards: vec![card; 2],
         adapters: Vec::new(),
+        idle_cards: Vec::new(),
         withheld: vec![Reason { transport: Transport::Tcp, why: "no".into() }],
     };
     let bytes = encode(&offer);

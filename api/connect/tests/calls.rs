@@ -255,6 +255,16 @@ fn a_path_is_dialled_any_number_of_times_and_only_to_its_own_listener() {
 }
 
 #[test]
+fn a_connector_that_may_use_only_cards_needs_one() {
+    let options = Options { cards: vec!["^*".into()], ..only(Transport::Rdma) };
+    assert_fails(
+        Connector::new(Service::Bulk, &options, &Adapters::kept()),
+        ErrorKind::Unsupported,
+        "only rdma is allowed",
+    );
+}
+
+#[test]
 fn given_adapters_carry_the_data() {
     let given = || {
         let open = |host| provider_tcp::open("127.0.0.1", host);

@@ -40,7 +40,7 @@ struct Cli {
 enum Command {
     /// List each adapter with its limits, or with the reason that it does not open
     Info(info::Options),
-    /// Check this host and each adapter, and give the fix for each problem
+    /// Check this host, each adapter or the paths to a listener, and give the fix for each problem
     Doctor(doctor::Options),
     /// Measure latency, message rate and bandwidth, and verify the data
     Perf(perf::Options),

@@ -4,6 +4,7 @@ use std::cmp::Reverse;
 use std::collections::HashMap;
 use std::io::ErrorKind;
 use std::net::IpAddr;
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -138,10 +139,14 @@ pub(super) async fn choose(caller: &Caller, ways: &[Way], mut pairs: Vec<Pair>) 
         return Ok(pairs.swap_remove(0));
     }
     let (prober, mut failures) = (Caller { service: Service::Probe, ..caller.clone() }, Vec::new());
-    let trials: Vec<_> = pairs.iter().map(|pair| pair.try_out(&prober, ways)).enumerate().collect();
-    let Some((index, ())) = first_success(trials, &mut failures).await? else {
-        return Err(summarize(failures, |index| pairs[index].describe()));
-    };
+    let trials =
+        |range: Range<usize>| range.map(|index| (index, pairs[index].try_out(&prober, ways))).collect::<Vec<_>>();
+    // The first goes alone. Where every pair works, a worse one could otherwise win while this one's cards are opening.
+    let mut won = first_success(trials(0..1), &mut failures).await?;
+    if won.is_none() {
+        won = first_success(trials(1..pairs.len()), &mut failures).await?;
+    }
+    let Some((index, ())) = won else { return Err(summarize(failures, |index| pairs[index].describe())) };
     // Those that had an earlier turn and have not ended would otherwise be tried first at every connect.
     for overtaken in pairs[..index].iter().filter(|pair| pair.outcome().is_none()) {
         overtaken.remember(Err(Error::new(ErrorKind::TimedOut, "another pair of cards answered first")));

@@ -49,6 +49,8 @@ struct Shared {
 struct State {
     paths: Vec<(Path, End)>,
     unused: Vec<(Transport, Error)>,
+    /// The listener's cards and interfaces that have no path, and why.
+    pathless: Vec<(String, String)>,
     /// The survey's own call, for the first dial that goes its way. Only that is sure to reach this listener.
     first: Option<Call>,
 }
@@ -134,6 +136,19 @@ impl Remote {
     /// Why each transport that has no path for data has none.
     pub fn unused(&self) -> Vec<(Transport, String)> {
         self.0.state.lock().unused.iter().map(|(transport, why)| (*transport, why.to_string())).collect()
+    }
+
+    /// The cards of either side, and the listener's interfaces, that no path has, each with the reason.
+    pub fn pathless(&self) -> Vec<(String, String)> {
+        let (connector, state) = (&self.0.caller.connector, self.0.state.lock());
+        let mut own = connector.idle_cards();
+        let in_use = state.cards_but_that_of(usize::MAX);
+        let spare =
+            connector.cards("").unwrap_or_default().into_iter().filter(|card| !in_use.contains(&card.port.name));
+        own.extend(
+            spare.map(|card| Port::named(&card.port.name, "no card of the listener's is left for it, or reaches it")),
+        );
+        own.into_iter().map(|card| (card.name, card.id)).chain(state.pathless.iter().cloned()).collect()
     }
 
     /// Asks the listener again, and adds the paths that have come since.
@@ -305,9 +320,24 @@ impl State {
         let has_rdma = self.paths.iter().any(|(path, _)| path.transport == Transport::Rdma);
         self.check(Transport::Rdma, if has_rdma { Ok(()) } else { added });
         self.unused.sort_by_key(|(transport, _)| *transport);
-        if !self.paths[0].0.carries_data {
-            return;
+        if self.paths[0].0.carries_data {
+            self.add_links(connector, offer);
         }
+        let has_path = |port: &&Port| {
+            self.paths.iter().any(|(_, end)| match end {
+                End::Call(_, theirs) => theirs.as_ref() == Some(&port.name),
+                End::Card(theirs, _) => theirs.name == port.name,
+                End::Given(..) => false,
+            })
+        };
+        let idle = offer.idle_cards.iter().map(|card| (card, card.id.as_str()));
+        let cards = offer.cards.iter().map(|card| (card, "this side may use no card of its kind"));
+        let links = offer.links.iter().map(|link| (link, "no free interface that this side may use is on its network"));
+        let pathless = idle.chain(cards).chain(links).filter(|(port, _)| !has_path(port));
+        self.pathless = pathless.map(|(port, why)| (format!("the listener's {}", port.name), why.into())).collect();
+    }
+
+    fn add_links(&mut self, connector: &Connector, offer: &Offer) {
         let taken = self.paths.iter().filter_map(|(path, end)| match end {
             End::Call(_, theirs) => {
                 Some((path.interface.clone().unwrap_or_default(), theirs.clone().unwrap_or_default()))

@@ -295,6 +295,7 @@ impl Server {
             cards: self.cards().unwrap_or_default().into_iter().map(|card| card.port).collect(),
             adapters: given.map(|device| Port::named(device.provider(), &device.address().to_string())).collect(),
             withheld: self.withheld(),
+            idle_cards: self.connector.idle_cards(),
         }
     }
 }

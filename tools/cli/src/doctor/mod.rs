@@ -3,6 +3,7 @@
 mod finding;
 #[cfg(target_os = "linux")]
 mod host;
+mod paths;
 mod transfers;
 
 use std::io::{self, Write};
@@ -17,13 +18,14 @@ use finding::{Finding, Level};
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// The adapters that must work; faults elsewhere on the host are then only notes [default: every one]
-    #[arg(value_name = "ADAPTER")]
-    adapters: Vec<String>,
+    /// The adapters that must work, or listeners to try every path to; faults elsewhere on the host are then only notes
+    /// [default: every adapter]
+    #[arg(value_name = "ADAPTER|HOST:PORT")]
+    names: Vec<String>,
 }
 
 pub fn run(options: &Options) -> Result<ExitCode> {
-    let everything = options.adapters.is_empty();
+    let everything = options.names.is_empty();
     let mut problems = 0;
     let mut show = |finding: Finding| {
         problems += usize::from(finding.level == Level::Problem);
@@ -48,7 +50,11 @@ pub fn run(options: &Options) -> Result<ExitCode> {
 
     let conf = loaded.unwrap_or_default();
     let mut absent = 0;
-    for name in adapters::names(&options.adapters, &conf) {
+    for name in adapters::names(&options.names, &conf) {
+        if paths::is_listener(&name, &conf) {
+            paths::check(&name, &mut show)?;
+            continue;
+        }
         match udapl::open(&name) {
             Ok(adapter) => show(transfers::check(&adapter))?,
             Err(error) if everything && transfers::is_for_other_hardware(&name, &error, &conf) => absent += 1,
