@@ -67,16 +67,36 @@ unsafe impl lock_api::RawMutex for RawMutex {
     }
 }
 
-/// Tells threads apart, with no allocation and no system call.
+/// An aligned address that no other living thread of the process has. It needs no call, even in a shared library.
+#[inline(always)]
+pub fn thread_id() -> usize {
+    let pointer: usize;
+    // SAFETY: this only reads the thread pointer, which the ABI keeps there.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        std::arch::asm!("mov {}, fs:0", out(reg) pointer, options(nostack, nomem, pure, preserves_flags));
+        #[cfg(target_arch = "aarch64")]
+        std::arch::asm!("mrs {}, tpidr_el0", out(reg) pointer, options(nostack, nomem, pure, preserves_flags));
+        #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
+        {
+            unsafe extern "C" {
+                fn pthread_self() -> usize;
+            }
+            pointer = pthread_self();
+        }
+    }
+    pointer
+}
+
+/// Tells threads apart, by [`thread_id`].
 pub struct ThreadId;
 
-// SAFETY: no two living threads have a thread-local byte at the same address.
+// SAFETY: no two living threads have the same number.
 unsafe impl lock_api::GetThreadId for ThreadId {
     const INIT: Self = Self;
 
     fn nonzero_thread_id(&self) -> NonZeroUsize {
-        thread_local!(static BYTE: u8 = const { 0 });
-        BYTE.with(|byte| std::ptr::NonNull::from(byte).addr())
+        NonZeroUsize::new(thread_id()).expect("a thread pointer is not null")
     }
 }
 

@@ -5,9 +5,19 @@
 //! Linux each of these locks is a futex instead, whose waiters the kernel keeps.
 
 #[cfg(target_os = "linux")]
+mod biased;
+#[cfg(target_os = "linux")]
 mod futex;
 
+#[cfg(target_os = "linux")]
+pub use biased::{BiasedGuard, BiasedMutex, allow_bias};
 #[cfg(target_os = "linux")]
 pub use futex::*;
 #[cfg(not(target_os = "linux"))]
 pub use parking_lot::{Condvar, MappedMutexGuard, Mutex, MutexGuard, ReentrantMutex, ReentrantMutexGuard, RwLock};
+#[cfg(not(target_os = "linux"))]
+pub use parking_lot::{Mutex as BiasedMutex, MutexGuard as BiasedGuard};
+
+/// Does nothing, since only Linux has biased locks.
+#[cfg(not(target_os = "linux"))]
+pub fn allow_bias() {}
