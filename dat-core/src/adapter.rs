@@ -93,6 +93,8 @@ impl Adapter {
         options: &AdapterOptions,
         open: impl FnOnce(Host) -> Result<Box<dyn provider::Ia>, OpenError>,
     ) -> Result<Self, OpenError> {
+        // This is quick only while the process has one thread, so it comes before the provider's.
+        locks::allow_bias();
         let adapter = Self::of(&Arc::new(AdapterCore {
             id: ObjectId::next(),
             name: name.into(),

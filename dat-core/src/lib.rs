@@ -28,6 +28,7 @@ mod error;
 mod event;
 #[cfg(target_os = "linux")]
 mod exhaustion;
+mod lease;
 mod listener;
 #[cfg(all(test, feature = "loom"))]
 mod loom_models;
@@ -67,6 +68,6 @@ pub mod raw {
     pub use crate::endpoint::Doorbell;
     pub use crate::memory::Region;
     #[doc(hidden)]
-    pub use crate::queue::SoleEndpoint;
+    pub use crate::queue::Dequeuer;
     pub use crate::work::Segment;
 }

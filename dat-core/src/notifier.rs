@@ -9,7 +9,7 @@ use smallvec::SmallVec;
 
 use crate::object::{Handle, Header, Object, identity};
 use crate::queue::QueueCore;
-use crate::sync::{Monitor, MutexGuard};
+use crate::sync::{BiasedGuard, BiasedMutex, Sleepers};
 use crate::waiting::{self, Waits};
 use crate::{Adapter, Error, EventQueue, ObjectKind, Result};
 
@@ -25,7 +25,8 @@ type Agent = Box<dyn FnOnce(EventQueue) + Send>;
 
 pub(crate) struct NotifierCore {
     pub header: Header,
-    state: Monitor<State>,
+    state: BiasedMutex<State>,
+    sleepers: Sleepers,
     /// An eventfd, made on first use and written only under the lock.
     #[cfg(target_os = "linux")]
     descriptor: std::sync::OnceLock<OwnedFd>,
@@ -56,7 +57,8 @@ impl Adapter {
     pub fn create_notifier(&self) -> Result<Notifier> {
         let core = NotifierCore {
             header: Header::new(ObjectKind::Notifier, &self.0),
-            state: Monitor::default(),
+            state: BiasedMutex::default(),
+            sleepers: Sleepers::default(),
             #[cfg(target_os = "linux")]
             descriptor: std::sync::OnceLock::new(),
         };
@@ -96,7 +98,7 @@ impl Notifier {
             has_waited = true;
             if state.polled.is_empty() {
                 state.sleepers += 1;
-                state = waiting::sleep(&self.0.header.adapter, &self.0.state, state, deadline);
+                state = waiting::sleep(&self.0.header.adapter, (&self.0.state, &self.0.sleepers), state, deadline);
                 state.sleepers -= 1;
             } else if let Some(pause) = state.waits.pause_after(now - start) {
                 drop(state);
@@ -184,7 +186,7 @@ impl NotifierCore {
     }
 
     /// A queue's lock comes before this one, which is released meanwhile.
-    fn poll<'a>(&'a self, state: MutexGuard<'a, State>) -> MutexGuard<'a, State> {
+    fn poll<'a>(&'a self, state: BiasedGuard<'a, State>) -> BiasedGuard<'a, State> {
         if state.polled.is_empty() {
             return state;
         }
@@ -196,7 +198,7 @@ impl NotifierCore {
     }
 
     /// Stops polling its queues.
-    fn arm(&self, mut state: MutexGuard<'_, State>) {
+    fn arm(&self, mut state: BiasedGuard<'_, State>) {
         let queues: SmallVec<[_; 8]> = state.polled.drain(..).collect();
         drop(state);
         queues.iter().filter_map(Weak::upgrade).for_each(|queue| queue.arm_for_notifier());
@@ -211,7 +213,9 @@ impl NotifierCore {
         }
         if state.triggered.is_none() {
             state.triggered = Some(queue.clone());
-            state.waits.wake(&self.state, false);
+            if state.sleepers > 0 {
+                state.waits.wake(&self.sleepers, false);
+            }
             #[cfg(target_os = "linux")]
             if let Some(descriptor) = self.descriptor.get() {
                 // The counter is 0 or 1, so this neither blocks nor fails.
@@ -245,7 +249,7 @@ impl NotifierCore {
     fn dismiss(&self, state: &mut State, failure: Option<String>) {
         state.dismissals += 1;
         state.failure = failure;
-        state.waits.wake(&self.state, true);
+        state.waits.wake(&self.sleepers, true);
     }
 }
 

@@ -1,55 +1,44 @@
 //! The primitives that posting, waiting and waking rest on, so that loom can stand in for them.
 
+use std::time::Instant;
+
+/// A condition variable for a [`BiasedMutex`].
+#[derive(Default)]
+pub(crate) struct Sleepers(Mutex<()>, Condvar);
+
+impl Sleepers {
+    /// Releases the lock, and returns when woken, at the deadline, or for no reason.
+    pub fn sleep<T>(&self, guard: BiasedGuard<'_, T>, deadline: Option<Instant>) {
+        // A waker takes this too, so it cannot come between the release and the sleep.
+        let entering = self.0.lock();
+        drop(guard);
+        wait(&self.1, entering, deadline);
+    }
+
+    pub fn wake(&self, all: bool) {
+        drop(self.0.lock());
+        if all { _ = self.1.notify_all() } else { _ = self.1.notify_one() }
+    }
+}
+
 #[cfg(not(all(test, feature = "loom")))]
 mod real {
     pub(crate) use std::sync::atomic::AtomicBool;
 
     use std::time::Instant;
 
-    use locks::Condvar;
-    pub(crate) use locks::{Mutex, MutexGuard};
+    pub(crate) use locks::{BiasedGuard, BiasedMutex, Condvar, Mutex};
 
     /// Whether a waiter polls for a while before it sleeps.
     pub(crate) const SPINS: bool = true;
 
-    /// Whether an endpoint's lock may go to a later endpoint.
+    /// Whether an object's lock may go to a later object.
     pub(crate) const REUSES_LOCKS: bool = true;
 
-    /// A mutex with a condition variable.
-    #[derive(Default)]
-    pub(crate) struct Monitor<T>(Mutex<T>, Condvar);
-
-    impl<T> Monitor<T> {
-        pub(crate) fn new(value: T) -> Self {
-            Self(Mutex::new(value), Condvar::new())
-        }
-
-        #[inline(always)]
-        pub(crate) fn lock(&self) -> MutexGuard<'_, T> {
-            self.0.lock()
-        }
-
-        /// Returns when woken, or at the deadline.
-        pub(crate) fn sleep<'a>(
-            &'a self,
-            mut guard: MutexGuard<'a, T>,
-            deadline: Option<Instant>,
-        ) -> MutexGuard<'a, T> {
-            match deadline {
-                Some(deadline) => {
-                    self.1.wait_until(&mut guard, deadline);
-                }
-                None => self.1.wait(&mut guard),
-            }
-            guard
-        }
-
-        pub(crate) fn wake_one(&self) {
-            self.1.notify_one();
-        }
-
-        pub(crate) fn wake_all(&self) {
-            self.1.notify_all();
+    pub(super) fn wait(condition: &Condvar, mut guard: locks::MutexGuard<'_, ()>, deadline: Option<Instant>) {
+        match deadline {
+            Some(deadline) => _ = condition.wait_until(&mut guard, deadline),
+            None => condition.wait(&mut guard),
         }
     }
 }
@@ -60,8 +49,9 @@ pub(crate) use real::*;
 mod modelled {
     use std::time::Instant;
 
-    use loom::sync::Condvar;
-    pub(crate) use loom::sync::MutexGuard;
+    pub(crate) use Mutex as BiasedMutex;
+    use loom::sync::MutexGuard;
+    pub(crate) use loom::sync::{Condvar, MutexGuard as BiasedGuard};
 
     pub(crate) const SPINS: bool = false;
     pub(crate) const REUSES_LOCKS: bool = false;
@@ -101,29 +91,8 @@ mod modelled {
         }
     }
 
-    #[derive(Default)]
-    pub(crate) struct Monitor<T>(Mutex<T>, Condvar);
-
-    impl<T> Monitor<T> {
-        pub(crate) fn new(value: T) -> Self {
-            Self(Mutex::new(value), Condvar::new())
-        }
-
-        pub(crate) fn lock(&self) -> MutexGuard<'_, T> {
-            self.0.lock()
-        }
-
-        pub(crate) fn sleep<'a>(&'a self, guard: MutexGuard<'a, T>, _: Option<Instant>) -> MutexGuard<'a, T> {
-            self.1.wait(guard).unwrap()
-        }
-
-        pub(crate) fn wake_one(&self) {
-            self.1.notify_one();
-        }
-
-        pub(crate) fn wake_all(&self) {
-            self.1.notify_all();
-        }
+    pub(super) fn wait(condition: &Condvar, guard: MutexGuard<'_, ()>, _: Option<Instant>) {
+        drop(condition.wait(guard));
     }
 }
 #[cfg(all(test, feature = "loom"))]

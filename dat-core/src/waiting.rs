@@ -9,7 +9,7 @@ use crate::adapter::AdapterCore;
 #[cfg(target_os = "linux")]
 use crate::provider::ProgressThread;
 use crate::provider::yield_processor;
-use crate::sync::{self, Monitor, MutexGuard};
+use crate::sync::{self, BiasedGuard, BiasedMutex, Sleepers};
 
 /// Longer than a small message's round trip between cores, so that a ping-pong makes no system call.
 const SPIN: Duration = Duration::from_micros(10);
@@ -20,12 +20,12 @@ const SHORT_WAIT: Duration = Duration::from_micros(300);
 /// So many short waits in a row show flowing traffic. A paced request makes up to two: for its send, and for the answer.
 const SHORT_WAITS_IN_FLOW: u8 = 3;
 
-/// What an object knows of its waits. It lies under the object's monitor.
+/// What an object knows of its waits. It lies under the object's lock.
 pub(crate) struct Waits {
     /// Whether the last yield ran another thread. If that is the peer, spinning only keeps it from answering.
     shares_core: bool,
     short_in_a_row: u8,
-    /// Set while a waiter sleeps on the adapter's descriptor, and not on the monitor.
+    /// Set while a waiter sleeps on the adapter's descriptor, and not among the [`Sleepers`].
     #[cfg(target_os = "linux")]
     on_descriptor: Option<ProgressThread>,
 }
@@ -75,43 +75,35 @@ impl Waits {
     }
 
     /// Wakes one waiter, or all.
-    pub fn wake<T>(&self, monitor: &Monitor<T>, all: bool) {
+    pub fn wake(&self, sleepers: &Sleepers, all: bool) {
         #[cfg(target_os = "linux")]
         self.on_descriptor.iter().for_each(ProgressThread::wake_stand_in);
-        if all { monitor.wake_all() } else { monitor.wake_one() }
+        sleepers.wake(all);
     }
 }
 
 /// Returns when woken, at the deadline, or for no reason.
-#[cfg(not(target_os = "linux"))]
-pub(crate) fn sleep<'a, T>(
-    _: &AdapterCore,
-    monitor: &'a Monitor<T>,
-    state: MutexGuard<'a, T>,
-    deadline: Option<Instant>,
-) -> MutexGuard<'a, T> {
-    monitor.sleep(state, deadline)
-}
-
-/// Returns when woken, at the deadline, or for no reason.
-#[cfg(target_os = "linux")]
+#[cfg_attr(not(target_os = "linux"), expect(unused_variables, unused_mut, reason = "only Linux has stand-ins"))]
 pub(crate) fn sleep<'a, T: AsMut<Waits>>(
     adapter: &AdapterCore,
-    monitor: &'a Monitor<T>,
-    mut state: MutexGuard<'a, T>,
+    (lock, sleepers): (&'a BiasedMutex<T>, &Sleepers),
+    mut state: BiasedGuard<'a, T>,
     deadline: Option<Instant>,
-) -> MutexGuard<'a, T> {
+) -> BiasedGuard<'a, T> {
     // A forked child would take its parent's events.
-    let thread =
-        adapter.provider().ok().and_then(|provider| provider.progress_thread()).filter(|_| !adapter.inherited());
-    let Some(stand_in) = thread.as_ref().and_then(|thread| thread.stand_in(deadline)) else {
-        return monitor.sleep(state, deadline);
-    };
-    state.as_mut().on_descriptor = thread.clone();
-    drop(state);
-    let stand_in = stand_in.wait();
-    state = monitor.lock();
-    state.as_mut().on_descriptor = None;
-    drop(stand_in);
-    state
+    #[cfg(target_os = "linux")]
+    if let Some(thread) = adapter.provider().ok().and_then(|provider| provider.progress_thread())
+        && !adapter.inherited()
+        && let Some(stand_in) = thread.stand_in(deadline)
+    {
+        state.as_mut().on_descriptor = Some(thread.clone());
+        drop(state);
+        let stand_in = stand_in.wait();
+        state = lock.lock();
+        state.as_mut().on_descriptor = None;
+        drop(stand_in);
+        return state;
+    }
+    sleepers.sleep(state, deadline);
+    lock.lock()
 }

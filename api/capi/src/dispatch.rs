@@ -40,15 +40,16 @@ macro_rules! export {
             /// It is a call of its own so that the function around it needs no frame.
             #[cold]
             #[inline(never)]
-            extern "C" fn refuse(handle: DAT_HANDLE, has_table: bool) -> DAT_RETURN {
+            unsafe extern "C" fn refuse(handle: DAT_HANDLE) -> DAT_RETURN {
                 let call = stringify!($name);
-                if has_table { not_implemented(call) } else { not_a_handle(call, handle, $subtype) }
+                // SAFETY: the consumer passes a handle.
+                if unsafe { table_of(handle) }.is_some() { not_implemented(call) } else { not_a_handle(call, handle, $subtype) }
             }
             // SAFETY: the consumer passes a handle, and the other arguments that the table's function asks for.
             unsafe {
-                match table_of($handle).map(|table| table.0.$field) {
-                    Some(Some(function)) => function($handle $(, $argument)*),
-                    other => refuse($handle, other.is_some()),
+                match table_of($handle).and_then(|table| table.0.$field) {
+                    Some(function) => function($handle $(, $argument)*),
+                    None => refuse($handle),
                 }
             }
         }

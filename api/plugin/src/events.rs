@@ -29,7 +29,23 @@ fn write_completion(evd: DAT_HANDLE, data: DAT_DTO_COMPLETION_EVENT_DATA, out: &
 
 #[inline(always)]
 fn deliver_completion(evd: DAT_HANDLE, done: &Completion, out: &Output<DAT_EVENT>) {
-    let (operation, extension) = describe(done);
+    let operation = match done.op {
+        Op::Send => DAT_DTO_SEND,
+        Op::Write => DAT_DTO_RDMA_WRITE,
+        Op::Read => DAT_DTO_RDMA_READ,
+        Op::Receive if done.invalidated.is_none() => DAT_DTO_RECEIVE,
+        _ => return deliver_described(evd, done, describe(done), out),
+    };
+    deliver_described(evd, done, (operation, None), out);
+}
+
+#[inline(always)]
+fn deliver_described(
+    evd: DAT_HANDLE,
+    done: &Completion,
+    (operation, extension): (DAT_DTOS, Option<DAT_IB_EXT_TYPE>),
+    out: &Output<DAT_EVENT>,
+) {
     let data = DAT_DTO_COMPLETION_EVENT_DATA {
         ep_handle: from_context(done.endpoint.context),
         user_cookie: done.cookie,
@@ -55,15 +71,11 @@ fn deliver_completion(evd: DAT_HANDLE, done: &Completion, out: &Output<DAT_EVENT
     }
 }
 
-/// The operation, and its extension type if it has one.
+/// A rarer operation, and its extension type if it has one.
 #[inline(always)]
 fn describe(done: &Completion) -> (DAT_DTOS, Option<DAT_IB_EXT_TYPE>) {
     match done.op {
-        Op::Send => (DAT_DTO_SEND, None),
-        Op::Receive if done.invalidated.is_some() => (DAT_DTO_RECEIVE_WITH_INVALIDATE, None),
-        Op::Receive => (DAT_DTO_RECEIVE, None),
-        Op::Write => (DAT_DTO_RDMA_WRITE, None),
-        Op::Read => (DAT_DTO_RDMA_READ, None),
+        Op::Receive => (DAT_DTO_RECEIVE_WITH_INVALIDATE, None),
         Op::WriteWithImmediate => (DAT_IB_DTO_RDMA_WRITE_IMMED, Some(DAT_IB_RDMA_WRITE_IMMED)),
         Op::ReceiveImmediate => (DAT_IB_DTO_RECV_IMMED, Some(DAT_IB_RDMA_WRITE_IMMED_DATA)),
         Op::FetchAdd => (DAT_IB_DTO_FETCH_ADD, Some(DAT_IB_FETCH_AND_ADD)),

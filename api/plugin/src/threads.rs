@@ -4,21 +4,56 @@
 
 use std::ffi::{c_int, c_void};
 use std::sync::OnceLock;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+
+/// Some of the living threads that have been prepared. Reaching a thread-local value from a shared library takes a call.
+static KNOWN: [AtomicUsize; 128] = [const { AtomicUsize::new(0) }; 128];
+
+/// Threads' stacks lie whole pages apart.
+#[inline(always)]
+fn place_of(thread: usize) -> &'static AtomicUsize {
+    &KNOWN[(thread >> 12) % KNOWN.len()]
+}
 
 /// Has glibc allocate what it keeps for this library in the calling thread. Call it with no lock held.
 ///
 /// That is the thread's block of values if the library came by `dlopen`, and room for the key of [`at_thread_exit`].
-#[inline]
+#[inline(always)]
 pub fn prepare() {
+    let thread = locks::thread_id();
+    if place_of(thread).load(Relaxed) != thread {
+        prepare_unknown();
+    }
+}
+
+#[cold]
+#[inline(never)]
+fn prepare_unknown() {
+    /// A later thread may get this one's number.
     struct Registered;
     impl Drop for Registered {
-        fn drop(&mut self) {}
+        fn drop(&mut self) {
+            let _ = place_of(locks::thread_id()).compare_exchange(locks::thread_id(), 0, Relaxed, Relaxed);
+        }
     }
     thread_local! {
         static PREPARED: Registered = const { Registered };
     }
+    extern "C" fn forget_all() {
+        KNOWN.iter().for_each(|place| place.store(0, Relaxed));
+    }
+    static HAS_FORK_HANDLER: AtomicBool = AtomicBool::new(false);
+
+    let place = place_of(locks::thread_id());
     // It fails only in a thread that is ending, which has been prepared.
-    let _ = PREPARED.try_with(|_| ());
+    if PREPARED.try_with(|_| ()).is_ok() && place.load(Relaxed) == 0 {
+        if !HAS_FORK_HANDLER.swap(true, Relaxed) {
+            // SAFETY: the handler only stores to atomics, and stays mapped, as the library does once used.
+            unsafe { libc::pthread_atfork(None, None, Some(forget_all)) };
+        }
+        place.store(locks::thread_id(), Relaxed);
+    }
 }
 
 /// Ends a thread-local value.

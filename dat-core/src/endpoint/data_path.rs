@@ -9,7 +9,7 @@ use super::config::Parts;
 use crate::memory::{PendingBind, ZoneCore};
 use crate::provider::{Attention, Completion, Qp, Rings, Side, Sides, WorkId};
 use crate::shared_recv::SharedCore;
-use crate::sync::MutexGuard;
+use crate::sync::BiasedGuard;
 use crate::{Buffer, Buffers, Counters, DtoStatus, EndpointShape, Op, Result};
 
 /// What the data path finds out about the connection.
@@ -81,6 +81,8 @@ pub(super) struct Installation {
     pub qp: Box<dyn Qp>,
     pub epoch: u64,
     pub bases: [WorkId; 2],
+    /// Whether its work ends through completion queues, which need not be told of it.
+    pub has_evd: bool,
 }
 
 impl DataPath {
@@ -104,8 +106,9 @@ impl DataPath {
         rings.epoch = new.as_ref().map_or(0, |new| new.epoch);
         rings.endpoint = Some(endpoint.clone());
         rings.receive_op = if parts.shape.datagram { Op::DatagramReceive } else { Op::Receive };
-        rings.attention = Attention::UNATTENDED;
-        rings.listed = Sides::empty();
+        let has_evd = new.as_ref().is_some_and(|new| new.has_evd);
+        rings.attention = if has_evd { Attention::empty() } else { Attention::UNATTENDED };
+        rings.listed = if has_evd { Sides::all() } else { Sides::empty() };
         rings.wants_receives = true;
         self.shape = parts.shape;
         self.max_message = endpoint.header.adapter.limits().max_message;
@@ -167,11 +170,13 @@ impl DataPath {
         let ahead = completion.id.number().wrapping_sub(ring.done()) & WorkId::NUMBER_MASK;
         let is_plain = completion.result.is_ok() && completion.immediate.is_none() && completion.invalidated.is_none();
         let is_posted = ahead < ring.posted().wrapping_sub(ring.done()) && ring.base == completion.id.ring();
+        // A copy that is made here keeps the other arms from putting the completion in memory.
+        let copy = || Completion { id: completion.id, ..completion };
         match side {
-            _ if !is_plain || !is_posted || !self.halted.is_empty() => self.take_unusual_completion(completion),
+            _ if !is_plain || !is_posted || !self.halted.is_empty() => self.take_unusual_completion(&copy()),
             Side::Requests => ring.set_done(ring.done().wrapping_add(ahead + 1)),
             Side::Receives if ahead == 0 && self.shared.is_none() => ring.complete_receive(completion.len),
-            Side::Receives => self.take_unusual_completion(completion),
+            Side::Receives => self.take_unusual_completion(&copy()),
         }
     }
 
@@ -179,8 +184,8 @@ impl DataPath {
     /// provider's endpoint has closed. Flushed work may even be posted again, if this was a refused connect.
     #[cold]
     #[inline(never)]
-    fn take_unusual_completion(&mut self, completion: Completion) {
-        let Completion { id, result, len, immediate, invalidated } = completion;
+    fn take_unusual_completion(&mut self, completion: &Completion) {
+        let Completion { id, result, len, immediate, invalidated } = *completion;
         let side = id.side();
         if self.rings.queues[side as usize].is_none() || self.rings.side(side).base != id.ring() {
             return;
@@ -232,7 +237,7 @@ impl DataPath {
     /// Releases the lock, and runs what was deferred under it, for a caller that does not keep the adapter alive.
     #[cold]
     #[inline(never)]
-    pub fn dispatch(path: MutexGuard<'_, Self>) {
+    pub fn dispatch(path: BiasedGuard<'_, Self>) {
         let adapter = path.rings.endpoint.as_ref().map(|endpoint| endpoint.header.adapter.clone());
         drop(path);
         adapter.inspect(|adapter| adapter.dispatch());

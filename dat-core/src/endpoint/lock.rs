@@ -1,75 +1,29 @@
-//! An endpoint's one lock, and the ways to it.
-//!
-//! The lock's memory is reused for other endpoints but never freed. So an event queue or a C handle can keep a plain
-//! pointer to it, take the lock with no reference count, and check under it whose it is.
+//! An endpoint's one lock, and a provider's way to it.
 
 use std::any::Any;
 use std::marker::PhantomData;
-use std::ptr;
 use std::sync::Arc;
-use std::sync::atomic::AtomicPtr;
-use std::sync::atomic::Ordering::Relaxed;
 
 use super::DataPath;
-use crate::provider::fork::Inherited;
+use crate::lease::{Lease, Reusable, Unused};
 use crate::provider::{Qp, Rings, Sides};
-use crate::sync::{self, Mutex, MutexGuard};
 
-/// Each has cache lines of its own, so that threads with endpoints of their own share nothing. The second field
-/// links those that are unused.
-#[derive(Default)]
-#[repr(align(128))]
-pub(crate) struct PathLock(Mutex<DataPath>, AtomicPtr<PathLock>);
+pub(crate) type PathLock = Reusable<DataPath>;
 
-impl PathLock {
-    #[inline(always)]
-    pub fn lock(&self) -> MutexGuard<'_, DataPath> {
-        self.0.lock()
-    }
-
-    pub fn try_lock(&self) -> Option<MutexGuard<'_, DataPath>> {
-        self.0.try_lock()
-    }
-}
-
-static UNUSED: Inherited<Option<&'static PathLock>> = Inherited::new(None);
-
-/// Keeps a lock from being reused.
-pub(crate) struct Lease(pub &'static PathLock);
-
-impl Lease {
-    pub fn new() -> Arc<Self> {
-        let mut first = UNUSED.lock();
-        let unused = *first;
-        // SAFETY: a link is null or leads to another of these, which are never freed.
-        *first = unused.and_then(|lock| unsafe { lock.1.load(Relaxed).as_ref() });
-        drop(first);
-        Arc::new(Self(unused.unwrap_or_else(|| Box::leak(Box::default()))))
-    }
-}
-
-impl Drop for Lease {
-    fn drop(&mut self) {
-        let contents = std::mem::take(&mut *self.0.lock());
-        drop(contents);
-        if sync::REUSES_LOCKS {
-            let mut first = UNUSED.lock();
-            self.0
-                .1
-                .store(first.replace(self.0).map_or(ptr::null_mut(), |next| ptr::from_ref(next).cast_mut()), Relaxed);
-        }
-    }
+pub(super) fn lease() -> Arc<Lease<DataPath>> {
+    static UNUSED: Unused<DataPath> = Unused::new(None);
+    Arc::new(Lease::new(&UNUSED))
 }
 
 /// How a provider's thread, or any code of its that the core has not called, reaches a [`Qp`] and its [`Rings`].
 pub struct QpLock<T = ()> {
-    lease: Arc<Lease>,
+    lease: Arc<Lease<DataPath>>,
     epoch: u64,
     qp: PhantomData<fn() -> T>,
 }
 
 impl QpLock {
-    pub(crate) fn new(lease: Arc<Lease>, epoch: u64) -> Self {
+    pub(crate) fn new(lease: Arc<Lease<DataPath>>, epoch: u64) -> Self {
         Self { lease, epoch, qp: PhantomData }
     }
 
@@ -82,8 +36,8 @@ impl QpLock {
 impl<T: Qp> QpLock<T> {
     /// A lock for a queue pair of the provider's own, which belongs to no endpoint and has no work posted.
     pub fn standalone(qp: T) -> Self {
-        let lease = Lease::new();
-        lease.0.lock().qp = Box::new(qp);
+        let lease = lease();
+        lease.lock.lock().qp = Box::new(qp);
         Self { lease, epoch: 0, qp: PhantomData }
     }
 
@@ -92,12 +46,12 @@ impl<T: Qp> QpLock<T> {
     ///
     /// Do not call it from a method of a [`Qp`], nor under a lock that such a method takes.
     pub fn enter<R>(&self, action: impl FnOnce(&mut T, &mut Rings) -> R) -> Option<R> {
-        self.run(&mut self.lease.0.lock(), action)
+        self.run(&mut self.lease.lock.lock(), action)
     }
 
     /// The same, but it also gives `None` if another thread has the lock.
     pub fn try_enter<R>(&self, action: impl FnOnce(&mut T, &mut Rings) -> R) -> Option<R> {
-        self.run(&mut *self.lease.0.try_lock()?, action)
+        self.run(&mut *self.lease.lock.try_lock()?, action)
     }
 
     fn run<R>(&self, path: &mut DataPath, action: impl FnOnce(&mut T, &mut Rings) -> R) -> Option<R> {

@@ -17,7 +17,6 @@ use config::Parts;
 pub use config::{EndpointConfig, EndpointShape};
 use connect::Attempt;
 pub(crate) use data_path::{DataPath, Finding};
-use lock::Lease;
 pub(crate) use lock::PathLock;
 pub use lock::QpLock;
 pub use post::{Doorbell, RecvRequest, WorkRequest};
@@ -26,6 +25,7 @@ use transport::Transport;
 use crate::adapter::AdapterCore;
 use crate::dispatch::DeferredCalls;
 use crate::error::at_most;
+use crate::lease::Lease;
 use crate::object::{Handle, Header, Object, identity};
 use crate::provider::{self, Side};
 use crate::sync::Mutex;
@@ -105,7 +105,7 @@ pub(crate) struct EndpointCore {
     pub header: Header,
     this: Weak<Self>,
     pub path: &'static PathLock,
-    lease: Arc<Lease>,
+    lease: Arc<Lease<DataPath>>,
     /// The adapter's, one step nearer for each post.
     deferred: Arc<DeferredCalls>,
     control: Mutex<Control>,
@@ -140,11 +140,11 @@ impl Adapter {
 
 impl Endpoint {
     fn new(adapter: &Arc<AdapterCore>, control: Control) -> Result<Self> {
-        let lease = Lease::new();
+        let lease = lock::lease();
         let core = Arc::new_cyclic(|this| EndpointCore {
             header: Header::new(ObjectKind::Endpoint, adapter),
             this: this.clone(),
-            path: lease.0,
+            path: lease.lock,
             lease,
             deferred: adapter.deferred.clone(),
             control: Mutex::new(control),

@@ -172,7 +172,7 @@ impl Doorbell {
         segments: &[Segment],
         cookie: u64,
         flags: PostFlags,
-    ) -> Option<Result<()>> {
+    ) -> Option<Result<(), Box<Error>>> {
         // SAFETY: the caller's promise.
         unsafe { self.post(context, Raw::request(work, segments, cookie, flags)) }
     }
@@ -181,22 +181,29 @@ impl Doorbell {
     ///
     /// As for [`Endpoint::post_raw`].
     #[inline(always)]
-    pub unsafe fn post_recv_raw(self, context: u64, segments: &[Segment], cookie: u64) -> Option<Result<()>> {
+    pub unsafe fn post_recv_raw(
+        self,
+        context: u64,
+        segments: &[Segment],
+        cookie: u64,
+    ) -> Option<Result<(), Box<Error>>> {
         // SAFETY: the caller's promise.
         unsafe { self.post(context, Raw::receive(segments, cookie)) }
     }
 
     #[inline(always)]
-    unsafe fn post<L: PostList>(self, context: u64, mut post: L) -> Option<Result<()>> {
+    unsafe fn post<L: PostList>(self, context: u64, mut post: L) -> Option<Result<(), Box<Error>>> {
         // SAFETY: the word is 0 or a lock's address, and such a lock is never freed.
         let mut path = unsafe { ptr::with_exposed_provenance::<PathLock>(self.0).as_ref() }?.lock();
-        let is_meant = path.rings.endpoint.as_ref()?.header.context.load(Relaxed) == context;
-        if !is_meant || !path.is_open_to(L::SIDE, 1) {
+        let endpoint = path.rings.endpoint.as_deref()?;
+        if endpoint.header.context.load(Relaxed) != context || !path.is_open_to(L::SIDE, 1) {
             return None;
         }
+        // SAFETY: the rings keep their endpoint until it ends, which needs the lock that is held here.
+        let deferred = unsafe { &*ptr::from_ref(&*endpoint.deferred) };
         // SAFETY: the caller vouches for the segments.
         let result = unsafe { path.post(&mut post, 1) };
-        if path.rings.endpoint.as_ref().is_some_and(|endpoint| endpoint.deferred.is_pending()) {
+        if deferred.is_pending() {
             DataPath::dispatch(path);
         }
         Some(result.map_err(|(_, why)| why))

@@ -36,6 +36,25 @@ pub(super) trait PostList {
 /// The first post that was not queued, by its index, and why. Those before it were queued, and none after it.
 pub(super) type ListResult = Result<(), (usize, Error)>;
 
+/// The same in two registers, for the errors that are rare enough to be boxed.
+type RingResult = Result<(), (usize, Box<Error>)>;
+
+#[cold]
+#[inline(never)]
+fn unboxed((index, why): (usize, Box<Error>)) -> (usize, Error) {
+    (index, *why)
+}
+
+#[inline(always)]
+fn at_most_boxed(what: &'static str, size: u64, limit: u32) -> Result<(), Box<Error>> {
+    #[cold]
+    #[inline(never)]
+    fn too_large(what: &'static str, size: u64, limit: u32) -> Box<Error> {
+        Box::new(Error::TooLarge { what, size, limit: limit.into() })
+    }
+    if size > limit.into() { Err(too_large(what, size, limit)) } else { Ok(()) }
+}
+
 impl DataPath {
     /// Whether `count` posts, at least 1, can do without the control lock.
     #[inline(always)]
@@ -50,7 +69,7 @@ impl DataPath {
     ///
     /// The segments are as [`Ring::segments`](crate::provider::Ring::segments) promises.
     #[inline(always)]
-    pub(super) unsafe fn post<L: PostList + ?Sized>(&mut self, list: &mut L, count: usize) -> ListResult {
+    pub(super) unsafe fn post<L: PostList + ?Sized>(&mut self, list: &mut L, count: usize) -> RingResult {
         let mut queued = 0;
         // An iterator's fold would not be inlined, and a list of one would then pay for a loop.
         while queued < count {
@@ -63,13 +82,13 @@ impl DataPath {
     }
 
     #[inline(always)]
-    fn push<L: PostList + ?Sized>(&mut self, list: &mut L, index: usize) -> Result<()> {
+    fn push<L: PostList + ?Sized>(&mut self, list: &mut L, index: usize) -> Result<(), Box<Error>> {
         let Post { work, segments, cookie, flags } = list.get(index);
         let entry = if let Some(work) = work {
             self.check_request(work, segments)?;
             self.rings.requests.push_request(work, segments, cookie, flags)
         } else {
-            at_most("the segment count", segments.len() as u64, self.shape.max_recv_segments)?;
+            at_most_boxed("the segment count", segments.len() as u64, self.shape.max_recv_segments)?;
             self.rings.receives.push(self.rings.receive_op, segments, cookie, EntryFlags::empty())
         };
         self.counters.work[entry.op as usize].posted += 1;
@@ -81,7 +100,7 @@ impl DataPath {
 
     /// Rings the doorbell for the first `queued` of a list, and takes back those that the provider refuses.
     #[inline(always)]
-    fn start<L: PostList + ?Sized>(&mut self, list: &mut L, mut queued: usize) -> ListResult {
+    fn start<L: PostList + ?Sized>(&mut self, list: &mut L, mut queued: usize) -> RingResult {
         if queued == 0 {
             return Ok(());
         }
@@ -92,7 +111,7 @@ impl DataPath {
             queued -= 1;
             list.buffers(queued).into_iter().zip([buffers]).for_each(|(place, buffers)| *place = buffers);
         }
-        Err((queued, *why))
+        Err((queued, why))
     }
 
     /// Returns the window's new key.
@@ -127,18 +146,24 @@ impl DataPath {
     }
 
     #[inline(always)]
-    fn check_request(&self, work: &Work, segments: &[Segment]) -> Result<()> {
+    fn check_request(&self, work: &Work, segments: &[Segment]) -> Result<(), Box<Error>> {
         // A C consumer's count may be wrong, so the segments are read only after this.
-        at_most("the segment count", segments.len() as u64, self.shape.max_request_segments)?;
+        at_most_boxed("the segment count", segments.len() as u64, self.shape.max_request_segments)?;
         let len = Segment::total(segments);
-        at_most("the message", len, self.max_message)?;
-        if matches!(work, Work::Send | Work::Write(_)) && !self.shape.datagram {
-            return Ok(());
+        at_most_boxed("the message", len, self.max_message)?;
+        // A datagram endpoint refuses both usual kinds alike, so neither need be put in memory for the call.
+        match *work {
+            Work::Send | Work::Write(_) if !self.shape.datagram => Ok(()),
+            Work::Send | Work::Write(_) => self.check_rarer_boxed(&Work::Send, segments.len(), len),
+            _ => self.check_rarer_boxed(work, segments.len(), len),
         }
-        self.check_rarer_request(*work, segments.len(), len)
     }
 
     #[inline(never)]
+    fn check_rarer_boxed(&self, work: &Work, segments: usize, len: u64) -> Result<(), Box<Error>> {
+        Ok(self.check_rarer_request(*work, segments, len)?)
+    }
+
     fn check_rarer_request(&self, work: Work, segments: usize, len: u64) -> Result<()> {
         let attributes = self.rings.endpoint.as_ref().ok_or(Error::NeedsZone)?.header.adapter.attributes();
         if self.shape.datagram != matches!(work, Work::SendTo(_)) {
@@ -195,7 +220,7 @@ impl EndpointCore {
         let result = unsafe { path.post(list, count) };
         drop(path);
         self.deferred.dispatch();
-        result
+        result.map_err(unboxed)
     }
 
     /// Handles a ring with too little room, and every state but connected. Those need locks that come before the
@@ -227,7 +252,7 @@ impl EndpointCore {
             // Posts that did without the control lock may have taken some of it.
             let room = path.make_room(L::SIDE, room);
             // SAFETY: the caller's promise.
-            let result = unsafe { path.post(list, room) };
+            let result = unsafe { path.post(list, room) }.map_err(unboxed);
             Ok(result.and_then(|()| {
                 if room < count { Err((room, Error::QueueFull { depth: path.depth(L::SIDE) })) } else { Ok(()) }
             }))

@@ -1,10 +1,9 @@
 //! How entries become events. Polls, waits, futures, C and the flush all retire work here.
 
 use std::mem::ManuallyDrop;
-use std::ops::ControlFlow::{self, Continue};
 
 use super::{DataPath, Finding};
-use crate::provider::{EntryFlags, Side, Sides, WorkEntry};
+use crate::provider::{EntryFlags, Side, WorkEntry};
 use crate::{BindCompletion, Buffers, Completion, DtoStatus, Event, Op, Origin};
 
 /// Whether a finished entry needs more than a plain [`Completion`].
@@ -33,62 +32,65 @@ impl DataPath {
         self.rings.endpoint.as_ref().expect("work is posted only once the endpoint is set").header.origin()
     }
 
-    /// The side whose oldest entry is next in this turn, if the turn is not over.
+    /// Whether the turn holds more of that side.
     #[inline(always)]
-    pub fn next_in_turn(&self, sides: Sides) -> Option<Side> {
-        let is_next = |side: &Side| {
-            let ring = self.rings.side(*side);
-            ring.retired != ring.turn_end && sides.contains((*side).into())
-        };
-        Side::BOTH.into_iter().find(is_next)
+    pub fn is_in_turn(&self, side: Side) -> bool {
+        let ring = self.rings.side(side);
+        ring.retired != ring.turn_end
     }
 
-    /// Gives `deliver` the events of some sides until it breaks. A turn holds what had finished when it began, so that
-    /// neither side, nor another endpoint, can be starved. A new one begins only if the last gives no event, and after
-    /// a call for progress if the endpoint `is_polled`.
+    /// Whether it does, and the next entry is one for [`retire_plain`](Self::retire_plain).
     #[inline(always)]
-    pub fn take_turn<T>(
-        &mut self,
-        sides: Sides,
-        is_polled: bool,
-        mut deliver: impl FnMut(Event) -> ControlFlow<T>,
-    ) -> ControlFlow<T> {
-        let mut may_begin = true;
-        loop {
-            if let Some(side) = self.next_in_turn(sides) {
-                if let Some(flow) = self.retire(side, &mut deliver) {
-                    flow?;
-                    may_begin = false;
-                }
-            } else if std::mem::take(&mut may_begin) {
-                if is_polled {
-                    self.progress(sides);
-                }
-                self.rings.requests.turn_end = self.rings.requests.done();
-                self.rings.receives.turn_end = self.rings.receives.done();
-            } else {
-                return Continue(());
-            }
-        }
+    pub fn is_next_plain(&self, side: Side) -> bool {
+        let ring = self.rings.side(side);
+        self.is_in_turn(side) && !is_unusual(ring.entry(ring.retired)) && (self.is_confirmed || side == Side::Requests)
     }
 
-    /// Retires the oldest entry, which is done, and has `deliver` take its event, if it has one.
+    /// A turn holds what had finished when it began, so that neither side, nor another endpoint, can be starved.
     #[inline(always)]
-    fn retire<T>(&mut self, side: Side, deliver: &mut impl FnMut(Event) -> T) -> Option<T> {
-        let endpoint = self.origin();
+    pub fn begin_turn(&mut self) {
+        self.rings.requests.turn_end = self.rings.requests.done();
+        self.rings.receives.turn_end = self.rings.receives.done();
+    }
+
+    /// Retires the oldest entry, which is done, and counts it.
+    #[inline(always)]
+    fn count_retired(&mut self, side: Side) -> &mut WorkEntry {
         let entry = self.rings.side_mut(side).retire();
         let traffic = &mut self.counters.work[entry.op as usize];
         traffic.completed += 1;
         traffic.bytes += u64::from(entry.byte_len());
-        if is_unusual(entry) || !self.is_confirmed {
-            return self.finish_unusual(side).map(deliver);
-        }
-        Some(deliver(Event::Completion(success(endpoint, entry))))
+        entry
     }
 
-    /// Goes on with the entry that has just been retired.
+    #[inline(always)]
+    pub fn retire_plain(&mut self, side: Side) -> Event {
+        let endpoint = self.origin();
+        Event::Completion(success(endpoint, self.count_retired(side)))
+    }
+
+    /// Retires those entries of the turn that have no event, and returns whether it then holds one that has.
+    #[inline(always)]
+    pub fn reach_event(&mut self, side: Side) -> bool {
+        while self.is_in_turn(side) {
+            let ring = self.rings.side(side);
+            let entry = ring.entry(ring.retired);
+            if entry.wants_event() {
+                return true;
+            }
+            if entry.op == Op::Bind || entry.flags.contains(EntryFlags::INJECTED) {
+                self.retire(side);
+            } else {
+                self.count_retired(side).take_buffers().release_later();
+            }
+        }
+        false
+    }
+
+    /// Retires the oldest entry, which is done, and returns its event, if it has one.
     #[inline(never)]
-    fn finish_unusual(&mut self, side: Side) -> Option<Event> {
+    pub fn retire(&mut self, side: Side) -> Option<Event> {
+        self.count_retired(side);
         if side == Side::Receives && !std::mem::replace(&mut self.is_confirmed, true) {
             self.rings.report(Finding::DataArrived);
         }
@@ -131,7 +133,7 @@ impl DataPath {
                 return;
             }
             ring.turn_end = ring.done();
-            self.retire(side, &mut drop);
+            self.retire(side);
         }
     }
 
@@ -160,7 +162,7 @@ impl DataPath {
     pub fn flush(&mut self, sides: &[Side], released: bool, deliver: &mut impl FnMut(Event)) {
         for &side in sides {
             while self.rings.side(side).has_events() {
-                self.retire(side, deliver);
+                self.retire(side).into_iter().for_each(&mut *deliver);
             }
         }
         for &side in sides {

@@ -54,6 +54,7 @@ impl EndpointCore {
             }
         }
         *serial += 1;
+        let has_evd = attachments.iter().any(Option::is_some);
         let (epoch, [request_evd, recv_evd]) = (*serial, attachments);
         let (provider, qp) = self.header.adapter.provider()?.create_ep(EpConfig {
             zone: &*zone.provider()?,
@@ -66,7 +67,7 @@ impl EndpointCore {
             faults: FaultSink(FaultTarget::Endpoint { reporter: self.reporter(), epoch }),
         })?;
         let transport = Transport { provider, epoch, connection: Connection::default(), memberships };
-        Ok(Some((transport, Installation { qp, epoch, bases })))
+        Ok(Some((transport, Installation { qp, epoch, bases, has_evd })))
     }
 
     /// Makes a transport, or none, the current one, and gives it the receives that are posted.

@@ -262,6 +262,16 @@ impl Ring {
         self.done = self.done.wrapping_add(1);
     }
 
+    /// The requests that have been started have succeeded, up to the first for which `is_over` does not hold.
+    #[inline(always)]
+    pub fn complete_while(&mut self, is_over: impl Fn(&WorkEntry) -> bool) {
+        let mut done = self.done;
+        while done != self.started && is_over(self.entry(done)) {
+            done = done.wrapping_add(1);
+        }
+        self.done = done;
+    }
+
     /// The receive at `done` holds a message of `len` bytes.
     #[inline(always)]
     pub fn complete_receive(&mut self, len: u32) {

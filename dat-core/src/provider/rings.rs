@@ -41,6 +41,7 @@ impl From<Side> for Sides {
 /// the provider's thread can be counted on to move its work. The core tells a sleeping consumer of finished work when
 /// the lock is released.
 #[derive(Default)]
+#[repr(C)]
 pub struct Rings {
     /// Sends, writes, reads, atomics and binds.
     pub requests: Ring,

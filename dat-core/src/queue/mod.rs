@@ -6,25 +6,25 @@
 mod dequeue;
 mod harvest;
 mod sources;
+mod turns;
 mod wait;
 
 use std::collections::VecDeque;
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::sync::{Arc, Weak};
 use std::task::Waker;
 
-pub use dequeue::SoleEndpoint;
-pub use sources::Completions;
+pub use dequeue::Dequeuer;
 use sources::Sources;
+pub use turns::Completions;
 
 use crate::adapter::AdapterCore;
 use crate::dispatch::DeferredCalls;
 use crate::error::one_to;
+use crate::lease::{Lease, Unused};
 use crate::notifier::NotifierCore;
 use crate::object::{Handle, Header, Hold, Object, identity};
 use crate::provider::WorkId;
-use crate::sync::{AtomicBool, Monitor, Mutex, MutexGuard};
+use crate::sync::{AtomicBool, BiasedGuard, Mutex, Sleepers};
 use crate::waiting::Waits;
 use crate::{
     Adapter, AsyncError, AsyncKind, ConnEvent, Counters, Error, Event, Limits, Notifier, ObjectKind, Result, Streams,
@@ -62,10 +62,8 @@ pub(crate) struct QueueCore {
     /// The adapter's, one step nearer for each poll.
     deferred: Arc<DeferredCalls>,
     streams: Streams,
-    state: Monitor<State>,
-    /// A [`SoleEndpoint`], and the events that were dequeued through it.
-    sole: AtomicUsize,
-    dequeued_from_sole: AtomicU64,
+    state: Lease<State>,
+    sleepers: Sleepers,
     /// What endpoints use under their own locks: whether they must tell of their next completion, and those that ask to be
     /// polled.
     armed: AtomicBool,
@@ -75,6 +73,11 @@ pub(crate) struct QueueCore {
 
 #[derive(Default)]
 struct State {
+    /// Set once a dequeue has found that completions can go straight to a poller: no event is ahead of them, and nobody
+    /// else must hear of them. Any other use of the lock clears it.
+    is_pass_through: bool,
+    /// The queue itself, from when it has a [`Dequeuer`] until it ends.
+    queue: Option<Arc<QueueCore>>,
     events: VecDeque<Event>,
     capacity: usize,
     /// The most events that it has held after a flush.
@@ -240,25 +243,26 @@ impl EventQueue {
 
 impl QueueCore {
     fn new(adapter: &Arc<AdapterCore>, streams: Streams, capacity: u32) -> Arc<Self> {
+        static UNUSED: Unused<State> = Unused::new(None);
+        let state = Lease::new(&UNUSED);
+        state.lock.lock().capacity = capacity as usize;
         Arc::new_cyclic(|this| Self {
             header: Header::new(ObjectKind::EventQueue, adapter),
             this: this.clone(),
             deferred: adapter.deferred.clone(),
             streams,
-            state: Monitor::new(State { capacity: capacity as usize, ..State::default() }),
-            sole: AtomicUsize::new(SoleEndpoint::NONE.to_word()),
-            dequeued_from_sole: AtomicU64::new(0),
+            state,
+            sleepers: Sleepers::default(),
             armed: AtomicBool::default(),
             has_added: AtomicBool::default(),
             added: Mutex::default(),
         })
     }
 
-    /// A dequeue that takes the sole endpoint's lock after the caller has had it will find that it must come here too.
     #[inline(always)]
-    fn lock(&self) -> MutexGuard<'_, State> {
-        let state = self.state.lock();
-        self.sole.store(SoleEndpoint::NONE.to_word(), Relaxed);
+    fn lock(&self) -> BiasedGuard<'_, State> {
+        let mut state = self.state.lock.lock();
+        state.is_pass_through = false;
         state
     }
 
@@ -335,7 +339,7 @@ impl QueueCore {
     fn announce(&self, state: &mut State) {
         match (&state.waiter, &state.notifier) {
             (Some(waiter), _) if waiter.asleep && state.events.len() >= waiter.threshold => {
-                state.waits.wake(&self.state, false);
+                state.waits.wake(&self.sleepers, false);
             }
             (None, Some(notifier)) if !state.disabled => notifier.trigger(&self.this),
             _ => {}
@@ -354,7 +358,7 @@ impl QueueCore {
     fn dismiss(&self, state: &mut State, why: Error) {
         if let Some(waiter) = &mut state.waiter {
             waiter.dismissed = Some(why);
-            state.waits.wake(&self.state, false);
+            state.waits.wake(&self.sleepers, false);
         }
         self.wake_tasks(state);
     }
@@ -382,7 +386,7 @@ impl Object for QueueCore {
         let mut state = self.lock();
         state.health = Health::Freed;
         self.dismiss(&mut state, self.header.freed());
-        let contents = (std::mem::take(&mut state.events), std::mem::take(&mut state.sources));
+        let contents = (std::mem::take(&mut state.events), std::mem::take(&mut state.sources), state.queue.take());
         let notifier = state.notifier.take();
         drop(state);
         drop(contents);
@@ -390,9 +394,7 @@ impl Object for QueueCore {
     }
 
     fn counters(&self) -> Counters {
-        let mut counters = self.lock().counters.clone();
-        counters.events += self.dequeued_from_sole.load(Relaxed);
-        counters
+        self.lock().counters.clone()
     }
 
     fn adapter_failed(&self, cause: &str) {

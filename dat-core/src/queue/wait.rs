@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use super::{EventQueue, Health, QueueCore, State, Waiter};
 use crate::error::one_to;
-use crate::sync::MutexGuard;
+use crate::sync::BiasedGuard;
 use crate::{Error, Event, Result, waiting};
 
 impl EventQueue {
@@ -105,10 +105,10 @@ impl QueueCore {
     /// Returns when the threshold is met, the waiter is dismissed, or the time is up.
     fn block<'a>(
         &'a self,
-        mut state: MutexGuard<'a, State>,
+        mut state: BiasedGuard<'a, State>,
         threshold: usize,
         timeout: Option<Duration>,
-    ) -> MutexGuard<'a, State> {
+    ) -> BiasedGuard<'a, State> {
         let deferred = &self.deferred;
         let start = Instant::now();
         let deadline = timeout.and_then(|timeout| start.checked_add(timeout));
@@ -136,7 +136,7 @@ impl QueueCore {
                 state = self.lock();
             } else if state.events.len() < threshold {
                 state.counters.sleeps += 1;
-                state = waiting::sleep(&self.header.adapter, &self.state, state, deadline);
+                state = waiting::sleep(&self.header.adapter, (self.state.lock, &self.sleepers), state, deadline);
             }
         }
     }

@@ -17,7 +17,7 @@ use crate::read_sinks::ReadSinks;
 use crate::window::MemoryWindow;
 
 /// The most requests in one call to the driver.
-const MAX_CHAIN: u32 = 32;
+const MAX_CHAIN: usize = 32;
 const SIGNALED: u32 = ibv_send_flags::IBV_SEND_SIGNALED.0;
 
 /// The core makes no post once it has disconnected the endpoint, which it does before the queue pair is destroyed.
@@ -172,6 +172,47 @@ impl WorkQueues {
         posted.map(|()| ring.start())
     }
 
+    #[inline(never)]
+    fn post_chains(&self, ring: &mut Ring) -> Result<(), Box<Error>> {
+        while ring.started() != ring.posted() {
+            self.post_chain::<MAX_CHAIN>(ring)?;
+        }
+        Ok(())
+    }
+
+    /// Posts from 1 to `MOST` requests. Only one that wants an event is signalled, and the last, so that none stays
+    /// unreported.
+    #[inline(always)]
+    fn post_chain<const MOST: usize>(&self, ring: &mut Ring) -> Result<(), Box<Error>> {
+        let mut room = MaybeUninit::<[ibv_send_wr; MOST]>::uninit();
+        let (first, started) = (room.as_mut_ptr().cast::<ibv_send_wr>(), ring.started());
+        let (most, mut count) = (MOST.min(ring.posted().wrapping_sub(started) as usize), 0);
+        // SAFETY: there is room for the chain. The queue pair is held, its zone holds any address handle, and the core
+        // vouches for the segments.
+        unsafe {
+            while count < most {
+                let (number, request) = (started.wrapping_add(count as u32), first.add(count));
+                let segments = ring.segments(number);
+                if has_empty(segments)
+                    || self.sinks_for(ring.entry(number)).is_some()
+                    || self.describe(ring, number, segments, request).is_err()
+                {
+                    break;
+                }
+                (*request).next = request.add(1);
+                count += 1;
+            }
+            let Some(last) = count.checked_sub(1).map(|last| first.add(last)) else { return self.post_singly(ring) };
+            (*last).next = std::ptr::null_mut();
+            (*last).send_flags |= SIGNALED;
+            if let Err(refused) = self.poster.send_chain(first, count) {
+                return self.refused(ring, refused);
+            }
+        }
+        ring.set_started(started.wrapping_add(count as u32));
+        Ok(())
+    }
+
     #[cold]
     #[inline(never)]
     fn refused(&self, ring: &mut Ring, (index, code): (usize, c_int)) -> Result<(), Box<Error>> {
@@ -192,49 +233,22 @@ unsafe fn aim(request: *mut ibv_send_wr, at: RemoteMemory, opcode: ibv_wr_opcode
 /// The end of the next chain.
 #[inline(always)]
 fn chain_end(ring: &Ring) -> u32 {
-    ring.started().wrapping_add(ring.posted().wrapping_sub(ring.started()).min(MAX_CHAIN))
+    ring.started().wrapping_add(ring.posted().wrapping_sub(ring.started()).min(MAX_CHAIN as u32))
 }
 
 impl Qp for WorkQueues {
-    /// Only a request that wants an event is signalled, and the last of each chain, so that none stays unreported.
     fn post_requests(&mut self, rings: &mut Rings) -> Result<(), Box<Error>> {
-        let (ring, mut room) = (&mut rings.requests, MaybeUninit::<[ibv_send_wr; MAX_CHAIN as usize]>::uninit());
-        let first = room.as_mut_ptr().cast::<ibv_send_wr>();
-        while ring.started() != ring.posted() {
-            let (mut number, end, mut request) = (ring.started(), chain_end(ring), first);
-            // SAFETY: there is room for the chain. The queue pair is held, its zone holds any address handle, and the
-            // core vouches for the segments.
-            unsafe {
-                while number != end {
-                    let segments = ring.segments(number);
-                    if has_empty(segments)
-                        || self.sinks_for(ring.entry(number)).is_some()
-                        || self.describe(ring, number, segments, request).is_err()
-                    {
-                        break;
-                    }
-                    (*request).next = request.add(1);
-                    request = request.add(1);
-                    number = number.wrapping_add(1);
-                }
-                if request == first {
-                    self.post_singly(ring)?;
-                    continue;
-                }
-                let last = request.sub(1);
-                (*last).next = std::ptr::null_mut();
-                (*last).send_flags |= SIGNALED;
-                if let Err(refused) = self.poster.send_chain(first, request.offset_from_unsigned(first)) {
-                    return self.refused(ring, refused);
-                }
-            }
-            ring.set_started(number);
+        // A lone request is spared the loops and the room for a chain.
+        let ring = &mut rings.requests;
+        if ring.posted().wrapping_sub(ring.started()) == 1 {
+            self.post_chain::<1>(ring)
+        } else {
+            self.post_chains(ring)
         }
-        Ok(())
     }
 
     fn post_receives(&mut self, rings: &mut Rings) -> Result<(), Box<Error>> {
-        let (ring, mut room) = (&mut rings.receives, MaybeUninit::<[ibv_recv_wr; MAX_CHAIN as usize]>::uninit());
+        let (ring, mut room) = (&mut rings.receives, MaybeUninit::<[ibv_recv_wr; MAX_CHAIN]>::uninit());
         let first = room.as_mut_ptr().cast::<ibv_recv_wr>();
         while ring.started() != ring.posted() {
             let (mut number, end, mut request) = (ring.started(), chain_end(ring), first);

@@ -46,9 +46,7 @@ pub unsafe fn ia_open_func(
     let (queue, adapter) = opened.inspect_err(|_| shared.iter().for_each(leave_async_evd))?;
     let instance = Arc::new(Instance::new(adapter, Table::named(name)));
     let evd = shared.unwrap_or_else(|| {
-        let evd = Ref::publish(&instance, Evd { adapters: 1.into(), ..Evd::new(queue, DAT_EVD_ASYNC_FLAG) });
-        evd.queue.set_context(evd.context());
-        evd
+        super::dispatchers::publish_evd(&instance, Evd { adapters: 1.into(), ..Evd::new(queue, DAT_EVD_ASYNC_FLAG) })
     });
     let ia = Ref::publish(&instance, Ia { async_evd: evd.context(), baseline: Default::default() });
     instance.adapter.set_context(ia.context());

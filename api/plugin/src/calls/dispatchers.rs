@@ -71,17 +71,24 @@ pub unsafe fn evd_create_func(
         created => created.blame(2),
     }?;
     queue.set_notifier(cno.as_ref().map(|cno| &cno.notifier))?;
-    let evd = Ref::publish(ia.instance(), Evd::new(queue, flags));
-    evd.queue.set_context(evd.context());
-    out.set(evd.handle());
+    out.set(publish_evd(ia.instance(), Evd::new(queue, flags)).handle());
     Ok(())
+}
+
+pub(super) fn publish_evd(instance: &Arc<Instance>, evd: Evd) -> Ref<Evd> {
+    let evd = Ref::publish(instance, evd);
+    evd.queue.set_context(evd.context());
+    evd.unpinned().set_queue(evd.queue.dequeuer(), evd.empty_code());
+    evd
 }
 
 #[inline(always)]
 pub unsafe fn evd_dequeue_func(evd: DAT_HANDLE, event: *mut DAT_EVENT) -> Result {
     // SAFETY: the contract.
-    if let Some((slot, out)) = unsafe { Unpinned::of(evd).zip(Output::unless_null(event)) }
-        && let Some(found) = slot.sole_endpoint().dequeue_with(
+    if let Some(slot) = unsafe { Unpinned::of(evd) }
+        // SAFETY: the contract.
+        && let Some(out) = unsafe { Output::unless_null(event) }
+        && let Some(found) = slot.dequeuer().dequeue_with(
             evd.addr() as u64,
             #[inline(always)]
             |event| events::deliver_work(evd, event, &out),
@@ -97,12 +104,7 @@ pub unsafe fn evd_dequeue_func(evd: DAT_HANDLE, event: *mut DAT_EVENT) -> Result
 unsafe fn dequeue_pinned(evd: DAT_HANDLE, event: *mut DAT_EVENT) -> Result {
     // SAFETY: the contract.
     let (evd, out) = unsafe { (Ref::<Evd>::get(evd)?, Output::new(event, 2)?) };
-    // Delivering a completion or a bind's only writes it out, so that can be done under the queue's lock.
-    let found = evd.queue.try_next_with(
-        #[inline(always)]
-        |event| events::deliver(&evd, event, &out),
-    )?;
-    evd.unpinned().set_queue(evd.queue.sole_endpoint(), evd.empty_code());
+    let found = evd.queue.try_next()?.map(|event| events::deliver(&evd, event, &out));
     Failure::unless_success(evd.unpinned().count_dequeue(found.is_some()))
 }
 

@@ -80,31 +80,34 @@ pub(super) unsafe fn post(
 unsafe fn post_unpinned(
     ep: DAT_HANDLE,
     work: Option<Work>,
-    (count, local): (DAT_COUNT, *const DAT_LMR_TRIPLET),
+    local: &[Segment; 1],
     cookie: DAT_CONTEXT,
     flags: DAT_COMPLETION_FLAGS,
-) -> Option<Result> {
-    // SAFETY: as in `post`, and the two types of segment have one layout.
-    let (local, posted) = unsafe {
+) -> Option<Result<(), Box<Error>>> {
+    // SAFETY: as in `post`.
+    unsafe {
         let doorbell = Unpinned::of(ep)?.doorbell();
-        let local = [(count == 1 && !local.is_null()).then(|| local.cast::<Segment>().read())?];
-        let posted = match &work {
-            Some(work) => doorbell.post_raw(ep.addr() as u64, work, &local, cookie, post_flags(flags)),
-            None => doorbell.post_recv_raw(ep.addr() as u64, &local, cookie),
-        };
-        (local, posted?)
-    };
-    // SAFETY: the contract.
-    Some(posted.map_err(|error| unsafe { refused_unpinned(ep, work, local, error) }))
+        match &work {
+            Some(work) => doorbell.post_raw(ep.addr() as u64, work, local, cookie, post_flags(flags)),
+            None => doorbell.post_recv_raw(ep.addr() as u64, local, cookie),
+        }
+    }
 }
 
+/// It takes the means to make the work, so that the usual post need not put that in memory.
 #[cold]
 #[inline(never)]
-unsafe fn refused_unpinned(ep: DAT_HANDLE, work: Option<Work>, local: [Segment; 1], error: Error) -> Failure {
+#[expect(clippy::boxed_local, reason = "unboxing it would be inlined in the caller")]
+unsafe fn refused_unpinned(
+    ep: DAT_HANDLE,
+    work: impl Fn() -> Result<Option<Work>>,
+    local: &[Segment; 1],
+    error: Box<Error>,
+) -> Failure {
     // SAFETY: the contract.
-    match (unsafe { Ref::<Ep>::get(ep) }, work) {
-        (Ok(ep), Some(work)) => refused(&ep, &work, &local, error),
-        _ => error.into(),
+    match (unsafe { Ref::<Ep>::get(ep) }, work()) {
+        (Ok(ep), Ok(Some(work))) => refused(&ep, &work, local, *error),
+        _ => (*error).into(),
     }
 }
 
@@ -117,6 +120,7 @@ unsafe fn post_any(
     cookie: DAT_CONTEXT,
     flags: DAT_COMPLETION_FLAGS,
 ) -> Result {
+    #[cold]
     #[inline(never)]
     unsafe fn pinned(
         ep: DAT_HANDLE,
@@ -134,13 +138,15 @@ unsafe fn post_any(
             }
         }
     }
-    // SAFETY: the contract.
+    // SAFETY: the contract, and the two types of segment have one layout.
     unsafe {
-        if list.1.is_aligned()
-            && let Ok(work) = work()
-            && let Some(result) = post_unpinned(ep, work, list, cookie, flags)
+        if let (1, local) = list
+            && local.is_aligned()
+            && let Some(local) = local.cast::<[Segment; 1]>().as_ref()
+            && let Ok(made) = work()
+            && let Some(result) = post_unpinned(ep, made, local, cookie, flags)
         {
-            return result;
+            return result.map_err(|error| refused_unpinned(ep, work, local, error));
         }
         pinned(ep, work, list, cookie, flags)
     }

@@ -70,6 +70,11 @@ unsafe impl Sync for Slot {}
 
 static VACANT_SLOTS: PerProcess<Mutex<VecDeque<&'static Slot>>> = PerProcess::new();
 
+#[cold]
+fn no_slot() -> Option<&'static Slot> {
+    None
+}
+
 impl Slot {
     fn vacant() -> Self {
         let (table, consumer_context, unpinned, content) = Default::default();
@@ -80,8 +85,12 @@ impl Slot {
     /// `handle` is null, a small number or was once a handle.
     #[inline(always)]
     unsafe fn at(handle: DAT_HANDLE) -> Option<&'static Self> {
+        if handle.addr() < FIRST_ADDRESS || !handle.cast::<Self>().is_aligned() {
+            // Marking this as rare makes it two branches, which are shorter than combining the two tests.
+            return no_slot();
+        }
         // SAFETY: it was a handle, and slots are never unmapped.
-        (handle.addr() >= FIRST_ADDRESS && handle.cast::<Self>().is_aligned()).then(|| unsafe { &*handle.cast() })
+        Some(unsafe { &*handle.cast() })
     }
 
     fn take_vacant() -> &'static Self {

@@ -1,13 +1,13 @@
 //! The part of a slot that the data path reads with no pin.
 //!
-//! It leads to an endpoint's lock, which is never freed either. The core checks under that lock that the handle is the
+//! It leads to an endpoint's or a queue's lock, which is never freed either. The core checks under that lock that the handle is the
 //! context of the endpoint or the queue that it finds, so a stale value here only sends the call the pinned way.
 
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU32, AtomicUsize};
 
 use dat_abi::*;
-use dat_core::raw::{Doorbell, SoleEndpoint};
+use dat_core::raw::{Dequeuer, Doorbell};
 
 use super::Slot;
 use crate::counters::CallCount;
@@ -15,7 +15,7 @@ use crate::counters::CallCount;
 #[derive(Default)]
 pub struct Unpinned {
     doorbell: AtomicUsize,
-    sole_endpoint: AtomicUsize,
+    dequeuer: AtomicUsize,
     /// What an EVD's dequeue returns if it finds nothing.
     empty_code: AtomicU32,
     pub empty_dequeues: CallCount,
@@ -33,7 +33,7 @@ impl Unpinned {
 
     pub(super) fn reset(&self) {
         self.doorbell.store(0, Relaxed);
-        self.sole_endpoint.store(SoleEndpoint::NONE.to_word(), Relaxed);
+        self.dequeuer.store(0, Relaxed);
         self.empty_dequeues.reset();
         self.fruitful_dequeues.reset();
     }
@@ -49,16 +49,14 @@ impl Unpinned {
     }
 
     #[inline(always)]
-    pub fn sole_endpoint(&self) -> SoleEndpoint {
-        // SAFETY: only such words are stored there.
-        unsafe { SoleEndpoint::from_word(self.sole_endpoint.load(Relaxed)) }
+    pub fn dequeuer(&self) -> Dequeuer {
+        // SAFETY: only 0 and the words of dequeuers are stored there.
+        unsafe { Dequeuer::from_word(self.dequeuer.load(Acquire)) }
     }
 
-    /// Records what a pinned dequeue has learnt.
-    #[inline(always)]
-    pub fn set_queue(&self, sole_endpoint: SoleEndpoint, empty_code: DAT_RETURN) {
+    pub fn set_queue(&self, dequeuer: Dequeuer, empty_code: DAT_RETURN) {
         self.empty_code.store(empty_code, Relaxed);
-        self.sole_endpoint.store(sole_endpoint.to_word(), Relaxed);
+        self.dequeuer.store(dequeuer.to_word(), Release);
     }
 
     /// Counts a dequeue, and gives its return code.
