@@ -31,7 +31,8 @@ const ACTIVE: u64 = 1;
 const BY_COPY_CALL: u64 = 2;
 const CANCELLED: u64 = 4;
 const OF_LIST: u64 = 8;
-const SEQUENCE_STEP: u32 = 16;
+const UNDER_MANY_KEYS: u64 = 16;
+const SEQUENCE_STEP: u32 = 32;
 
 /// An `iovec`. The kernel reads it from the segment when a copy call begins, so the owner can still empty it until then.
 #[repr(C)]
@@ -110,7 +111,8 @@ impl Accessor {
         let start = ranges.clone().map(|(address, _)| address).min().unwrap_or_default();
         let end = ranges.map(|(address, len)| address + len as u64).max().unwrap_or_default();
         let means = if is_copy_call { BY_COPY_CALL } else { 0 };
-        self.mark(mark, key, start, (end - start) as usize, ACTIVE | OF_LIST | means);
+        let keys = if list.iter().all(|it| it.key == key) { 0 } else { UNDER_MANY_KEYS };
+        self.mark(mark, key, start, (end - start) as usize, ACTIVE | OF_LIST | means | keys);
         &mark.vectors[..=list.len()]
     }
 
@@ -156,6 +158,11 @@ impl Access {
 
     pub fn key(&self) -> u32 {
         (self.id >> 32) as u32
+    }
+
+    /// Whether it may rest on this key.
+    pub fn uses(&self, key: u32) -> bool {
+        self.key() == key || self.id & UNDER_MANY_KEYS != 0
     }
 
     pub fn is_copy_call(&self) -> bool {

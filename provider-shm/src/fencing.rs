@@ -112,7 +112,7 @@ impl Grantor {
     /// Withdraws a key, and returns the copy that the peer is still making under it.
     pub fn revoke(self: &Arc<Self>, key: u32) -> Option<Pending> {
         self.granted.lock().withdraw(&self.segment, key);
-        self.pending().filter(|pending| pending.access.key() == key)
+        self.pending().filter(|pending| pending.access.uses(key))
     }
 
     /// The same for all keys and payloads, once the link's close frame has been written.

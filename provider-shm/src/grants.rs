@@ -91,6 +91,11 @@ impl Offer {
         intact.then_some(Self { grant, index, seal: [word, check], offset })
     }
 
+    /// The same, if it is of memory that only copy calls reach.
+    pub fn on_heap(segment: &Segment, key: u32) -> Option<Self> {
+        Self::find(segment, key).filter(|offer| offer.offset == NOT_IN_ARENA)
+    }
+
     #[inline(always)]
     pub fn allows(&self, request: &Frame) -> bool {
         let allows = |right| self.grant.allows(request.address, request.len, right);

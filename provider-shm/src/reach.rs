@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 use std::sync::atomic::{AtomicU8, AtomicU64};
 
+use smallvec::SmallVec;
 use soft::{Frame, Kind, Placement, Spans};
 
 use crate::access::{Accessor, FETCH, MAX_ACCESS, Vector};
@@ -25,6 +26,8 @@ pub struct Reach {
     paths: u32,
     /// The last grant that was used, if all of it lies in one mapping.
     last: Option<(Offer, Mapped)>,
+    /// The last key that was found to lead to the heap. While the peer polls, its grant need not be looked up.
+    heap_key: Option<u32>,
     pub polling_peer: PollingPeer,
 }
 
@@ -48,6 +51,7 @@ impl Reach {
             peer,
             paths,
             last: None,
+            heap_key: None,
             polling_peer: PollingPeer::default(),
         }
     }
@@ -176,7 +180,17 @@ impl Reach {
     #[inline(never)]
     fn place_anew(&mut self, segment: &Segment, request: Frame, local: Spans<'_>) -> bool {
         self.last = None;
-        let Some(offer) = self.find_grant(segment, &request) else { return false };
+        // An atomic on the heap has no copy call to count.
+        if is_atomic(&request) {
+            self.polling_peer.count_copy_call();
+        }
+        if self.heap_key == Some(request.key) && self.expects_poll(segment, request.len) {
+            return false;
+        }
+        let Some(offer) = self.find_grant(segment, &request) else {
+            self.heap_key = Offer::on_heap(segment, request.key).map(|_| request.key);
+            return false;
+        };
         let placed = (0..local.len()).step_by(MAX_ACCESS).all(|done| {
             let (address, local) = (request.address.wrapping_add(done as u64), local.after(done).first(MAX_ACCESS));
             self.place_part(segment, &offer, &Frame { address, ..request }, local)
@@ -188,10 +202,15 @@ impl Reach {
     /// Carries out as much of a list as one mark covers, and returns how many requests that was.
     pub fn place_list(&mut self, segment: &Segment, first: &Frame, list: &[Placement<'_>]) -> usize {
         let Some(offer) = Offer::find(segment, first.key) else { return 0 };
-        let mut bytes = 0;
-        let is_covered = |Placement { address, local, .. }: &&Placement<'_>| {
+        let (mut bytes, mut offers) = (0, SmallVec::<[Offer; 8]>::from_iter([offer]));
+        let is_covered = |Placement { key, address, local, .. }: &&Placement<'_>| {
+            // One copy call takes any of the heap, but a mapping is of one grant.
+            if offer.offset == NOT_IN_ARENA && offers.last().is_some_and(|last| last.grant.key != *key) {
+                offers.extend(Offer::on_heap(segment, *key));
+            }
             bytes += local.len();
-            bytes <= MAX_ACCESS && offer.allows(&Frame { address: *address, len: local.len() as u32, ..*first })
+            let request = Frame { key: *key, address: *address, len: local.len() as u32, ..*first };
+            bytes <= MAX_ACCESS && offers.last().is_some_and(|last| last.allows(&request))
         };
         let (list, is_read) = (&list[..list.iter().take_while(is_covered).count()], first.kind == Kind::Read);
         let is_placed = if list.is_empty() {
@@ -199,7 +218,10 @@ impl Reach {
         } else if offer.offset == NOT_IN_ARENA {
             self.has_path(segment, COPY_CALLS) && {
                 let remote = self.accessor.begin_list(segment, first.key, list, true);
-                let copied = offer.stands(segment).then(|| self.peer.copy_list(is_read, remote, list));
+                let copied = offers
+                    .iter()
+                    .all(|offer| offer.stands(segment))
+                    .then(|| self.peer.copy_list(is_read, remote, list));
                 self.end_call(segment, copied)
             }
         } else {

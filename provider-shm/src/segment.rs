@@ -13,9 +13,10 @@ use crate::atomic::{AtomicU32, AtomicU64, Ordering};
 use crate::mapping::{self, Mapping};
 use crate::ring::Ring;
 
-pub const VERSION: u8 = 3;
+pub const VERSION: u8 = 4;
 
-pub const GRANT_SLOTS: usize = 128;
+/// A model's cache has hundreds of tensors, each with a key. Only the pages that are used take memory.
+pub const GRANT_SLOTS: usize = 1024;
 
 /// Keeps values with different writers apart, by the pair of lines that processors fetch together.
 #[repr(C, align(128))]

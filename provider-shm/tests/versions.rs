@@ -37,7 +37,7 @@ fn an_older_requester_finds_this_version_where_it_looks_for_one() {
     net::connect(&old, &name_of(listener.qualifier())).unwrap();
     net::send(&old, &handshake_of_version_2(REQUEST, listener.qualifier()), SendFlags::empty()).unwrap();
     net::recv(&old, &mut answer, RecvFlags::empty()).unwrap();
-    assert_eq!(answer[..8], *b"uDAT\x01\x01\x00\x03");
+    assert_eq!(answer[..8], *b"uDAT\x01\x01\x00\x04");
     assert!(queue.try_next().unwrap().is_none());
 }
 
@@ -55,5 +55,5 @@ fn an_older_listener_ends_the_connect_with_both_versions() {
     net::send(&accepted, &handshake_of_version_2(ACCEPT, 0), SendFlags::empty()).unwrap();
     let Event::Connection(event) = queue.wait(Some(Duration::from_secs(30))).unwrap() else { panic!("no answer") };
     assert_ne!(event.change, ConnChange::Established);
-    assert!(event.cause.contains("version 2 of the shm protocol, and this side 3"), "{}", event.cause);
+    assert!(event.cause.contains("version 2 of the shm protocol, and this side 4"), "{}", event.cause);
 }

@@ -12,6 +12,7 @@ use mio::net::{TcpListener, TcpStream};
 use mio::{Interest, Registry, Token};
 use net::Interface;
 use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
+use soft::Link;
 use soft::Liveness;
 use soft::sockets::{Answer, HandshakeMessage, Medium, ReactorHandle};
 
@@ -150,6 +151,7 @@ unsafe impl Medium for Tcp {
         let mut attributes = Attributes::new("tcp", self.interface.address().into());
         attributes.device = self.interface.name().into();
         attributes.abilities = soft::ABILITIES | Abilities::CROSS_PROCESS;
+        (attributes.limits.max_reads_in, attributes.limits.max_reads_out) = (TcpLink::MAX_READS, TcpLink::MAX_READS);
         attributes
     }
 

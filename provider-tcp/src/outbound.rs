@@ -18,7 +18,7 @@ const BATCH_LEN: usize = 64 * 1024;
 /// The most pieces that one direct write offers.
 const DIRECT_PIECES: usize = 16;
 /// The most frames that one offers.
-const LISTED_FRAMES: usize = 64;
+const LISTED_FRAMES: usize = 256;
 
 /// Where bytes go.
 pub trait Sink {

@@ -10,12 +10,13 @@ use std::time::{Duration, Instant};
 
 use flow::Flow;
 use soft::sockets::ReactorHandle;
-use soft::{CloseFrame, Down, Frame, Grant, Kind, Link, Liveness, PendingAccess, Placement, Spans};
+use soft::{Arrival, CloseFrame, Down, Frame, Grant, Kind, Link, Liveness, PendingAccess, Placement, Spans};
 
 use crate::access::MAX_VECTORS;
 use crate::arena::Locator;
 use crate::descriptor::Descriptor;
 use crate::fencing::{Grantor, Owner};
+use crate::grants::Offer;
 use crate::inline_slot::{self, InlineWriter};
 use crate::peer::Peer;
 use crate::polling_peer;
@@ -26,6 +27,8 @@ use crate::socket::Socket;
 use crate::wake_state;
 
 const CLOSED: u64 = 1 << 63;
+/// An offer takes a lock, and a peer that goes on using the ring for a key has nearly always seen it.
+const USES_PER_GRANT: u32 = 64;
 
 pub struct ShmLink {
     segment: Segment,
@@ -49,6 +52,8 @@ pub struct ShmLink {
     locator: Locator,
     reach: Reach,
     grantor: Arc<Grantor>,
+    /// The key that the peer last used through the ring, and its uses since it was offered.
+    last_granted: (u32, u32),
     socket: Socket,
     handle: ReactorHandle,
     liveness: Liveness,
@@ -78,6 +83,7 @@ impl ShmLink {
         Self {
             reach: Reach::new(&segment, peer.clone()),
             grantor: owner.add_link(segment.clone(), peer),
+            last_granted: (0, 0),
             reader: Reader::new(&segment),
             segment,
             writer: Writer::default(),
@@ -120,6 +126,11 @@ impl ShmLink {
     #[inline(always)]
     fn is_open(&self) -> bool {
         self.segment.their_close_frame() == 0 && self.lost.is_none() && !self.writer.corrupt
+    }
+
+    #[inline(always)]
+    fn is_writer_blocked(&self) -> bool {
+        self.segment.theirs().wake_state.0.load(SeqCst) == BLOCKED
     }
 
     /// Why nothing more will be written to the ring, if that is so.
@@ -172,7 +183,7 @@ impl ShmLink {
                 None if was_open && !self.is_open() => self.has_ended = true,
                 None if !was_open => return self.check_open().map(|()| None),
                 None => {
-                    if self.segment.theirs().wake_state.0.load(SeqCst) == BLOCKED {
+                    if self.is_writer_blocked() {
                         self.wake_blocked_writer();
                     }
                     return Ok(None);
@@ -280,6 +291,15 @@ impl Link for ShmLink {
     }
 
     #[inline(always)]
+    fn next_send(&mut self) -> Arrival {
+        self.reader.report();
+        match self.reader.next_send() {
+            Arrival::Nothing if !self.is_open() || self.is_writer_blocked() => Arrival::Unknown,
+            found => found,
+        }
+    }
+
+    #[inline(always)]
     fn read(&mut self, into: Spans<'_>) -> Result<usize, Down> {
         let done = self.reader.read(into);
         if done == into.len() {
@@ -322,6 +342,10 @@ impl Link for ShmLink {
         self.handle.recall();
     }
 
+    fn start_watchdog(&mut self) {
+        self.handle.start_watchdog();
+    }
+
     fn woken(&mut self) {
         match self.socket.drain() {
             Some(true) => self.lose_peer(Down::Gone),
@@ -360,6 +384,10 @@ impl Link for ShmLink {
         if self.lost.is_none() { self.reach.place_list(&self.segment, first, list) } else { 0 }
     }
 
+    fn lists_other_keys(&mut self, key: u32) -> bool {
+        Offer::on_heap(&self.segment, key).is_some()
+    }
+
     fn expects_poll(&mut self, len: u32) -> Option<Duration> {
         self.reach.expects_poll(&self.segment, len).then_some(polling_peer::WAIT)
     }
@@ -374,6 +402,11 @@ impl Link for ShmLink {
     }
 
     fn grant(&mut self, grant: &Grant) {
+        let (key, uses) = &mut self.last_granted;
+        *uses = if std::mem::replace(key, grant.key) == grant.key { (*uses + 1) % USES_PER_GRANT } else { 0 };
+        if *uses > 0 {
+            return;
+        }
         let paths = self.peer_paths();
         self.grantor.grant(grant, || rendezvous::locate(&mut self.locator, paths, grant.address, grant.len));
     }

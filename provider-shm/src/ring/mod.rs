@@ -2,6 +2,7 @@
 //!
 //! A record is a header word, four more words if it is extended, and its payload, padded to a word. The writer clears
 //! the next record's header before it writes this one's, so the reader polls the very line that brings it a message.
+//! A long payload starts on a cache line, since the processor's own way of copying is several times slower otherwise.
 //! A record never wraps: one that starts near the ring's end runs on into spare room behind it.
 //!
 //! | Bits of the header | Hold |
@@ -28,6 +29,9 @@ pub const MAX_RECORD_PAYLOAD: usize = 16 * 1024;
 const LINE: usize = 64;
 const WORD: usize = 8;
 const EXTENDED_HEADER: usize = 5 * WORD;
+/// The shortest payload that starts on a line.
+const ALIGNED_FROM: usize = 512;
+const LONGEST_RECORD: usize = EXTENDED_HEADER + LINE + MAX_RECORD_PAYLOAD;
 
 const KIND_SHIFT: u32 = 32;
 const EXTENDED: u64 = 1 << 36;
@@ -38,13 +42,13 @@ const LEN_SHIFT: u32 = 45;
 const STAMP_SHIFT: u32 = 60;
 
 #[repr(C, align(4096))]
-pub struct Ring(pub [AtomicU64; (RING_BYTES + EXTENDED_HEADER + MAX_RECORD_PAYLOAD) / WORD]);
+pub struct Ring(pub [AtomicU64; (RING_BYTES + LONGEST_RECORD) / WORD]);
 
 impl Ring {
     /// The start of the record that follows `position` bytes. The longest one fits behind it.
     #[inline(always)]
     pub fn record(&self, position: u64) -> &[AtomicU64] {
-        &self.0[position as usize % RING_BYTES / WORD..][..(EXTENDED_HEADER + MAX_RECORD_PAYLOAD) / WORD]
+        &self.0[position as usize % RING_BYTES / WORD..][..LONGEST_RECORD / WORD]
     }
 }
 
@@ -65,13 +69,24 @@ impl Position {
         8 | (self.records % 8)
     }
 
+    /// The bytes before the payload of a record that starts here.
     #[inline(always)]
-    fn after(self, header: usize, payload: usize) -> Self {
-        Self { bytes: self.bytes + ((header + payload + WORD - 1) & !(WORD - 1)) as u64, records: self.records + 1 }
+    fn lead(self, header: usize, payload: usize) -> usize {
+        /// A call that is marked so is a branch, which a short record passes faster than the sum.
+        #[cold]
+        fn padded(start: u64, header: usize) -> usize {
+            header + (start as usize + header).wrapping_neg() % LINE
+        }
+        if payload < ALIGNED_FROM { header } else { padded(self.bytes, header) }
+    }
+
+    #[inline(always)]
+    fn after(self, lead: usize, payload: usize) -> Self {
+        Self { bytes: self.bytes + ((lead + payload + WORD - 1) & !(WORD - 1)) as u64, records: self.records + 1 }
     }
 }
 
 #[inline(always)]
-fn payload_of(record: &[AtomicU64], header: usize) -> *mut u8 {
-    record.as_ptr().cast::<u8>().cast_mut().wrapping_add(header)
+fn payload_of(record: &[AtomicU64], lead: usize) -> *mut u8 {
+    record.as_ptr().cast::<u8>().cast_mut().wrapping_add(lead)
 }

@@ -8,6 +8,7 @@ pub(super) const CASES: &[Case] = &[
     pair!(a_send_arrives_after_the_writes_before_it, DTO_3, ABI_9),
     pair!(a_fenced_request_carries_what_a_read_fetched, DTO_4),
     pair!(reads_past_the_limit_wait_their_turn, DTO_3, EP_28),
+    pair!(a_list_of_pages_under_many_keys_stops_at_one_that_was_freed, DTO_3, DTO_6),
     pair!(the_length_of_remote_memory_is_ignored, DTO_6),
     pair!(immediate_data_uses_up_a_receive_without_touching_it, EXT_1).needs(Abilities::IMMEDIATE),
     pair!(immediate_data_waits_for_a_receive, EXT_1, DTO_5).needs(Abilities::WAITING_SENDS).needs(Abilities::IMMEDIATE),
@@ -130,6 +131,51 @@ fn reads_past_the_limit_wait_their_turn(rig: &Rig) -> Outcome {
         .chunks(LEN)
         .zip(0..)
         .try_for_each(|(part, cookie)| same_bytes(&link.sent(cookie)?.buffers[0], part))
+}
+
+fn a_list_of_pages_under_many_keys_stops_at_one_that_was_freed(rig: &Rig) -> Outcome {
+    const PAGE: usize = 5000;
+    const KEYS: usize = 12;
+    const FREED: usize = 7;
+    let link = rig.connect_with(|config| config.shape = shape(2 * KEYS as u32))?;
+    if !rig.is_active() {
+        let kind = |index| if index == 3 { Kind::Library } else { Kind::Heap };
+        let targets = (0..KEYS).map(|index| rig.offer(kind(index), &[0; PAGE])).collect::<Outcome<Vec<_>>>()?;
+        rig.meet()?;
+        targets[FREED].free()?;
+        rig.meet()?;
+        rig.meet()?;
+        let (before, after) = (pattern(2, KEYS * PAGE), pattern(3, KEYS * PAGE));
+        for (index, target) in targets.iter().enumerate().take(FREED + 1) {
+            target.holds(&if index < FREED { &after } else { &before }[index * PAGE..][..PAGE])?;
+        }
+        return Ok(());
+    }
+    let remotes = (0..KEYS).map(|_| rig.hear_memory()).collect::<Outcome<Vec<_>>>()?;
+    let heap = rig.heap(KEYS * PAGE, Access::LOCAL_WRITE)?;
+    let post = |work: fn(RemoteMemory) -> Work| {
+        let page =
+            |(index, remote): (usize, &RemoteMemory)| (work(*remote), [heap.piece(index * PAGE, PAGE).segment()]);
+        let list: Vec<_> = remotes.iter().enumerate().map(page).collect();
+        // SAFETY: the rig keeps the memory, which the case leaves alone until the list has ended.
+        unsafe { link.post_unordered(&list, 0) }
+    };
+    // A provider may take another way once it knows the keys.
+    for seed in 0..3 {
+        heap.write(0, &pattern(seed, KEYS * PAGE));
+        post(Work::Write)?;
+        link.sent(0)?;
+        heap.write(0, &[0; KEYS * PAGE]);
+        post(Work::Read)?;
+        link.sent(0)?;
+        same_bytes(&heap.read(0, KEYS * PAGE), &pattern(seed, KEYS * PAGE))?;
+    }
+    rig.meet()?;
+    rig.meet()?;
+    heap.write(0, &pattern(3, KEYS * PAGE));
+    post(Work::Write)?;
+    check_eq!(completion(&link.requests)?.result, Err(DtoStatus::RemoteAccess));
+    rig.meet()
 }
 
 fn the_length_of_remote_memory_is_ignored(rig: &Rig) -> Outcome {

@@ -9,6 +9,7 @@ pub(super) const CASES: &[Case] = &[
     pair!(a_batch_holds_the_oldest_events_of_any_kind, EVD_6, EVD_11),
     pair!(another_thread_can_disconnect_a_busy_endpoint, EVD_15, DTO_3),
     pair!(endpoints_answer_reads_and_are_freed_while_another_queue_is_polled, EVD_6, EVD_15),
+    pair!(writes_land_when_both_sides_stop_polling_in_the_middle_of_them, ABI_9),
     pair!(a_busy_connection_still_checks_every_local_range, DTO_6, DTO_7),
     pair!(a_busy_connection_still_checks_every_remote_range, DTO_6, DTO_7),
 ];
@@ -195,6 +196,41 @@ fn endpoints_answer_reads_and_are_freed_while_another_queue_is_polled(rig: &Rig)
         is_done.store(true, Ordering::Relaxed);
         answered.and(joined(poller))
     })
+}
+
+/// A provider may leave a write to the polls that took the one before it.
+fn writes_land_when_both_sides_stop_polling_in_the_middle_of_them(rig: &Rig) -> Outcome {
+    const WRITES: u64 = 4 * WARM_UP;
+    for _ in 0..3 {
+        let link = rig.connect()?;
+        if rig.is_active() {
+            let (remote, heap) = (rig.hear_memory()?, rig.heap(16, Access::empty())?);
+            let mut requests = Poller::new(&link.requests);
+            let write = |offset: usize, number: u64| {
+                heap.write(offset, &number.to_ne_bytes());
+                link.post_heap(Some(Work::Write(remote)), &[heap.piece(offset, 8)], number)
+            };
+            for number in 1..=WRITES {
+                write(0, number)?;
+                requests.success(number)?;
+            }
+            write(8, WRITES + 1)?;
+            rig.meet()?;
+            requests.success(WRITES + 1)?;
+        } else {
+            let target = rig.offer(Kind::Heap, &[0; 8])?;
+            let has = |number: u64| target.read(0, 8).map(|word| word == number.to_ne_bytes());
+            let deadline = std::time::Instant::now() + time_limit();
+            while !has(WRITES)? && !has(WRITES + 1)? && std::time::Instant::now() < deadline {
+                check_matches!(link.receives.try_next(), Ok(None));
+                std::thread::yield_now();
+            }
+            eventually("the last write", || has(WRITES + 1))?;
+            rig.meet()?;
+        }
+        rig.meet()?;
+    }
+    Ok(())
 }
 
 /// Writes the whole of the peer's memory many times, and then makes the post that `stray` does.

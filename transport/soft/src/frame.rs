@@ -21,7 +21,7 @@ pub enum Kind {
     Send,
     /// A send that also revokes the window `key`.
     SendInvalidate,
-    /// A write to `address` under `key`.
+    /// A write to `address` under `key`. Unless its sender is waiting for it, `swap` is 1 more than the requests in flight.
     Write,
     /// A write that then uses up a receive to deliver `operand`.
     WriteImmediate,

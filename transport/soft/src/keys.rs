@@ -99,7 +99,10 @@ impl provider::Zone for Zone {
         let mut regions = self.0.regions.lock();
         regions.try_reserve(1).map_err(|_| Error::os("registering memory", io::ErrorKind::OutOfMemory))?;
         // Two busy keys with one place in a queue pair's cache would keep evicting each other.
-        let collides = |key| regions.len() < CACHED / 2 && regions.keys().any(|other| place(*other) == place(key));
+        let places = CACHE_SIZES.start;
+        let collides = |key| {
+            regions.len() < places / 2 && regions.keys().any(|other| ((other ^ key) as usize).is_multiple_of(places))
+        };
         let key = self.0.draw(|key| regions.contains_key(&key) || collides(key));
         let grant = Grant { key, access, address: address.expose_provenance() as u64, len: len as u64 };
         regions.insert(key, Registration { grant, users: HashMap::new() });
@@ -166,40 +169,53 @@ impl provider::Window for Window {
     }
 }
 
-const CACHED: usize = 32;
-
-/// A key's place in a queue pair's cache.
-#[inline(always)]
-fn place(key: u32) -> usize {
-    key as usize % CACHED
-}
+/// A cache starts with the first size, and doubles towards the second while keys keep taking each other's places.
+const CACHE_SIZES: Range<usize> = 32..4096;
 
 /// The keys that one queue pair can use.
 pub(crate) struct KeyCache {
     pub zone: Arc<Keys>,
     owner: (u32, Weak<dyn Dependant>),
-    cache: [Grant; CACHED],
+    /// A power of two of them.
+    cache: Box<[Grant]>,
+    evictions: usize,
     windows: HashMap<u32, Grant>,
 }
 
 impl KeyCache {
     pub fn new(zone: Arc<Keys>, number: u32, owner: Weak<dyn Dependant>) -> Self {
-        Self { zone, owner: (number, owner), cache: [Grant::default(); CACHED], windows: HashMap::new() }
+        Self {
+            zone,
+            owner: (number, owner),
+            cache: [Grant::default(); CACHE_SIZES.start].into(),
+            evictions: 0,
+            windows: HashMap::new(),
+        }
+    }
+
+    #[inline(always)]
+    fn place(&mut self, key: u32) -> &mut Grant {
+        let index = key as usize & (self.cache.len() - 1);
+        // SAFETY: the cache is never empty, and the mask is below its length.
+        unsafe { self.cache.get_unchecked_mut(index) }
     }
 
     /// A region's grant, or one that allows nothing.
     #[inline(always)]
     fn region(&mut self, key: u32) -> &Grant {
-        if self.cache[place(key)].key != key {
-            self.load(key);
-        }
-        &self.cache[place(key)]
+        if self.place(key).key == key { self.place(key) } else { self.load(key) }
     }
 
     #[cold]
     #[inline(never)]
-    fn load(&mut self, key: u32) {
-        self.cache[place(key)] = self.look_up(key).unwrap_or_default();
+    fn load(&mut self, key: u32) -> &Grant {
+        let grant = self.look_up(key).unwrap_or_default();
+        self.evictions += usize::from(grant.key != 0 && self.place(key).key != 0);
+        if self.evictions > self.cache.len() && self.cache.len() < CACHE_SIZES.end {
+            (self.cache, self.evictions) = (vec![Grant::default(); 2 * self.cache.len()].into(), 0);
+        }
+        *self.place(key) = grant;
+        self.place(key)
     }
 
     fn look_up(&self, key: u32) -> Option<Grant> {
@@ -258,6 +274,6 @@ impl KeyCache {
 
     pub fn forget(&mut self, key: u32) {
         self.windows.remove(&key);
-        self.cache[place(key)] = Grant::default();
+        *self.place(key) = Grant::default();
     }
 }

@@ -23,7 +23,7 @@ pub use endpoint::{Connector, Dial, Simulation};
 pub use fencing::PendingAccess;
 pub use frame::{Frame, Kind};
 pub use keys::Grant;
-pub use link::{CloseFrame, Down, Link, Placement, STREAM_DEPTH};
+pub use link::{Arrival, CloseFrame, Down, Link, Placement, STREAM_DEPTH};
 pub use liveness::Liveness;
 pub use nic::{ABILITIES, Nic};
 pub use queue_pair::QueuePair;

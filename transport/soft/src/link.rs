@@ -58,10 +58,30 @@ pub enum Down {
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct Placement<'a> {
+    /// The peer's key.
+    pub key: u32,
     /// The first byte's address in the peer.
     pub address: u64,
     /// This side's memory, which is contiguous and not empty.
     pub local: Spans<'a>,
+}
+
+/// What a [quick look](Link::next_send) at a link finds.
+#[derive(Clone, Copy, Debug)]
+pub enum Arrival {
+    /// [`Link::next`] would give nothing.
+    Nothing,
+    /// The header of a [`Send`](crate::Kind::Send), which has been taken.
+    Send {
+        /// As in a [`Frame`].
+        ack: u32,
+        /// The payload's length.
+        len: u32,
+        /// The requests that were in flight before it.
+        in_flight: u32,
+    },
+    /// [`Link::next`] must be asked.
+    Unknown,
 }
 
 /// A peer with this many requests in flight is streaming.
@@ -73,8 +93,8 @@ pub trait Link: Send + 'static {
     /// How long a polling requester waits for an acknowledgement before it makes an urgent [`flush`](Self::flush).
     const ACK_TIMEOUT: Duration = Duration::ZERO;
 
-    /// Whether the provider's watchdog [checks](crate::QueuePair::check_progress) it while it is unarmed, so that
-    /// blocked work need not arm it.
+    /// Whether it [starts the watchdog](Self::start_watchdog) itself whenever it is left unarmed, so that blocked work need
+    /// not arm it.
     const HAS_WATCHDOG: bool = false;
 
     /// The shortest payload that [`begin`](Self::begin) may leave for the peer to fetch.
@@ -87,6 +107,9 @@ pub trait Link: Send + 'static {
     /// Whether a reader that has emptied it wakes a writer that it had no room for. Then sends that wait for room need
     /// neither arm it nor wake the reader, so two sides that poll pass a long message with no system call.
     const READER_WAKES_WRITER: bool = false;
+
+    /// The most reads and atomics that may be unanswered. A peer that asks for more is broken.
+    const MAX_READS: u32 = 64;
 
     /// The most requests that [`place_list`](Self::place_list) takes.
     const MAX_PLACEMENTS: usize = 0;
@@ -114,6 +137,12 @@ pub trait Link: Send + 'static {
 
     /// Takes the next header. The last frame's payload has been read or skipped.
     fn next(&mut self) -> Result<Option<Frame>, Down>;
+
+    /// Comes before [`next`](Self::next), for a link that can tell the two usual outcomes with less work.
+    #[inline(always)]
+    fn next_send(&mut self) -> Arrival {
+        Arrival::Unknown
+    }
 
     /// Whether the frame that [`next`](Self::next) last took was the newest of a stream when it took it. A reader that
     /// goes on then takes from the sender the very cache line that it is writing.
@@ -147,6 +176,10 @@ pub trait Link: Send + 'static {
     /// Has `service` called soon in any case: the queue pair stopped early, to be fair to others.
     fn recall(&mut self);
 
+    /// Has the provider [check](crate::QueuePair::check_progress) it until it is armed. Only a link that
+    /// [expects polls](Self::expects_poll) is asked.
+    fn start_watchdog(&mut self) {}
+
     /// Is called at the start of each `service`.
     fn woken(&mut self) {}
 
@@ -170,6 +203,11 @@ pub trait Link: Send + 'static {
     /// from the start of the list, it has carried out. The others may have been begun, and can be repeated.
     fn place_list(&mut self, _first: &Frame, _list: &[Placement<'_>]) -> usize {
         0
+    }
+
+    /// Whether a [list](Self::place_list) that begins with this key gains from going on with others.
+    fn lists_other_keys(&mut self, _key: u32) -> bool {
+        false
     }
 
     /// How long a post should wait for the peer's consumer to take a request of `len` bytes in a poll, if at all. That

@@ -6,17 +6,17 @@ use dat_core::provider::{Rings, Segment, Side};
 use dat_core::{Access, DtoStatus, Limits, Op};
 
 use super::outbound::Reply;
-use super::{Engine, MAX_READS, Pass, Poll, Rnr, Stage, Step, broken, max_message, nonsense, remote_segment};
+use super::{Engine, Pass, Poll, Rnr, Stage, Step, broken, max_message, nonsense, remote_segment};
 use crate::spans::keyless;
-use crate::{Down, Frame, Kind, Link, STREAM_DEPTH, Spans};
+use crate::{Arrival, Down, Frame, Kind, Link, STREAM_DEPTH, Spans};
 
 /// One pass takes at most this many frames, or about this many bytes, before other connections get a turn.
 const PASS_FRAMES: u32 = 32;
 const PASS_BYTES: usize = 1 << 20;
-/// Acknowledgement waits for a reply to ride on, but not past a message of this size, nor past this many requests or
-/// half of those in flight: each costs the peer a cache miss, and with half of its window left it is not waiting.
-const ACK_EVERY: u32 = 8;
+/// The acknowledgement of a message of this size does not wait for a reply to ride on.
 const ACK_AT_ONCE_BYTES: u32 = 4096;
+/// A longer copy may use stores that only a full fence orders.
+const LONGEST_ORDERED_COPY: usize = 1024;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Inbound {
@@ -43,8 +43,10 @@ fn fill_in_order<L: Link>(link: &mut L, target: Spans<'_>, done: usize) -> Resul
     if done < body {
         return Ok(done);
     }
-    // A large copy may use stores that only a full fence orders.
-    fence(Ordering::SeqCst);
+    fence(Ordering::Release);
+    if body > LONGEST_ORDERED_COPY {
+        fence(Ordering::SeqCst);
+    }
     fill(link, target, done)
 }
 
@@ -53,12 +55,13 @@ impl Engine {
     pub(super) fn receive<L: Link>(&mut self, link: &mut L, rings: &mut Rings, poll: Option<Poll>) -> Step<Pass> {
         let (mut steps, mut bytes) = (0, 0);
         while steps < PASS_FRAMES && bytes < PASS_BYTES {
-            let moved = match self.inbound {
-                Inbound::Idle => match link.next().map_err(|down| self.link_down(rings, down))? {
-                    Some(frame) => Some(self.arrived(link, rings, frame)?),
-                    None => None,
-                },
-                _ => self.resume(link, rings)?,
+            let moved = match if self.inbound == Inbound::Idle { link.next_send() } else { Arrival::Unknown } {
+                Arrival::Nothing => None,
+                Arrival::Send { ack, len, in_flight } => {
+                    let frame = Frame { ack, operand: in_flight.into(), ..Frame::new(Kind::Send, len) };
+                    Some(self.arrived(link, rings, frame)?)
+                }
+                Arrival::Unknown => self.step(link, rings)?,
             };
             let Some(moved) = moved else { return Ok(Pass { moved: steps > 0, unfinished: false }) };
             steps += 1;
@@ -81,17 +84,21 @@ impl Engine {
         is_last && rings.has_events()
     }
 
-    /// Goes on with a frame that had to wait. Returns how much payload it took in, or `None` if it must still wait.
+    /// Takes any frame, or goes on with one that had to wait. Returns how much payload it took in, or `None` if it must wait.
     #[inline(never)]
-    fn resume<L: Link>(&mut self, link: &mut L, rings: &mut Rings) -> Step<Option<usize>> {
+    fn step<L: Link>(&mut self, link: &mut L, rings: &mut Rings) -> Step<Option<usize>> {
         let inbound = self.inbound;
         Ok(match inbound {
+            Inbound::Idle => match link.next().map_err(|down| self.link_down(rings, down))? {
+                Some(frame) => Some(self.arrived(link, rings, frame)?),
+                None => None,
+            },
             Inbound::Held(frame) if self.claim(rings) => {
                 // The requester has been waiting, and may have spent its one wake-up.
                 self.owes_ack = true;
                 Some(self.continue_frame(link, rings, &frame, 0)?)
             }
-            Inbound::Idle | Inbound::Held(_) => None,
+            Inbound::Held(_) => None,
             Inbound::Filling(frame, done) => match self.continue_frame(link, rings, &frame, done)? {
                 0 => link.needs_resend().then(|| self.refuse()).map(|()| 0),
                 moved => Some(moved),
@@ -156,7 +163,7 @@ impl Engine {
 
     /// Carries out an atomic, or queues the response to a read.
     fn answer<L: Link>(&mut self, link: &mut L, frame: &Frame) -> Step<()> {
-        if self.replies.len() >= MAX_READS {
+        if self.replies.len() >= L::MAX_READS as usize {
             return nonsense("it has too many reads in flight");
         }
         if let Some(limit) = self.max_reads_in.take_if(|limit| self.replies.len() >= *limit) {
@@ -308,8 +315,10 @@ impl Engine {
                     rings.receives.complete_immediate(frame.len, frame.operand as u32);
                 }
                 self.count_executed(frame.len);
-                // The requester may be waiting for this inside its post.
-                self.owes_ack |= L::COUNTS_IN_FLIGHT;
+                match (frame.swap as u32).checked_sub(1) {
+                    Some(in_flight) => self.peer_in_flight = in_flight,
+                    None => self.owes_ack |= L::COUNTS_IN_FLIGHT,
+                }
             }
         }
         Ok(done - before)
@@ -332,7 +341,6 @@ impl Engine {
     #[inline(always)]
     fn count_executed(&mut self, len: u32) {
         self.executed = self.executed.wrapping_add(1);
-        let unacknowledged = self.executed.wrapping_sub(self.told);
-        self.owes_ack |= len >= ACK_AT_ONCE_BYTES || unacknowledged >= ACK_EVERY.max(self.peer_in_flight / 2);
+        self.owes_ack |= len >= ACK_AT_ONCE_BYTES;
     }
 }

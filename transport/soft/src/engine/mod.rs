@@ -7,6 +7,7 @@
 mod inbound;
 mod lists;
 mod outbound;
+mod peer_polls;
 mod receives;
 
 use std::collections::VecDeque;
@@ -17,13 +18,15 @@ use dat_core::{DtoStatus, Limits, Op};
 use inbound::Inbound;
 use outbound::Outbound;
 pub(crate) use outbound::Reply;
+use peer_polls::PeerPolls;
 
 use crate::keys::{Dependant, KeyCache};
 use crate::shared_queue::SharedQueue;
 use crate::{CloseFrame, Down, Frame, Link, STREAM_DEPTH};
 
-/// The most reads and atomics that may be unanswered. A peer that asks for more is broken.
-const MAX_READS: usize = 64;
+/// Acknowledgement waits for a reply to ride on, but not past this many requests or half of those in flight: each costs
+/// the peer a cache miss, and with half of its window left it is not waiting.
+const ACK_EVERY: u32 = 8;
 /// A stream is taken to have paused, and is acknowledged in full, after this many polls that found nothing.
 const STREAM_PAUSE_POLLS: u32 = 32;
 
@@ -106,6 +109,9 @@ pub(crate) struct Engine {
     /// Nothing is queued, held, owed or unanswered but acknowledgements, and polls run the link. Whatever may end that
     /// clears this, and the queue pair sets it again, so that the usual post and the usual poll make one test.
     pub is_plain: bool,
+    /// Whether the queue pair's rule left the link to pollers when it was last applied. Of the rule's conditions, only
+    /// blocked work can arise without its being applied again.
+    pub attended: bool,
 
     /// The requests before this one may start. On a simulated card it lags behind the ring's posts.
     pub admitted: u32,
@@ -138,6 +144,8 @@ pub(crate) struct Engine {
     /// The requests that the peer had in flight at its last message, if the link says.
     pub peer_in_flight: u32,
     pub owes_ack: bool,
+    /// What `sent` was at the last acknowledgement that left alone. While it is still that, no reply is worth waiting for.
+    sent_at_bare_ack: Option<u32>,
     rnr: Rnr,
     /// Whether the request that was last refused needs a receive. If not, it was only its payload that was out of reach.
     rnr_needs_receive: bool,
@@ -155,6 +163,9 @@ pub(crate) struct Engine {
     pub has_served: bool,
     /// Whether the peer must act on what was written, even with no call from its consumer.
     pub urgent: bool,
+    pub peer_polls: PeerPolls,
+    /// It has left a request to the peer's polls since this was cleared.
+    pub needs_watchdog: bool,
     /// The link has had no room for something, and only the peer can make some.
     pub found_link_full: bool,
     /// Sends have waited too long for room since the last acknowledgement, so the peer's consumer is not polling.
@@ -192,6 +203,7 @@ impl Engine {
         Self {
             keys,
             is_plain: false,
+            attended: false,
             admitted: 0,
             sends_from: 0,
             failing: None,
@@ -199,7 +211,7 @@ impl Engine {
             acked: 0,
             barrier: 0,
             reads_out: 0,
-            max_reads_out: MAX_READS,
+            max_reads_out: 0,
             woken_through: None,
             paused: false,
             must_restart: false,
@@ -211,6 +223,7 @@ impl Engine {
             told: 0,
             peer_in_flight: 0,
             owes_ack: false,
+            sent_at_bare_ack: None,
             rnr: Rnr::None,
             rnr_needs_receive: false,
             at_last_tick: None,
@@ -220,6 +233,8 @@ impl Engine {
             datagram_in: Vec::new(),
             has_served: false,
             urgent: false,
+            peer_polls: PeerPolls::default(),
+            needs_watchdog: false,
             found_link_full: false,
             peer_is_absent: false,
         }
@@ -265,10 +280,14 @@ impl Engine {
         if !self.is_plain && !is_busy && self.is_holding() {
             pass = self.refuse_what_blocks(link, rings, pass)?;
         }
-        if !is_busy && self.executed != self.told {
-            let is_in_stream =
-                poll.is_some() && rings.idle_polls() <= STREAM_PAUSE_POLLS && self.peer_in_flight >= STREAM_DEPTH;
-            self.owes_ack |= !is_in_stream || self.is_holding();
+        if self.executed != self.told {
+            let is_stream = self.peer_in_flight >= STREAM_DEPTH;
+            self.owes_ack |= if is_busy {
+                self.executed.wrapping_sub(self.told) >= ACK_EVERY.max(self.peer_in_flight / 2)
+                    || L::COUNTS_IN_FLIGHT && !is_stream && self.sent_at_bare_ack == Some(self.sent)
+            } else {
+                !(poll.is_some() && is_stream && rings.idle_polls() <= STREAM_PAUSE_POLLS) || self.is_holding()
+            };
         }
         if self.owes_ack || !self.is_plain && self.has_output(&rings.requests) {
             pass.moved |= self.transmit(link, rings)?;
@@ -366,15 +385,13 @@ impl Engine {
     /// Completes requests that are over, in order.
     #[inline(always)]
     fn complete(&mut self, rings: &mut Rings) -> Step<()> {
-        let ring = &mut rings.requests;
-        while ring.done() != ring.started() {
-            let entry = ring.entry(ring.done());
-            if Stage::Asked.is(entry) || !self.is_acked(entry.tag) {
-                return Ok(());
-            }
-            ring.complete();
+        let is_over = |entry: &WorkEntry| !Stage::Asked.is(entry) && self.is_acked(entry.tag);
+        rings.requests.complete_while(is_over);
+        if self.failing.is_some() && rings.requests.done() == rings.requests.started() {
+            self.fail_if_next(rings)
+        } else {
+            Ok(())
         }
-        if self.failing.is_some() { self.fail_if_next(rings) } else { Ok(()) }
     }
 
     #[cold]

@@ -1,5 +1,7 @@
 //! Writing: control frames first, then responses, then requests in order.
 
+use std::time::Instant;
+
 use dat_core::provider::{Ring, Rings, Side, WorkEntry};
 use dat_core::{Access, DtoStatus, Op, PostFlags};
 
@@ -58,7 +60,10 @@ impl Engine {
     /// any request for [`transmit`](Self::transmit).
     #[inline(always)]
     pub fn start_sends<L: Link>(&mut self, link: &mut L, ring: &mut Ring) -> bool {
-        while ring.started() != ring.posted() {
+        if ring.started() == ring.posted() {
+            return false;
+        }
+        loop {
             let entry = ring.entry_mut(ring.started());
             let Some(&segment) = entry.only_segment().filter(|_| entry.is_plain_send()) else { return false };
             if !self.keys.allows_segment(&segment, Access::empty()) {
@@ -71,9 +76,11 @@ impl Engine {
                 return false;
             }
             ring.start();
+            if ring.started() == ring.posted() {
+                self.admitted = ring.posted();
+                return true;
+            }
         }
-        self.admitted = ring.posted();
-        true
     }
 
     /// Writes all that can leave, and returns whether any frame did.
@@ -149,6 +156,7 @@ impl Engine {
 
     #[inline(never)]
     fn write_bare<L: Link>(&mut self, link: &mut L, kind: Kind) -> bool {
+        self.sent_at_bare_ack = Some(self.sent);
         let written = write(link, &self.stamped(Frame::new(kind, 0)), Spans::EMPTY, None, false);
         self.record(written, true, |_| Outbound::Idle)
     }
@@ -295,13 +303,24 @@ impl Engine {
 
     /// Returns whether all of the next request is written. Its keys have just been checked.
     #[inline(never)]
-    fn write_queued<L: Link>(&mut self, link: &mut L, ring: &mut Ring, frame: Frame, done: Option<usize>) -> bool {
+    fn write_queued<L: Link>(&mut self, link: &mut L, ring: &mut Ring, mut frame: Frame, done: Option<usize>) -> bool {
+        let is_left_to_polls = frame.kind.right().is_some()
+            && self.attended
+            && link.expects_poll(frame.len).is_some()
+            && self.peer_polls.are_proven(self.sent, self.acked, Instant::now());
+        if is_left_to_polls && !frame.kind.is_answered() {
+            frame.swap = 1 + u64::from(self.sent.wrapping_sub(self.acked));
+        }
+        let was_urgent = self.urgent;
         // SAFETY: the segments' keys were checked under the lock that is still held.
         let payload = unsafe { Spans::new(ring.segments(ring.started()), frame.payload_len()) };
         let written = self.write_request(link, frame, payload, done);
         let is_whole = self.record_request(ring.entry_mut(ring.started()), frame.kind, written, done.is_none());
         if is_whole {
             ring.start();
+        }
+        if is_left_to_polls {
+            (self.urgent, self.needs_watchdog) = (was_urgent, true);
         }
         is_whole
     }

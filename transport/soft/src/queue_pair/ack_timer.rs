@@ -24,18 +24,14 @@ pub(super) struct AckTimer {
 }
 
 impl AckTimer {
-    /// Counts a poll, and returns whether the peer should now be woken.
+    /// Counts a poll, and returns whether it is time for a look.
     #[inline(always)]
-    pub fn is_spent<L: Link>(&mut self, engine: &mut Engine, ring: &Ring) -> bool {
-        match self.blind_polls.checked_sub(1) {
-            Some(left) => self.blind_polls = left,
-            None => return self.look::<L>(engine, ring),
-        }
-        false
+    pub fn is_due(&mut self) -> bool {
+        self.blind_polls.checked_sub(1).map(|left| self.blind_polls = left).is_none()
     }
 
-    #[inline(never)]
-    fn look<L: Link>(&mut self, engine: &mut Engine, ring: &Ring) -> bool {
+    /// Looks, and returns whether the peer should now be woken.
+    pub fn is_spent<L: Link>(&mut self, engine: &mut Engine, ring: &Ring) -> bool {
         let polls = if self.spins { POLLS_PER_LOOK } else { 1 };
         self.blind_polls = polls - 1;
         let awaits_reader = engine.awaits_reader::<L>(ring);

@@ -6,6 +6,8 @@ mod posting;
 mod progress;
 mod stopping;
 
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 use std::time::Instant;
 
@@ -27,6 +29,7 @@ pub struct QueuePair<L> {
     zone: Arc<Keys>,
     /// The copy that the peer was making when the link closed. It is kept here because it can outlast the state.
     pending_access: Mutex<Option<Arc<dyn PendingAccess>>>,
+    has_polled: Arc<AtomicBool>,
 }
 
 /// What the endpoint's lock covers.
@@ -38,10 +41,12 @@ pub(crate) struct State<L> {
     sink: Option<ConnSink>,
     stopped: bool,
     link_armed: bool,
-    /// Whether the [rule](progress) left the link to pollers when it was last applied. Of the rule's conditions, only
-    /// blocked work can arise without its being applied again.
-    attended: bool,
-    consumer: Consumer,
+    /// Whether polls have run the unarmed link since the watchdog's last check, which reads this with no lock.
+    has_polled: Arc<AtomicBool>,
+    /// The consumer was found to have stopped polling.
+    consumer_is_absent: bool,
+    /// The watchdog has been started, and has yet to find the link armed.
+    is_watched: bool,
     /// Until when polls leave the link alone, to let a streaming peer get ahead.
     hold_off: Option<Instant>,
     ack_timer: AckTimer,
@@ -55,16 +60,6 @@ pub(crate) struct State<L> {
     this: Weak<QueuePair<L>>,
 }
 
-/// What is known of the consumer's polling.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Consumer {
-    /// It has polled since the watchdog's last check.
-    Polling,
-    Unseen,
-    /// It was found to have stopped.
-    Absent,
-}
-
 impl<L: Link> QueuePair<L> {
     /// `place` completes the state, and puts it under a lock.
     pub(crate) fn new(
@@ -74,6 +69,7 @@ impl<L: Link> QueuePair<L> {
         place: impl FnOnce(State<L>, Weak<dyn Dependant>) -> QpLock<State<L>>,
     ) -> Arc<Self> {
         Arc::new_cyclic(|this: &Weak<Self>| {
+            let has_polled = Arc::<AtomicBool>::default();
             let state = State {
                 engine: Engine::new(KeyCache::new(zone.clone(), number, this.clone())),
                 link: None,
@@ -81,8 +77,9 @@ impl<L: Link> QueuePair<L> {
                 sink: None,
                 stopped: false,
                 link_armed: false,
-                attended: false,
-                consumer: Consumer::Unseen,
+                has_polled: has_polled.clone(),
+                consumer_is_absent: false,
+                is_watched: false,
                 hold_off: None,
                 ack_timer: AckTimer::default(),
                 datagram_nic: None,
@@ -91,7 +88,14 @@ impl<L: Link> QueuePair<L> {
                 simulated: 0,
                 this: this.clone(),
             };
-            Self { number, datagram, lock: place(state, this.clone()), zone, pending_access: Mutex::default() }
+            Self {
+                number,
+                datagram,
+                lock: place(state, this.clone()),
+                zone,
+                pending_access: Mutex::default(),
+                has_polled,
+            }
         })
     }
 
@@ -163,9 +167,9 @@ impl<L: Link> QueuePair<L> {
     /// For links whose peer cannot wake them while they are unarmed: arms the link if no poll has come since the last
     /// check. Returns whether it is still unarmed, and so needs another.
     pub fn check_progress(&self) -> bool {
-        // A lock that is held shows a consumer at work, and waiting for it would only slow that consumer. A queue pair
+        // A lock that is held shows a consumer at work too, and taking it would only slow that consumer. A queue pair
         // that has been closed is dropped soon.
-        self.lock.try_enter(State::check_progress).unwrap_or(true)
+        self.has_polled.swap(false, Relaxed) || self.lock.try_enter(State::check_progress).unwrap_or(true)
     }
 
     /// Ends the connection from outside, as a fault of the transport would.
@@ -210,7 +214,7 @@ impl<L: Link> provider::Qp for State<L> {
     }
 
     fn arm(&mut self, rings: &mut Rings) {
-        self.attended = false;
+        self.engine.attended = false;
         self.engine.is_plain = false;
         self.settle(rings);
     }

@@ -73,8 +73,9 @@ impl<L: Link> State<L> {
         if let Err(stop) = self.engine.transmit(link, rings) {
             return self.stop(rings, *stop);
         }
+        self.start_watchdog_if_needed();
         // What has arrived may let blocked requests go on.
-        if self.engine.is_holding() || (!L::HAS_WATCHDOG && self.engine.is_blocked(&rings.requests)) {
+        if self.engine.is_holding() || (!self.has_watchdog() && self.engine.is_blocked(&rings.requests)) {
             self.run(rings);
         }
         if self.engine.urgent {
@@ -92,7 +93,8 @@ impl<L: Link> State<L> {
         {
             link.flush(false);
             self.engine.urgent = false;
-            let deadline = Instant::now() + limit;
+            let start = Instant::now();
+            let deadline = start + limit;
             let is_over = |state: &Self, rings: &Rings| !rings.requests.has_work() || state.link.is_none();
             while !is_over(self, rings) && Instant::now() < deadline {
                 for _ in 0..LOOKS_PER_CLOCK {
@@ -103,6 +105,9 @@ impl<L: Link> State<L> {
             }
             let was_polled = is_over(self, rings);
             self.engine.urgent |= !was_polled;
+            if was_polled {
+                self.engine.peer_polls.prove(start);
+            }
             self.link.iter_mut().for_each(|link| link.note_poll(was_polled));
         }
     }

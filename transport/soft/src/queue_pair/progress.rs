@@ -1,13 +1,14 @@
 //! Who runs a queue pair.
 //!
-//! Its link is left unarmed only while both its sides [are polled](Rings::is_polled), and no work is blocked but for
-//! sends that the reader will wake it for. Then pollers run it, and the peer needs no system call to reach it.
+//! Its link is left unarmed only while both its sides [are polled](Rings::is_polled), and blocked work can count on
+//! the watchdog, or on the reader's waking it. Then pollers run it, and the peer needs no system call to reach it.
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use dat_core::provider::{Rings, Side};
 
-use super::{Consumer, State};
+use super::State;
 use crate::Link;
 use crate::engine::{Pass, Poll};
 
@@ -20,19 +21,29 @@ impl<L: Link> State<L> {
     /// Runs it for a consumer.
     #[inline(always)]
     pub(super) fn poll(&mut self, rings: &mut Rings) {
-        self.consumer = Consumer::Polling;
+        self.consumer_is_absent = false;
         if self.hold_off.is_some() && self.holds_off() || !self.engine.is_plain && self.is_late() {
             return;
         }
-        if !self.run_for(rings, Some(Poll { may_stop: self.attended })).moved {
-            if self.ack_timer.is_spent::<L>(&mut self.engine, &rings.requests) {
-                self.engine.urgent = true;
-                self.engine.is_plain = false;
+        if self.run_for(rings, Some(Poll { may_stop: self.engine.attended })).moved {
+            self.has_polled.store(self.engine.attended, Relaxed);
+            if self.link.as_ref().is_some_and(L::has_caught_up) {
+                self.begin_hold_off();
             }
-        } else if self.link.as_ref().is_some_and(L::has_caught_up) {
-            self.begin_hold_off();
+        } else if self.ack_timer.is_due() {
+            self.check_ack_timer(rings);
         }
         self.settle(rings);
+    }
+
+    /// Polls that are too rare to come here between two checks of the watchdog do not count for it.
+    #[inline(never)]
+    fn check_ack_timer(&mut self, rings: &Rings) {
+        self.has_polled.store(self.engine.attended, Relaxed);
+        if self.ack_timer.is_spent::<L>(&mut self.engine, &rings.requests) {
+            self.engine.urgent = true;
+            self.engine.is_plain = false;
+        }
     }
 
     #[inline(never)]
@@ -42,7 +53,7 @@ impl<L: Link> State<L> {
 
     #[inline(never)]
     fn holds_off(&mut self) -> bool {
-        self.hold_off = self.hold_off.filter(|until| self.attended && Instant::now() < *until);
+        self.hold_off = self.hold_off.filter(|until| self.engine.attended && Instant::now() < *until);
         self.hold_off.is_some()
     }
 
@@ -51,11 +62,11 @@ impl<L: Link> State<L> {
         let Some(link) = &mut self.link else { return };
         link.woken();
         self.link_armed = false;
-        self.attended = false;
+        self.engine.attended = false;
         self.engine.is_plain = false;
         // The reader has given up waiting for this side's consumer.
         if self.engine.awaits_reader::<L>(&rings.requests) {
-            self.consumer = Consumer::Absent;
+            self.consumer_is_absent = true;
         }
         self.serve(rings, |state, rings| {
             state.run(rings);
@@ -64,15 +75,17 @@ impl<L: Link> State<L> {
     }
 
     pub(super) fn check_progress(&mut self, rings: &mut Rings) -> bool {
-        if self.consumer == Consumer::Polling {
-            self.consumer = Consumer::Unseen;
-        } else {
-            self.consumer = Consumer::Absent;
-            self.attended = false;
+        if !self.link_armed {
+            if self.engine.awaited().is_some() {
+                self.engine.peer_polls.distrust(Instant::now());
+            }
+            self.consumer_is_absent = true;
+            self.engine.attended = false;
             self.engine.is_plain = false;
             self.serve(rings, Self::settle);
         }
-        self.link.is_some() && !self.link_armed
+        self.is_watched = self.link.is_some() && !self.link_armed;
+        self.is_watched
     }
 
     /// If the thread has to serve one-sided requests, the consumer may be polling some other queue.
@@ -118,38 +131,53 @@ impl<L: Link> State<L> {
 
     #[inline(never)]
     fn review(&mut self, rings: &mut Rings) {
-        if !self.attended || self.engine.is_blocked(&rings.requests) {
+        self.start_watchdog_if_needed();
+        if !self.engine.attended || self.engine.is_blocked(&rings.requests) {
             self.apply_rule(rings);
         }
         if let Some(link) = &mut self.link {
             link.flush(std::mem::take(&mut self.engine.urgent));
         }
         self.engine.is_plain =
-            self.attended && self.simulation.is_none() && self.engine.has_nothing_unusual(&rings.requests);
+            self.engine.attended && self.simulation.is_none() && self.engine.has_nothing_unusual(&rings.requests);
+    }
+
+    #[inline(always)]
+    pub(super) fn start_watchdog_if_needed(&mut self) {
+        if std::mem::take(&mut self.engine.needs_watchdog) && !std::mem::replace(&mut self.is_watched, true) {
+            self.has_polled.store(true, Relaxed);
+            self.link.iter_mut().for_each(L::start_watchdog);
+        }
     }
 
     fn apply_rule(&mut self, rings: &mut Rings) {
-        let attended = self.consumer != Consumer::Absent
+        let attended = !self.consumer_is_absent
             && self.engine.route.is_none()
             && !self.is_late()
-            && (L::HAS_WATCHDOG || !self.needs_thread(rings))
+            && !self.needs_thread(rings)
             && Side::BOTH.into_iter().all(|side| rings.is_polled(side));
         if attended == self.link_armed {
             self.set_armed(rings, !attended);
         }
         if let Some(newest) = self.engine.awaited()
             && self.engine.woken_through != Some(newest)
-            && (self.consumer == Consumer::Absent || self.needs_thread(rings) || !rings.is_polled(Side::Requests))
+            && (self.consumer_is_absent || self.needs_thread(rings) || !rings.is_polled(Side::Requests))
         {
             self.engine.urgent = true;
             self.engine.woken_through = Some(newest);
         }
         self.engine.urgent |= std::mem::take(&mut self.engine.found_link_full) && !(attended && L::READER_WAKES_WRITER);
-        self.attended = attended && self.link.is_some();
+        self.engine.attended = attended && self.link.is_some();
+    }
+
+    pub(super) fn has_watchdog(&self) -> bool {
+        L::HAS_WATCHDOG || self.is_watched
     }
 
     fn needs_thread(&self, rings: &Rings) -> bool {
-        self.engine.is_blocked(&rings.requests) && !self.engine.awaits_reader::<L>(&rings.requests)
+        !self.has_watchdog()
+            && self.engine.is_blocked(&rings.requests)
+            && !self.engine.awaits_reader::<L>(&rings.requests)
     }
 
     #[cold]
@@ -157,6 +185,7 @@ impl<L: Link> State<L> {
         let Some(link) = &mut self.link else { return };
         link.set_armed(armed);
         self.link_armed = armed;
+        self.has_polled.store(!armed, Relaxed);
         if armed {
             // Arming covers only later frames.
             self.run(rings);

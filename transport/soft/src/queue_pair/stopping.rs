@@ -15,7 +15,7 @@ impl<L: Link> State<L> {
     #[inline(never)]
     pub(super) fn stop(&mut self, rings: &mut Rings, stop: Stop) {
         self.stopped = true;
-        self.attended = false;
+        self.engine.attended = false;
         self.engine.is_plain = false;
         if let Some(mut link) = self.link.take() {
             if stop.fault.is_some() {
