@@ -17,7 +17,11 @@ impl Sleepers {
 
     pub fn wake(&self, all: bool) {
         drop(self.0.lock());
-        if all { _ = self.1.notify_all() } else { _ = self.1.notify_one() }
+        if all {
+            self.1.notify_all();
+        } else {
+            self.1.notify_one();
+        }
     }
 }
 
@@ -37,7 +41,9 @@ mod real {
 
     pub(super) fn wait(condition: &Condvar, mut guard: locks::MutexGuard<'_, ()>, deadline: Option<Instant>) {
         match deadline {
-            Some(deadline) => _ = condition.wait_until(&mut guard, deadline),
+            Some(deadline) => {
+                condition.wait_until(&mut guard, deadline);
+            }
             None => condition.wait(&mut guard),
         }
     }

@@ -182,14 +182,13 @@ impl Lock {
         if self.bias().mark.load(Relaxed) == HELD || !self.ordinary.try_lock() {
             return false;
         }
-        let is_free = self.revoke().is_none();
-        // SAFETY: it was locked just above.
-        if is_free {
-            self.count_use()
-        } else {
-            unsafe { self.ordinary.unlock() }
+        if self.revoke().is_some() {
+            // SAFETY: it was locked just above.
+            unsafe { self.ordinary.unlock() };
+            return false;
         }
-        is_free
+        self.count_use();
+        true
     }
 
     /// Ends the bias, if there is one. While its thread still holds the lock, this gives the count of releases to sleep

@@ -44,11 +44,8 @@ impl Engine {
             self.alike_requests(ring, first, link.lists_other_keys(first.key)).take(L::MAX_PLACEMENTS)
         {
             // SAFETY: the segment's key was just checked.
-            list.push(Placement {
-                key: frame.key,
-                address: frame.address,
-                local: unsafe { Spans::of(segment, segment.len) },
-            });
+            let local = unsafe { Spans::of(segment, segment.len) };
+            list.push(Placement { key: frame.key, address: frame.address, local });
         }
         let placed = link.place_list(first, &list);
         drop(list);
