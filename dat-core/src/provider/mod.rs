@@ -16,7 +16,8 @@
 //!
 //! # Reporting
 //!
-//! Work ends when its ring's [`done`](Ring::done) passes it or, if the provider has [`Evd`]s, when one gives its [`Completion`]. All other events go to a sink ([`ConnSink`], [`ListenerSink`], [`FaultSink`], [`Cno`],
+//! Work ends when its ring's [`done`](Ring::done) passes it or, if the provider has [`Evd`]s, when one gives its
+//! [`Completion`]. All other events go to a sink ([`ConnSink`], [`ListenerSink`], [`FaultSink`], [`Cno`],
 //! [`Host`]). A sink only queues its event, so call it from any thread and under any lock; an event for an object that has
 //! gone is dropped. The core acts on it when its current call into the provider returns, or in [`Host::run`], which
 //! the provider's thread calls after each pass **with no lock held**.
