@@ -5,7 +5,7 @@ mod request;
 use std::collections::HashMap;
 use std::fmt;
 use std::future::poll_fn;
-use std::io::{self, ErrorKind};
+use std::io::ErrorKind;
 use std::mem::ManuallyDrop;
 use std::net::{Shutdown, SocketAddr};
 use std::pin::Pin;
@@ -24,7 +24,7 @@ use crate::host::{Card, Host};
 use crate::local::Presence;
 use crate::names::resolve;
 use crate::route::Ports;
-use crate::waiting::until;
+use crate::waiting::set_timer;
 use crate::wire::{Offer, Port, Reason};
 use crate::{Connector, Direction, Error, Result, Service, Socket, Task, Transport, sockets, spawn};
 
@@ -193,48 +193,46 @@ impl Drop for Serving {
 impl Server {
     /// Accepts on one of its sockets.
     async fn serve(self: Arc<Self>, index: usize) {
-        let serving = Serving(Arc::default());
-        loop {
-            let due = serving.0.lock().admission.next_deadline(Instant::now());
-            let accept = poll_fn(|context| self.poll_accept(index, &mut serving.0.lock(), context));
-            let Ok(Some(Some((socket, peer)))) = until(due, accept).await else { continue };
-            {
-                let callers = &mut *serving.0.lock();
-                callers.last_token += 1;
-                let token = Token(callers.last_token);
-                // The thread that this needs is the one that runs it.
-                if let Ok(task) = spawn(self.clone().answer(socket, peer, Unknown(serving.0.clone(), token))) {
-                    callers.admission.handshaking.insert(token, Instant::now());
-                    callers.tasks.insert(token, task);
-                }
-            }
-            yield_now().await;
-        }
+        let (serving, mut alarm) = (Serving(Arc::default()), None);
+        poll_fn(|context| {
+            let due = self.take_caller(index, &serving.0, context);
+            alarm = due.map(|due| set_timer(due, context.waker()));
+            Poll::Pending
+        })
+        .await
     }
 
-    /// Gives `None` if the time of the next deadline may have changed.
-    fn poll_accept(
-        &self,
+    /// Takes at most one, which is then answered before the next is looked for. Returns when to call this again unwoken.
+    fn take_caller(
+        self: &Arc<Self>,
         index: usize,
-        callers: &mut Callers,
-        context: &mut Context<'_>,
-    ) -> Poll<Option<(Socket, Option<SocketAddr>)>> {
-        let now = Instant::now();
+        shared: &Arc<Mutex<Callers>>,
+        context: &Context<'_>,
+    ) -> Option<Instant> {
+        let (now, callers, open) = (Instant::now(), &mut *shared.lock(), self.open.lock());
+        let listener = &open.as_ref()?.sockets[index];
         while let Some(token) = callers.admission.overdue(now) {
             callers.admission.handshaking.evict(token, now);
             callers.tasks.remove(&token).inspect(Task::abort);
         }
-        let mut has_failed = false;
-        let accept = |_| {
-            let open = self.open.lock();
-            Some(match open.as_ref()?.sockets[index].poll_io(Direction::Read, context, sockets::accept, |_| false) {
-                Poll::Ready(accepted) => accepted.inspect_err(|_| has_failed = true),
-                Poll::Pending => Err(io::Error::from(ErrorKind::WouldBlock)),
-            })
+        let wait = || listener.wait_on_thread(Direction::Read, context).and(Err(ErrorKind::WouldBlock.into()));
+        let accept = |_| match sockets::accept(listener) {
+            Err(error) if error.kind() == ErrorKind::WouldBlock => Some(wait()),
+            accepted => Some(accepted),
         };
         callers.admission.mark_ready(Token(index));
-        let accepted = callers.admission.accept(now, accept);
-        if accepted.is_some() || has_failed { Poll::Ready(accepted) } else { Poll::Pending }
+        if let Some((socket, peer)) = callers.admission.accept(now, accept) {
+            callers.last_token += 1;
+            let token = Token(callers.last_token);
+            // It cannot fail, since the thread that it needs is this one.
+            if let Ok(task) = spawn(self.clone().answer(socket, peer, Unknown(shared.clone(), token))) {
+                callers.admission.handshaking.insert(token, now);
+                callers.tasks.insert(token, task);
+            }
+            // An accept that finds nobody costs almost as much as any other, so the kernel is asked to report the next.
+            callers.admission.accept(now, |_| Some(wait()));
+        }
+        callers.admission.next_deadline(now)
     }
 
     /// Fails if the settings leave a transport out.
@@ -298,17 +296,4 @@ impl Server {
             idle_cards: self.connector.idle_cards(),
         }
     }
-}
-
-/// Lets the call that was just accepted be answered before the next is looked for.
-async fn yield_now() {
-    let mut has_yielded = false;
-    poll_fn(|context| {
-        if std::mem::replace(&mut has_yielded, true) {
-            return Poll::Ready(());
-        }
-        context.waker().wake_by_ref();
-        Poll::Pending
-    })
-    .await
 }

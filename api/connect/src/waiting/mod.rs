@@ -4,6 +4,7 @@
 //! woken by one thread for the whole process, which also runs the listeners.
 
 mod blocking;
+mod clock;
 #[cfg(all(feature = "tokio", target_os = "linux"))]
 mod runtime;
 #[cfg(not(all(feature = "tokio", target_os = "linux")))]
@@ -16,11 +17,12 @@ use std::cell::Cell;
 use std::future::poll_fn;
 use std::io;
 use std::pin::{Pin, pin};
-use std::task::Poll;
+use std::task::{Poll, Waker};
 use std::time::{Duration, Instant};
 
 pub(crate) use blocking::in_background;
 pub use blocking::unblock;
+use clock::Timer;
 pub use thread::{Task, spawn};
 pub use watched::{Direction, Source, Watched};
 
@@ -48,9 +50,22 @@ pub fn block_on<F: IntoFuture>(future: F) -> F::Output {
     pollster::block_on(future.into_future())
 }
 
+/// Has a task woken at a time, unless the result is dropped first.
+pub(crate) fn set_timer(time: Instant, waker: &Waker) -> io::Result<Timer> {
+    runtime::set_timer(time, waker).map_or_else(|| thread::set_timer(time, waker), Ok)
+}
+
 /// Waits until a time. It fails only if the thread that it needs cannot be started.
 pub async fn sleep_until(time: Instant) -> io::Result<()> {
-    if runtime::sleep_until(time).await { Ok(()) } else { thread::sleep_until(time).await }
+    let mut timer = None;
+    poll_fn(|context| {
+        if Instant::now() >= time {
+            return Poll::Ready(Ok(()));
+        }
+        timer = Some(set_timer(time, context.waker())?);
+        Poll::Pending
+    })
+    .await
 }
 
 /// Gives `None` if the deadline comes first. A future that is ready at once needs no timer.

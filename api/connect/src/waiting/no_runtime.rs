@@ -1,9 +1,10 @@
 //! Takes the place of `runtime.rs` without tokio or epoll. The thread then wakes every task.
 
 use std::io;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, Waker};
 use std::time::Instant;
 
+use super::clock::Timer;
 use super::{Direction, Source};
 
 #[derive(Default)]
@@ -28,6 +29,6 @@ impl InRuntime {
     }
 }
 
-pub(super) async fn sleep_until(_: Instant) -> bool {
-    false
+pub(super) fn set_timer(_: Instant, _: &Waker) -> Option<Timer> {
+    None
 }

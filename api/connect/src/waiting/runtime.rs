@@ -5,16 +5,18 @@ use std::future::poll_fn;
 use std::io;
 use std::mem::ManuallyDrop;
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
-use std::sync::OnceLock;
-use std::task::{Context, Poll};
-use std::time::Instant;
+use std::sync::{Arc, OnceLock, Weak};
+use std::task::{Context, Poll, Waker};
+use std::time::{Duration, Instant};
 
-use dat_core::provider::fork::{CloseOnFork, Process};
+use dat_core::provider::fork::{CloseOnFork, PerProcess, Process};
+use locks::Mutex;
 use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio::runtime::{Handle, Id};
 
+use super::clock::{Clock, Timer};
 use super::watched::attempt;
 use super::{Direction, IS_BLOCKED, Source, Watched};
 
@@ -95,19 +97,54 @@ impl InRuntime {
     }
 }
 
-/// Returns false if it could not wait. tokio's own timers would panic in a runtime that has only the I/O driver.
-pub(super) async fn sleep_until(time: Instant) -> bool {
-    let Some(timer) = current().and_then(|_| set_timer(time)) else { return false };
-    let read = |timer: &OwnedFd| Ok(rustix::io::read(timer, &mut [0; 8])?);
-    poll_fn(|context| timer.poll_io(Direction::Read, context, read, |_| true)).await.is_ok()
+/// A runtime's clock, whose alarm a task of the runtime's awaits. tokio's own timers would panic in a runtime that has only
+/// the I/O driver.
+struct Alarm {
+    runtime: Id,
+    clock: Arc<Clock>,
+    timer: Watched<OwnedFd>,
 }
 
-fn set_timer(time: Instant) -> Option<Watched<OwnedFd>> {
-    let flags = TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK;
-    let timer = CloseOnFork::open(|| rustix::time::timerfd_create(TimerfdClockId::Monotonic, flags)).ok()?;
-    // A time of zero would disarm it.
-    let left = time.saturating_duration_since(Instant::now()).max(std::time::Duration::from_nanos(1));
-    let setting = Itimerspec { it_interval: Timespec::default(), it_value: left.try_into().ok()? };
-    rustix::time::timerfd_settime(&*timer, TimerfdTimerFlags::empty(), &setting).ok()?;
-    Some(Watched::new(timer))
+impl Alarm {
+    /// It lasts while its task does, which ends when it rings with no timer left.
+    fn of(runtime: Id) -> Option<Arc<Self>> {
+        static ALARMS: PerProcess<Mutex<Vec<Weak<Alarm>>>> = PerProcess::new();
+        let mut alarms = ALARMS.get().lock();
+        alarms.retain(|alarm| alarm.strong_count() > 0);
+        alarms.iter().filter_map(Weak::upgrade).find(|alarm| alarm.runtime == runtime).or_else(|| {
+            let flags = TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK;
+            let timer = CloseOnFork::open(|| rustix::time::timerfd_create(TimerfdClockId::Monotonic, flags)).ok()?;
+            let alarm = Arc::new(Self { runtime, clock: Clock::new(), timer: Watched::new(timer) });
+            alarms.push(Arc::downgrade(&alarm));
+            Some(alarm)
+        })
+    }
+
+    fn set(&self, time: Instant) {
+        // A time of zero would disarm it.
+        let left = time.saturating_duration_since(Instant::now()).max(Duration::from_nanos(1));
+        let setting = Itimerspec { it_interval: Timespec::default(), it_value: left.try_into().unwrap_or_default() };
+        // It fails only for a wrong descriptor or time.
+        let _ = rustix::time::timerfd_settime(&*self.timer, TimerfdTimerFlags::empty(), &setting);
+    }
+
+    async fn serve(self: Arc<Self>) {
+        let read = |timer: &OwnedFd| Ok(rustix::io::read(timer, &mut [0; 8])?);
+        while poll_fn(|context| self.timer.poll_io(Direction::Read, context, read, |_| true)).await.is_ok()
+            && self.clock.ring(|next| self.set(next))
+        {}
+    }
+}
+
+/// Has the runtime wake a task at a time, if there is one that can.
+pub(super) fn set_timer(time: Instant, waker: &Waker) -> Option<Timer> {
+    let (alarm, mut is_first) = (Alarm::of(current()?)?, false);
+    let timer = Timer::new(&alarm.clock, time, waker, |had_none| {
+        is_first = had_none;
+        alarm.set(time);
+    });
+    if is_first {
+        tokio::spawn(alarm.serve());
+    }
+    Some(timer)
 }

@@ -1,7 +1,6 @@
 //! The process's one thread for sockets, timers and tasks that no runtime serves. It starts when it is first needed.
 
 use std::collections::HashMap;
-use std::future::poll_fn;
 use std::io;
 use std::pin::Pin;
 use std::sync::Arc;
@@ -10,12 +9,13 @@ use std::task::{Context, Poll, Wake, Waker};
 use std::time::Instant;
 
 use dat_core::provider::fork::{PerProcess, Process};
-use dat_core::provider::{Poller, ProgressThread, TimerKey, Timers};
+use dat_core::provider::{Poller, ProgressThread};
 use locks::Mutex;
 use mio::event::Source;
 use mio::{Interest, Token};
 
 use super::Direction;
+use super::clock::{Clock, Timer};
 use crate::Error;
 
 /// The times that a pass runs the tasks which have become ready, before it looks for events again.
@@ -24,6 +24,7 @@ const ROUNDS: usize = 4;
 struct Reactor {
     thread: ProgressThread,
     process: Process,
+    clock: Arc<Clock>,
     state: Mutex<State>,
 }
 
@@ -34,7 +35,6 @@ struct State {
     /// By direction.
     sources: HashMap<Token, [Option<Waker>; 2]>,
     last_token: usize,
-    timers: Timers<Waker>,
     is_asleep: bool,
 }
 
@@ -46,16 +46,16 @@ impl Reactor {
             return Ok(reactor.clone());
         }
         let poller = Poller::new().map_err(Error::from)?;
-        let reactor = Arc::new(Self { thread: poller.thread(), process: Process::current(), state: Mutex::default() });
+        let (thread, process) = (poller.thread(), Process::current());
+        let reactor = Arc::new(Self { thread, process, clock: Clock::new(), state: Mutex::default() });
         let own = reactor.clone();
         poller.spawn("udapl-connect", move |ready| own.pass(ready)).map_err(Error::from)?;
         Ok(slot.insert(reactor).clone())
     }
 
     fn pass(&self, ready: &[Token]) -> Option<Instant> {
-        let (now, mut state) = (Instant::now(), self.state.lock());
+        let (mut wakers, mut state) = (Vec::new(), self.state.lock());
         state.is_asleep = false;
-        let mut wakers: Vec<_> = std::iter::from_fn(|| state.timers.pop_due(now)).collect();
         for token in ready {
             wakers.extend(state.sources.get_mut(token).into_iter().flatten().filter_map(Option::take));
         }
@@ -63,17 +63,18 @@ impl Reactor {
         for waker in wakers {
             log::contain_panic(|| waker.wake());
         }
+        self.clock.ring(drop);
         for _ in 0..ROUNDS {
             let mut state = self.state.lock();
             if state.ready.is_empty() {
                 state.is_asleep = true;
-                return state.timers.next_deadline();
+                return self.clock.alarm();
             }
             let tasks = std::mem::take(&mut state.ready);
             drop(state);
             tasks.into_iter().for_each(TaskCore::run);
         }
-        Some(now)
+        Some(Instant::now())
     }
 
     fn rouse(&self, state: &mut State) {
@@ -185,30 +186,12 @@ impl<S: Source> Drop for Registration<S> {
     }
 }
 
-pub(super) async fn sleep_until(time: Instant) -> io::Result<()> {
-    struct Timer(Arc<Reactor>, Option<TimerKey>);
-
-    impl Drop for Timer {
-        fn drop(&mut self) {
-            let key = self.1.filter(|_| !self.0.process.is_inherited());
-            let _waker = key.and_then(|key| self.0.state.lock().timers.cancel(key));
-        }
+/// Has the thread wake a task at a time.
+pub(super) fn set_timer(time: Instant, waker: &Waker) -> io::Result<Timer> {
+    let (reactor, mut is_sooner) = (Reactor::get()?, false);
+    let timer = Timer::new(&reactor.clock, time, waker, |_| is_sooner = true);
+    if is_sooner {
+        reactor.rouse(&mut reactor.state.lock());
     }
-
-    let mut timer = Timer(Reactor::get()?, None);
-    poll_fn(move |context| {
-        let Timer(reactor, key) = &mut timer;
-        if Instant::now() >= time {
-            return Poll::Ready(Ok(()));
-        }
-        let _replaced;
-        let mut state = reactor.state.lock();
-        if state.timers.next_deadline().is_none_or(|next| time < next) {
-            reactor.rouse(&mut state);
-        }
-        _replaced = key.and_then(|key| state.timers.cancel(key));
-        *key = Some(state.timers.insert(time, context.waker().clone()));
-        Poll::Pending
-    })
-    .await
+    Ok(timer)
 }

@@ -73,14 +73,19 @@ impl<T: Source> Watched<T> {
                 break;
             }
         }
+        self.wait_on_thread(direction, context)?;
+        Poll::Pending
+    }
+
+    /// Has the thread wake the task when a call may not block, at once if that is so already.
+    pub(crate) fn wait_on_thread(&self, direction: Direction, context: &Context<'_>) -> io::Result<()> {
         let mut slot = self.on_thread.lock();
         let registration = match &mut *slot {
             Some(registration) => registration,
-            // SAFETY: the same holds for `on_thread`.
+            // SAFETY: `io` keeps its one descriptor open until `on_thread` has been dropped.
             None => slot.insert(Registration::new(unsafe { os::Alias::of(&*self.io) })?),
         };
-        registration.wait(direction, context.waker())?;
-        Poll::Pending
+        registration.wait(direction, context.waker())
     }
 }
 
