@@ -140,10 +140,10 @@ rules! {
     FAIL_12 "a stopped peer holds up no other connection, and its own for no longer than the dead-peer time"
     FAIL_13 "a panic of the program's logger, waker or callback disturbs nothing else"
 
-    TASK_1 "an empty write with immediate data needs no key, so a byte stream can mark its ends with one"
+    TASK_1 "an empty write with immediate data needs no key"
     TASK_2 "a refused request that nobody awaits breaks the connection, and no later message arrives"
     TASK_3 "a byte stream behaves as a TCP stream does, whatever the settings of its ends"
-    TASK_4 "a connection by name carries messages of any size up to its limit, in order and with back-pressure"
+    TASK_4 "a connection carries messages of any size up to its limit, in order and with back-pressure"
     TASK_5 "closing a connection delivers what was sent, and waits for its reader only past the peer's window"
     TASK_6 "a connection ends cleanly only if its peer closed or dropped it"
     TASK_7 "the peer of a connection by name reaches only memory that was exposed through that connection"

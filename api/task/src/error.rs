@@ -34,7 +34,7 @@ impl Error {
     /// The kind of error that a socket would give.
     pub fn kind(&self) -> ErrorKind {
         match self {
-            Self::Call(error) => kind_of(error),
+            Self::Call(error) => connect::kind_of(error),
             Self::Transfer(DtoStatus::Transport) | Self::Ended { change: ConnChange::TimedOut, .. } => {
                 ErrorKind::TimedOut
             }
@@ -50,27 +50,18 @@ impl Error {
     }
 }
 
-pub(crate) fn kind_of(error: &dat_core::Error) -> ErrorKind {
-    use dat_core::Error::*;
-    match error {
-        Invalid { .. } | TooLarge { .. } | Foreign(_) => ErrorKind::InvalidInput,
-        QualifierInUse(_) => ErrorKind::AddrInUse,
-        InvalidAddress(_) => ErrorKind::AddrNotAvailable,
-        Unsupported(_) => ErrorKind::Unsupported,
-        TimedOut => ErrorKind::TimedOut,
-        LockedMemory { .. } | Exhausted { resource: "memory", .. } => ErrorKind::OutOfMemory,
-        AdapterFailed(_) => ErrorKind::NetworkDown,
-        Os { source, .. } => source.kind(),
-        _ => ErrorKind::Other,
-    }
-}
-
 impl From<Error> for io::Error {
     fn from(error: Error) -> Self {
         match error {
             Error::Io(error) => error,
             error => Self::new(error.kind(), error),
         }
+    }
+}
+
+impl From<connect::Error> for Error {
+    fn from(error: connect::Error) -> Self {
+        Self::Io(error.into())
     }
 }
 

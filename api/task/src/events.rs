@@ -2,53 +2,39 @@
 
 use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll, Wake, Waker};
+use std::task::{Context, Poll, Waker};
 
 use dat_core::{Event, EventQueue, Result};
-use locks::Mutex;
 
-use crate::waiters::{Key, Waiters, poll_with_key};
+use crate::signal::{Signal, Wait, until};
 
 /// The events of a queue, as a [`Stream`](futures_core::Stream) that ends after its first error.
 #[derive(Debug)]
 pub struct Events {
     queue: EventQueue,
-    tasks: Arc<Tasks>,
-    /// The only waker that the queue is given. It wakes `tasks`.
+    arrivals: Arc<Signal>,
+    /// The only waker that the queue is given. It notifies `arrivals`.
     waker: Waker,
-    stream: Key,
+    /// The stream's.
+    wait: Wait,
     failed: bool,
-}
-
-#[derive(Debug, Default)]
-struct Tasks(Mutex<Waiters>);
-
-impl Wake for Tasks {
-    fn wake(self: Arc<Self>) {
-        let mut to_wake = Vec::new();
-        self.0.lock().move_to(&mut to_wake);
-        to_wake.into_iter().for_each(crate::waiters::wake);
-    }
 }
 
 impl Events {
     /// Wraps a queue.
     pub fn new(queue: EventQueue) -> Self {
-        let tasks = Arc::<Tasks>::default();
-        Self { queue, waker: tasks.clone().into(), tasks, stream: Key::new(), failed: false }
+        let arrivals = Arc::<Signal>::default();
+        Self { queue, waker: arrivals.clone().into(), arrivals, wait: Wait::default(), failed: false }
     }
 
     /// Waits for the next event.
     pub async fn next(&self) -> Result<Event> {
-        let forget = |key| {
-            let _waker = self.tasks.0.lock().remove(key);
-        };
-        poll_with_key(|key, context| self.poll(key, context), forget).await
+        until(|wait, context| self.poll(wait, context)).await
     }
 
-    fn poll(&self, key: Key, context: &Context<'_>) -> Poll<Result<Event>> {
+    fn poll(&self, wait: &mut Wait, context: &Context<'_>) -> Poll<Result<Event>> {
         // The queue may call its waker as soon as it has it.
-        let _replaced = self.tasks.0.lock().insert(key, context.waker());
+        self.arrivals.register(wait, context.waker());
         self.queue.poll_next(&mut Context::from_waker(&self.waker))
     }
 }
@@ -66,9 +52,10 @@ impl futures_core::Stream for Events {
         if self.failed {
             return Poll::Ready(None);
         }
-        self.poll(self.stream, context).map(|event| {
-            self.failed = event.is_err();
-            Some(event)
-        })
+        let mut wait = std::mem::take(&mut self.wait);
+        let polled = self.poll(&mut wait, context);
+        self.wait = wait;
+        self.failed = matches!(polled, Poll::Ready(Err(_)));
+        polled.map(Some)
     }
 }

@@ -17,25 +17,29 @@
 //! finishes its requests in the background.
 
 mod acceptor;
+mod backlog;
 mod connection;
 mod error;
 mod events;
-mod marks;
+#[cfg_attr(not(feature = "tokio"), allow(dead_code, reason = "only a `ByteStream` reads and writes a link"))]
+mod link;
 mod named;
 mod node;
 mod operation;
 mod options;
+mod polling;
+mod protocol;
 mod pump;
-mod state;
+mod signal;
 #[cfg(feature = "tokio")]
 mod stream;
-mod waiters;
 
 pub use acceptor::Acceptor;
+pub use connect::{Route, Transport};
 pub use connection::Connection;
 pub use error::{Error, Failure};
 pub use events::Events;
-pub use named::{Listener, Route, Transport, connect, listen};
+pub use named::{Listener, connect, listen};
 pub use node::Node;
 pub use operation::Operation;
 pub use options::Options;
@@ -44,5 +48,5 @@ pub use stream::{ByteStream, OwnedReadHalf, OwnedWriteHalf, StreamListener};
 
 /// Runs a future to its end on this thread.
 pub fn block_on<F: IntoFuture>(future: F) -> F::Output {
-    pollster::block_on(future.into_future())
+    polling::blocking(|| connect::block_on(future.into_future()))
 }

@@ -2,6 +2,7 @@
 
 use dat_core::{Adapter, Address, ConnRequest, Zone};
 
+use crate::pump::{Prepared, Role};
 use crate::{Acceptor, Connection, Error, Options};
 
 /// An adapter with one zone, which all its connections share.
@@ -44,7 +45,7 @@ impl Node {
 
     /// Connects to a listener, with private data for it.
     pub async fn connect_with(&self, address: Address, qualifier: u64, data: &[u8]) -> Result<Connection, Error> {
-        let connection = Connection::new(&self.zone, &self.options, None)?;
+        let connection = Connection::new(Prepared::new(&self.zone, &self.options, Role::Node(None))?.start(), None);
         connection.endpoint().connect(address, qualifier, data, self.options.connect_timeout)?;
         connection.established().await?;
         Ok(connection)
@@ -53,8 +54,15 @@ impl Node {
     /// Accepts a request, with private data for the requester. The connection can be used at once: its operations
     /// wait until it is [established](Connection::established), and fail if it never is.
     pub fn accept(&self, request: &ConnRequest, data: &[u8]) -> Result<Connection, Error> {
-        let connection = Connection::new(&self.zone, &self.options, Some(request))?;
+        let prepared = Prepared::new(&self.zone, &self.options, Role::Node(Some(request)))?;
+        let connection = Connection::new(prepared.start(), None);
         request.accept(connection.endpoint(), data)?;
         Ok(connection)
+    }
+}
+
+impl AsRef<Zone> for Node {
+    fn as_ref(&self) -> &Zone {
+        &self.zone
     }
 }

@@ -4,14 +4,13 @@ use std::fmt;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
-use std::time::Instant;
 
 use dat_core::{Buffers, Completion, Op, PostFlags, Work};
 
+use crate::protocol::frame::{Kind, Payload};
+use crate::protocol::{Request, Slot, Ticket, Unawaited};
 use crate::pump::Handle;
-use crate::state::{Interest, Slot, Ticket, Unawaited};
-use crate::waiters::Key;
-use crate::{Error, Failure};
+use crate::{Error, Failure, polling};
 
 /// A request that is under way, in order with its connection's others, whether or not it is polled.
 ///
@@ -23,7 +22,6 @@ use crate::{Error, Failure};
 #[must_use = "await it, or call `detach`"]
 pub struct Operation<T> {
     pump: Arc<Handle>,
-    key: Key,
     /// Absent once the outcome has been handed over.
     ticket: Option<Ticket>,
     /// What its buffers hold at most.
@@ -37,25 +35,25 @@ impl<T> Operation<T> {
     pub(crate) fn start(
         pump: &Arc<Handle>,
         work: Work,
-        buffers: Buffers,
+        payload: Payload,
         flags: PostFlags,
         extract: fn(Completion) -> T,
     ) -> Self {
-        let capacity = buffers.iter().map(|buffer| buffer.capacity()).sum();
-        let (key, mut state) = (Key::new(), pump.state.lock());
-        pump.choose_pace(&mut state, Instant::now());
-        let ticket = state.enqueue(Slot::Awaited(key), work, buffers, flags - PostFlags::SUPPRESS);
+        let (capacity, is_in_zone) = match &payload {
+            Payload::Registered(buffers) => (buffers.iter().map(|it| it.capacity()).sum(), pump.owns(buffers)),
+            Payload::Heap(bytes) => (bytes.len(), false),
+        };
+        let kind = (work.op() == Op::Send).then_some(Kind::Message);
+        let (flags, mut state) = (flags - PostFlags::SUPPRESS, pump.lock());
+        let ticket = state.requests.ticket(Slot::Awaited(None));
+        state.enqueue(Request { work, flags, is_in_zone, ..Request::new(ticket, kind, payload) });
         pump.run_locked(state);
-        Self { pump: pump.clone(), key, ticket: Some(ticket), capacity, originals: None, extract }
+        Self { pump: pump.clone(), ticket: Some(ticket), capacity, originals: None, extract }
     }
 
-    pub(crate) fn failed(pump: &Arc<Handle>, failure: Failure, extract: fn(Completion) -> T) -> Self {
-        let ticket = pump.state.lock().requests.ticket(Slot::Done(Err(failure)));
-        Self { pump: pump.clone(), key: Key::new(), ticket: Some(ticket), capacity: 0, originals: None, extract }
-    }
-
-    pub(crate) fn without_buffer(pump: &Arc<Handle>, why: Error, extract: fn(Completion) -> T) -> Self {
-        Self::failed(pump, Failure { why, buffers: Buffers::none() }, extract)
+    pub(crate) fn failed(pump: &Arc<Handle>, why: Error, buffers: Buffers, extract: fn(Completion) -> T) -> Self {
+        let ticket = pump.lock().requests.ticket(Slot::Done(Err(Failure { why, buffers })));
+        Self { pump: pump.clone(), ticket: Some(ticket), capacity: 0, originals: None, extract }
     }
 
     /// For a request whose one buffer stands in for these.
@@ -72,8 +70,8 @@ impl<T> Operation<T> {
 
     fn abandon(&mut self, how: Unawaited) {
         let Some(ticket) = self.ticket.take() else { return };
-        let mut state = self.pump.state.lock();
-        let _waker = state.waiters(Interest::Outcome).remove(self.key);
+        let mut state = self.pump.lock();
+        let _waker = state.requests.take_waker(ticket);
         let had_ended = state.abandon(ticket, how, self.capacity);
         if had_ended && !self.pump.is_inherited() { self.pump.run_locked(state) } else { drop(state) }
     }
@@ -102,12 +100,13 @@ impl<T> Future for Operation<T> {
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
         let Some(ticket) = self.ticket else { return Poll::Pending };
-        let mut outcome = ready!(self.pump.poll(context, Interest::Outcome, self.key, |state| {
-            // The transport may have copied it inside the post.
-            let outcome = state.requests.take_outcome(ticket)?;
-            state.pace.cost += outcome.as_ref().map_or(0, |done| done.len);
-            Some(outcome)
-        }));
+        let mut _replaced = None;
+        let mut outcome = ready!(self.pump.poll(
+            context,
+            |state| state.requests.take_outcome(ticket),
+            |state| _replaced = state.requests.register(ticket, context.waker()),
+        ));
+        polling::note_moved(outcome.as_ref().map_or(0, |done| done.len));
         self.ticket = None;
         self.originals.take().into_iter().for_each(|originals| restore(&mut outcome, originals));
         Poll::Ready(outcome.map(self.extract))

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use dat_core::EndpointShape;
+use dat_core::{Abilities, EndpointShape};
 
 use crate::Transport;
 
@@ -12,13 +12,13 @@ use crate::Transport;
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Options {
-    /// The longest message that a node's connection can receive; 16 KiB by default. A longer one breaks the connection.
-    /// With 0, it receives only into the buffers given to [`Connection::offer`](crate::Connection::offer). Connections
-    /// made by name ignore it.
+    /// With `receives_ahead`, it can enlarge a connection's window: that holds so many unread messages of this length, or
+    /// 2 MiB if that is more. It is 16 KiB by default, and limits no message.
     pub message_len: usize,
-    /// The receives of that size that a connection keeps posted; 8 by default.
+    /// See `message_len`; 8 by default.
     pub receives_ahead: u32,
-    /// The endpoints' sizes. Requests past `max_requests` wait their turn.
+    /// The endpoints' sizes. Requests past `max_requests` wait their turn, and `max_receives` limits the buffers that can
+    /// be [offered](crate::Connection::offer).
     pub shape: EndpointShape,
     /// How long a connect waits for an answer; 10 s by default.
     pub connect_timeout: Option<Duration>,
@@ -27,6 +27,8 @@ pub struct Options {
     pub backlog: u32,
     /// What connections made by name may use; all by default. `UDAPL_TRANSPORTS` narrows it further.
     pub transports: Vec<Transport>,
+    /// The other settings for connecting by name.
+    by_name: connect::Options,
 }
 
 impl Default for Options {
@@ -38,6 +40,7 @@ impl Default for Options {
             connect_timeout: Some(Duration::from_secs(10)),
             backlog: 1024,
             transports: Transport::ALL.into(),
+            by_name: connect::Options::default(),
         }
     }
 }
@@ -71,5 +74,31 @@ impl Options {
     /// Sets [`transports`](#structfield.transports). Their order does not count.
     pub fn transports(self, transports: impl IntoIterator<Item = Transport>) -> Self {
         Self { transports: transports.into_iter().collect(), ..self }
+    }
+
+    /// By name, admits only peers that have this secret. The default is `UDAPL_SECRET`, and with none anyone is admitted.
+    pub fn secret(mut self, secret: impl AsRef<[u8]>) -> Self {
+        self.by_name.secret = Some(secret.as_ref().into());
+        self
+    }
+
+    /// By name, uses only these RDMA cards, such as `"mlx5_0"`, or not those after a `^`. `UDAPL_CARDS` narrows it further.
+    pub fn cards(mut self, cards: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.by_name.cards = cards.into_iter().map(Into::into).collect();
+        self
+    }
+
+    /// Likewise for network interfaces, and `UDAPL_INTERFACES`.
+    pub fn interfaces(mut self, interfaces: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.by_name.interfaces = interfaces.into_iter().map(Into::into).collect();
+        self
+    }
+
+    pub(crate) fn for_names(&self) -> connect::Options {
+        let mut options = self.by_name.clone();
+        options.transports.clone_from(&self.transports);
+        options.timeout = self.connect_timeout;
+        options.needs = Abilities::empty();
+        options
     }
 }

@@ -49,7 +49,6 @@ fn with_each_sender(test: &str, check: impl Fn(Connection, &mut Child)) {
 
 #[test]
 fn flushed_bytes_survive_a_writer_that_is_killed() {
-    // So near a stream's window that its last bytes wait for company.
     const LEN: usize = 1_700_000;
     if let Some(connection) = as_sender() {
         let mut stream = ByteStream::new(connection);

@@ -18,8 +18,11 @@ fn pair() -> (Connection, Connection) {
     pair_on(udapl::DEFAULT_ADAPTER, Options::default())
 }
 
-fn pair_without_receives() -> (Connection, Connection) {
-    pair_on(udapl::DEFAULT_ADAPTER, Options::default().message_len(0))
+/// The client's next send waits for the server to read.
+fn pair_with_full_window() -> (Connection, Connection) {
+    let (client, server) = pair();
+    block_on(client.send_bytes(&vec![0; 2 << 20])).unwrap();
+    (client, server)
 }
 
 #[test]
@@ -56,7 +59,7 @@ fn keeps_its_waker(future: impl Future) -> bool {
 
 #[test]
 fn a_dropped_future_leaves_no_waker() {
-    let (client, _server) = pair_without_receives();
+    let (client, _server) = pair_with_full_window();
     let acceptor = node(udapl::DEFAULT_ADAPTER, Options::default()).listen(None).unwrap();
     let listener = block_on(udapl::task::listen("127.0.0.1:0")).unwrap();
     assert!(!keeps_its_waker(client.recv()));
@@ -69,25 +72,34 @@ fn a_dropped_future_leaves_no_waker() {
 }
 
 #[test]
-fn a_message_past_a_short_message_length_breaks_the_connection() {
-    let (client, server) = pair_on(udapl::DEFAULT_ADAPTER, Options::default().message_len(8));
-    [8, 9, 8].into_iter().for_each(|len| client.send_bytes(&vec![0; len]).detach());
-    assert_eq!(block_on(server.recv()).unwrap().unwrap().len(), 8);
-    assert!(block_on(server.closed()).unwrap_err().to_string().contains("9 bytes did not fit a receive of 8"));
-    assert!(block_on(server.recv()).is_err() && block_on(client.closed()).is_err());
+fn a_message_goes_to_the_first_offered_buffer_if_it_fits_and_arrives_anyway() {
+    let (client, server) = pair_on(udapl::DEFAULT_ADAPTER, Options::default().message_len(0));
+    let offered = server.zone().buffer(8).unwrap();
+    let place = offered.as_ptr();
+    server.offer(offered).unwrap();
+    [9, 8, 7].into_iter().for_each(|len| client.send_bytes(&vec![1; len]).detach());
+    let messages = [(); 3].map(|()| block_on(server.recv()).unwrap().unwrap());
+    assert_eq!(messages.each_ref().map(|it| (it.len(), it.as_ptr() == place)), [(9, false), (8, true), (7, false)]);
+}
+
+#[test]
+fn the_options_can_enlarge_the_window() {
+    let (client, server) = pair_on(udapl::DEFAULT_ADAPTER, Options::default().message_len(1 << 20).receives_ahead(6));
+    (0..6).for_each(|_| block_on(client.send_bytes(&vec![1; 1 << 20])).unwrap());
+    assert_eq!(block_on(server.recv()).unwrap().unwrap().len(), 1 << 20);
 }
 
 #[test]
 fn a_connection_has_addresses_and_counters() {
     let (client, server) = pair_on("tcp", Options::default());
     block_on(client.send_bytes(b"four")).unwrap();
-    assert_eq!(client.counters().bytes(Op::Send), 4);
+    assert!((4..64).contains(&client.counters().bytes(Op::Send)));
     assert_eq!(client.peer_addr().unwrap(), server.local_addr().unwrap());
 }
 
 #[test]
 fn a_dropped_operation_finishes_and_releases_its_buffer() {
-    let (client, server) = pair_without_receives();
+    let (client, server) = pair_with_full_window();
     let pool = client.zone().pool(2, 8).unwrap();
     let send = |bytes| {
         let mut buffer = pool.take().unwrap();
@@ -96,7 +108,7 @@ fn a_dropped_operation_finishes_and_releases_its_buffer() {
     };
     assert!(is_pending(send(b"early")));
     let (late, last) = (send(b"late"), client.send_bytes(b""));
-    (0..3).for_each(|_| server.offer(server.buffer(8).unwrap()).unwrap());
+    block_on(server.recv()).unwrap();
     block_on(last).unwrap();
     drop(late);
     for expected in [&b"early"[..], b"late"] {
@@ -134,9 +146,10 @@ fn dropped_sends_cannot_pile_up_and_none_is_lost() {
 
 #[test]
 fn work_that_is_posted_past_the_connection_breaks_it() {
-    let (client, server) = pair_without_receives();
-    server.endpoint().post_recv(Buffers::none(), 0).unwrap();
-    client.send_bytes(b"").detach();
+    let (_client, server) = pair();
+    block_on(server.established()).unwrap();
+    let memory = udapl::RemoteMemory::default();
+    server.endpoint().post_write(Buffers::none(), memory, 0).unwrap();
     assert!(block_on(server.recv()).unwrap_err().to_string().contains("past the connection"));
 }
 
@@ -167,17 +180,17 @@ fn a_rejection_carries_its_data() {
 
 #[test]
 fn a_disconnect_returns_every_buffer_posted_or_not() {
-    let (client, server) = pair_without_receives();
+    let (client, server) = pair_with_full_window();
     let pool = client.zone().pool(2, 8).unwrap();
     (0..2).for_each(|_| client.offer(pool.take().unwrap()).unwrap());
     let sends: Vec<_> = (0..40).map(|number| client.send(client.zone().buffer_from(&[number]).unwrap())).collect();
-    drop(server);
+    server.abort();
     for (send, number) in sends.into_iter().zip(0..) {
         let failure = block_on(send).unwrap_err();
         assert!(matches!(failure.why, Error::Ended { change: ConnChange::Disconnected, .. }));
         assert_eq!(*failure.buffers[0], [number]);
     }
-    assert!(block_on(client.recv()).unwrap().is_none());
+    assert!(block_on(client.recv()).is_err());
     await_full(&pool, 2);
 }
 
@@ -207,8 +220,7 @@ fn one_sided_operations_give_their_results_and_their_faults() {
 
 #[test]
 fn closing_the_adapter_ends_what_is_awaited() {
-    let (client, _server) = pair_without_receives();
-    // A request this long is posted by another thread, and so before the close or after it.
+    let (client, _server) = pair_with_full_window();
     let long = client.zone().buffer(2 << 20).unwrap();
     let (short, long) = (client.send_bytes(b"never received"), client.send(long));
     client.zone().adapter().close(Close::Abrupt).unwrap();

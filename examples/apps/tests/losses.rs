@@ -11,14 +11,11 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use udapl::task::{ByteStream, Connection, Error, Operation, Options, block_on};
 use udapl::{Buffers, Close, Completion, PostFlags, Work};
 
-/// More than the peer's receives and the endpoint's slots together, so that some requests wait their turn.
+/// Together more than the peer's window, so that some requests wait their turn.
 const BACKLOG: u8 = 40;
-/// So long that a peer holds such messages by their number, and not by their bytes.
-const MESSAGE_LEN: usize = 5000;
-/// Several chunks, and less than a stream's window.
+const MESSAGE_LEN: usize = 60_000;
+/// Several frames, and less than a stream's window.
 const UNREAD_LEN: usize = 200_000;
-/// So near a stream's window that its last bytes wait for company.
-const UNSENT_LEN: usize = 1_700_000;
 
 fn on_each_adapter(test: impl Fn(Connection, Connection)) {
     for adapter in ["mock", udapl::DEFAULT_ADAPTER, "tcp"] {
@@ -59,7 +56,10 @@ fn check_loss(lose: impl Fn(&Connection), cause: &str) {
             send_numbers(&near, ahead);
             lose(&near);
             let later = near.send_bytes(b"later");
-            assert_fails(after_numbers(&far, ahead), "the peer could not post a request");
+            assert_fails(
+                after_numbers(&far, ahead),
+                "the peer reset the connection: a request that nobody awaited was refused",
+            );
             assert_fails(block_on(later), cause);
             assert_fails(block_on(near.close()), cause);
             assert_fails(block_on(near.recv()), cause);
@@ -79,10 +79,10 @@ fn a_dropped_request_that_is_refused_breaks_the_connection() {
 
 #[test]
 #[cfg(target_pointer_width = "64")]
-fn a_detached_request_that_gets_no_buffer_breaks_the_connection() {
+fn a_detached_request_that_is_too_long_breaks_the_connection() {
     // No page of it is ever touched.
     let longer_than_any_buffer = vec![0; 1 << 32];
-    check_loss(|near| near.send_bytes(&longer_than_any_buffer).detach(), "the buffer's length");
+    check_loss(|near| near.send_bytes(&longer_than_any_buffer).detach(), "the message");
 }
 
 #[test]
@@ -91,7 +91,10 @@ fn the_peer_hears_of_a_loss_on_a_dropped_connection() {
         send_numbers(&near, BACKLOG);
         refused_send(&near).detach();
         drop(near);
-        assert_fails(after_numbers(&far, BACKLOG), "the peer could not post a request");
+        assert_fails(
+            after_numbers(&far, BACKLOG),
+            "the peer reset the connection: a request that nobody awaited was refused",
+        );
     });
 }
 
@@ -150,10 +153,9 @@ fn close_fails_if_a_send_was_detached_after_the_end() {
 #[test]
 fn every_request_of_a_deep_backlog_ends_with_its_connection() {
     let ends: [fn(&Connection); 2] = [Connection::abort, |near| near.zone().adapter().close(Close::Abrupt).unwrap()];
-    let mut options = Options::default();
-    options.message_len = 0;
     for end in ends {
-        let (near, _far) = pair_on("mock", options.clone());
+        let (near, _far) = pair_on("mock", Options::default());
+        block_on(near.send_bytes(&vec![0; 2 << 20])).unwrap();
         let sends: Vec<_> = (0..50_000).map(|_| near.post(Work::Send, Buffers::none(), PostFlags::empty())).collect();
         end(&near);
         assert!(sends.into_iter().all(|send| matches!(block_on(send).unwrap_err().why, Error::Ended { .. })));
@@ -164,7 +166,7 @@ fn every_request_of_a_deep_backlog_ends_with_its_connection() {
 fn offers_past_the_depth_are_refused() {
     on_each_adapter(|near, _far| {
         let offers = (0..20).map(|_| near.offer(near.zone().buffer(1).unwrap()));
-        assert_eq!(offers.filter(Result::is_ok).count(), 8);
+        assert_eq!(offers.filter(Result::is_ok).count(), 16);
     });
 }
 
@@ -199,9 +201,9 @@ fn a_dropped_stream_delivers_what_was_written_and_then_disconnects() {
 }
 
 #[test]
-fn a_stream_that_fills_the_receives_shuts_down_before_it_is_read() {
+fn a_stream_that_fills_the_window_shuts_down_before_it_is_read() {
     on_each_adapter(|near, far| {
-        let len = 8 * Options::default().message_len;
+        let len = 2 << 20;
         let mut writer = stream_with(near, len);
         block_on(writer.shutdown()).unwrap();
         assert_eq!(block_on(writer.write(b"late")).unwrap_err().kind(), io::ErrorKind::BrokenPipe);
@@ -234,12 +236,12 @@ fn an_aborted_stream_is_an_error_at_its_reader() {
 }
 
 #[test]
-fn a_stream_keeps_failing_once_bytes_are_lost() {
+fn a_stream_keeps_failing_once_something_is_lost() {
     on_each_adapter(|near, far| {
-        let mut writer = stream_with(near, 0);
-        // The last chunk waits for credit, which a peer that reads nothing does not give.
-        block_on(writer.write_all(&pattern(UNSENT_LEN))).unwrap();
+        let mut writer = stream_with(near.clone(), 10);
+        send_numbers(&near, BACKLOG);
         far.abort();
+        block_on(near.closed()).unwrap_err();
         assert_fails(block_on(writer.flush()), "the peer disconnected");
         assert_fails(block_on(writer.flush()), "the peer disconnected");
         assert_fails(block_on(writer.write(b"more")), "the peer disconnected");

@@ -9,8 +9,8 @@ use std::process::Command;
 
 use support::{is_pending, node};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use udapl::Access;
 use udapl::task::{ByteStream, Connection, Error, Options, StreamListener, Transport, block_on, connect, listen};
-use udapl::{Access, Buffers, PostFlags, RemoteMemory, Work};
 
 fn only(transport: Transport) -> Options {
     Options::default().transports([transport])
@@ -126,12 +126,11 @@ fn a_node_and_a_name_refuse_each_other() {
     let node = node("tcp", Options::default());
     let acceptor = node.listen(None).unwrap();
     let name = format!("127.0.0.1:{}", acceptor.qualifier());
-    let server = std::thread::spawn(move || block_on(block_on(acceptor.accept()).unwrap().closed()));
-    assert_fails(block_on(connect(name)), ErrorKind::ConnectionRefused, "not this version's listener by name");
-    server.join().unwrap().unwrap_err();
+    assert_fails(block_on(connect(name)), ErrorKind::ConnectionRefused, "");
+    assert!(is_pending(acceptor.request()));
     let listener = block_on(listen("127.0.0.1:0")).unwrap();
     let refused = block_on(node.connect(node.address(), listener.local_addr().port().into()));
-    assert_fails(refused, ErrorKind::ConnectionRefused, "");
+    assert_fails(refused, ErrorKind::ConnectionReset, "does not speak this protocol");
 }
 
 #[test]
@@ -139,9 +138,6 @@ fn what_cannot_be_sent_is_refused_at_the_call_and_the_connection_goes_on() {
     on_each_transport(|near, far| {
         let invalid = ErrorKind::InvalidInput;
         assert_fails(block_on(near.send_bytes(&vec![0; Connection::MAX_MESSAGE + 1])), invalid, "268435456");
-        let mark = Work::WriteWithImmediate(RemoteMemory::default(), 0x7544_5302);
-        assert_fails(block_on(near.post(mark, Buffers::none(), PostFlags::empty())), invalid, "connection's own");
-        assert_fails(near.offer(near.buffer(1).unwrap()), invalid, "posts all its receives itself");
         block_on(near.send_bytes(b"still")).unwrap();
         assert_eq!(bytes::Bytes::from(block_on(far.recv()).unwrap().unwrap()), "still");
     });
@@ -190,12 +186,11 @@ fn long_reads_and_writes_keep_their_place_among_messages() {
 #[test]
 fn a_task_that_always_has_work_lets_others_run() {
     tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(async {
-        let listener = StreamListener::bind("127.0.0.1:0").await.unwrap();
-        let client = ByteStream::connect(listener.local_addr().unwrap()).await.unwrap();
-        let server = listener.accept().await.unwrap().0.connection().clone();
+        let listener = listen("127.0.0.1:0").await.unwrap();
+        let (client, server) = (connect(listener.local_addr()).await.unwrap(), listener.accept().await.unwrap());
         let memory = server.zone().expose(8, Access::all()).unwrap();
         let word = memory.remote();
-        let busy = tokio::spawn(async move { while client.connection().fetch_add(word, 1).await.is_ok() {} });
+        let busy = tokio::spawn(async move { while client.fetch_add(word, 1).await.is_ok() {} });
         while memory.load(0).unwrap() < 1000 {
             tokio::task::yield_now().await;
         }
@@ -252,6 +247,7 @@ const WRITER: &str = "UDAPL_TEST_WRITER";
 #[test]
 fn what_was_written_before_an_exit_arrives() {
     const LEN: usize = 3_000_000;
+    const UNREAD: usize = 50_000;
     if let Ok(name) = std::env::var(WRITER) {
         let mut stream = block_on(ByteStream::connect(name)).unwrap();
         block_on(stream.write_all(&[7; LEN])).unwrap();
@@ -271,8 +267,8 @@ fn what_was_written_before_an_exit_arrives() {
             .unwrap();
         let mut reader = block_on(listener.accept()).unwrap().0;
         assert_eq!(reader.connection().route().unwrap().transport, transport);
-        block_on(reader.read_exact(&mut vec![0; LEN - (512 << 10)])).unwrap();
+        block_on(reader.read_exact(&mut vec![0; LEN - UNREAD])).unwrap();
         assert!(writer.wait().unwrap().success());
-        assert_eq!(block_on(reader.read_to_end(&mut Vec::new())).unwrap(), 512 << 10);
+        assert_eq!(block_on(reader.read_to_end(&mut Vec::new())).unwrap(), UNREAD);
     }
 }

@@ -7,20 +7,18 @@ use std::task::{Context, Waker};
 use udapl::task::{Connection, Node, Options, block_on};
 
 use super::prelude::*;
-use super::streams::NEEDS;
 use super::{dead_peers, names, streams};
 
 pub(super) const CASES: &[Case] = &[
     solo!(on_a_node_only_a_close_or_a_drop_is_a_clean_end, TASK_6),
-    solo!(by_name_only_a_close_or_a_drop_is_a_clean_end, TASK_6).needs(NEEDS),
+    solo!(by_name_only_a_close_or_a_drop_is_a_clean_end, TASK_6),
     pair!(a_peer_that_is_killed_is_no_clean_end, TASK_6).needs(Abilities::CROSS_PROCESS),
-    solo!(on_a_node_close_delivers_everything, TASK_5).needs(NEEDS),
-    solo!(by_name_close_delivers_everything, TASK_5).needs(NEEDS),
-    solo!(close_needs_no_receive_at_a_peer_that_posts_none, TASK_5).needs(NEEDS),
+    solo!(on_a_node_close_delivers_everything, TASK_5),
+    solo!(by_name_close_delivers_everything, TASK_5),
 ];
 
 /// Short messages that are together more than any peer holds unread.
-const FLOOD: usize = 500;
+const FLOOD: usize = 600;
 const FLOOD_LEN: usize = 4000;
 
 fn on_a_node(rig: &Rig) -> Outcome<[Connection; 2]> {
@@ -145,13 +143,4 @@ fn on_a_node_close_delivers_everything(rig: &Rig) -> Outcome {
 
 fn by_name_close_delivers_everything(rig: &Rig) -> Outcome {
     check_close(|| names::connect(rig))
-}
-
-fn close_needs_no_receive_at_a_peer_that_posts_none(rig: &Rig) -> Outcome {
-    let [near, far] = streams::connect(rig, [Options::default(), Options::default().message_len(0)])?;
-    far.offer(far.buffer(8)?)?;
-    block_on(near.send_bytes(b"only"))?;
-    block_on(near.close())?;
-    check_eq!(block_on(far.recv())?.as_deref(), Some(&b"only"[..]));
-    Ok(())
 }

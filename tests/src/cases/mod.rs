@@ -15,6 +15,7 @@ mod limits;
 mod listening;
 mod lists;
 mod mapped_files;
+mod messages;
 mod names;
 mod nonsense;
 mod notifiers;
@@ -80,6 +81,7 @@ pub(crate) fn all() -> impl Iterator<Item = &'static Case> {
         streams::CASES,
         batches::CASES,
         mapped_files::CASES,
+        messages::CASES,
         names::CASES,
         endings::CASES,
         teardown::CASES,

@@ -9,12 +9,10 @@ use udapl::task::{ByteStream, Connection, Node, Options, block_on};
 
 use super::prelude::*;
 
-pub(super) const NEEDS: Abilities = Abilities::IMMEDIATE.union(Abilities::WAITING_SENDS);
-
 pub(super) const CASES: &[Case] = &[
-    solo!(seeded_calls_give_what_they_give_on_a_socket, TASK_3).needs(NEEDS),
-    solo!(small_writes_fill_the_window_by_bytes, TASK_3).needs(NEEDS),
-    solo!(both_directions_flow_at_once_between_owned_halves, TASK_3).needs(NEEDS),
+    solo!(seeded_calls_give_what_they_give_on_a_socket, TASK_3),
+    solo!(small_writes_fill_the_window_by_bytes, TASK_3),
+    solo!(both_directions_flow_at_once_between_owned_halves, TASK_3),
 ];
 
 const SCRIPT_STEPS: usize = 60;
@@ -172,14 +170,7 @@ pub(super) fn connect(rig: &Rig, [near, far]: [Options; 2]) -> Outcome<[Connecti
 }
 
 fn seeded_calls_give_what_they_give_on_a_socket(rig: &Rig) -> Outcome {
-    let settings = [(16 << 10, 8), (1, 1), (0, 1), (100_000, 3), (3000, 30)];
-    let options = |index: u64| {
-        let (len, receives) = settings[index as usize % settings.len()];
-        Options::default().message_len(len).receives_ahead(receives)
-    };
-    compare_with_sockets(if rig.is_soft_roce() { 5 } else { 50 }, |seed| {
-        connect(rig, [options(seed), options(seed + seed / 5 + 1)])
-    })
+    compare_with_sockets(if rig.is_soft_roce() { 5 } else { 50 }, |_| connect(rig, Default::default()))
 }
 
 pub(super) fn fill_with_small_writes([near, far]: [Connection; 2], len: usize) -> Outcome {
@@ -190,15 +181,16 @@ pub(super) fn fill_with_small_writes([near, far]: [Connection; 2], len: usize) -
 }
 
 fn small_writes_fill_the_window_by_bytes(rig: &Rig) -> Outcome {
-    // A stream's first bytes land in the receives that were posted for messages, which here outnumber its window.
-    let many_short = Options::default().message_len(1024).receives_ahead(40);
-    fill_with_small_writes(connect(rig, [Options::default(), many_short])?, 512 << 10)?;
-    fill_with_small_writes(connect(rig, Default::default())?, 512 << 10)
+    fill_with_small_writes(connect(rig, Default::default())?, 1 << 20)
 }
 
 fn both_directions_flow_at_once_between_owned_halves(rig: &Rig) -> Outcome {
+    flow_both_ways(rig, connect(rig, Default::default())?)
+}
+
+pub(super) fn flow_both_ways(rig: &Rig, pair: [Connection; 2]) -> Outcome {
     let bytes = &pattern(2, if rig.is_soft_roce() { 3_000_001 } else { 30_000_001 });
-    let halves = connect(rig, Default::default())?.map(|connection| ByteStream::new(connection).into_split());
+    let halves = pair.map(|connection| ByteStream::new(connection).into_split());
     std::thread::scope(|scope| {
         let readers = halves.map(|(mut reader, mut writer)| {
             // A failed write shows at the reader.

@@ -186,26 +186,30 @@ fn under_tokio(programs: &Programs) -> Vec<Planned<'_>> {
     let services = [
         ("4 KiB, 1 connection", "", 4 << 10, [3.0, 0.95]),
         ("1 MiB, 1 connection", "", MIB, [1.5, 0.95]),
+        ("4 KiB, 8 connections", ",connections=8", 4 << 10, [2.0, 0.95]),
         ("256 B, 64 connections", ",connections=64", 256, [2.0, 0.95]),
         ("64 KiB, 64 connections", ",connections=64", 64 << 10, [1.5, 0.95]),
+        ("256 B, 512 connections", ",connections=512", 256, [2.0, 0.95]),
         ("256 B, 8 connections that pause", ",connections=8,paced", 256, [0.95, 0.95]),
         ("256 B, a new connection for each", ",reconnects", 256, [0.25, 0.6]),
     ];
-    let requests = services.into_iter().flat_map(|(work, manner, size, targets)| {
+    let runtimes = [("", ""), (", one CPU", ",one-cpu"), (", current-thread", ",one-thread")];
+    let services = runtimes.into_iter().flat_map(|runtime| services.map(|service| (service, runtime)));
+    let requests = services.flat_map(|((work, manner, size, targets), (place, runtime))| {
         let (transport, processor_bound) = match manner {
             ",reconnects" => ("connecting", None),
             _ => (if manner.ends_with("paced") { "paced" } else { "tokio" }, Some(1.5)),
         };
         ["shm", "tcp"].into_iter().zip(targets).map(move |(ours, target)| {
-            let (work, job) = (format!("requests, {work}"), Job { transport, pattern: PingPong, size });
-            beside_socket(programs, ours, &work, &format!(",short-answer{manner}"), job, target)
+            let (work, job) = (format!("requests, {work}{place}"), Job { transport, pattern: PingPong, size });
+            beside_socket(programs, ours, &work, &format!(",short-answer{manner}{runtime}"), job, target)
                 .with_processor_bound(processor_bound)
         })
     });
-    let calls = [100, MIB].map(|size| {
-        Planned::new(format!("async shm gRPC call, {}", size_name(size)), "µs")
-            .with(OURS, Role::ours(AtLeastAsFast(1.2)), move || programs.grpc("shm", size))
-            .with("UnixStream", Role::PEER, move || programs.grpc("unix-socket", size))
+    let calls = [("100 B", 100, 1), ("1 MiB", MIB, 1), ("100 B, 64 callers", 100, 64)].map(|(work, size, callers)| {
+        Planned::new(format!("async shm gRPC call, {work}"), "µs")
+            .with(OURS, Role::ours(AtLeastAsFast(1.2)), move || programs.grpc("shm", size, callers))
+            .with("UnixStream", Role::PEER, move || programs.grpc("unix-socket", size, callers))
     });
     streams.chain(requests).chain(calls).map(|planned| planned.repeated(UNSTEADY_REPEATS)).collect()
 }

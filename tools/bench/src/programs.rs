@@ -124,11 +124,11 @@ impl Programs {
         Ok(output(&mut command)?.lines().last().context("the run gave no figure")?.parse()?)
     }
 
-    /// Microseconds for one gRPC call.
-    pub fn grpc(&self, kind: &str, size: usize) -> Result<Sample> {
-        let count = (200_000_000 / (40_000 + size)).div_ceil(self.shorten as usize);
+    /// Microseconds for each gRPC call, with so many under way at a time.
+    pub fn grpc(&self, kind: &str, size: usize, callers: usize) -> Result<Sample> {
+        let count = (200_000_000 / (40_000 / callers.min(4) + size)).div_ceil(self.shorten as usize);
         let mut command = Command::new("timeout");
-        command.arg("120").arg(&self.grpc).arg(kind).args([size, count].map(|number| number.to_string()));
+        command.arg("120").arg(&self.grpc).arg(kind).args([size, count, callers].map(|number| number.to_string()));
         Ok(output(&mut command)?.trim().parse()?)
     }
 }

@@ -8,7 +8,7 @@ use dat_core::provider::fork::Inherited;
 use slab::Slab;
 
 use super::Pump;
-use crate::state::Ending;
+use crate::protocol::Ending;
 
 /// An exit must end, so it gives up on a peer that takes nothing for this long, and for a microsecond more for each byte
 /// of the oldest request.
@@ -55,43 +55,39 @@ extern "C" fn drain_all() {
     let mut pumps: Vec<Arc<Pump>> = CONNECTIONS.lock().iter().filter_map(|(_, pump)| pump.upgrade()).collect();
     let inherited: Vec<_> = pumps.extract_if(.., |pump| pump.is_inherited()).collect();
     std::mem::forget(inherited);
-    pumps.retain(|pump| !pump.state.lock().may_disconnect());
     // Other threads may go on making requests, and those are not waited for.
-    let places: Vec<_> = pumps.iter().map(|pump| pump.begin_exit()).collect();
-    pumps.iter().zip(places).for_each(|(pump, place)| pollster::block_on(pump.delivered(place)));
-    for error in pumps.iter().filter_map(|pump| pump.state.lock().check_unseen().err()) {
+    let unfinished = |pump: Arc<Pump>| {
+        let last = pump.lock().requests.last_number();
+        (!pump.check_stall(last, None)).then_some((pump, last))
+    };
+    let pumps: Vec<_> = pumps.into_iter().filter_map(unfinished).collect();
+    pumps.iter().for_each(|(pump, last)| crate::block_on(pump.delivered(*last)));
+    for error in pumps.iter().filter_map(|(pump, _)| pump.lock().check_unseen().err()) {
         log::error!("exiting without having delivered all that was sent: {error}");
     }
 }
 
 impl Pump {
-    /// Returns the place of the last request that the exit waits for.
-    fn begin_exit(&self) -> u64 {
-        let mut state = self.state.lock();
-        state.seal_chunk();
-        let place = state.requests.last_place();
-        self.run_locked(state);
-        self.check_stall(place, None);
-        place
-    }
-
-    /// `before` is the count of completed requests at the last check.
-    fn check_stall(&self, place: u64, before: Option<u64>) {
-        let mut state = self.state.lock();
-        if state.has_delivered(place) {
-            return;
+    /// Returns whether the requests up to `last` have ended. `before` is the count of completed posts at the last check.
+    fn check_stall(&self, last: u64, before: Option<u64>) -> bool {
+        let mut state = self.lock();
+        if state.has_delivered(last) {
+            return true;
         }
-        let (completed, left) = (state.requests.completed, state.requests.unfinished());
-        // A thread that is copying a long request has the pump, and is making headway.
+        let completed = state.requests.completed;
+        // A thread that is copying a long request has the pump, and is getting on.
         if before == Some(completed) && state.pass.is_some() {
-            let cause = format!("the exit gave up on {left} requests, as the peer has stopped taking them");
-            state.unseen_failure.get_or_insert(Ending::broken(cause));
+            let cause = "the exit gave up on its requests, as the peer has stopped taking them";
+            state.unseen_failure.get_or_insert(Ending::broken(cause.into()));
             drop(state);
             self.disconnect();
-            return self.run();
+            return true;
         }
         let moving = STALL_TIME_PER_BYTE * state.requests.oldest_len().try_into().unwrap_or(u32::MAX);
         drop(state);
-        self.after(LONGEST_STALL_TIME.min(STALL_TIME + moving), move |pump| pump.check_stall(place, Some(completed)));
+        self.after(LONGEST_STALL_TIME.min(STALL_TIME + moving), move |pump| {
+            _ = pump.check_stall(last, Some(completed))
+        });
+        false
     }
 }

@@ -1,80 +1,66 @@
-//! The reading and the writing of a stream.
+//! The reading and the writing of a stream: on its link if it has one, and otherwise in its connection's frames.
 
 use std::io::{self, ErrorKind, IoSlice};
+use std::net::SocketAddr;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
-use crate::Connection;
-use crate::marks::{CHUNK, Phase};
-use crate::state::{Interest, Message, State};
-use crate::waiters::Key;
+use crate::protocol::frame::LARGE;
+use crate::protocol::{Interest, State};
+use crate::signal::Wait;
+use crate::{Connection, polling};
 
-/// The most that one call copies.
-const CALL_LEN: usize = CHUNK;
+/// The most that one call copies into or out of frames.
+const CALL_LEN: usize = LARGE;
 
 /// The reading half of a [`ByteStream`](crate::ByteStream).
 #[derive(Debug)]
 pub struct OwnedReadHalf {
-    /// A message, and how much of it has been read.
-    reading: Option<(Message, usize)>,
     connection: Connection,
-    key: Key,
+    wait: Wait,
 }
 
 impl OwnedReadHalf {
     pub(super) fn new(connection: Connection) -> Self {
-        Self { reading: None, connection, key: Key::new() }
+        Self { connection, wait: Wait::default() }
     }
 
-    /// Its connection, for its addresses.
+    /// Its connection, for its route.
     pub fn connection(&self) -> &Connection {
         &self.connection
     }
 
-    /// Copies from the current message, and gives it up if that is all of it.
-    fn copy(&mut self, into: &mut ReadBuf<'_>) {
-        let Some((message, read)) = &mut self.reading else { return };
-        let len = into.remaining().min(message.bytes().len() - *read).min(CALL_LEN);
-        into.put_slice(&message.bytes()[*read..][..len]);
-        *read += len;
-        self.reading.take_if(|(message, read)| *read == message.bytes().len());
+    /// As [`Connection::local_addr`].
+    pub fn local_addr(&self) -> io::Result<SocketAddr> {
+        self.connection.local_addr()
     }
-}
 
-/// Takes the next message that has bytes.
-fn next_bytes(state: &mut State) -> Option<Message> {
-    loop {
-        let message = state.inbound.unread.pop()?;
-        state.again |= state.inbound.has_made_room();
-        if !message.bytes().is_empty() {
-            state.pace.cost += message.bytes().len();
-            return Some(message);
-        }
-        state.to_drop.push(message.done.buffers);
-        state.again = true;
+    /// As [`Connection::peer_addr`].
+    pub fn peer_addr(&self) -> io::Result<SocketAddr> {
+        self.connection.peer_addr()
     }
 }
 
 impl AsyncRead for OwnedReadHalf {
-    fn poll_read(mut self: Pin<&mut Self>, context: &mut Context<'_>, into: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
-        if self.reading.is_none() && into.remaining() > 0 {
-            let next = ready!(self.connection.pump.poll(context, Interest::Messages, self.key, |state| {
-                next_bytes(state)
-                    .map(|message| Ok(Some(message)))
-                    .or_else(|| Some(state.end_of_stream()?.map(|()| None)))
-            }));
-            self.reading = next?.map(|message| (message, 0));
+    fn poll_read(self: Pin<&mut Self>, context: &mut Context<'_>, into: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+        let Self { connection, wait } = self.get_mut();
+        if let Some(link) = connection.link() {
+            // SAFETY: a link only ever puts initialised bytes there.
+            let len = ready!(link.poll_read(context, unsafe { into.unfilled_mut() }))?;
+            // SAFETY: it has put so many at the start.
+            unsafe { into.assume_init(len) };
+            into.advance(len);
+            return Poll::Ready(Ok(()));
         }
-        self.copy(into);
-        Poll::Ready(Ok(()))
-    }
-}
-
-impl Drop for OwnedReadHalf {
-    fn drop(&mut self) {
-        self.connection.pump.forget(Interest::Messages, self.key);
+        let most = into.remaining().min(CALL_LEN);
+        let read = connection.pump().poll_for(Interest::Messages, wait, context, |state| {
+            let len = state.read(most, |bytes| into.put_slice(bytes));
+            polling::note_moved(len);
+            if len > 0 || most == 0 { Some(Ok(())) } else { state.end_of_stream() }
+        });
+        read.map_err(Into::into)
     }
 }
 
@@ -82,43 +68,44 @@ impl Drop for OwnedReadHalf {
 #[derive(Debug)]
 pub struct OwnedWriteHalf {
     connection: Connection,
-    key: Key,
+    wait: Wait,
     pub(super) shuts_down_on_drop: bool,
 }
 
 impl OwnedWriteHalf {
     pub(super) fn new(connection: Connection) -> Self {
-        Self { connection, key: Key::new(), shuts_down_on_drop: false }
+        Self { connection, wait: Wait::default(), shuts_down_on_drop: false }
     }
 
-    /// Its connection, for its addresses.
+    /// Its connection, for its route.
     pub fn connection(&self) -> &Connection {
         &self.connection
     }
 
+    /// As [`Connection::local_addr`].
+    pub fn local_addr(&self) -> io::Result<SocketAddr> {
+        self.connection.local_addr()
+    }
+
+    /// As [`Connection::peer_addr`].
+    pub fn peer_addr(&self) -> io::Result<SocketAddr> {
+        self.connection.peer_addr()
+    }
+
+    /// It fails once bytes that were accepted have been lost.
     fn poll<T>(
-        &self,
-        context: &mut Context<'_>,
+        &mut self,
+        context: &Context<'_>,
         mut look: impl FnMut(&mut State) -> io::Result<Option<T>>,
     ) -> Poll<io::Result<T>> {
-        self.connection.pump.poll(context, Interest::Requests, self.key, |state| look(state).transpose())
+        self.connection.pump().poll_for(Interest::Requests, &mut self.wait, context, |state| {
+            let Err(why) = state.check_unseen() else { return look(state).transpose() };
+            // A peer that has ended its stream has left in order.
+            let kind = if state.inbound.has_ended { ErrorKind::BrokenPipe } else { why.kind() };
+            let why = state.obstacle().unwrap_or(why);
+            Some(Err(io::Error::new(kind, format!("not all that was written has arrived: {why}"))))
+        })
     }
-}
-
-/// Fails if bytes that were accepted have been lost.
-fn check_delivery(state: &State) -> io::Result<()> {
-    let Err(why) = state.check_unseen() else { return Ok(()) };
-    // A peer that has ended its stream has left in order.
-    let kind = if state.inbound.phase == Phase::Ended { ErrorKind::BrokenPipe } else { why.kind() };
-    Err(io::Error::new(kind, format!("not all that was written has arrived: {}", state.obstacle().unwrap_or(why))))
-}
-
-fn check_writable(state: &State) -> io::Result<()> {
-    if state.outbound.phase == Phase::Ended {
-        return Err(io::Error::new(ErrorKind::BrokenPipe, "the stream has been shut down"));
-    }
-    check_delivery(state)?;
-    state.obstacle().map_or(Ok(()), |why| Err(why.into()))
 }
 
 impl AsyncWrite for OwnedWriteHalf {
@@ -127,12 +114,23 @@ impl AsyncWrite for OwnedWriteHalf {
     }
 
     fn poll_write_vectored(
-        self: Pin<&mut Self>,
+        mut self: Pin<&mut Self>,
         context: &mut Context<'_>,
         slices: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
+        if let Some(link) = self.connection.link() {
+            return link.poll_write(context, slices);
+        }
         self.poll(context, |state| {
-            check_writable(state)?;
+            if state.outbound.has_ended {
+                return Err(io::Error::new(ErrorKind::BrokenPipe, "the stream has been shut down"));
+            }
+            if let Some(why) = state.obstacle() {
+                return Err(io::Error::new(
+                    if state.inbound.has_ended { ErrorKind::BrokenPipe } else { why.kind() },
+                    why,
+                ));
+            }
             let mut written = 0;
             for slice in slices {
                 let taken = state.write(&slice[..slice.len().min(CALL_LEN - written)]);
@@ -141,7 +139,8 @@ impl AsyncWrite for OwnedWriteHalf {
                     break;
                 }
             }
-            (state.again, state.pace.cost) = (state.again || written > 0, state.pace.cost + written);
+            state.again |= written > 0;
+            polling::note_moved(written);
             Ok((written > 0 || slices.iter().all(|slice| slice.is_empty())).then_some(written))
         })
     }
@@ -150,22 +149,22 @@ impl AsyncWrite for OwnedWriteHalf {
         true
     }
 
-    /// Waits until the peer's connection has the bytes, read or not. They then survive this process.
-    fn poll_flush(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.poll(context, |state| {
-            check_delivery(state)?;
-            state.seal_chunk();
-            Ok((state.requests.has_finished(state.outbound.last_chunk) && !state.awaits_ending()).then_some(()))
-        })
+    /// Waits until the bytes would survive this process. On a link they do once they are written.
+    fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        if self.connection.link().is_some() {
+            return Poll::Ready(Ok(()));
+        }
+        self.poll(context, |state| Ok(state.requests.has_finished(state.outbound.last_write).then_some(())))
     }
 
-    fn poll_shutdown(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        if let Some(link) = self.connection.link() {
+            return Poll::Ready(link.shut_down());
+        }
         self.poll(context, |state| {
-            check_delivery(state)?;
-            if let (Phase::Stream, Some(Err(why))) = (state.outbound.phase, state.end_of_stream()) {
+            if let (false, Some(Err(why))) = (state.outbound.has_ended, state.end_of_stream()) {
                 return Err(io::Error::new(ErrorKind::NotConnected, why));
             }
-            state.seal_chunk();
             // A peer may exit as soon as it has the end, so the acknowledgements of the bytes must be here first.
             if state.is_drained() {
                 state.end_outbound();
@@ -178,12 +177,12 @@ impl AsyncWrite for OwnedWriteHalf {
 
 impl Drop for OwnedWriteHalf {
     fn drop(&mut self) {
-        let pump = &self.connection.pump;
-        pump.forget(Interest::Requests, self.key);
-        if self.shuts_down_on_drop && !pump.is_inherited() {
-            let mut state = pump.state.lock();
-            state.end_outbound();
-            pump.run_locked(state);
+        match self.connection.link() {
+            _ if !self.shuts_down_on_drop => {}
+            // It fails only if the stream has ended already.
+            Some(link) => drop(link.shut_down()),
+            None if self.connection.pump().is_inherited() => {}
+            None => self.connection.pump().change(State::end_outbound),
         }
     }
 }

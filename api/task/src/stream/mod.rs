@@ -8,18 +8,18 @@ use std::net::SocketAddr;
 use std::pin::Pin;
 use std::task::{Context, Poll};
 
+use connect::Service;
 pub use halves::{OwnedReadHalf, OwnedWriteHalf};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
-use crate::{Connection, Listener};
+use crate::{Connection, Listener, Options};
 
 /// Reads and writes a connection as a TCP stream would be. Its two ends need not agree on any setting.
 ///
-/// A write is accepted once the peer has room for it, which by name is for at least 1 MiB that it has not read, however
-/// small the writes. Shutting down ends only this side's writing.
+/// With [`connect`](Self::connect) or a [`StreamListener`] at either end, it uses its link directly: on tcp a socket, and on
+/// shm a ring of bytes each way. Otherwise, and on RDMA, its bytes travel in the connection's frames.
 ///
-/// Dropping it, and every clone of its connection, delivers what was written in the background. A read gives the end
-/// of the stream only after all that the peer wrote, and any other end is an error.
+/// Shutting down ends only this side's writing. Dropping it, and every clone of its connection, delivers what was written.
 #[derive(Debug)]
 pub struct ByteStream {
     reader: OwnedReadHalf,
@@ -27,29 +27,22 @@ pub struct ByteStream {
 }
 
 impl ByteStream {
-    /// Wraps a connection. On an adapter that has no immediate data, every read and write fails.
+    /// Wraps a connection.
     pub fn new(connection: Connection) -> Self {
-        let prepared = match connection.pump.has_immediate_data {
-            true => {
-                connection.pump.use_chunks().map_err(|error| format!("cannot allocate a stream's buffers: {error}"))
-            }
-            false => Err("a stream needs an adapter with the ability IMMEDIATE".into()),
-        };
-        let mut state = connection.pump.state.lock();
-        match prepared {
-            Ok(()) => state.open_stream(),
-            Err(cause) => state.lose(cause),
-        }
-        connection.pump.run_locked(state);
         Self { reader: OwnedReadHalf::new(connection.clone()), writer: OwnedWriteHalf::new(connection) }
     }
 
     /// [Connects by name](crate::connect), as `TcpStream::connect` does.
     pub async fn connect(name: impl Display) -> io::Result<Self> {
-        Ok(Self::new(crate::connect(name).await?))
+        Self::connect_with(name, &Options::default()).await
     }
 
-    /// Its connection, for its route, its counters and one-sided operations.
+    /// As [`connect`](Self::connect), with these settings.
+    pub async fn connect_with(name: impl Display, options: &Options) -> io::Result<Self> {
+        Ok(Self::new(options.connect_for(Service::Stream, name.to_string()).await?))
+    }
+
+    /// Its connection, for its route.
     pub fn connection(&self) -> &Connection {
         self.reader.connection()
     }
@@ -110,7 +103,7 @@ pub struct StreamListener(Listener);
 impl StreamListener {
     /// [Listens by name](crate::listen).
     pub async fn bind(name: impl Display) -> io::Result<Self> {
-        Ok(Self(crate::listen(name).await?))
+        Ok(crate::listen(name).await?.into())
     }
 
     /// Waits for a connection, and gives it with the peer's address.
@@ -143,8 +136,10 @@ impl tonic::transport::server::Connected for ByteStream {
     }
 }
 
+/// For a listener with settings: `StreamListener::from(options.listen(name).await?)`.
 impl From<Listener> for StreamListener {
     fn from(listener: Listener) -> Self {
+        listener.serve_streams();
         Self(listener)
     }
 }

@@ -1,6 +1,6 @@
-//! Times calls between two processes, for `make bench`: `grpc-bench shm|unix-socket SIZE COUNT`
+//! Times calls between two processes, for `make bench`: `grpc-bench shm|unix-socket SIZE COUNT CALLERS`
 //!
-//! It prints the microseconds of one call, and then those of processor time in both processes.
+//! The callers share one channel, and the count. It prints the microseconds for each call, and then those of processor time in both processes.
 
 use std::io::{BufRead, BufReader};
 use std::process::{Command, Stdio};
@@ -50,7 +50,7 @@ fn processor_time(process: u32) -> Result<Duration> {
     Ok(total)
 }
 
-async fn call(client: &mut EchoClient<Channel>, size: usize, count: u32) -> Result<()> {
+async fn call(mut client: EchoClient<Channel>, size: usize, count: u32) -> Result<()> {
     for number in 0..count {
         let answer = client.echo(Payload { bytes: vec![number as u8; size].into() }).await?.into_inner().bytes;
         if answer.len() != size || answer.iter().fold(0, |wrong, byte| wrong | (byte ^ number as u8)) != 0 {
@@ -60,21 +60,28 @@ async fn call(client: &mut EchoClient<Channel>, size: usize, count: u32) -> Resu
     Ok(())
 }
 
-async fn measure(channel: Channel, server: u32, size: usize, count: u32) -> Result<[Duration; 2]> {
-    let both = || Result::Ok(processor_time(server)? + processor_time(std::process::id())?);
-    let mut client = EchoClient::new(channel);
-    call(&mut client, size, count / 8 + 4).await?;
+async fn call_at_once(channel: &Channel, size: usize, count: u32, callers: u32) -> Result<()> {
+    let spawn = |_| tokio::spawn(call(EchoClient::new(channel.clone()), size, count));
+    for caller in (0..callers).map(spawn).collect::<Vec<_>>() {
+        caller.await??;
+    }
+    Ok(())
+}
+
+async fn measure(channel: Channel, server: u32, size: usize, count: u32, callers: u32) -> Result<[Duration; 2]> {
+    let (both, each) = (|| Result::Ok(processor_time(server)? + processor_time(std::process::id())?), count.div_ceil(callers));
+    call_at_once(&channel, size, each / 8 + 4, callers).await?;
     let (before, start) = (both()?, Instant::now());
-    call(&mut client, size, count).await?;
-    Ok([start.elapsed() / count, both()?.saturating_sub(before) / count])
+    call_at_once(&channel, size, each, callers).await?;
+    Ok([start.elapsed(), both()?.saturating_sub(before)].map(|time| time / (each * callers)))
 }
 
 #[tokio::main]
 async fn main() -> Result<()> {
-    let (kind, size, count) = match &std::env::args().skip(1).collect::<Vec<_>>()[..] {
+    let (kind, size, count, callers) = match &std::env::args().skip(1).collect::<Vec<_>>()[..] {
         [kind] => return serve(kind).await,
-        [kind, size, count] => (kind.clone(), size.parse()?, count.parse()?),
-        _ => return Err("usage: grpc-bench shm|unix-socket SIZE COUNT".into()),
+        [kind, size, count, callers] => (kind.clone(), size.parse()?, count.parse()?, callers.parse()?),
+        _ => return Err("usage: grpc-bench shm|unix-socket SIZE COUNT CALLERS".into()),
     };
     // Falling back to tcp would time the wrong thing.
     let mut command = Command::new(std::env::current_exe()?);
@@ -82,7 +89,7 @@ async fn main() -> Result<()> {
     let (id, output) = (server.id(), server.stdout.take().ok_or("the server has no output")?);
     let times = tokio::spawn(async move {
         let name = BufReader::new(output).lines().next().ok_or("the server did not start")??;
-        measure(connect(&kind, name.leak()).await?, id, size, count).await
+        measure(connect(&kind, name.leak()).await?, id, size, count, callers).await
     });
     let times = times.await;
     server.kill().and_then(|()| server.wait())?;

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, bail};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream, UnixListener, UnixStream};
-use udapl::task::{ByteStream, Listener, Options, Transport};
+use udapl::task::{ByteStream, Options, StreamListener, Transport};
 
 use super::{PAUSE, Pattern, Setup, check, fill, pin, processor_time};
 use crate::comparison::Sample;
@@ -18,7 +18,7 @@ type Stream = Box<dyn Duplex>;
 
 /// This side's listener, and the name of the other's. Only the client connects.
 enum Connector {
-    ByName(Listener, Box<Options>, String),
+    ByName(StreamListener, Box<Options>, String),
     Unix(UnixListener, String),
     Tcp(TcpListener, String),
 }
@@ -41,15 +41,15 @@ impl Connector {
             kind => bail!("there is no stream `{kind}`"),
         };
         let options = Options::default().transports([transport]);
-        let listener = options.listen(name(0)).await?;
-        let port = setup.exchange(listener.local_addr().port().into())?;
+        let listener = StreamListener::from(options.listen(name(0)).await?);
+        let port = setup.exchange(listener.local_addr()?.port().into())?;
         Ok(Self::ByName(listener, options.into(), name(port)))
     }
 
     async fn open(&self, is_client: bool) -> Result<Stream> {
         Ok(match self {
-            Self::ByName(_, options, name) if is_client => Box::new(ByteStream::new(options.connect(name).await?)),
-            Self::ByName(listener, ..) => Box::new(ByteStream::new(listener.accept().await?)),
+            Self::ByName(_, options, name) if is_client => Box::new(ByteStream::connect_with(name, options).await?),
+            Self::ByName(listener, ..) => Box::new(listener.accept().await?.0),
             Self::Unix(_, name) if is_client => Box::new(UnixStream::connect(name).await?),
             Self::Unix(listener, _) => Box::new(listener.accept().await?.0),
             Self::Tcp(listener, name) => {

@@ -1,0 +1,449 @@
+//! The one rule for a task that has to wait.
+//!
+//! A source of events is either *armed*, so that its peer or its adapter wakes the task with a system call, or *polled*,
+//! so that nobody makes one. Each thread has a list of the sources that it polls, whatever their peers.
+//!
+//! - Polling is paid from a budget, which only flowing traffic earns. So it adds a bounded time to each wait, and an idle
+//!   program uses none.
+//! - Under tokio a task scans the list when its worker has nothing else to run. A thread that keeps waiting for one source,
+//!   or that is no tokio worker, polls in the call.
+//! - A watchdog arms the sources of a list that nobody scans, so nothing depends on a task being run.
+
+use std::cell::{Cell, RefCell};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::task::{Context, Poll};
+use std::time::{Duration, Instant};
+
+use dat_core::provider::fork::Process;
+use dat_core::provider::yield_processor;
+use locks::{Mutex, MutexGuard};
+
+/// A wait earns if it begins within this of the thread's last one.
+const FLOW_GAP: Duration = Duration::from_micros(200);
+/// What it earns, which is less than a sleep and a wake-up cost. It earns more for the bytes moved since the last.
+const EARNED: Duration = Duration::from_micros(5);
+const BYTES_PER_EARNED_NANOSECOND: usize = 8;
+/// Polling begins with a budget that lets a sleeping peer wake and answer.
+const LEAST_BUDGET: Duration = Duration::from_micros(25);
+const MOST_BUDGET: Duration = Duration::from_micros(100);
+/// After this long, polling lets other threads run, in case one of them is the peer.
+const SPIN: Duration = Duration::from_micros(10);
+/// The most that a yield is charged. The rest of its time is another thread's.
+const YIELD_COST: Duration = Duration::from_micros(2);
+/// A yield that takes this long has lost a time slice, which sleeping would not have.
+const LOST_SLICE: Duration = Duration::from_micros(1400);
+const LONGEST_PAUSE: Duration = Duration::from_millis(200);
+/// A source that no task has begun to wait for in this time is armed, so that idle ones cost a scan nothing.
+const LISTED_TIME: Duration = Duration::from_millis(2);
+const WATCHDOG_PERIOD: Duration = Duration::from_millis(4);
+/// The most waits before a tokio task tries polling in its call again.
+const LONGEST_BACK_OFF: u32 = 4096;
+/// A task that never has to wait still lets others run after calls that cost this much, in bytes.
+const TURN_COST: usize = 4 << 20;
+const CALL_COST: usize = 16 << 10;
+
+pub(crate) trait Source: Send + Sync + 'static {
+    fn listing(&self) -> &Listing;
+
+    /// Wakes the tasks that can go on, and returns whether there were any.
+    fn look(&self) -> bool;
+
+    /// Whether a task waits for it.
+    fn is_awaited(&self) -> bool;
+
+    /// It has just left its list.
+    fn arm(&self);
+}
+
+/// Which list has a source.
+#[derive(Default)]
+pub(crate) struct Listing {
+    /// The list's address, or 0.
+    list: AtomicUsize,
+    /// Whether a wait has begun since the last scan.
+    is_fresh: AtomicBool,
+}
+
+impl Listing {
+    pub fn is_polled(&self) -> bool {
+        self.list.load(SeqCst) != 0
+    }
+
+    /// Leaves any list. The source must then arm itself.
+    pub fn leave(&self) {
+        self.list.store(0, SeqCst);
+    }
+}
+
+thread_local! {
+    static LIST: RefCell<Arc<List>> = RefCell::new(List::new());
+    /// The bytes moved since the last wait, and the cost of the calls since a task last returned `Pending`.
+    static MOVED: Cell<usize> = const { Cell::new(0) };
+    static COST: Cell<usize> = const { Cell::new(0) };
+    static IS_BLOCKING: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Runs `block`, which keeps any runtime of this thread from running its tasks.
+pub(crate) fn blocking<T>(block: impl FnOnce() -> T) -> T {
+    struct Restore(bool);
+
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            IS_BLOCKING.set(self.0);
+        }
+    }
+
+    let _restore = Restore(IS_BLOCKING.replace(true));
+    block()
+}
+
+pub(crate) fn note_moved(bytes: usize) {
+    MOVED.set(MOVED.get().saturating_add(bytes));
+    COST.set(COST.get().saturating_add(bytes));
+}
+
+/// Gives what `attempt` finds. That is told when it is the last, and must then leave the task's waker with the source.
+pub(crate) fn poll<S: Source, T>(
+    source: &Arc<S>,
+    context: &Context<'_>,
+    mut attempt: impl FnMut(bool) -> Option<T>,
+) -> Poll<T> {
+    if COST.replace(COST.get().saturating_add(CALL_COST)) >= TURN_COST {
+        COST.set(0);
+        context.waker().wake_by_ref();
+        return Poll::Pending;
+    }
+    if let Some(found) = attempt(false) {
+        return Poll::Ready(found);
+    }
+    let list = List::current();
+    let plan = list.as_ref().map_or(Plan::Arm, |list| list.plan(source));
+    if let (Some(list), Plan::InCall(runtime)) = (&list, &plan)
+        && let Some(found) = list.poll_in_call(runtime.is_some(), || attempt(false))
+    {
+        // This thread may not scan again, and another task must not wait for the watchdog.
+        if source.is_awaited() && !list.is_scanned() {
+            list.arm(&**source);
+        }
+        return Poll::Ready(found);
+    }
+    if let Some(found) = attempt(true) {
+        return Poll::Ready(found);
+    }
+    COST.set(0);
+    match (list, plan) {
+        // The source may have left the list while it had no waker.
+        (Some(list), Plan::InCall(Some(runtime)) | Plan::Later(runtime)) if source.listing().is_polled() => {
+            list.scan_later(&runtime);
+        }
+        (list, _) => {
+            source.listing().leave();
+            source.arm();
+            list.filter(|list| !list.is_scanned()).inspect(|list| list.arm_all());
+        }
+    }
+    Poll::Pending
+}
+
+enum Plan {
+    Arm,
+    /// Then, if there is a runtime, later.
+    InCall(Option<Runtime>),
+    Later(Runtime),
+}
+
+struct List {
+    process: Process,
+    state: Mutex<State>,
+}
+
+struct State {
+    /// With the time that a wait last began.
+    sources: Vec<(Arc<dyn Source>, Instant)>,
+    budget: Duration,
+    last_wait: Instant,
+    /// The address of the source that the last wait was for, and how many waits in a row were.
+    last_source: usize,
+    repeats: u32,
+    /// For polling in a tokio task's call: the last back-off, and what is left of it, in waits.
+    back_off: u32,
+    back_off_left: u32,
+    /// Whether the last yield ran another thread. If that is the peer, spinning only keeps it from answering.
+    shares_core: bool,
+    pause: Duration,
+    paused_until: Instant,
+    has_task: bool,
+    has_watchdog: bool,
+    /// Whether it has been used since the watchdog last looked.
+    is_attended: bool,
+}
+
+impl State {
+    /// Stops polling for a time, which grows while there is cause again and again.
+    fn pause(&mut self, now: Instant) {
+        let is_again = now < self.paused_until + self.pause + 2 * WATCHDOG_PERIOD;
+        self.pause = if is_again { LONGEST_PAUSE.min(4 * self.pause) } else { LOST_SLICE };
+        self.paused_until = now + self.pause;
+        self.budget = Duration::ZERO;
+    }
+}
+
+/// How polling ended.
+enum Polled<T> {
+    Found(T),
+    WokeTask,
+    InVain,
+}
+
+impl List {
+    fn new() -> Arc<Self> {
+        let now = Instant::now();
+        let state = State {
+            sources: Vec::new(),
+            budget: Duration::ZERO,
+            last_wait: now,
+            last_source: 0,
+            repeats: 0,
+            back_off: 0,
+            back_off_left: 0,
+            shares_core: false,
+            pause: LOST_SLICE / 4,
+            paused_until: now,
+            has_task: false,
+            has_watchdog: false,
+            is_attended: false,
+        };
+        Arc::new(Self { process: Process::current(), state: Mutex::new(state) })
+    }
+
+    /// A thread that is ending has none.
+    fn current() -> Option<Arc<Self>> {
+        let list = LIST.try_with(|list| {
+            if list.borrow().process.is_inherited() {
+                std::mem::forget(list.replace(Self::new()));
+            }
+            list.borrow().clone()
+        });
+        list.ok()
+    }
+
+    fn address(&self) -> usize {
+        std::ptr::from_ref(self).addr()
+    }
+
+    /// Whether it is scanned when this thread's task is not running.
+    fn is_scanned(&self) -> bool {
+        !IS_BLOCKING.get() && self.state.lock().has_task
+    }
+
+    /// Notes that a wait begins, and lists its source unless that is to be armed.
+    fn plan<S: Source>(self: &Arc<Self>, source: &Arc<S>) -> Plan {
+        let (now, address, mut state) = (Instant::now(), Arc::as_ptr(source).addr(), self.state.lock());
+        let for_bytes = Duration::from_nanos((MOVED.take() / BYTES_PER_EARNED_NANOSECOND) as u64);
+        if now - state.last_wait <= FLOW_GAP + for_bytes && now >= state.paused_until {
+            state.budget = MOST_BUDGET.min(state.budget + EARNED + for_bytes);
+        } else if !state.has_task {
+            state.budget = Duration::ZERO;
+        }
+        state.last_wait = now;
+        state.repeats = if state.last_source == address { state.repeats.saturating_add(1) } else { 0 };
+        state.last_source = address;
+        if state.budget < LEAST_BUDGET && !state.has_task {
+            return Plan::Arm;
+        }
+        state.back_off_left = state.back_off_left.saturating_sub(1);
+        let plan = match Runtime::current() {
+            Some(runtime) if state.repeats < 2 || state.back_off_left > 0 => Plan::Later(runtime),
+            runtime => Plan::InCall(runtime),
+        };
+        source.listing().is_fresh.store(true, Relaxed);
+        if source.listing().list.swap(self.address(), SeqCst) != self.address() {
+            state.sources.push((source.clone(), now));
+        }
+        self.attend(state);
+        plan
+    }
+
+    /// A vain attempt in a tokio task may have held up the very work that it waited for, as in HTTP/2, whose tasks read
+    /// while they have a request in hand. So those back off.
+    fn poll_in_call<T>(self: &Arc<Self>, is_in_task: bool, attempt: impl FnMut() -> Option<T>) -> Option<T> {
+        let polled = self.spin(attempt);
+        let mut state = self.state.lock();
+        if let Polled::Found(found) = polled {
+            state.back_off -= state.back_off.div_ceil(16);
+            return Some(found);
+        }
+        if is_in_task {
+            state.back_off = LONGEST_BACK_OFF.min(4 * state.back_off + 4);
+            state.back_off_left = state.back_off;
+        }
+        None
+    }
+
+    /// Scans until `attempt` finds something, a task is woken, or the budget is spent.
+    fn spin<T>(self: &Arc<Self>, mut attempt: impl FnMut() -> Option<T>) -> Polled<T> {
+        let start = Instant::now();
+        let (mut now, mut shares_core) = (start, self.state.lock().shares_core);
+        loop {
+            let yields = shares_core || now - start > SPIN;
+            if yields {
+                shares_core = yield_processor();
+            }
+            let before = std::mem::replace(&mut now, Instant::now());
+            let woke_task = self.scan(now);
+            let mut state = self.state.lock();
+            let taken = now - before;
+            state.budget =
+                state.budget.saturating_sub(if yields && shares_core { taken.min(YIELD_COST) } else { taken });
+            state.shares_core = shares_core;
+            if yields && taken >= LOST_SLICE && shares_core {
+                state.pause(now);
+            }
+            let is_spent = state.budget.is_zero();
+            drop(state);
+            match attempt() {
+                Some(found) => return Polled::Found(found),
+                None if woke_task => return Polled::WokeTask,
+                None if is_spent => return Polled::InVain,
+                None => std::hint::spin_loop(),
+            }
+        }
+    }
+
+    /// Looks at each source once, and returns whether that woke a task. A look runs wakers, so the list is not locked.
+    fn scan(self: &Arc<Self>, now: Instant) -> bool {
+        let (mut sources, mut woke_task) = (std::mem::take(&mut self.state.lock().sources), false);
+        sources.retain_mut(|(source, since)| {
+            let listing = source.listing();
+            if listing.is_fresh.load(Relaxed) {
+                listing.is_fresh.store(false, Relaxed);
+                *since = now;
+            }
+            if listing.list.load(SeqCst) != self.address() || now - *since > LISTED_TIME {
+                self.arm(&**source);
+                return false;
+            }
+            woke_task |= source.look();
+            true
+        });
+        let mut state = self.state.lock();
+        sources.append(&mut state.sources);
+        state.sources = sources;
+        self.attend(state);
+        woke_task
+    }
+
+    /// It does nothing to a source that has left, or has moved to another list.
+    fn arm(&self, source: &dyn Source) {
+        if source.listing().list.compare_exchange(self.address(), 0, SeqCst, SeqCst).is_ok() {
+            source.arm();
+        }
+    }
+
+    fn arm_all(&self) {
+        let sources = std::mem::take(&mut self.state.lock().sources);
+        sources.iter().for_each(|(source, _)| self.arm(&**source));
+    }
+
+    /// Tells the watchdog that the list is in use, and starts one if need be.
+    fn attend(self: &Arc<Self>, mut state: MutexGuard<'_, State>) {
+        state.is_attended = true;
+        if std::mem::replace(&mut state.has_watchdog, true) {
+            return;
+        }
+        drop(state);
+        if connect::spawn(self.clone().watch()).is_err() {
+            self.end_watch(self.state.lock());
+        }
+    }
+
+    async fn watch(self: Arc<Self>) {
+        loop {
+            let has_slept = connect::sleep_until(Instant::now() + WATCHDOG_PERIOD).await.is_ok();
+            let mut state = self.state.lock();
+            if !std::mem::take(&mut state.is_attended) || !has_slept {
+                return self.end_watch(state);
+            }
+        }
+    }
+
+    fn end_watch(&self, mut state: MutexGuard<'_, State>) {
+        state.has_watchdog = false;
+        // A task that has not run all this time has a worker that is blocked or overloaded.
+        if std::mem::take(&mut state.has_task) {
+            state.pause(Instant::now());
+        }
+        drop(state);
+        self.arm_all();
+    }
+
+    /// Has a task scan the list whenever the worker has run its other tasks, for as long as that pays.
+    fn scan_later(self: &Arc<Self>, runtime: &Runtime) {
+        /// It also serves a runtime that shuts down.
+        struct Scanning(Arc<List>);
+
+        impl Drop for Scanning {
+            fn drop(&mut self) {
+                if !self.0.process.is_inherited() {
+                    self.0.state.lock().has_task = false;
+                    self.0.arm_all();
+                }
+            }
+        }
+
+        if !std::mem::replace(&mut self.state.lock().has_task, true) {
+            let (scanning, mut seen_wait) = (Scanning(self.clone()), None);
+            runtime.repeat(move || scanning.0.take_turn(&mut seen_wait));
+        }
+    }
+
+    /// Returns whether the task should go on.
+    fn take_turn(self: &Arc<Self>, seen_wait: &mut Option<Instant>) -> bool {
+        if self.scan(Instant::now()) {
+            return true;
+        }
+        let state = self.state.lock();
+        // A worker also gives this task a turn now and then while others have work. Further waits show that.
+        let is_busy = seen_wait.replace(state.last_wait) != Some(state.last_wait);
+        let is_awaited = state.sources.iter().any(|(source, _)| source.is_awaited());
+        drop(state);
+        is_awaited && (is_busy || matches!(self.spin(|| None::<()>), Polled::WokeTask))
+    }
+}
+
+/// The runtime that will run other tasks on this thread when the present call returns.
+#[cfg(feature = "tokio")]
+struct Runtime(tokio::runtime::Handle);
+
+#[cfg(feature = "tokio")]
+impl Runtime {
+    fn current() -> Option<Self> {
+        let handle = tokio::runtime::Handle::try_current().ok().filter(|_| !IS_BLOCKING.get())?;
+        // The main future of a runtime with workers has a thread to itself.
+        let is_worker = tokio::task::try_id().is_some();
+        (is_worker || handle.runtime_flavor() == tokio::runtime::RuntimeFlavor::CurrentThread).then_some(Self(handle))
+    }
+
+    /// Calls `turn` until it gives false, each time after the other tasks, and the sockets and timers.
+    fn repeat(&self, mut turn: impl FnMut() -> bool + Send + 'static) {
+        self.0.spawn(async move {
+            while turn() {
+                tokio::task::yield_now().await;
+            }
+        });
+    }
+}
+
+#[cfg(not(feature = "tokio"))]
+enum Runtime {}
+
+#[cfg(not(feature = "tokio"))]
+impl Runtime {
+    fn current() -> Option<Self> {
+        None
+    }
+
+    fn repeat(&self, _: impl FnMut() -> bool) {}
+}
