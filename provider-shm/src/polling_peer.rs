@@ -7,8 +7,10 @@ use std::time::Duration;
 
 /// For a write or read above this, the round trip costs as much as the system call.
 pub const MAX_LEN: u32 = 4096;
-/// Several round trips between cores, and a few copy calls.
-pub const WAIT: Duration = Duration::from_micros(5);
+/// About what waking the peer's thread costs the two sides.
+pub const WAIT: Duration = Duration::from_micros(20);
+/// About this many polls that came make up for one that did not.
+const POLLS_PER_MISS: u32 = 16;
 const FIRST_PAUSE: u32 = 16;
 const LONGEST_PAUSE: u32 = 16 * 1024;
 
@@ -30,7 +32,7 @@ impl PollingPeer {
     }
 
     pub fn note_poll(&mut self, came: bool) {
-        self.pause = if came { self.pause / 2 } else { (4 * self.pause).clamp(FIRST_PAUSE, LONGEST_PAUSE) };
+        self.pause = if came { self.pause - self.pause.div_ceil(POLLS_PER_MISS) } else { (4 * self.pause).clamp(FIRST_PAUSE, LONGEST_PAUSE) };
         self.left = if came { 0 } else { self.pause };
     }
 }

@@ -321,6 +321,7 @@ impl Engine {
         }
         if is_left_to_polls {
             (self.urgent, self.needs_watchdog) = (was_urgent, true);
+            link.note_poll(true);
         }
         is_whole
     }
