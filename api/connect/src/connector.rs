@@ -11,9 +11,10 @@ use locks::Mutex;
 
 use crate::adapters::provider;
 use crate::admission::Admission;
+use crate::error::Cause;
 use crate::host::{Card, Host};
 use crate::options::{Selection, allowed_transports};
-use crate::wire::Port;
+use crate::wire::Idle;
 use crate::{Adapters, Device, Error, Options, Result, Service, Transport};
 
 /// Connects and listens with one set of options. Clones share it.
@@ -83,46 +84,41 @@ impl Connector {
         self.0.transports.contains(&transport)
     }
 
-    /// The active cards that may be used, of which there is at least one. An error calls this host `host`.
+    /// The cards that can and may be used, of which there is at least one. An error calls this host `host`.
     pub(crate) fn cards(&self, host: &str) -> Result<Vec<Card>> {
         let unsupported = |why| Err(Error::new(ErrorKind::Unsupported, why));
         let listing = Host::now();
         let all = listing.cards();
-        let names = |cards: &[Card]| Vec::from_iter(cards.iter().map(|card| card.port.name.as_str())).join(", ");
         if all.is_empty() {
             return unsupported(format!("{host} has no RDMA device"));
         }
         if provider("openib").is_none() {
             return unsupported(format!("the program on {host} was built without the cargo feature `rdma`"));
         }
-        let allowed = all.iter().filter(|card| self.0.cards.allows(&card.names())).cloned();
-        let (active, down): (Vec<_>, Vec<_>) = allowed.partition(|card| card.is_active);
-        match (active.is_empty(), down.is_empty()) {
-            (true, true) => unsupported(format!(
-                "UDAPL_CARDS or the option `cards` leaves out every device of {host}: {}",
-                names(all)
-            )),
-            (true, false) => Err(Error::new(
-                ErrorKind::NetworkDown,
-                format_args!("every RDMA port of {host} is down: {}", names(&down)),
-            )),
-            (false, _) => Ok(active),
+        let usable: Vec<_> = all.iter().filter(|card| self.why_idle(card).is_none()).cloned().collect();
+        if !usable.is_empty() {
+            return Ok(usable);
         }
+        let each: Vec<_> = self.idle_cards().iter().map(|card| format!("{} {}", card.name, card.why)).collect();
+        let may_come_up = all.iter().any(|card| self.0.cards.allows(&card.names()));
+        let kind = if may_come_up { ErrorKind::NetworkDown } else { ErrorKind::Unsupported };
+        Err(Error::new(kind, format_args!("{host} can use no RDMA device: {}", each.join(", "))))
     }
 
-    /// The others, each with the reason for an id.
-    pub(crate) fn idle_cards(&self) -> Vec<Port> {
-        let why = |card: &Card| match self.0.cards.allows(&card.names()) {
-            true => (!card.is_active).then_some("its port is down"),
-            false => Some("UDAPL_CARDS or the option `cards` leaves it out"),
-        };
-        Host::now().cards().iter().filter_map(|card| Some(Port::named(&card.port.name, why(card)?))).collect()
+    fn why_idle(&self, card: &Card) -> Option<&'static str> {
+        if self.0.cards.allows(&card.names()) { card.fault } else { Some("is left out by UDAPL_CARDS or `cards`") }
     }
 
-    /// It may block.
+    /// The other cards.
+    pub(crate) fn idle_cards(&self) -> Vec<Idle> {
+        let idle = |card: &Card| Some(Idle { name: card.port.name.clone(), why: self.why_idle(card)?.into() });
+        Host::now().cards().iter().filter_map(idle).collect()
+    }
+
+    /// It may block. A card that does not open pairs with none.
     pub(crate) fn open_card(&self, card: &Card) -> Result<Device> {
-        let device = self.0.adapters.card(card)?;
-        self.check_abilities(&device).map(|()| device)
+        let device = self.0.adapters.card(card).and_then(|device| self.check_abilities(&device).map(|()| device));
+        device.map_err(|error| error.because(Cause::Unpaired))
     }
 
     fn check_abilities(&self, device: &Device) -> Result<()> {
@@ -143,7 +139,7 @@ impl Connector {
     ) {
         static WARNED: PerProcess<Mutex<HashSet<String>>> = PerProcess::new();
         for card in Host::now().cards() {
-            let is_idle = card.is_active && self.0.cards.allows(&card.names()) && is_meant(card);
+            let is_idle = self.why_idle(card).is_none() && is_meant(card);
             if is_idle && WARNED.get().lock().insert(card.port.name.clone()) {
                 log::warn!("{} is active, and carries nothing to {peer}: {why}", card.port.name);
             }

@@ -27,7 +27,7 @@ pub(crate) enum Cause {
     Refused(String),
     /// The listener does not allow the transport.
     NotOffered,
-    /// Two cards do not reach each other.
+    /// Two cards do not reach each other, or one does not open.
     Unpaired,
 }
 
@@ -38,6 +38,11 @@ impl Error {
 
     pub(crate) fn refused(message: impl Display) -> Self {
         Self::new(ErrorKind::ConnectionRefused, message)
+    }
+
+    /// A refusal that no other transport would escape.
+    pub(crate) fn declined(why: &str) -> Self {
+        Self::refused(why).because(Cause::Refused(why.into()))
     }
 
     /// A failed system call, with the limit that it met if it met one.

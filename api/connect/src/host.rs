@@ -32,12 +32,14 @@ pub(crate) struct Card {
     /// On RoCE and iWARP, its interface and then that one's VLANs.
     pub interfaces: Vec<String>,
     pub held: Vec<LocalAddress>,
-    pub is_active: bool,
+    /// Why it cannot be used, if it cannot.
+    pub fault: Option<&'static str>,
 }
 
 impl Host {
     pub fn now() -> Arc<Self> {
-        static LATEST: PerProcess<Mutex<Option<(Instant, Arc<Host>)>>> = PerProcess::new();
+        type Dated = (Instant, Arc<Host>);
+        static LATEST: PerProcess<Mutex<Option<Dated>>> = PerProcess::new();
         let mut latest = LATEST.get().lock();
         // A list that could not be read, for lack of descriptors, is empty.
         latest.take_if(|(since, host)| since.elapsed() > FRESH_TIME || host.addresses.get().is_some_and(Vec::is_empty));
@@ -74,10 +76,11 @@ impl Host {
     /// In the order of their names. They come from sysfs, so no library is loaded and no device is opened.
     pub fn cards(&self) -> &[Card] {
         self.cards.get_or_init(|| {
-            let mut cards = Vec::new();
+            let (mut cards, with_nodes) = (Vec::new(), devices_with_nodes());
             for device in entries(Path::new("/sys/class/infiniband")) {
                 let ports = Path::new("/sys/class/infiniband").join(&device).join("ports");
-                let read = |port: String| self.read_card(format!("{device}:{port}"), &ports.join(port));
+                let has_node = with_nodes.contains(&device);
+                let read = |port: String| self.read_card(format!("{device}:{port}"), &ports.join(port), has_node);
                 cards.extend(entries(&ports).map(read));
             }
             cards.sort_by_cached_key(|card| (card.port.name.len(), card.port.name.clone()));
@@ -85,7 +88,7 @@ impl Host {
         })
     }
 
-    fn read_card(&self, name: String, folder: &Path) -> Card {
+    fn read_card(&self, name: String, folder: &Path, has_node: bool) -> Card {
         let read = |file: &str| fs::read_to_string(folder.join(file)).unwrap_or_default().trim().to_owned();
         let is_infiniband = read("link_layer") == "InfiniBand";
         let mut interfaces = Vec::new();
@@ -104,8 +107,20 @@ impl Host {
             is_infiniband,
             is_management: held.iter().any(|address| self.has_default_route(address)),
         };
-        Card { port, interfaces, held, is_active: read("state").contains("ACTIVE") }
+        let fault = match (has_node, read("state").contains("ACTIVE")) {
+            (false, _) => Some("has no node in /dev/infiniband"),
+            (true, false) => Some("is down"),
+            (true, true) => None,
+        };
+        Card { port, interfaces, held, fault }
     }
+}
+
+/// A container's sysfs shows all its host's devices, of which it may have been given only some.
+fn devices_with_nodes() -> Vec<String> {
+    let nodes = entries(Path::new("/dev/infiniband"));
+    let names = nodes.filter_map(|node| fs::read_to_string(format!("/sys/class/infiniband_verbs/{node}/ibdev")).ok());
+    names.map(|name| name.trim().to_owned()).collect()
 }
 
 fn entries(folder: &Path) -> impl Iterator<Item = String> + use<> {

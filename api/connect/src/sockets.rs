@@ -10,7 +10,7 @@ use socket2::{Domain, Type};
 
 use crate::error::Cause;
 use crate::names::canonical;
-use crate::wire::{HEADER_LEN, MAGIC, Message, Refusal, VERSION, Verdict, decode};
+use crate::wire::{HEADER_LEN, MAGIC, Message, Refusal, VERSION, Verdict, decode, encode};
 use crate::{Direction, Error, Result, Watched};
 
 /// A non-blocking TCP or Unix stream socket.
@@ -161,13 +161,24 @@ fn refused(Refusal { verdict, why }: Refusal) -> Error {
         Verdict::OtherListener => Cause::OtherListener,
         Verdict::ByProgram => Cause::Refused(why),
         Verdict::NotOffered => Cause::NotOffered,
+        Verdict::Unpaired => Cause::Unpaired,
     })
 }
 
 /// Sends a refusal, which a socket that has sent so little has room for. It fails only if the caller has gone.
-pub(crate) fn refuse(socket: &Socket, verdict: Verdict, why: impl ToString) {
-    let why = why.to_string().chars().take(Refusal::MAX_LEN / 8).collect();
-    let _ = socket.send_with_flags(&crate::wire::encode(&Refusal { verdict, why }), SEND_FLAGS);
+pub(crate) fn refuse(socket: &Socket, error: &Error) {
+    let verdict = match error.cause {
+        Cause::Other => Verdict::Failed,
+        Cause::WrongSecret => Verdict::WrongSecret,
+        Cause::OtherListener => Verdict::OtherListener,
+        Cause::Refused(_) => Verdict::ByProgram,
+        Cause::NotOffered => Verdict::NotOffered,
+        Cause::Unpaired => Verdict::Unpaired,
+    };
+    // The listener's words on a wrong secret would say how it is set.
+    let why = if error.is_wrong_secret() { String::new() } else { error.to_string() };
+    let why = why.chars().take(Refusal::MAX_LEN / 8).collect();
+    let _ = socket.send_with_flags(&encode(&Refusal { verdict, why }), SEND_FLAGS);
     // Closing with unread bytes would reset the connection, and on some systems discard the refusal.
     let _ = socket.recv(&mut [MaybeUninit::uninit(); Refusal::MAX_LEN]);
 }

@@ -103,8 +103,14 @@ records! {
         /// The adapters that its program gave it. Each is named by its provider, and has its address for an id.
         adapters: Vec<Port>,
         withheld: Vec<Reason>,
-        /// Its other cards, each with the reason for an id.
-        idle_cards: Vec<Port>,
+        idle_cards: Vec<Idle>,
+    }
+
+    /// A card that is not used.
+    struct Idle {
+        name: String,
+        /// It goes on from the name, as in `is down`.
+        why: String,
     }
 
     /// A network interface, or one port of a card.
@@ -173,6 +179,7 @@ pub(crate) enum Verdict {
     OtherListener,
     ByProgram,
     NotOffered,
+    Unpaired,
 }
 
 /// Each travels as a byte, which is its place in the list.
@@ -195,7 +202,7 @@ choices! {
     Transport: Transport::ALL;
     Service: [Self::Stream, Self::Messages, Self::Bulk, Self::Probe];
     Credential: [Self::None, Self::User, Self::Secret];
-    Verdict: [Self::Failed, Self::WrongSecret, Self::OtherListener, Self::ByProgram, Self::NotOffered];
+    Verdict: [Self::Failed, Self::WrongSecret, Self::OtherListener, Self::ByProgram, Self::NotOffered, Self::Unpaired];
 }
 
 /// Each travels as another type.

@@ -255,6 +255,21 @@ fn a_path_is_dialled_any_number_of_times_and_only_to_its_own_listener() {
 }
 
 #[test]
+fn a_call_to_an_offered_address_that_a_stranger_passes_on_is_refused() {
+    let server = Server::new(Service::Bulk, &anyone(), "127.0.0.1:0");
+    let kind_of_answer = |port: u16| {
+        // A probe with no credential or nonce, for any listener, at an address from an offer, which wants an offer.
+        let called = [&std::net::Ipv4Addr::LOCALHOST.to_ipv6_mapped().octets()[..], &port.to_le_bytes()].concat();
+        let hello = [b"uDC\x01\x01\x2e\0\0\x03", &[0; 25][..], &called, &[1, 1]].concat();
+        let (mut socket, mut header) = (TcpStream::connect(server.name()).unwrap(), [0; 8]);
+        socket.write_all(&hello).and_then(|()| socket.read_exact(&mut header)).unwrap();
+        header[4]
+    };
+    let (offer, refusal, port) = (4, 7, server.listener.local_addr().port());
+    assert_eq!([port, port ^ 1].map(kind_of_answer), [offer, refusal]);
+}
+
+#[test]
 fn a_connector_that_may_use_only_cards_needs_one() {
     let options = Options { cards: vec!["^*".into()], ..only(Transport::Rdma) };
     assert_fails(

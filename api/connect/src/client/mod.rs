@@ -73,6 +73,12 @@ impl Offer {
     }
 }
 
+impl Accepted {
+    fn route(&self, transport: Transport, why: String, local: SocketAddr, way: Way) -> Route {
+        Route { transport, why, local, peer: way.address(), listener: self.listener, _port: None }
+    }
+}
+
 /// One connect, and why it has passed transports over.
 struct Attempt<'a, T> {
     connector: &'a Connector,
@@ -150,18 +156,17 @@ impl<T: Prepared> Attempt<'_, T> {
         Vec::from_iter(self.reasons.iter().map(|(transport, why)| format!("no {transport}: {why}"))).join("; ")
     }
 
-    fn route(&self, transport: Transport, call: &Call, accepted: &Accepted) -> Result<Route> {
-        let (why, local) = match transport {
-            Transport::Shm => ("the server is on this host".into(), accepted.client),
-            _ => (self.why(), sockets::local_address(&call.socket)?),
-        };
-        Ok(Route { transport, why, local, peer: call.way.address(), listener: accepted.listener, _port: None })
-    }
-
     async fn on_call(&self, (call, accepted): (Call, Accepted)) -> Result<Connected<T>> {
-        let transport = call.way.transport();
-        let route = self.route(transport, &call, &accepted)?;
-        Ok((call.link(self.connector, &accepted, (Place::Call(transport), None), self.make.clone()).await?, route))
+        let route = match call.way.transport() {
+            Transport::Shm => {
+                accepted.route(Transport::Shm, "the server is on this host".into(), accepted.client, call.way)
+            }
+            transport => accepted.route(transport, self.why(), sockets::local_address(&call.socket)?, call.way),
+        };
+        Ok((
+            call.link(self.connector, &accepted, (Place::Call(route.transport), None), self.make.clone()).await?,
+            route,
+        ))
     }
 
     /// It takes the call only once it has a pair of cards to use it for.
@@ -185,11 +190,11 @@ impl<T: Prepared> Attempt<'_, T> {
             let ways = call.as_ref().map(|call| offer.ways(call.way.address())).unwrap_or_default();
             let pair = pairing::choose(caller, &ways, pairs).await?;
             let call = call.take().expect("the caller has put it there");
-            let (call, accepted) = call.pick(&pair.pick(&[])).await?;
-            let mut route = self.route(Transport::Rdma, &call, &accepted)?;
-            route.why = format!("{}; {}", pair.describe(), route.why);
-            let linked = pair.link(self.connector, (call, &accepted), self.make.clone()).await;
-            Ok((linked.map_err(|error| error.reworded(format_args!("{}, {error}", pair.describe())))?, route))
+            let (local, way) = (sockets::local_address(&call.socket)?, call.way);
+            let linked = pair.link(self.connector, call.pick(&pair.pick(&[])), self.make.clone()).await;
+            let (link, accepted) =
+                linked.map_err(|error| error.reworded(format_args!("{}, {error}", pair.describe())))?;
+            Ok((link, accepted.route(Transport::Rdma, format!("{}; {}", pair.describe(), self.why()), local, way)))
         };
         let now = Instant::now();
         let share =

@@ -105,16 +105,20 @@ impl Pair {
         Pick { place: Some(self.theirs.name.clone()), path_name: Some(self.own.port.path_name()), data: data.into() }
     }
 
-    /// Connects the two cards through a call whose pick was accepted.
+    /// Connects the two cards through a call that makes this [pick](Self::pick), and remembers how that went.
     pub async fn link<T: Prepared>(
         &self,
         connector: &Connector,
-        (call, accepted): (Call, &Accepted),
+        call: impl Future<Output = Result<(Call, Accepted)>>,
         make: Make<T>,
-    ) -> Result<Link<T>> {
+    ) -> Result<(Link<T>, Accepted)> {
         let address = self.nearest().map(|(.., ip)| ip).or(self.theirs.addresses.last().copied());
         let ends = (Place::Card(self.own.clone()), address.map(Into::into));
-        let linked = call.link(connector, accepted, ends, make).await;
+        let link = async {
+            let (call, accepted) = call.await?;
+            Ok((call.link(connector, &accepted, ends, make).await?, accepted))
+        };
+        let linked: Result<_> = link.await;
         match &linked {
             Ok(_) => self.remember(Ok(())),
             Err(error) if error.cause == Cause::Unpaired => self.remember(Err(error.clone())),
@@ -125,8 +129,7 @@ impl Pair {
 
     /// Connects endpoints of its own, which the listener's program never sees.
     async fn try_out(&self, caller: &Caller, ways: &[Way]) -> Result<()> {
-        let (call, accepted) = caller.request(ways, &self.pick(&[])).await?;
-        let trial = self.link(&caller.connector, (call, &accepted), Arc::new(Trial::make)).await?;
+        let trial = self.link(&caller.connector, caller.request(ways, &self.pick(&[])), Arc::new(Trial::make)).await?;
         Ok(in_background(move || drop(trial))?)
     }
 }
@@ -164,7 +167,7 @@ mod tests {
     }
 
     fn order(own: &[&str], theirs: &[&str], taken: &[&str]) -> Result<Vec<String>> {
-        let card = |name| Card { port: port(name), interfaces: Vec::new(), held: Vec::new(), is_active: true };
+        let card = |name| Card { port: port(name), interfaces: Vec::new(), held: Vec::new(), fault: None };
         let own: Vec<_> = own.iter().copied().map(card).collect();
         let theirs: Vec<_> = theirs.iter().copied().map(port).collect();
         let taken: Vec<_> = taken.iter().map(|name| name.to_string()).collect();

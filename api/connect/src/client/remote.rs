@@ -141,14 +141,11 @@ impl Remote {
     /// The cards of either side, and the listener's interfaces, that no path has, each with the reason.
     pub fn pathless(&self) -> Vec<(String, String)> {
         let (connector, state) = (&self.0.caller.connector, self.0.state.lock());
-        let mut own = connector.idle_cards();
-        let in_use = state.cards_but_that_of(usize::MAX);
-        let spare =
-            connector.cards("").unwrap_or_default().into_iter().filter(|card| !in_use.contains(&card.port.name));
-        own.extend(
-            spare.map(|card| Port::named(&card.port.name, "no card of the listener's is left for it, or reaches it")),
-        );
-        own.into_iter().map(|card| (card.name, card.id)).chain(state.pathless.iter().cloned()).collect()
+        let idle = connector.idle_cards().into_iter().map(|card| (card.name, format!("it {}", card.why)));
+        let (usable, in_use) = (connector.cards("").unwrap_or_default(), state.cards_but_that_of(usize::MAX));
+        let spare = usable.into_iter().map(|card| card.port.name).filter(|name| !in_use.contains(name));
+        let spare = spare.map(|name| (name, "the listener has no card left that it reaches".into()));
+        idle.chain(spare).chain(state.pathless.iter().cloned()).collect()
     }
 
     /// Asks the listener again, and adds the paths that have come since.
@@ -239,8 +236,7 @@ impl Remote {
         }
         let link = async {
             let pair = pairing::choose(caller, &ways, pairs).await?;
-            let (call, accepted) = self.request(&ways, &pair.pick(data)).await?;
-            let link = pair.link(connector, (call, &accepted), make).await?;
+            let (link, accepted) = pair.link(connector, self.request(&ways, &pair.pick(data)), make).await?;
             if let (path, End::Card(_, is_proven @ false)) = &mut self.0.state.lock().paths[path] {
                 *is_proven = true;
                 path.leave_by(&pair);
@@ -330,11 +326,12 @@ impl State {
                 End::Given(..) => false,
             })
         };
-        let idle = offer.idle_cards.iter().map(|card| (card, card.id.as_str()));
         let cards = offer.cards.iter().map(|card| (card, "this side may use no card of its kind"));
         let links = offer.links.iter().map(|link| (link, "no free interface that this side may use is on its network"));
-        let pathless = idle.chain(cards).chain(links).filter(|(port, _)| !has_path(port));
-        self.pathless = pathless.map(|(port, why)| (format!("the listener's {}", port.name), why.into())).collect();
+        let pathless =
+            cards.chain(links).filter(|(port, _)| !has_path(port)).map(|(port, why)| (&port.name, why.into()));
+        let idle = offer.idle_cards.iter().map(|card| (&card.name, format!("it {}", card.why)));
+        self.pathless = idle.chain(pathless).map(|(name, why)| (format!("the listener's {name}"), why)).collect();
     }
 
     fn add_links(&mut self, connector: &Connector, offer: &Offer) {

@@ -13,7 +13,7 @@ use crate::error::Cause;
 use crate::host::Host;
 use crate::names::loopback_like;
 use crate::waiting::{in_background, until};
-use crate::wire::{Accepted, Hello, MAX_DATA, Nonce, Pick, Proof, Verdict, encode};
+use crate::wire::{Accepted, Hello, MAX_DATA, Nonce, Pick, Proof, encode};
 use crate::{Device, Error, Link, Prepared, Result, Route, Service, Socket, Transport, sockets, unblock};
 
 /// How long a client that has been admitted gets for each later step. Its own timeout is what should end a connect.
@@ -45,20 +45,14 @@ async fn in_time<T>(step: impl Future<Output = Result<T>>) -> Result<T> {
 impl Server {
     /// `peer` is absent on the Unix socket.
     pub(super) async fn answer(self: Arc<Self>, socket: Socket, peer: Option<SocketAddr>, unknown: Unknown) {
-        let (service, pick, place, route) = match self.hear(&socket, peer, unknown).await {
+        let mut unknown = Some(unknown);
+        let (service, pick, place, route) = match self.hear(&socket, peer, &mut unknown).await {
             Ok(heard) => heard,
             Err(error) => {
                 let level = if error.is_wrong_secret() { log::Level::Warn } else { log::Level::Debug };
                 let caller = peer.map_or("a process of this host".into(), |peer| peer.ip().to_string());
                 log::log!(level, "refusing {caller} at {}: {error}", self.address);
-                return match error.cause {
-                    // The listener's own words would say how it is set.
-                    Cause::WrongSecret => sockets::refuse(&socket, Verdict::WrongSecret, ""),
-                    Cause::OtherListener => sockets::refuse(&socket, Verdict::OtherListener, error),
-                    Cause::NotOffered => sockets::refuse(&socket, Verdict::NotOffered, error),
-                    Cause::Refused(_) => sockets::refuse(&socket, Verdict::ByProgram, error),
-                    Cause::Other | Cause::Unpaired => sockets::refuse(&socket, Verdict::Failed, error),
-                };
+                return sockets::refuse(&socket, &error);
             }
         };
         let path_name =
@@ -70,14 +64,19 @@ impl Server {
         };
         let (data, server) = (pick.data, self.clone());
         let request = Request { service, data, route, path_name, interface, socket, place, server };
-        if service == Service::Probe { Box::pin(request.answer_probe()).await } else { (self.handler)(request).await }
+        if service == Service::Probe {
+            return Box::pin(request.answer_probe()).await;
+        }
+        // From here on, the handler's backlog is the limit.
+        drop(unknown);
+        (self.handler)(request).await
     }
 
     async fn hear(
         &self,
         socket: &Socket,
         peer: Option<SocketAddr>,
-        unknown: Unknown,
+        unknown: &mut Option<Unknown>,
     ) -> Result<(Service, Pick, Place, Route)> {
         if peer.is_none() {
             let open = self.open.lock();
@@ -92,7 +91,7 @@ impl Server {
         self.check_meant(&hello, local)?;
         let is_proved = self.admit(socket, &hello, peer.is_none()).await?;
         // One that anybody could be still counts against the sockets that strangers may hold.
-        let _unknown = (!is_proved && peer.is_some()).then_some(unknown);
+        unknown.take_if(|_| is_proved || peer.is_none());
         if hello.wants_offer {
             sockets::send(socket, &encode(&self.offer(hello.service, local, peer.is_none()))).await?;
         }
@@ -124,7 +123,7 @@ impl Server {
             }
             _ => return Ok(()),
         };
-        Err(Error::refused(why).because(Cause::Refused(why.into())))
+        Err(Error::declined(why))
     }
 
     /// Returns whether the client had to prove a key.
@@ -168,7 +167,7 @@ fn closed() -> Error {
 impl Request {
     /// Gives the client an error of the kind `ConnectionRefused`, with these words.
     pub fn refuse(self, why: &str) {
-        sockets::refuse(&self.socket, Verdict::ByProgram, why);
+        sockets::refuse(&self.socket, &Error::declined(why));
     }
 
     /// Connects, with up to 2 KiB of `data` for the client. `make` is called if that needs an endpoint, for a card on
@@ -199,12 +198,18 @@ impl Request {
     }
 
     async fn join<T: Prepared>(self, accepted: Accepted, make: Make<T>) -> Result<T> {
-        let prepared = Joining::prepare(&self.server.connector, self.place, make).await;
+        let connector = &self.server.connector;
+        let prepared = Joining::prepare(connector, self.place.clone(), make).await;
         let (awaited, joining) = match prepared.and_then(|joining| Ok((joining.listen()?, joining))) {
             Ok(ready) => ready,
             Err(error) => {
-                log::warn!("refusing {} on {}: {error}", self.route.peer, self.route.transport);
-                sockets::refuse(&self.socket, Verdict::Failed, format_args!("the server could not set it up: {error}"));
+                match self.place {
+                    Place::Card(own) if error.cause == Cause::Unpaired => {
+                        connector.warn_of_idle_cards(self.route.peer, &error, |card| card.port.name == own.port.name)
+                    }
+                    _ => log::warn!("refusing {} on {}: {error}", self.route.peer, self.route.transport),
+                }
+                sockets::refuse(&self.socket, &error.reworded(format_args!("the server could not set it up: {error}")));
                 return Err(error);
             }
         };
