@@ -32,7 +32,11 @@ impl PollingPeer {
     }
 
     pub fn note_poll(&mut self, came: bool) {
-        self.pause = if came { self.pause - self.pause.div_ceil(POLLS_PER_MISS) } else { (4 * self.pause).clamp(FIRST_PAUSE, LONGEST_PAUSE) };
+        self.pause = if came {
+            self.pause - self.pause.div_ceil(POLLS_PER_MISS)
+        } else {
+            (4 * self.pause).clamp(FIRST_PAUSE, LONGEST_PAUSE)
+        };
         self.left = if came { 0 } else { self.pause };
     }
 }

@@ -1,54 +1,142 @@
 //! The first object of a program: it registers memory, and finds peers.
 
-use std::collections::HashMap;
 use std::fmt::{self, Display};
 use std::fs::File;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use connect::{Adapters, Connector, Service};
 use dat_core::provider::fork::Process;
 use dat_core::{Access, AdapterOptions};
-use locks::Mutex;
+use locks::{Mutex, RwLock};
+use rustc_hash::FxHashMap;
 
-use super::admission::Admission;
-use super::device::Devices;
-use super::memory::Lent;
-use super::{Call, Error, Listener, Memory, Options, Peer, Result};
+use crate::device::{Device, Devices};
+use crate::doubts::Doubts;
+use crate::ids::Ids;
+use crate::inbox::Inbox;
+use crate::memory::Lent;
+use crate::peer::{Links, PeerCore};
+use crate::workers::Pools;
+use crate::{Call, Counters, Descriptor, Error, Listener, Memory, Options, Peer, Result, Transport};
+
+const LONGEST_NAME: usize = 1024;
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Registers memory, and connects to peers. Its peers can reach whatever it lends, and nothing else. Clones share it.
 #[derive(Clone)]
-pub struct Agent(pub(super) Arc<AgentCore>);
+pub struct Agent(pub(crate) Arc<AgentCore>);
 
-pub(super) struct AgentCore {
+pub(crate) struct AgentCore {
     pub options: Options,
-    pub admission: Admission,
+    /// It tells peers which of their sessions lead to the same memory.
+    pub id: u64,
+    pub ids: Ids,
+    pub connector: Connector,
     pub devices: Devices,
-    pub loans: Mutex<HashMap<u64, Weak<Lent>>>,
+    pub links: Links,
+    pub pools: Pools,
+    pub loans: Mutex<FxHashMap<u64, Weak<Lent>>>,
+    /// It is held for reading during each copy of a transfer to the agent itself.
+    pub local_copies: RwLock<()>,
+    pub peers: Mutex<Peers>,
+    pub inbox: Inbox,
+    pub doubts: Doubts,
     pub dead_peer_time: Duration,
     process: Process,
 }
 
+#[derive(Default)]
+pub(crate) struct Peers {
+    /// By their keys, until they have ended and all their rails have been freed.
+    pub live: FxHashMap<u64, Arc<PeerCore>>,
+    /// The totals of the others.
+    pub departed: Counters,
+}
+
 impl AgentCore {
     /// A forked child has none of its parent's threads, and shares its connections.
+    #[inline]
     pub fn is_inherited(&self) -> bool {
         self.process.is_inherited()
     }
 
+    #[inline]
     pub fn check_process(&self) -> Result<()> {
         if self.is_inherited() { Err(Error::invalid("a forked child must make an agent of its own")) } else { Ok(()) }
+    }
+
+    pub fn connect_timeout(&self) -> Duration {
+        self.options.connect.timeout.unwrap_or(CONNECT_TIMEOUT)
+    }
+
+    pub fn find_loan(&self, descriptor: &Descriptor) -> Option<Arc<Lent>> {
+        let lent = self.loans.lock().get(&descriptor.id)?.upgrade();
+        lent.filter(|lent| lent.descriptor == *descriptor)
+    }
+
+    pub fn live_peers(&self) -> Vec<Arc<PeerCore>> {
+        if self.is_inherited() { Vec::new() } else { self.peers.lock().live.values().cloned().collect() }
+    }
+
+    /// Whether a peer on this host that has no shm path is worth a cause.
+    pub fn expects_shm(&self) -> bool {
+        self.options.connect.adapters.is_empty() && self.connector.allows(Transport::Shm)
+    }
+
+    pub fn shm(&self) -> Option<Arc<Device>> {
+        let opened = self.connector.open(Transport::Shm).into_iter().next()?;
+        let device = opened.map_err(Error::from).and_then(|opened| self.devices.get(&opened));
+        device.inspect_err(|error| log::debug!("no shm for bulk transfers: {error}")).ok()
+    }
+
+    /// Opens the RDMA devices that it may use.
+    pub fn cards(&self) -> Result<Vec<Arc<Device>>> {
+        self.check_process()?;
+        let opened = if self.connector.has_cards() { self.connector.open(Transport::Rdma) } else { Vec::new() };
+        opened.into_iter().flatten().map(|opened| self.devices.get(&opened)).collect()
+    }
+}
+
+impl Drop for AgentCore {
+    fn drop(&mut self) {
+        if !self.is_inherited() {
+            self.pools.stop();
+        }
     }
 }
 
 impl Agent {
-    /// Opens shm and the host's RDMA devices, which can take milliseconds.
+    /// Checks the options. Adapters are opened, and threads started, when they are first needed.
     pub fn new(options: Options) -> Result<Self> {
-        if options.connect_timeout.is_zero() || options.connect_timeout > Duration::from_secs(86_400) {
+        if options.connect.timeout.is_some_and(|timeout| timeout.is_zero() || timeout > Duration::from_secs(86_400)) {
             return Err(Error::invalid("the connect timeout must be above zero, and at most a day"));
         }
-        let admission = Admission::new(&options)?;
-        let (devices, dead_peer_time) = (Devices::new(&options)?, AdapterOptions::default().dead_peer_time);
-        let (loans, process) = (Mutex::default(), Process::current());
-        Ok(Self(Arc::new(AgentCore { options, admission, devices, loans, dead_peer_time, process })))
+        if options.name.len() > LONGEST_NAME {
+            return Err(Error::invalid(format_args!("an agent's name has at most {LONGEST_NAME} bytes")));
+        }
+        let (adapters, ids) = (Adapters::kept(), Ids::default());
+        Ok(Self(Arc::new(AgentCore {
+            connector: Connector::new(Service::Bulk, &options.connect, &adapters)?,
+            options,
+            id: ids.draw()?,
+            ids,
+            devices: Devices::default(),
+            links: Links::default(),
+            pools: Pools::new(),
+            loans: Mutex::default(),
+            local_copies: RwLock::new(()),
+            peers: Mutex::default(),
+            inbox: Inbox::default(),
+            doubts: Doubts::default(),
+            dead_peer_time: AdapterOptions::default().dead_peer_time,
+            process: Process::current(),
+        })))
+    }
+
+    /// The [name](Options::name) that it gives its peers.
+    pub fn name(&self) -> &str {
+        &self.0.options.name
     }
 
     /// Takes over a `Vec<u8>`, a `Box<[u8]>` or the like, without a copy. [`Memory::unregister`] gives it back.
@@ -85,7 +173,7 @@ impl Agent {
     }
 
     /// Allocates zeros that peers on shm can map, which about doubles their speed. An agent that has an RDMA device gives
-    /// ordinary pages instead. More than the host, or the process's cgroup, has of memory and swap is refused.
+    /// ordinary pages instead, which a forked child does not copy. More than the host, or the process's cgroup, has of memory and swap is refused.
     pub fn allocate(&self, len: usize) -> Result<Memory> {
         Memory::allocate(&self.0, len)
     }
@@ -98,6 +186,17 @@ impl Agent {
     /// Connects to the listener at a name such as `"host:7000"`, by every path that reaches it.
     pub fn connect(&self, name: impl Display) -> Call<Peer> {
         Peer::connect(&self.0, name.to_string())
+    }
+
+    /// Makes a peer that is this agent itself. Its batches are plain copies to and from the agent's own loans, and it gets the
+    /// notifications that are sent to it.
+    pub fn connect_to_self(&self) -> Result<Peer> {
+        Peer::local(&self.0)
+    }
+
+    /// Its peers that are connected, whether or not a listener has given them yet.
+    pub fn peers(&self) -> Vec<Peer> {
+        self.0.live_peers().iter().filter_map(PeerCore::handle_if_open).collect()
     }
 }
 

@@ -6,7 +6,6 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use super::Peer;
-use super::handshake::{BACKLOG_FULL, UNREAD_FULL};
 
 /// The live peers that may wait, and also the departed ones that are remembered though they left nothing.
 const PLACES: usize = 1024;
@@ -26,7 +25,11 @@ pub(super) struct Backlog {
     /// The numbers of those that are alive, by session, and of those that have gone and left nothing.
     alive: HashMap<u64, u64>,
     forgettable: BTreeSet<u64>,
+    /// The numbers of those that have gone and left notifications, by session.
+    unread: HashMap<u64, u64>,
     unread_size: usize,
+    /// Whether the program takes no peer, so that any number may live here.
+    pub keeps_all: bool,
 }
 
 struct Waiting {
@@ -37,12 +40,15 @@ struct Waiting {
 }
 
 impl Backlog {
-    /// Fails with the verdict that refuses a further peer.
-    pub fn check_room(&self) -> Result<(), u8> {
-        if self.connecting.len() + self.alive.len() >= PLACES {
-            return Err(BACKLOG_FULL);
+    /// Fails with the words that refuse a further peer.
+    pub fn check_room(&self) -> Result<(), &'static str> {
+        if self.connecting.len() + if self.keeps_all { 0 } else { self.alive.len() } >= PLACES {
+            return Err("the listener's backlog is full");
         }
-        if self.unread_size >= MOST_UNREAD { Err(UNREAD_FULL) } else { Ok(()) }
+        if self.unread_size >= MOST_UNREAD {
+            return Err("the listener's backlog is full of notifications from peers that it never accepted");
+        }
+        Ok(())
     }
 
     pub fn add(&mut self, session: u64, peer: Peer) {
@@ -64,16 +70,30 @@ impl Backlog {
         if count > 0 {
             departed.unread_size = PEER_SIZE + count * NOTIFICATION_SIZE + bytes;
             self.unread_size += departed.unread_size;
+            self.unread.insert(session, number);
             return None;
         }
+        self.make_forgettable(number)
+    }
+
+    /// The agent's queue has given the last notification of one that has gone. Returns a peer that is no longer kept.
+    pub fn note_read(&mut self, session: u64) -> Option<Peer> {
+        let number = self.unread.remove(&session)?;
+        self.unread_size -= std::mem::take(&mut self.waiting.get_mut(&number)?.unread_size);
+        self.make_forgettable(number)
+    }
+
+    fn make_forgettable(&mut self, number: u64) -> Option<Peer> {
         self.forgettable.insert(number);
-        let oldest = (self.forgettable.len() > PLACES).then(|| self.forgettable.pop_first())??;
+        let remembered = if self.keeps_all { 0 } else { PLACES };
+        let oldest = (self.forgettable.len() > remembered).then(|| self.forgettable.pop_first())??;
         self.waiting.remove(&oldest).map(|forgotten| forgotten.peer)
     }
 
     pub fn take(&mut self) -> Option<Peer> {
         let (number, first) = self.waiting.pop_first()?;
         self.alive.remove(&first.session);
+        self.unread.remove(&first.session);
         self.forgettable.remove(&number);
         self.unread_size -= first.unread_size;
         Some(first.peer)

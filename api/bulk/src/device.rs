@@ -1,118 +1,104 @@
 //! An agent's adapters. Each has a zone of the agent's own, so that only peers which it has admitted reach its memory.
 
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::mem::ManuallyDrop;
+use std::sync::{Arc, OnceLock};
 
-use dat_core::{Abilities, Adapter, Close, Zone};
+use dat_core::provider::{Memory, heap_memory};
+use dat_core::raw::{Region, Segment};
+use dat_core::{Access, RemoteMemory, Zone};
 use locks::Mutex;
 
-use super::{Error, Options, Result};
-use crate::Transport;
-use crate::names::{self, Transports};
+use crate::session::PROBE_LEN;
+use crate::{Result, Transport};
 
-pub(super) struct Device {
+/// A card pins this much in about the time that handing the work to another thread takes.
+const LONGEST_QUICK_REGISTRATION: usize = 1 << 20;
+
+pub(crate) struct Device {
     pub transport: Transport,
+    /// The target of peers' probes and flushes, and the local side of this agent's. Its bytes mean nothing.
+    scratch: OnceLock<Scratch>,
     pub zone: Zone,
-    pub adapter: Adapter,
-    is_closed: AtomicBool,
+    pub adapter: connect::Device,
 }
 
 impl Device {
-    fn new(transport: Transport, adapter: Adapter) -> Result<Arc<Self>> {
-        Ok(Arc::new(Self { transport, zone: adapter.create_zone()?, adapter, is_closed: AtomicBool::new(false) }))
-    }
-
-    pub fn provider(&self) -> &str {
-        &self.adapter.attributes().provider
+    pub fn name(&self) -> &str {
+        self.adapter.name()
     }
 
     pub fn is_closed(&self) -> bool {
-        self.is_closed.load(Relaxed)
+        self.adapter.is_closed()
+    }
+
+    pub fn registers_quickly(&self, len: usize) -> bool {
+        self.transport != Transport::Rdma || len <= LONGEST_QUICK_REGISTRATION
+    }
+
+    pub fn scratch(&self) -> Result<&Scratch> {
+        if let Some(scratch) = self.scratch.get() {
+            return Ok(scratch);
+        }
+        let made = Scratch::new(&self.zone, PROBE_LEN, Access::REMOTE_READ | Access::REMOTE_WRITE)?;
+        Ok(self.scratch.get_or_init(|| made))
     }
 }
 
-pub(super) fn transport_of(provider: &str) -> Transport {
-    match provider {
-        "shm" => Transport::Shm,
-        "tcp" => Transport::Tcp,
-        _ => Transport::Rdma,
-    }
-}
-
-pub(super) struct Devices {
-    /// Those of the program's nodes. If there are any, no other carries data.
-    pub given: Vec<Arc<Device>>,
-    opened: Mutex<Vec<Arc<Device>>>,
-    allowed: Transports,
-}
+#[derive(Default)]
+pub(crate) struct Devices(Mutex<Vec<Arc<Device>>>);
 
 impl Devices {
-    /// Opens those that memory is registered with at once. One that fails is tried again when a path needs it.
-    pub fn new(options: &Options) -> Result<Self> {
-        let given = options.nodes.iter().map(|node| node.zone().adapter()).map(|adapter| {
-            if !adapter.attributes().abilities.contains(Abilities::WAITING_SENDS) {
-                return Err(Error::invalid(format_args!("{} lacks the ability WAITING_SENDS", adapter.name())));
-            }
-            Device::new(transport_of(&adapter.attributes().provider), adapter)
-        });
-        let given: Vec<_> = given.collect::<Result<_>>()?;
-        let allowed = if given.is_empty() { Transports::allowed(&options.transports)? } else { Transports::default() };
-        let devices = Self { given, opened: Mutex::default(), allowed };
-        let shm = devices.may_open(Transport::Shm).then(|| (Transport::Shm, String::new()));
-        let rdma = devices.rdma_interfaces().into_iter().map(|interface| (Transport::Rdma, interface));
-        for (transport, parameters) in shm.into_iter().chain(rdma) {
-            if let Err(error) = devices.open(transport, &parameters) {
-                log::debug!("no {transport} for bulk transfers: {error}");
-            }
+    /// The agent's zone on an adapter, which is made at its first use.
+    pub fn get(&self, adapter: &connect::Device) -> Result<Arc<Device>> {
+        let mut devices = self.0.lock();
+        devices.retain(|device| !device.is_closed());
+        if let Some(known) = devices.iter().find(|device| device.adapter.id() == adapter.id()) {
+            return Ok(known.clone());
         }
-        Ok(devices)
+        let (transport, zone) = (adapter.transport(), adapter.create_zone()?);
+        let device = Arc::new(Device { transport, scratch: OnceLock::new(), zone, adapter: adapter.clone() });
+        devices.push(device.clone());
+        Ok(device)
+    }
+}
+
+/// A region has also ended if its adapter has closed.
+pub(crate) fn free_region(region: &Region) -> dat_core::Result<()> {
+    region.free().or_else(|error| if matches!(error, dat_core::Error::Freed(_)) { Ok(()) } else { Err(error) })
+}
+
+/// Registered bytes of the library's own, for requests that are posted raw.
+pub(crate) struct Scratch {
+    region: Region,
+    bytes: ManuallyDrop<Box<dyn Memory>>,
+}
+
+impl Scratch {
+    pub fn new(zone: &Zone, len: usize, access: Access) -> Result<Self> {
+        let bytes = heap_memory(len)?;
+        // SAFETY: the bytes are dropped only once the region has been freed.
+        let region = unsafe { zone.register(bytes.base().as_ptr(), len, access | Access::LOCAL_WRITE) }?;
+        Ok(Self { region, bytes: ManuallyDrop::new(bytes) })
     }
 
-    /// Whether adapters that the agent opens may carry data on this transport.
-    pub fn may_open(&self, transport: Transport) -> bool {
-        self.allowed.has(transport)
+    pub fn remote(&self) -> RemoteMemory {
+        self.region.remote()
     }
 
-    pub fn rdma_interfaces(&self) -> Vec<String> {
-        self.may_open(Transport::Rdma).then(names::rdma_interfaces).and_then(Result::ok).unwrap_or_default()
+    pub fn at(&self, offset: usize) -> *mut u8 {
+        self.bytes.base().as_ptr().wrapping_add(offset)
     }
 
-    pub fn all(&self) -> Vec<Arc<Device>> {
-        [&self.given[..], &self.opened.lock()].concat()
+    pub fn segment(&self, offset: usize, len: usize) -> Segment {
+        Segment { address: self.at(offset).expose_provenance() as u64, len: len as u32, key: self.region.local_key() }
     }
+}
 
-    /// Closes the RDMA adapters that have lost their link or their device, so that they are opened anew.
-    pub fn close_failed(&self) {
-        let has_failed =
-            |device: &mut Arc<Device>| names::has_failed(&device.adapter) && device.transport == Transport::Rdma;
-        let failed: Vec<_> = self.opened.lock().extract_if(.., has_failed).collect();
-        for device in failed {
-            device.is_closed.store(true, Relaxed);
-            if let Err(error) = device.adapter.close(Close::Abrupt) {
-                log::warn!("closing {}, which has failed: {error}", device.adapter.name());
-            }
+impl Drop for Scratch {
+    fn drop(&mut self) {
+        if free_region(&self.region).is_ok() {
+            // SAFETY: this is their last use, and no device reaches them any more.
+            unsafe { ManuallyDrop::drop(&mut self.bytes) };
         }
-    }
-
-    /// Finds an adapter by its parameters, or opens it. It may block.
-    pub fn open(&self, transport: Transport, parameters: &str) -> Result<Arc<Device>> {
-        self.close_failed();
-        let name = names::name(transport, parameters)?;
-        // A second adapter at an RDMA address would lock every registered page again.
-        let is_it = |device: &&Arc<Device>| {
-            let is_at_address = device.transport == transport && device.adapter.address().to_string() == parameters;
-            device.adapter.name() == name || transport == Transport::Rdma && is_at_address
-        };
-        let known = self.opened.lock().iter().find(is_it).cloned();
-        known.map(Ok).unwrap_or_else(|| {
-            let device = Device::new(transport, names::open(transport, parameters)?)?;
-            let mut opened = self.opened.lock();
-            // Another thread may have opened it meanwhile.
-            let first = opened.iter().find(is_it).cloned();
-            Ok(first.unwrap_or_else(|| {
-                opened.push(device.clone());
-                device
-            }))
-        })
     }
 }

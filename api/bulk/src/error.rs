@@ -17,7 +17,7 @@ pub struct Error {
 pub enum ErrorKind {
     /// An argument makes no sense, or is past a limit. Nothing has moved.
     Invalid,
-    /// A slice, a loan or a batch has some of that memory. The call can be repeated.
+    /// A slice, a loan or a batch has some of that memory, or too many notifications are waiting. The call can be repeated.
     Busy,
     /// The peer has no such loan: it has been taken back, or is another peer's.
     Stale,
@@ -43,7 +43,17 @@ impl Error {
     }
 
     pub(super) fn io(kind: io::ErrorKind, message: impl Display) -> Self {
-        Self::new(ErrorKind::Io(kind), message)
+        let kind = match kind {
+            io::ErrorKind::InvalidInput => ErrorKind::Invalid,
+            io::ErrorKind::TimedOut => ErrorKind::TimedOut,
+            kind => ErrorKind::Io(kind),
+        };
+        Self::new(kind, message)
+    }
+
+    /// Says whom or what it is about.
+    pub(super) fn about(self, subject: impl Display) -> Self {
+        Self { message: format!("{subject}: {}", self.message), ..self }
     }
 
     pub(super) fn in_doubt(self, is_in_doubt: bool) -> Self {
@@ -57,7 +67,7 @@ impl Error {
 
     /// Whether the peer has not confirmed the end of a batch, so that writes or a notification which had been sent may
     /// still arrive. Neither can once a later notification to that peer has succeeded. The writes never land after a later
-    /// batch's, or after the peer has taken its memory back. This side's memory is never in doubt.
+    /// batch of this agent's, through whichever peer, or after the peer has taken its memory back. This side's memory is never in doubt.
     pub fn is_in_doubt(&self) -> bool {
         self.is_in_doubt
     }
@@ -72,9 +82,21 @@ impl Display for Error {
 
 impl std::error::Error for Error {}
 
+impl From<io::Error> for Error {
+    fn from(error: io::Error) -> Self {
+        Self::io(error.kind(), error)
+    }
+}
+
 impl From<dat_core::Error> for Error {
     fn from(error: dat_core::Error) -> Self {
-        crate::names::failure(crate::names::kind_of(&error), error)
+        Self::io(connect::kind_of(&error), error)
+    }
+}
+
+impl From<connect::Error> for Error {
+    fn from(error: connect::Error) -> Self {
+        if error.is_wrong_secret() { Self::new(ErrorKind::WrongSecret, error) } else { Self::io(error.kind(), error) }
     }
 }
 

@@ -15,32 +15,37 @@
 //! An agent admits only the same user on the same host, unless it has a [secret](Options::secret). The data is not
 //! encrypted.
 
-mod admission;
 mod agent;
 mod backlog;
 mod batch;
 mod call;
+mod counters;
 mod device;
+mod doubts;
 mod error;
-mod handshake;
+mod ids;
+mod inbox;
 mod listener;
 mod memory;
-mod message;
-mod names;
 mod options;
-mod overlap;
 mod peer;
 mod session;
+mod spin;
 mod waiters;
+mod workers;
 
 pub use agent::Agent;
-pub use batch::{Batch, Span};
+pub use batch::{Batch, BatchBuilder, Span, Strided};
 pub use call::Call;
+pub use connect::Transport;
+pub use counters::{Counters, Path, PathState};
 pub use error::{Error, ErrorKind};
+pub use inbox::Notification;
 pub use listener::Listener;
 pub use memory::{Descriptor, Loan, Memory, Slice, SliceMut};
 pub use options::Options;
-pub use peer::{Path, PathState, Peer, Transfer};
-use task::{Node, Transport};
+pub use peer::{PageLoan, Peer, Transfer};
+#[doc(hidden)]
+pub use spin::Spin;
 
 type Result<T, E = Error> = std::result::Result<T, E>;

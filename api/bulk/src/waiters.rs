@@ -2,11 +2,10 @@
 
 use std::collections::BTreeMap;
 use std::future::poll_fn;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::task::{Context, Poll, Wake, Waker};
+use std::task::{Context, Poll, Waker};
 
-/// Names one future, or one half of a stream.
+/// Names one future.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Key(u64);
 
@@ -61,23 +60,4 @@ impl Waiters {
 #[inline]
 pub(crate) fn wake(waker: Waker) {
     log::contain_panic(|| waker.wake());
-}
-
-/// A waker to give to code that would not [`wake`] with such care, such as a channel.
-pub(crate) fn contained(waker: &Waker) -> Waker {
-    struct Contained(Option<Waker>);
-
-    impl Wake for Contained {
-        fn wake(self: Arc<Self>) {
-            log::contain_panic(|| self.0.as_ref().map(Waker::wake_by_ref));
-        }
-    }
-
-    impl Drop for Contained {
-        fn drop(&mut self) {
-            log::contain_panic(|| drop(self.0.take()));
-        }
-    }
-
-    Arc::new(Contained(Some(waker.clone()))).into()
 }

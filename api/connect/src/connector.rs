@@ -80,7 +80,8 @@ impl Connector {
         self.allows(Transport::Rdma) && self.cards("").is_ok() || self.0.given.iter().any(is_card)
     }
 
-    pub(crate) fn allows(&self, transport: Transport) -> bool {
+    /// Whether the options and the environment let a transport carry data.
+    pub fn allows(&self, transport: Transport) -> bool {
         self.0.transports.contains(&transport)
     }
 

@@ -1,40 +1,82 @@
 //! Agents, which keep track of all that they make.
 
 use std::collections::HashMap;
-use std::sync::Arc;
+use std::hash::Hash;
+use std::sync::{Arc, Weak};
 
 use locks::Mutex;
+use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
-use pyo3::types::{PyCapsule, PyDict, PyTuple};
-use udapl::bulk::{self, Descriptor, Options};
-use udapl::provider::fork::PerProcess;
-use udapl::task::Transport;
+use pyo3::types::{IntoPyDict, PyCapsule, PyDict, PyTuple};
+use udapl::bulk::{self, Descriptor, Notification, Options, Spin, Transport};
+use udapl::provider::fork::{PerProcess, Process};
 
 use crate::arguments::{self, duration, size};
 use crate::borrowed::Borrowed;
-use crate::error::{Result, invalid};
+use crate::error::{Result, check_process, invalid};
 use crate::listener::Listener;
 use crate::loan::LoanState;
 use crate::memory::{Allocation, Memory};
-use crate::peer::{Peer, PeerState};
+use crate::peer::{Keeper, Peer, PeerState};
 use crate::resource::{Close, Members, Resource, Stopping};
-use crate::waiting::{Coroutine, Making, Outcome, Wait, reserve_descriptor};
+use crate::transfer::Run;
+use crate::waiting::{Coroutine, Deadline, Line, Making, Outcome, Source, Turn, Wait, reserve_descriptor};
 use crate::{dlpack, exit};
 
 /// Those of all agents.
 static PEERS: PerProcess<Members<PeerState>> = PerProcess::new();
 
-#[derive(Default)]
 pub struct AgentState {
     open: Mutex<Option<bulk::Agent>>,
     members: Members<dyn Close>,
     /// A loan needs no variable to keep it alive.
-    pub loans: Mutex<HashMap<Descriptor, Arc<LoanState>>>,
+    loans: Mutex<HashMap<Descriptor, Arc<LoanState>>>,
+    /// By their ids, so that a peer has one state however the program meets it.
+    peers: Mutex<HashMap<u64, Weak<PeerState>>>,
+    /// The runs of `start` on peers that a listener keeps.
+    pub started: Mutex<Vec<Arc<Run>>>,
+    notifications: Line<Notification>,
+    this: Weak<Self>,
+    process: Process,
+}
+
+/// A map that is full first loses what is no longer wanted, and gets room for as many again as are left. Returns what it lost.
+fn make_room<K: Eq + Hash, V>(map: &mut HashMap<K, V>, is_wanted: impl Fn(&V) -> bool) -> Vec<(K, V)> {
+    if map.len() < map.capacity() {
+        return Vec::new();
+    }
+    let lost = map.extract_if(|_, value| !is_wanted(value)).collect();
+    map.reserve(map.len());
+    lost
 }
 
 impl AgentState {
+    fn new() -> Arc<Self> {
+        Arc::new_cyclic(|this| Self {
+            open: Mutex::default(),
+            members: Members::default(),
+            loans: Mutex::default(),
+            peers: Mutex::default(),
+            started: Mutex::default(),
+            notifications: Line::new(),
+            this: this.clone(),
+            process: Process::current(),
+        })
+    }
+
     fn get(&self) -> Result<bulk::Agent> {
         self.open.lock().clone().ok_or_else(|| invalid("the agent is closed"))
+    }
+
+    pub fn keep_loan(&self, descriptor: Descriptor, loan: Arc<LoanState>) {
+        let mut loans = self.loans.lock();
+        let _lapsed = make_room(&mut loans, |loan| !loan.has_lapsed());
+        loans.insert(descriptor, loan);
+        drop(loans);
+    }
+
+    pub fn forget_loan(&self, descriptor: &Descriptor) {
+        let _kept = self.loans.lock().remove(descriptor);
     }
 
     /// It fails if another thread or task has closed the agent while the member was being made.
@@ -44,9 +86,22 @@ impl AgentState {
         Ok(Resource::of(member))
     }
 
-    pub fn adopt_peer(&self, peer: &Arc<PeerState>) -> Result<Resource> {
-        PEERS.get().add(peer);
-        self.adopt(peer.clone())
+    /// The state that a peer has, or else the one that `make` gives.
+    pub fn adopt_peer(&self, id: u64, make: impl FnOnce() -> Arc<PeerState>) -> Result<Arc<PeerState>> {
+        let known = self.peers.lock().get(&id).and_then(Weak::upgrade);
+        known.map(Ok).unwrap_or_else(|| {
+            let peer = make();
+            PEERS.get().add(&peer);
+            self.adopt(peer.clone())?;
+            let mut peers = self.peers.lock();
+            make_room(&mut peers, |peer| peer.strong_count() > 0);
+            peers.insert(id, Arc::downgrade(&peer));
+            Ok(peer)
+        })
+    }
+
+    fn notification(self: Arc<Self>, timeout: Option<f64>) -> Result<Wait> {
+        Ok(Wait::new(Turn::new(self)).until(Deadline::after(timeout, "notification")?))
     }
 
     fn listen(self: Arc<Self>, address: &str) -> Result<Wait> {
@@ -56,13 +111,39 @@ impl AgentState {
 
     fn connect(self: Arc<Self>, address: &str) -> Result<Wait> {
         let call = self.get()?.connect(address);
-        Ok(Wait::new(Making(call, move |py: Python<'_>, peer| Peer::object(py, &self, peer))))
+        Ok(Wait::new(Making(call, move |py: Python<'_>, peer| Peer::object(py, &self, peer, Keeper::Program))))
+    }
+}
+
+impl Source for AgentState {
+    type Item = Notification;
+
+    fn line(&self) -> &Line<Notification> {
+        &self.notifications
+    }
+
+    fn ask(&self) -> Result<bulk::Call<Notification>> {
+        Ok(self.get()?.notification())
+    }
+
+    fn try_take(&self) -> Option<Result<Notification>> {
+        self.get().and_then(|agent| Ok(agent.try_notification()?)).transpose()
+    }
+
+    fn spin(&self) -> Spin {
+        self.get().map_or(Spin::Done, |agent| agent.spin())
+    }
+
+    fn to_object(&self, py: Python<'_>, notification: Notification) -> Outcome {
+        let agent = self.this.upgrade().ok_or_else(|| invalid("the agent is closed"))?;
+        Ok((Peer::object(py, &agent, notification.peer, Keeper::Listener)?, notification.bytes).into_py_any(py)?)
     }
 }
 
 impl Close for AgentState {
     fn stop(self: Arc<Self>, py: Python<'_>, stopping: &mut Vec<Stopping>) {
         let _agent = self.open.lock().take();
+        self.notifications.clear();
         self.members.stop(py, stopping);
     }
 
@@ -72,8 +153,20 @@ impl Close for AgentState {
 }
 
 fn transport(name: &str) -> Result<Transport> {
-    let known = [Transport::Shm, Transport::Rdma, Transport::Tcp].into_iter().find(|it| it.to_string() == name);
+    let known = Transport::ALL.into_iter().find(|it| it.to_string() == name);
     known.ok_or_else(|| invalid(format_args!("there is no transport '{name}'; there are 'shm', 'rdma' and 'tcp'")))
+}
+
+#[derive(FromPyObject)]
+#[pyo3(from_item_all)]
+struct Settings {
+    name: String,
+    secret: Option<Vec<u8>>,
+    insecure: bool,
+    transports: Vec<String>,
+    cards: Vec<String>,
+    interfaces: Vec<String>,
+    connect_timeout: f64,
 }
 
 /// The base of `udapl.Agent`, which opens it.
@@ -85,21 +178,15 @@ impl Agent {
     #[new]
     #[pyo3(signature = (*_arguments, **_keywords))]
     fn new(_arguments: &Bound<'_, PyTuple>, _keywords: Option<&Bound<'_, PyDict>>) -> PyClassInitializer<Self> {
-        let state = Arc::<AgentState>::default();
+        let state = AgentState::new();
         PyClassInitializer::from(Resource::of(state.clone())).add_subclass(Self(state))
     }
 
-    fn _open(
-        &self,
-        py: Python<'_>,
-        secret: Option<&[u8]>,
-        insecure: bool,
-        transports: Vec<String>,
-        connect_timeout: f64,
-    ) -> Result<()> {
+    fn _open(&self, py: Python<'_>, settings: Settings) -> Result<()> {
+        let Settings { name, secret, insecure, transports, cards, interfaces, connect_timeout } = settings;
         let transports: Vec<_> = transports.iter().map(|name| transport(name)).collect::<Result<_>>()?;
-        let options =
-            secret.into_iter().fold(Options::default(), Options::secret).insecure(insecure).transports(transports);
+        let options = secret.into_iter().fold(Options::default(), Options::secret).insecure(insecure).name(name);
+        let options = options.transports(transports).cards(cards).interfaces(interfaces);
         let options = options.connect_timeout(duration(connect_timeout)?);
         reserve_descriptor()?;
         let agent = py.detach(|| bulk::Agent::new(options))?;
@@ -142,6 +229,57 @@ impl Agent {
     fn connect_async(&self, address: &Bound<'_, PyAny>) -> Result<Coroutine> {
         let (state, address) = (self.0.clone(), arguments::address(address)?);
         Ok(Coroutine::new(move |_| state.connect(&address)))
+    }
+
+    /// Makes a peer that is this agent itself. Its batches are plain copies to and from the agent's own loans.
+    fn connect_to_self(&self, py: Python<'_>) -> Outcome {
+        let agent = self.0.get()?;
+        Peer::object(py, &self.0, py.detach(|| agent.connect_to_self())?, Keeper::Program)
+    }
+
+    /// What its peers call it.
+    #[getter]
+    fn name(&self) -> Result<String> {
+        Ok(self.0.get()?.name().into())
+    }
+
+    /// Its peers that are connected, whether or not they have been accepted.
+    fn peers(&self, py: Python<'_>) -> Result<Vec<Py<PyAny>>> {
+        self.0.get()?.peers().into_iter().map(|peer| Peer::object(py, &self.0, peer, Keeper::Listener)).collect()
+    }
+
+    /// Waits for the next notification of any peer, accepted or not, and gives that peer and the bytes.
+    ///
+    /// A wait that times out or is interrupted loses none.
+    #[pyo3(signature = (*, timeout = None))]
+    fn notification(&self, py: Python<'_>, timeout: Option<f64>) -> Outcome {
+        Ok(self.0.clone().notification(timeout)?.block(py)?)
+    }
+
+    /// The asyncio form of `notification`.
+    #[pyo3(signature = (*, timeout = None))]
+    fn notification_async(&self, timeout: Option<f64>) -> Coroutine {
+        let state = self.0.clone();
+        Coroutine::new(move |_| state.notification(timeout))
+    }
+
+    /// All the notifications that have arrived, as `notification` gives them. It never waits.
+    fn notifications(&self, py: Python<'_>) -> Result<Vec<Py<PyAny>>> {
+        check_process(self.0.process)?;
+        let agent = self.0.get()?;
+        let mut arrived = Vec::from_iter(self.0.notifications.take_ready().transpose()?);
+        agent.try_notifications(&mut arrived)?;
+        arrived.into_iter().map(|notification| self.0.to_object(py, notification)).collect()
+    }
+
+    /// The totals of all the peers that it has had, and the depths of its queues, by name.
+    fn counters<'py>(&self, py: Python<'py>) -> Result<Bound<'py, PyDict>> {
+        Ok(self.0.get()?.counters().named().into_py_dict(py)?)
+    }
+
+    /// Its counters and those of each peer's paths, in Prometheus's text format.
+    fn prometheus(&self) -> Result<String> {
+        Ok(self.0.get()?.prometheus())
     }
 }
 

@@ -5,6 +5,7 @@ use std::time::Duration;
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyMemoryView, PyString};
+use udapl::Access;
 
 use crate::error::{Error, Result, invalid};
 
@@ -50,13 +51,29 @@ pub fn address(given: &Bound<'_, PyAny>) -> Result<String> {
     Ok(text.to_cow()?.into())
 }
 
-pub fn notification(given: &Bound<'_, PyAny>) -> Result<Vec<u8>> {
+/// Gives `take` the bytes of a notification.
+pub fn notification<T>(given: &Bound<'_, PyAny>, take: impl FnOnce(&[u8]) -> T) -> Result<T> {
     if let Ok(bytes) = given.cast::<PyBytes>() {
-        return Ok(bytes.as_bytes().into());
+        return Ok(take(bytes.as_bytes()));
     }
     let view = PyMemoryView::from(given).map_err(|error| match error.is_instance_of::<PyTypeError>(given.py()) {
         true => wrong_type("a notification is bytes", given),
         false => error.into(),
     })?;
-    Ok(view.call_method0("tobytes")?.extract()?)
+    Ok(take(view.call_method0("tobytes")?.cast::<PyBytes>().map_err(PyErr::from)?.as_bytes()))
+}
+
+pub fn access(readable: Truth, writable: Truth) -> Result<Access> {
+    let mut access = Access::empty();
+    access.set(Access::REMOTE_READ, readable.0);
+    access.set(Access::REMOTE_WRITE, writable.0);
+    if access.is_empty() { Err(invalid("a loan is readable, writable or both")) } else { Ok(access) }
+}
+
+/// The bytes that each unit of an offset or a length stands for.
+pub fn unit(page_size: Option<&Bound<'_, PyAny>>) -> Result<usize> {
+    match page_size.map_or(Ok(1), |given| size("page_size", given))? {
+        0 => Err(invalid("page_size is 0")),
+        unit => Ok(unit),
+    }
 }

@@ -12,9 +12,11 @@ mod agent;
 mod arguments;
 mod batch;
 mod borrowed;
+mod descriptor;
 mod dlpack;
 mod error;
 mod exit;
+mod group;
 mod listener;
 mod loan;
 mod logging;
@@ -31,7 +33,9 @@ mod native {
     use crate::{
         agent::{Agent, close_peers_for_exit},
         arguments::size,
-        batch::{Batch, descriptor_size},
+        batch::Batch,
+        descriptor::Descriptor,
+        group::Group,
         listener::Listener,
         loan::Loan,
         logging::{log_to, take_lost_records},
@@ -47,4 +51,6 @@ mod native {
     const VERSION: &str = env!("CARGO_PKG_VERSION");
     #[pymodule_export]
     const MAX_SPANS: usize = udapl::bulk::Batch::MAX_SPANS;
+    #[pymodule_export]
+    const DESCRIPTOR_SIZE: usize = udapl::bulk::Descriptor::ENCODED_LEN;
 }

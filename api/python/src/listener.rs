@@ -8,7 +8,7 @@ use udapl::bulk;
 
 use crate::agent::AgentState;
 use crate::error::{Result, invalid};
-use crate::peer::Peer;
+use crate::peer::{Keeper, Peer};
 use crate::resource::{Close, Resource, Stopping};
 use crate::waiting::{Coroutine, Deadline, Line, Outcome, Source, Turn, Wait};
 
@@ -36,7 +36,7 @@ impl Source for ListenerState {
     }
 
     fn to_object(&self, py: Python<'_>, peer: bulk::Peer) -> Outcome {
-        Peer::object(py, &self.agent, peer)
+        Peer::object(py, &self.agent, peer, Keeper::Program)
     }
 }
 
@@ -81,6 +81,11 @@ impl Listener {
     fn accept_async(&self, timeout: Option<f64>) -> Coroutine {
         let state = self.state.clone();
         Coroutine::new(move |_| state.accept(timeout))
+    }
+
+    /// Has it keep any number of peers, for a program that never accepts and meets them in `Agent.notification`.
+    fn accept_all(&self) -> Result<()> {
+        self.state.open.lock().as_ref().map(bulk::Listener::accept_all).ok_or_else(|| invalid("the listener is closed"))
     }
 
     fn __repr__(&self) -> String {

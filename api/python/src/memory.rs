@@ -9,10 +9,10 @@ use locks::Mutex;
 use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyMemoryView};
-use udapl::{Access, bulk};
+use udapl::bulk;
 
 use crate::agent::AgentState;
-use crate::arguments::{Truth, size};
+use crate::arguments::{self, Truth, size};
 use crate::borrowed::Owners;
 use crate::error::{Result, fail_if_busy, invalid};
 use crate::exit::call_python;
@@ -113,18 +113,19 @@ impl Memory {
         writable: Truth,
     ) -> Result<Py<Loan>> {
         self.0.check_open()?;
-        let (memory, mut access) = (self.0.get()?, Access::empty());
-        access.set(Access::REMOTE_READ, readable.0);
-        access.set(Access::REMOTE_WRITE, writable.0);
-        if access.is_empty() {
-            return Err(invalid("a loan is readable, writable or both"));
-        }
+        let (memory, access) = (self.0.get()?, arguments::access(readable, writable)?);
         let offset = offset.map_or(Ok(0), |offset| size("offset", offset))?;
         let len = length.map_or(Ok(self.0.len.saturating_sub(offset)), |length| size("length", length))?;
         let loan = py.detach(|| memory.lend(offset..offset.saturating_add(len), access))?;
         // Another thread may have begun to close it meanwhile.
         self.0.check_open()?;
         Ok(Loan::object(py, &self.0, loan)?)
+    }
+
+    /// Registers it now on each RDMA card, for this side's batches. Otherwise the first batch on a card waits for that.
+    fn pin(&self, py: Python<'_>) -> Result<()> {
+        let memory = self.0.get()?;
+        Ok(py.detach(|| memory.pin())?)
     }
 
     fn __repr__(this: &Bound<'_, Self>) -> PyResult<String> {

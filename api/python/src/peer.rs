@@ -7,58 +7,82 @@ use std::task::Context;
 use locks::Mutex;
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
-use udapl::bulk::{self, PathState};
+use pyo3::types::{IntoPyDict, PyDict};
+use udapl::bulk::{self, PathState, Spin};
 
 use crate::agent::AgentState;
 use crate::arguments::{self, duration, wrong_type};
 use crate::batch::Batch;
-use crate::error::Result;
+use crate::error::{Result, invalid};
 use crate::exit::call_python;
 use crate::resource::{Close, Resource, Stopping, push_pruning};
 use crate::transfer::{Run, Transfer};
 use crate::waiting::{Coroutine, Deadline, Line, Outcome, Source, Turn, Wait};
 
+/// Who keeps a peer connected.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Keeper {
+    Program,
+    /// The program has only met it, and may let go of it.
+    Listener,
+}
+
 pub struct PeerState {
-    peer: bulk::Peer,
+    pub peer: bulk::Peer,
     notifications: Line<Option<Vec<u8>>>,
     /// The runs of `start`, which would otherwise be cancelled with their `Transfer`.
     started: Mutex<Vec<Arc<Run>>>,
+    keeper: Keeper,
     /// It holds the loans that this peer may use.
-    _agent: Arc<AgentState>,
+    agent: Arc<AgentState>,
 }
 
 /// The checked arguments of `run`.
 struct Request {
     batch: Py<Batch>,
-    notification: Option<Vec<u8>>,
-    timeout: Option<f64>,
+    /// The batch with its notification and its timeout, if it has either.
+    extended: Option<bulk::Batch>,
 }
 
+type Text<'a, 'py> = Option<&'a Bound<'py, PyAny>>;
+
 impl Request {
-    fn new(batch: &Bound<'_, PyAny>, notify: Option<&Bound<'_, PyAny>>, timeout: Option<f64>) -> Result<Self> {
+    fn new(batch: &Bound<'_, PyAny>, notify: Text<'_, '_>, send: Text<'_, '_>, timeout: Option<f64>) -> Result<Self> {
         let batch = batch.cast::<Batch>().map_err(|_| wrong_type("batch must be a udapl.Batch", batch))?;
-        Ok(Self {
-            batch: batch.clone().unbind(),
-            notification: notify.map(arguments::notification).transpose()?,
-            timeout,
-        })
+        let plain = || batch.get().spans.clone();
+        let mut extended = match (notify, send) {
+            (None, None) => None,
+            (Some(text), None) => Some(arguments::notification(text, |bytes| plain().notify(bytes))?),
+            (None, Some(text)) => Some(arguments::notification(text, |bytes| plain().send(bytes))?),
+            (Some(_), Some(_)) => return Err(invalid("a batch has one notification: give `notify` or `send`")),
+        };
+        if let Some(timeout) = timeout {
+            extended = Some(extended.unwrap_or_else(plain).timeout(duration(timeout)?));
+        }
+        Ok(Self { batch: batch.clone().unbind(), extended })
     }
+
+    /// Lets the closing of any of its memories find a run.
+    fn track(&self, transfer: bulk::Transfer) -> Arc<Run> {
+        let run = Run::new(transfer);
+        if !run.is_done() {
+            self.batch.get().memories.iter().for_each(|memory| memory.runs.add(&run));
+        }
+        run
+    }
+}
+
+/// A notification with a deadline.
+fn confirmed(notification: &Bound<'_, PyAny>, timeout: Option<f64>) -> Result<bulk::Batch> {
+    let batch = arguments::notification(notification, |bytes| bulk::Batch::EMPTY.notify(bytes))?;
+    Ok(timeout.map(duration).transpose()?.into_iter().fold(batch, bulk::Batch::timeout))
 }
 
 impl PeerState {
-    fn run(&self, request: &Request) -> Result<Arc<Run>> {
-        let Batch { spans, memory } = request.batch.get();
-        let batch = request.notification.as_deref().into_iter().fold(spans.clone(), bulk::Batch::notify);
-        let batch = request.timeout.map(duration).transpose()?.into_iter().fold(batch, bulk::Batch::timeout);
-        memory.check_open()?;
-        let run = Run::new(self.peer.run(&batch));
-        memory.runs.add(&run);
-        Ok(run)
-    }
-
-    fn notify(&self, notification: &[u8], timeout: Option<f64>) -> Result<Wait> {
-        let deadline = Deadline::after(timeout, "confirmation")?;
-        Ok(Wait::new(Run::new(self.peer.notify(notification))).until(deadline))
+    fn run(&self, request: &Request) -> Result<bulk::Transfer> {
+        let Batch { spans, memories, .. } = request.batch.get();
+        memories.iter().try_for_each(|memory| memory.check_open())?;
+        Ok(self.peer.run(request.extended.as_ref().unwrap_or(spans)))
     }
 
     fn notification(self: Arc<Self>, timeout: Option<f64>) -> Result<Wait> {
@@ -77,6 +101,14 @@ impl Source for PeerState {
         Ok(self.peer.notification())
     }
 
+    fn try_take(&self) -> Option<Result<Self::Item>> {
+        self.peer.try_notification().map(|taken| Ok(taken?))
+    }
+
+    fn spin(&self) -> Spin {
+        self.peer.spin()
+    }
+
     fn to_object(&self, py: Python<'_>, notification: Self::Item) -> Outcome {
         Ok(notification.into_py_any(py)?)
     }
@@ -93,63 +125,100 @@ impl Close for PeerState {
 ///
 /// Closing it aborts its running batches, tells the peer, and disconnects. That takes about a second at most.
 #[pyclass(frozen, extends = Resource, module = "udapl")]
-pub struct Peer(Arc<PeerState>);
+pub struct Peer(pub Arc<PeerState>);
 
 impl Peer {
-    pub fn object(py: Python<'_>, agent: &Arc<AgentState>, peer: bulk::Peer) -> Outcome {
-        let (notifications, started) = (Line::new(), Mutex::default());
-        let state = Arc::new(PeerState { peer, notifications, started, _agent: agent.clone() });
-        let resource = PyClassInitializer::from(agent.adopt_peer(&state)?);
+    pub fn object(py: Python<'_>, agent: &Arc<AgentState>, peer: bulk::Peer, keeper: Keeper) -> Outcome {
+        let state = agent.adopt_peer(peer.id(), || {
+            let (notifications, started) = (Line::new(), Mutex::default());
+            Arc::new(PeerState { peer, notifications, started, keeper, agent: agent.clone() })
+        })?;
+        let resource = PyClassInitializer::from(Resource::of(state.clone()));
         Ok(Py::new(py, resource.add_subclass(Self(state)))?.into_any())
     }
 }
 
 #[pymethods]
 impl Peer {
-    /// Runs a batch to its end. The peer gets `notify`, of up to 4,096 bytes, once and after all the data.
+    /// The name that its agent has given itself, or ''.
+    #[getter]
+    fn name(&self) -> &str {
+        self.0.peer.name()
+    }
+
+    /// The address that was called, or that it called from.
+    #[getter]
+    fn address(&self) -> String {
+        self.0.peer.address().to_string()
+    }
+
+    /// Whether batches can still be run: neither side has closed, and it has not been lost.
+    #[getter]
+    fn connected(&self) -> bool {
+        self.0.peer.is_open()
+    }
+
+    /// Runs a batch to its end. The peer gets `notify`, of up to 1 MiB, once and after all the data, and this waits until its
+    /// library has that. With `send` in place of `notify`, it does not wait for the notification.
     ///
     /// A timeout or Ctrl-C aborts it. However this call ends, the batch no longer touches this side's memory.
-    #[pyo3(signature = (batch, *, notify = None, timeout = None))]
-    fn run(&self, batch: &Bound<'_, PyAny>, notify: Option<&Bound<'_, PyAny>>, timeout: Option<f64>) -> Outcome {
-        Ok(Wait::new(self.0.run(&Request::new(batch, notify, timeout)?)?).block(batch.py())?)
+    #[pyo3(signature = (batch, *, notify = None, send = None, timeout = None))]
+    fn run(&self, batch: &Bound<'_, PyAny>, notify: Text<'_, '_>, send: Text<'_, '_>, timeout: Option<f64>) -> Outcome {
+        let request = Request::new(batch, notify, send, timeout)?;
+        let mut transfer = self.0.run(&request)?;
+        match transfer.outcome() {
+            Some(outcome) => Ok(outcome.map(|()| batch.py().None())?),
+            None => Ok(Wait::new(request.track(transfer)).block(batch.py())?),
+        }
     }
 
     /// The asyncio form of `run`. Cancelling the task aborts the batch, which has stopped when the task ends.
-    #[pyo3(signature = (batch, *, notify = None, timeout = None))]
+    #[pyo3(signature = (batch, *, notify = None, send = None, timeout = None))]
     fn run_async(
         &self,
         batch: &Bound<'_, PyAny>,
-        notify: Option<&Bound<'_, PyAny>>,
+        notify: Text<'_, '_>,
+        send: Text<'_, '_>,
         timeout: Option<f64>,
     ) -> Result<Coroutine> {
-        let (state, request) = (self.0.clone(), Request::new(batch, notify, timeout)?);
-        Ok(Coroutine::new(move |_| state.run(&request).map(Wait::new)))
+        let (state, request) = (self.0.clone(), Request::new(batch, notify, send, timeout)?);
+        Ok(Coroutine::new(move |_| Ok(Wait::new(request.track(state.run(&request)?)))))
     }
 
     /// Starts a batch as `run` does, and returns at once.
-    #[pyo3(signature = (batch, *, notify = None, timeout = None))]
+    #[pyo3(signature = (batch, *, notify = None, send = None, timeout = None))]
     fn start(
         &self,
         batch: &Bound<'_, PyAny>,
-        notify: Option<&Bound<'_, PyAny>>,
+        notify: Text<'_, '_>,
+        send: Text<'_, '_>,
         timeout: Option<f64>,
     ) -> Result<Py<Transfer>> {
-        let run = self.0.run(&Request::new(batch, notify, timeout)?)?;
-        push_pruning(&mut self.0.started.lock(), run.clone(), |run| !run.is_done());
+        let request = Request::new(batch, notify, send, timeout)?;
+        let run = request.track(self.0.run(&request)?);
+        let started = if self.0.keeper == Keeper::Program { &self.0.started } else { &self.0.agent.started };
+        push_pruning(&mut started.lock(), run.clone(), |run| !run.is_done());
         Ok(Transfer::object(batch.py(), run)?)
     }
 
-    /// Sends up to 4,096 bytes, and waits until the peer's library has them. These keep their order.
+    /// Sends up to 1 MiB, and waits until the peer's library has them. These and those of `send` keep their order.
     #[pyo3(signature = (notification, *, timeout = None))]
     fn notify(&self, notification: &Bound<'_, PyAny>, timeout: Option<f64>) -> Outcome {
-        Ok(self.0.notify(&arguments::notification(notification)?, timeout)?.block(notification.py())?)
+        Ok(Wait::new(Run::new(self.0.peer.run(&confirmed(notification, timeout)?))).block(notification.py())?)
     }
 
     /// The asyncio form of `notify`.
     #[pyo3(signature = (notification, *, timeout = None))]
     fn notify_async(&self, notification: &Bound<'_, PyAny>, timeout: Option<f64>) -> Result<Coroutine> {
-        let (state, notification) = (self.0.clone(), arguments::notification(notification)?);
-        Ok(Coroutine::new(move |_| state.notify(&notification, timeout)))
+        let (state, batch) = (self.0.clone(), confirmed(notification, timeout)?);
+        Ok(Coroutine::new(move |_| Ok(Wait::new(Run::new(state.peer.run(&batch))))))
+    }
+
+    /// Sends a notification of up to 1 MiB, and does not wait. It arrives unless the peer is lost first.
+    ///
+    /// It raises `BusyError` while 64 MiB of them wait for a peer that is not reading.
+    fn send(&self, notification: &Bound<'_, PyAny>) -> Result<()> {
+        Ok(arguments::notification(notification, |bytes| self.0.peer.send(bytes))??)
     }
 
     /// Waits for the peer's next notification, or for None once either side has closed.
@@ -171,15 +240,30 @@ impl Peer {
     fn paths<'py>(&self, py: Python<'py>) -> PyResult<Vec<Bound<'py, PyAny>>> {
         let object = |path: bulk::Path| {
             let bulk::Path { name, transport, state, bytes, retries, speed, cause, .. } = path;
-            let fields = (name, transport.to_string(), state == PathState::Up, bytes, retries, speed, cause);
+            let (up, silence) = (state == PathState::Up, path.silence.map(|silence| silence.as_secs_f64()));
+            let (transport, peer_bytes, in_flight) = (transport.to_string(), path.peer_bytes, path.in_flight);
+            let fields = (name, transport, up, bytes, retries, speed, cause, peer_bytes, in_flight, silence);
             py.import("udapl._path")?.call_method1("Path", fields)
         };
         call_python(|| self.0.peer.paths().into_iter().map(object).collect())
     }
 
+    /// Its totals, and the depths of its queues, by name.
+    fn counters<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
+        self.0.peer.counters().named().into_py_dict(py)
+    }
+
+    fn __eq__(&self, other: &Self) -> bool {
+        self.0.peer == other.0.peer
+    }
+
+    fn __hash__(&self) -> u64 {
+        self.0.peer.id()
+    }
+
     fn __repr__(&self) -> String {
         let up = self.0.peer.paths().into_iter().filter(|path| path.state == PathState::Up);
         let names = Vec::from_iter(up.map(|path| path.name)).join(", ");
-        format!("<udapl.Peer by {}>", if names.is_empty() { "no path" } else { &names })
+        format!("<udapl.Peer {} by {}>", self.0.peer, if names.is_empty() { "no path" } else { &names })
     }
 }

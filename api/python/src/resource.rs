@@ -99,6 +99,10 @@ impl Resource {
         Self { state, process: Process::current() }
     }
 
+    pub fn state(&self) -> Arc<dyn Close> {
+        self.state.clone()
+    }
+
     fn closing(&self, py: Python<'_>) -> Wait {
         let (resource, mut stopping) = ((!self.process.is_inherited()).then(|| self.state.clone()), Vec::new());
         resource.iter().for_each(|resource| resource.clone().stop(py, &mut stopping));

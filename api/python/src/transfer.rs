@@ -6,7 +6,7 @@ use std::task::{Context, Poll, Wake, Waker};
 
 use locks::Mutex;
 use pyo3::prelude::*;
-use udapl::bulk;
+use udapl::bulk::{self, Spin};
 use udapl::provider::fork::Process;
 
 use crate::error::{Result, check_process};
@@ -24,57 +24,59 @@ impl Wake for Waiters {
     }
 }
 
-enum State {
-    Running(bulk::Transfer),
-    Done(std::result::Result<(), bulk::Error>),
-}
-
 /// Dropping it cancels it.
 pub struct Run {
-    state: Mutex<State>,
+    transfer: Mutex<bulk::Transfer>,
     waiters: Arc<Waiters>,
     process: Process,
 }
 
 impl Run {
-    fn outcome(&self, waker: Option<&Waker>) -> Poll<Result<()>> {
+    fn poll(&self, waker: &Waker) -> Poll<Result<()>> {
         check_process(self.process)?;
-        let mut state = self.state.lock();
-        let transfer = match &mut *state {
-            State::Running(transfer) => transfer,
-            State::Done(outcome) => return Poll::Ready(Ok(outcome.clone()?)),
-        };
         let mut waiters = self.waiters.0.lock();
-        let new = waker.filter(|waker| !waiters.iter().any(|known| known.will_wake(waker)));
-        waiters.extend(new.cloned());
+        if !waiters.iter().any(|known| known.will_wake(waker)) {
+            waiters.push(waker.clone());
+        }
         drop(waiters);
         let all = Waker::from(self.waiters.clone());
-        let outcome = std::task::ready!(Pin::new(transfer).poll(&mut Context::from_waker(&all)));
-        *state = State::Done(outcome.clone());
-        // Finishing takes the future's waker away, perhaps before it has been used.
-        all.wake();
-        Poll::Ready(Ok(outcome?))
+        Pin::new(&mut *self.transfer.lock()).poll(&mut Context::from_waker(&all)).map_err(Into::into)
+    }
+
+    fn outcome(&self) -> Option<Result<()>> {
+        if let Err(error) = check_process(self.process) {
+            return Some(Err(error));
+        }
+        self.transfer.lock().outcome().map(|outcome| Ok(outcome?))
     }
 
     fn cancel(&self) {
-        if let State::Running(transfer) = &*self.state.lock() {
-            transfer.cancel();
+        if !self.process.is_inherited() {
+            self.transfer.lock().cancel();
         }
     }
 
     pub fn new(transfer: bulk::Transfer) -> Arc<Self> {
-        let (state, waiters) = (Mutex::new(State::Running(transfer)), Arc::default());
-        Arc::new(Self { state, waiters, process: Process::current() })
+        Arc::new(Self { transfer: Mutex::new(transfer), waiters: Arc::default(), process: Process::current() })
     }
 
     pub fn is_done(&self) -> bool {
-        self.outcome(None).is_ready()
+        self.outcome().is_some()
     }
 }
 
 impl Operation for Arc<Run> {
     fn poll(&mut self, py: Python<'_>, waiter: &Waiter) -> Poll<Outcome> {
-        self.outcome(Some(&waiter.waker)).map_ok(|()| py.None())
+        Run::poll(self, &waiter.waker).map_ok(|()| py.None())
+    }
+
+    fn try_now(&mut self, py: Python<'_>) -> Option<Outcome> {
+        Some(self.outcome()?.map(|()| py.None()))
+    }
+
+    fn spin(&mut self, py: Python<'_>) -> Spin {
+        let spinner = self.transfer.lock().spinner();
+        spinner.map_or(Spin::Done, |spin| py.detach(spin))
     }
 
     fn abort(&mut self) -> bool {
@@ -86,7 +88,7 @@ impl Operation for Arc<Run> {
 impl Close for Run {
     fn stop(self: Arc<Self>, _: Python<'_>, stopping: &mut Vec<Stopping>) {
         self.cancel();
-        stopping.push(Box::new(move |waker| self.outcome(Some(waker)).map(drop)));
+        stopping.push(Box::new(move |waker| Run::poll(&self, waker).map(drop)));
     }
 }
 
@@ -104,9 +106,9 @@ impl Transfer {
 
 #[pymethods]
 impl Transfer {
-    /// Whether it has an outcome, which `wait` then gives at once.
+    /// Whether it has an outcome, which `wait` then gives at once. A loop that keeps asking does the library's work itself.
     fn done(&self) -> bool {
-        self.0.is_done()
+        self.0.process.is_inherited() || self.0.transfer.lock().try_wait().is_some()
     }
 
     /// Has it stop. `wait` then ends within 0.1 s, with `AbortedError` unless it had finished first.

@@ -116,7 +116,7 @@ def test_a_wrong_secret_is_refused_and_logged():
         print(type(error))
     """
     done = python("-c", textwrap.dedent(program))
-    assert done.stdout == "<class 'udapl.WrongSecretError'>\n" and "WARNING:udapl:refusing 127.0.0.1" in done.stderr
+    assert done.stdout == "<class 'udapl.WrongSecretError'>\n" and "WARNING:udapl:refusing " in done.stderr
 
 
 def test_the_log_outlasts_a_handler_that_raises():

@@ -9,7 +9,6 @@ The data is not encrypted.
 from . import _loops as _loops
 from ._agent import Agent
 from ._batch import Batch
-from ._descriptor import Descriptor
 from ._errors import (
     AbortedError,
     BusyError,
@@ -24,8 +23,9 @@ from ._errors import (
     WrongSecretError,
 )
 from ._native import VERSION as _VERSION
-from ._native import Allocation, Listener, Loan, Memory, Peer, Transfer
+from ._native import Allocation, Descriptor, Listener, Loan, Memory, Peer, Transfer
 from ._path import Path
+from ._sets import DescriptorSet, LoanSet, MemorySet
 
 __version__: str = _VERSION
 __all__ = [
@@ -35,11 +35,14 @@ __all__ = [
     "Batch",
     "BusyError",
     "Descriptor",
+    "DescriptorSet",
     "Error",
     "InvalidError",
     "Listener",
     "Loan",
+    "LoanSet",
     "Memory",
+    "MemorySet",
     "OutOfMemoryError",
     "Path",
     "Peer",

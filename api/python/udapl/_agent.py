@@ -3,10 +3,16 @@
 from __future__ import annotations
 
 import atexit
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any, overload
 
 from . import _exporters, _log, _native
 from ._native import Memory
+from ._sets import MemorySet
+
+
+def _names(given: Iterable[str] | str) -> list[str]:
+    return [given] if isinstance(given, str) else list(given)
 
 
 class Agent(_native.Agent):
@@ -19,14 +25,19 @@ class Agent(_native.Agent):
     def __init__(
         self,
         *,
+        name: str = "",
         secret: bytes | str | None = None,
         insecure: bool = False,
         transports: Iterable[str] | str | None = None,
+        cards: Iterable[str] | str = (),
+        interfaces: Iterable[str] | str = (),
         connect_timeout: float = 10.0,
     ) -> None:
-        """Opens shm and the host's RDMA devices, as far as UDAPL_TRANSPORTS and `transports` allow them.
+        """`name` is what its peers call it, in `Peer.name` and in their errors.
 
-        `transports` has some of 'shm', 'rdma' and 'tcp', and by default all.
+        `transports` has some of 'shm', 'rdma' and 'tcp', and by default all. `cards` and `interfaces` name those to
+        use, such as 'mlx5_0', or to leave out, such as '^docker*'. UDAPL_TRANSPORTS, UDAPL_CARDS and UDAPL_INTERFACES
+        narrow them further.
 
         It admits only the same user on the same host, in either direction. With a `secret`, or else UDAPL_SECRET, it
         admits the peers that have the same, and with `insecure` anyone who has set that too. The secret never crosses
@@ -37,17 +48,33 @@ class Agent(_native.Agent):
             raise TypeError(f"a secret is bytes or a string, not '{type(secret).__name__}'")
         key = secret.encode(errors="surrogateescape") if isinstance(secret, str) else secret
         key = None if key is None else bytes(key)
-        if transports is None:
-            transports = ("shm", "rdma", "tcp")
-        names = [transports] if isinstance(transports, str) else list(transports)
-        self._open(key, insecure, names, connect_timeout)
+        if not isinstance(name, str):
+            raise TypeError(f"a name is a string, not '{type(name).__name__}'")
+        settings = {
+            "name": name,
+            "secret": key,
+            "insecure": insecure,
+            "transports": _names(("shm", "rdma", "tcp") if transports is None else transports),
+            "cards": _names(cards),
+            "interfaces": _names(interfaces),
+            "connect_timeout": connect_timeout,
+        }
+        self._open(settings)
 
-    def register(self, data: object) -> Memory:
+    @overload
+    def register(self, data: list[Any] | tuple[Any, ...] | Mapping[str, Any]) -> MemorySet: ...  # type: ignore[overload-overlap]
+    @overload
+    def register(self, data: object) -> Memory: ...
+    def register(self, data: object) -> Memory | MemorySet:
         """Registers anything that has the buffer protocol or, on the CPU, DLPack, with no copy.
 
         It must be C-contiguous, and is kept alive while it is in use. If it is read-only, it can only be a source.
         It cannot be resized meanwhile, and PyTorch's moving a tensor to shared memory closes the `Memory`.
+
+        A list of such objects, or a dictionary of them by name, gives a `MemorySet`.
         """
+        if isinstance(data, list | tuple | Mapping):
+            return MemorySet._of(data, lambda each: _exporters.register(self, each))
         return _exporters.register(self, data)
 
 

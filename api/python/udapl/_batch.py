@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Self, SupportsIndex
+from collections.abc import Iterable
+from typing import Any, Self, SupportsIndex
 
 from . import _native
-from ._columns import Integers, column, span_count
-from ._descriptor import Descriptor
-from ._errors import InvalidError
-from ._native import Memory, size
+from ._columns import Integers, column
+from ._native import Descriptor, Memory
+from ._sets import DescriptorSet, MemorySet, pair_up
+
+_COLUMNS = ("local", "remote", "length", "count", "local_stride", "remote_stride")
 
 
 class Batch(_native.Batch):
@@ -17,6 +19,11 @@ class Batch(_native.Batch):
     `local` has offsets in this side's memory, `remote` offsets in the peer's loan, and `length` the lengths. Each is an
     array, a list, or one integer for all the spans, of which there can be 1,048,576. They count bytes, or pages if
     `page_size` is given. `length` defaults to one page, or without `page_size` to the whole loan.
+
+    With `count`, each span is repeated so many times, `local_stride` and `remote_stride` apart. Those default to its
+    length. It still counts as one span, and is never made into a list.
+
+    With a `MemorySet` and a `DescriptorSet`, each memory has the same spans, in the loan of the same name or place.
 
     Spans move in any order. One that lies outside either memory raises `InvalidError`, as do targets that overlap.
     """
@@ -27,49 +34,55 @@ class Batch(_native.Batch):
     @classmethod
     def read(
         cls,
-        memory: Memory,
-        descriptor: Descriptor,
+        memory: Memory | MemorySet,
+        descriptor: Descriptor | DescriptorSet,
         local: Integers = 0,
         remote: Integers = 0,
         length: Integers | None = None,
         *,
         page_size: SupportsIndex | None = None,
+        count: Integers | None = None,
+        local_stride: Integers | None = None,
+        remote_stride: Integers | None = None,
     ) -> Self:
         """Fills spans of `memory` from a peer's loan."""
-        return cls._new(False, memory, descriptor, (local, remote, length), page_size)
+        columns = (local, remote, length, count, local_stride, remote_stride)
+        return cls._new(False, memory, descriptor, columns, page_size)
 
     @classmethod
     def write(
         cls,
-        memory: Memory,
-        descriptor: Descriptor,
+        memory: Memory | MemorySet,
+        descriptor: Descriptor | DescriptorSet,
         local: Integers = 0,
         remote: Integers = 0,
         length: Integers | None = None,
         *,
         page_size: SupportsIndex | None = None,
+        count: Integers | None = None,
+        local_stride: Integers | None = None,
+        remote_stride: Integers | None = None,
     ) -> Self:
         """Copies spans of `memory` to a peer's loan."""
-        return cls._new(True, memory, descriptor, (local, remote, length), page_size)
+        columns = (local, remote, length, count, local_stride, remote_stride)
+        return cls._new(True, memory, descriptor, columns, page_size)
+
+    @classmethod
+    def join(cls, batches: Iterable[Batch]) -> Self:
+        """Makes one batch of several for the same peer, which all read or all write."""
+        return _native.Batch.__new__(cls, list(batches))
 
     @classmethod
     def _new(
         cls,
         is_write: bool,
-        memory: Memory,
-        descriptor: Descriptor,
-        spans: tuple[Integers, Integers, Integers | None],
+        memory: object,
+        descriptor: object,
+        columns: tuple[Any, ...],
         page_size: SupportsIndex | None,
     ) -> Self:
-        if not isinstance(memory, Memory):
-            raise TypeError(f"memory must come from Agent.register or Agent.allocate, not be '{type(memory).__name__}'")
-        if not isinstance(descriptor, Descriptor):
-            raise TypeError(f"descriptor must be a udapl.Descriptor, not '{type(descriptor).__name__}'")
-        unit = 1 if page_size is None else size("page_size", page_size)
-        if unit == 0:
-            raise InvalidError("page_size is 0")
-        local, remote, length = spans
-        if length is None:
-            length = descriptor.nbytes if page_size is None else 1
-        columns = [column("local", local, unit), column("remote", remote, unit), column("length", length, unit)]
-        return _native.Batch.__new__(cls, is_write, memory, bytes(descriptor), columns, span_count(columns))
+        if isinstance(memory, Memory) and isinstance(descriptor, Descriptor):
+            pairs = [(memory, descriptor)]
+        else:
+            pairs = pair_up(memory, descriptor)
+        return _native.Batch.__new__(cls, (is_write, pairs, tuple(map(column, _COLUMNS, columns)), page_size))

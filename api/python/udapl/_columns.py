@@ -17,13 +17,10 @@ _OWN_BYTE_ORDER = "@=" + ("<" if sys.byteorder == "little" else ">!")
 
 
 class Column(NamedTuple):
-    name: str
     data: bytes
     width: int
     is_signed: bool
-    unit: int
-    rows: int | None
-    """None for one integer, which stands for every span."""
+    rows: int
 
 
 def _view(name: str, values: Any) -> memoryview:
@@ -41,9 +38,12 @@ def _view(name: str, values: Any) -> memoryview:
         raise TypeError(f"{name} must be an integer, or a list or an array of them: {error}") from None
 
 
-def column(name: str, values: Any, unit: int) -> Column:
+def column(name: str, values: Any) -> Column | int | None:
+    """One integer stands for every span."""
+    if values is None or type(values) is int:
+        return values
     if hasattr(values, "__index__") and getattr(values, "ndim", 0) == 0:
-        return Column(name, size(name, values).to_bytes(8, sys.byteorder), 8, False, unit, None)
+        return size(name, values)
     with _view(name, values) as view:
         if view.ndim != 1:
             raise InvalidError(f"{name} has {view.ndim} dimensions, not 1")
@@ -53,11 +53,4 @@ def column(name: str, values: Any, unit: int) -> Column:
         if len(view) > 0 and code.lower() not in ("b", "h", "i", "l", "q", "n"):
             kind = getattr(values, "dtype", view.format)
             raise TypeError(f"{name} must hold integers in this host's byte order, not {kind}")
-        return Column(name, view.tobytes(), view.itemsize, code.islower(), unit, len(view))
-
-
-def span_count(columns: list[Column]) -> int:
-    lists = {column.name: column.rows for column in columns if column.rows is not None}
-    if len(set(lists.values())) > 1:
-        raise InvalidError("the lists differ in length: " + ", ".join(f"{name} has {n}" for name, n in lists.items()))
-    return next(iter(lists.values()), 1)
+        return Column(view.tobytes(), view.itemsize, code.islower(), len(view))

@@ -16,7 +16,7 @@ class InvalidError(Error, ValueError):
 
 
 class BusyError(Error, BufferError):
-    """A batch or a peer is still using the memory. The call can be repeated."""
+    """A batch or a peer is still using the memory, or too many notifications are waiting. The call can be repeated."""
 
 
 class StaleError(Error, LookupError):

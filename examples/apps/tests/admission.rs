@@ -56,33 +56,60 @@ fn an_empty_secret_or_one_beside_insecure_is_an_error() {
     }
 }
 
-/// Linux keeps a user for each thread, and the threads that an agent starts inherit it.
+/// The options of a side, by a word that a command line can carry.
 #[cfg(target_os = "linux")]
-fn try_as_stranger<T: Send>(work: impl FnOnce() -> T + Send) -> rustix::io::Result<T> {
-    let run = || rustix::thread::set_thread_uid(rustix::thread::Uid::from_raw(54321)).map(|()| work());
-    std::thread::scope(|scope| scope.spawn(run).join().unwrap())
+fn options_of(kind: &str) -> Options {
+    let options = Options::default().transports([Transport::Tcp]).insecure(kind == "insecure");
+    if kind == "secret" { options.secret("s") } else { options }
+}
+
+/// The main of a process of another user. It prints its listener's address and whether it was admitted, and waits for its input.
+#[cfg(target_os = "linux")]
+fn be_stranger(kind: &str, address: &str) -> ExitCode {
+    // No other thread has started, and later ones inherit the user.
+    rustix::thread::set_thread_uid(rustix::thread::Uid::from_raw(54321)).unwrap();
+    let (listener, agent) = (listen(&options_of(kind), "127.0.0.1:0"), Agent::new(options_of(kind)).unwrap());
+    let outcome = agent.connect(address).wait().map(drop);
+    let is_admitted = outcome.is_ok();
+    if !is_admitted {
+        is_refused(outcome);
+    }
+    println!("{} {is_admitted}", listener.local_addr());
+    std::io::stdin().lines().for_each(drop);
+    ExitCode::SUCCESS
 }
 
 #[cfg(target_os = "linux")]
 fn another_user_needs_the_secret_or_both_sides_insecure() -> Result<Completion, Failed> {
-    fn as_stranger<T: Send>(work: impl FnOnce() -> T + Send) -> T {
-        try_as_stranger(work).unwrap()
-    }
-    if try_as_stranger(|| ()).is_err() {
+    use std::io::{BufRead, BufReader};
+    use std::process::{Command, Stdio};
+
+    let becomes_stranger = || rustix::thread::set_thread_uid(rustix::thread::Uid::from_raw(54321));
+    if std::thread::spawn(becomes_stranger).join().unwrap().is_err() {
         return Ok(Completion::ignored_with("only root can be another user"));
     }
-    let plain = Options::default().transports([Transport::Tcp]);
-    let (insecure, secret) = (plain.clone().insecure(true), plain.clone().secret("s"));
-    let outcomes = |ours: &Options, theirs: &Options| {
-        let (our_listener, their_listener) =
-            (listen(ours, "127.0.0.1:0"), as_stranger(|| listen(theirs, "127.0.0.1:0")));
-        [as_stranger(|| connect(theirs, &our_listener)), connect(ours, &their_listener)]
-    };
-    for (ours, theirs) in [(&plain, &plain), (&plain, &insecure), (&insecure, &plain)] {
-        outcomes(ours, theirs).into_iter().for_each(is_refused);
-    }
-    for both in [&insecure, &secret] {
-        outcomes(both, both).into_iter().for_each(Result::unwrap);
+    let pairs = [
+        ("plain", "plain"),
+        ("plain", "insecure"),
+        ("insecure", "plain"),
+        ("insecure", "insecure"),
+        ("secret", "secret"),
+    ];
+    for (ours, theirs) in pairs {
+        let (listener, is_admitted) = (listen(&options_of(ours), "127.0.0.1:0"), ours == theirs && ours != "plain");
+        let mut command = Command::new(std::env::current_exe()?);
+        command.args(["stranger", theirs, &listener.local_addr().to_string()]);
+        let mut stranger = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
+        let line = BufReader::new(stranger.stdout.take().unwrap()).lines().next().unwrap()?;
+        let (address, was_admitted) = line.split_once(' ').unwrap();
+        assert_eq!(was_admitted, is_admitted.to_string(), "{theirs} calling {ours}");
+        let outcome = Agent::new(options_of(ours))?.connect(address).wait().map(drop);
+        if is_admitted {
+            outcome?
+        } else {
+            is_refused(outcome)
+        }
+        assert!(stranger.wait()?.success());
     }
     Ok(Completion::Completed)
 }
@@ -99,6 +126,12 @@ macro_rules! trial {
 fn main() -> ExitCode {
     // SAFETY: no other thread has started.
     unsafe { std::env::remove_var("UDAPL_SECRET") };
+    #[cfg(target_os = "linux")]
+    if let [_, role, kind, address] = &Vec::from_iter(std::env::args())[..]
+        && role == "stranger"
+    {
+        return be_stranger(kind, address);
+    }
     let trials = vec![
         trial!(the_same_user_needs_no_setting_whatever_carries_the_data),
         trial!(a_secret_on_one_side_keeps_out_even_the_same_user),

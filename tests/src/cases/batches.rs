@@ -4,13 +4,15 @@ use std::pin::Pin;
 use std::task::{Context, Waker};
 use std::time::Duration;
 
-use udapl::bulk::{Agent, Batch, Descriptor, ErrorKind, Loan, Memory, Peer, Span};
+use udapl::bulk::{Agent, Batch, Descriptor, ErrorKind, Loan, Memory, Peer, Span, Strided};
 
 use super::prelude::*;
 use crate::rig::bulk::{NEEDS, PATHS, await_paths};
 
 pub(super) const CASES: &[Case] = &[
     solo!(scattered_spans_move_both_ways_and_again, BULK_1).needs(NEEDS),
+    solo!(one_batch_has_strided_spans_of_many_memories, BULK_1).needs(NEEDS),
+    solo!(lent_pages_move_and_are_taken_back_finally, BULK_1, BULK_3).needs(NEEDS),
     solo!(a_stale_descriptor_fails_alone, BULK_2).needs(NEEDS),
     solo!(a_long_batch_holds_up_no_short_one_and_is_cancelled_alone, BULK_2).needs(NEEDS),
     solo!(batches_and_notifications_outlast_their_rails, BULK_1, BULK_4).needs(NEEDS),
@@ -89,6 +91,86 @@ fn scattered_spans_move_both_ways_and_again(rig: &Rig) -> Outcome {
         check_eq!(moved, 4 * spans.iter().map(|span| span.len as u64).sum::<u64>());
     }
     Ok(())
+}
+
+fn one_batch_has_strided_spans_of_many_memories(rig: &Rig) -> Outcome {
+    let [near, far] = connect(rig)?;
+    let strided = |len, count, local_stride, remote_stride| Strided {
+        local: 3,
+        remote: 5,
+        len,
+        count,
+        local_stride,
+        remote_stride,
+    };
+    // Some of these go through a staging buffer when they are read, and some when they are written.
+    let shapes = [
+        strided(96, 1000, 96, 288),
+        strided(96, 1000, 288, 96),
+        strided(5000, 20, 6000, 9000),
+        strided(1, 70, 2, 3000),
+    ];
+    let ours: Vec<_> = shapes.iter().map(|_| near.agent.register(pattern(9, LEN))).collect();
+    let loans: Vec<_> = (0..shapes.len()).map(|index| lend(&far, index as u64)).collect::<Outcome<_>>()?;
+    let (mut reads, mut writes) = (Batch::reads(), Batch::writes());
+    for ((memory, loan), shape) in ours.iter().zip(&loans).zip(shapes) {
+        reads.add(memory, &loan.descriptor(), [shape])?;
+        writes.add(memory, &loan.descriptor(), [shape])?;
+    }
+    let copy = |shape: &Strided, local: &mut [u8], remote: &mut [u8], is_write: bool| {
+        for index in 0..shape.count {
+            let here = &mut local[shape.local + index * shape.local_stride..][..shape.len];
+            let there = &mut remote[shape.remote + index * shape.remote_stride..][..shape.len];
+            if is_write { there.copy_from_slice(here) } else { here.copy_from_slice(there) }
+        }
+    };
+    near.peer.run(&reads.build()?).wait()?;
+    for (index, (memory, shape)) in ours.iter().zip(&shapes).enumerate() {
+        let mut expected = pattern(9, LEN);
+        copy(shape, &mut expected, &mut pattern(index as u64, LEN), false);
+        same_bytes(&memory.slice(..)?, &expected)?;
+        memory.slice_mut(..)?.copy_from_slice(&pattern(8, LEN));
+    }
+    near.peer.run(&writes.build()?).wait()?;
+    for (index, (loan, shape)) in loans.iter().zip(&shapes).enumerate() {
+        let mut expected = pattern(index as u64, LEN);
+        copy(shape, &mut pattern(8, LEN), &mut expected, true);
+        same_bytes(&loan.take_back()?, &expected)?;
+    }
+    Ok(())
+}
+
+fn lent_pages_move_and_are_taken_back_finally(rig: &Rig) -> Outcome {
+    const PAGE: usize = 10_000;
+    let [near, far] = connect(rig)?;
+    let (ours, theirs) = (near.agent.register(pattern(1, 3 * PAGE)), far.agent.register(vec![0; LEN]));
+    let (pool, pages, mut seen) = (theirs.lend(.., BOTH)?, [7, 2, 20], vec![0; LEN]);
+    let lend = || far.peer.lend(pages.map(|page| (&pool, page * PAGE..(page + 1) * PAGE)), Access::REMOTE_WRITE);
+    let write = |to| Batch::write(&ours, &to, [Span { local: 0, remote: 0, len: 3 * PAGE }]);
+
+    let (loan, mut expected) = (lend()?, vec![0; LEN]);
+    for (page, bytes) in pages.iter().zip(pattern(1, 3 * PAGE).chunks(PAGE)) {
+        expected[page * PAGE..][..PAGE].copy_from_slice(bytes);
+    }
+    for _ in 0..2 {
+        near.peer.run(&write(loan.descriptor())?.notify(b"written")).wait()?;
+        check!(far.peer.notification().wait()?.is_some());
+    }
+    check!(loan.try_revoke()?, "pages whose batch had ended were not back at once");
+    theirs.copy_to(0, &mut seen)?;
+    same_bytes(&seen, &expected)?;
+    check_matches!(near.peer.run(&write(loan.descriptor())?).wait(), Err(error) if error.kind() == ErrorKind::Stale);
+
+    let loan = lend()?;
+    let endless = near.peer.run(&write(loan.descriptor())?.repeated(1 << 20));
+    let moved = || near.peer.counters().bytes_written;
+    let before = moved();
+    eventually("the batch to move bytes", || Ok(moved() > before))?;
+    loan.revoke()?;
+    theirs.copy_from(0, &[9; LEN])?;
+    check_matches!(endless.wait(), Err(error) if error.kind() == ErrorKind::Stale);
+    near.peer.notify(b"last").wait()?;
+    same_bytes(&pool.take_back()?, &[9; LEN])
 }
 
 fn a_stale_descriptor_fails_alone(rig: &Rig) -> Outcome {

@@ -6,7 +6,7 @@
 use std::time::{Duration, Instant};
 
 use udapl::Access;
-use udapl::bulk::{self, Batch, Descriptor, ErrorKind, Loan, Memory, Span};
+use udapl::bulk::{self, Batch, Descriptor, ErrorKind, Loan, Memory, PageLoan, Span};
 
 use crate::Subject;
 use crate::harness::{Line, Worker, time_limit};
@@ -42,6 +42,8 @@ struct Round {
     delay: Duration,
     stops: bool,
     cuts: Option<usize>,
+    /// Whether the batch is on a loan of pages, which lies in a loan that stays.
+    is_paged: bool,
     /// The value of every byte that the batch moves.
     data: u8,
 }
@@ -63,6 +65,7 @@ impl Round {
             stops,
             cuts: (random.u8(..10) == 0).then(|| random.usize(..PATHS)),
             data: random.u8(1..POISON),
+            is_paged: random.u8(..3) == 0,
         }
     }
 }
@@ -206,11 +209,16 @@ impl<'a> Side<'a> {
 
     fn lend(&self, round: &Round, memory: &Memory) -> Outcome<(bool, bool)> {
         let loan = memory.lend(.., BOTH)?;
-        self.peer.notify(&loan.descriptor().to_bytes()).wait()?;
+        let (len, half) = (memory.size(), memory.size() / 2);
+        let pages = round.is_paged.then(|| self.peer.lend([(&loan, half..len), (&loan, 0..half)], BOTH)).transpose()?;
+        self.peer.notify(&pages.as_ref().map_or(loan.descriptor(), PageLoan::descriptor).to_bytes()).wait()?;
         if round.abort == Abort::TakeBack {
             check_eq!(self.rig.hear::<String>()?, "started");
             let _stopped = self.disturb(round)?;
-            loan.take_back()?.fill(POISON);
+            match &pages {
+                Some(pages) => pages.revoke().and_then(|()| memory.copy_from(0, &vec![POISON; len]))?,
+                None => loan.take_back()?.fill(POISON),
+            }
         }
         let (is_aborted, is_in_doubt): (bool, bool) = (self.rig.hear()?, self.rig.hear()?);
         if round.abort != Abort::TakeBack {

@@ -29,6 +29,7 @@ struct Entry {
 }
 
 static FIRST: AtomicPtr<Entry> = AtomicPtr::new(ptr::null_mut());
+static WATCHES: AtomicUsize = AtomicUsize::new(0);
 static PREVIOUS: OnceLock<libc::sigaction> = OnceLock::new();
 static PAGE_SIZE: OnceLock<usize> = OnceLock::new();
 
@@ -96,6 +97,7 @@ impl Watch {
         // The handler must find it known.
         page_size();
         install_handler();
+        WATCHES.fetch_add(1, SeqCst);
         let entry = Entry::take();
         entry.start.store(mapping.start, SeqCst);
         entry.end.store(mapping.end, SeqCst);
@@ -126,6 +128,7 @@ impl Drop for Watch {
     fn drop(&mut self) {
         self.entry.generation.fetch_add(1, SeqCst);
         self.entry.is_taken.store(false, SeqCst);
+        WATCHES.fetch_sub(1, SeqCst);
     }
 }
 
@@ -147,6 +150,12 @@ pub(crate) fn with_bus_errors<T>(call: impl FnOnce() -> T) -> T {
     // SAFETY: `previous` is the mask that the call above filled in.
     unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, &previous, ptr::null_mut()) };
     result
+}
+
+/// The same on a thread of the program's, where it costs system calls and is needed only while a file is registered.
+#[inline]
+pub(crate) fn with_bus_errors_if_needed<T>(call: impl FnOnce() -> T) -> T {
+    if WATCHES.load(SeqCst) == 0 { call() } else { with_bus_errors(call) }
 }
 
 fn install_handler() {

@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::Memory;
+use crate::batch::layout::Ranges;
 use crate::{Error, ErrorKind, Result};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -41,8 +42,15 @@ impl Use {
 #[derive(Clone)]
 pub(crate) struct Extent {
     range: Range<usize>,
-    /// Those of a batch: the parts of that range, in order and apart.
-    parts: Option<Arc<Vec<Range<usize>>>>,
+    /// Those of a batch.
+    parts: Option<Arc<Parts>>,
+}
+
+#[derive(Default)]
+struct Parts {
+    /// In order, and apart.
+    plain: Vec<Range<usize>>,
+    strided: Vec<Ranges>,
 }
 
 impl Extent {
@@ -50,24 +58,13 @@ impl Extent {
         Self { range, parts: None }
     }
 
-    /// The ranges come in the order of their starts, and may overlap.
-    pub fn covering(ranges: impl Iterator<Item = Range<usize>>) -> Self {
-        let mut parts: Vec<Range<usize>> = Vec::new();
-        for range in ranges {
-            match parts.last_mut() {
-                Some(last) if range.start <= last.end => last.end = last.end.max(range.end),
-                _ => parts.push(range),
-            }
-        }
-        let range = parts.first().zip(parts.last()).map_or(0..0, |(first, last)| first.start..last.end);
-        Self { range, parts: Some(Arc::new(parts)) }
-    }
-
-    /// The first of its bytes that lie in `range`.
+    /// The first of its bytes that lie in `range`, or some of them.
     fn within(&self, range: &Range<usize>) -> Option<Range<usize>> {
-        let parts = self.parts.as_deref().map_or(std::slice::from_ref(&self.range), Vec::as_slice);
-        let part = parts.get(parts.partition_point(|part| part.end <= range.start))?;
-        Some(part.start.max(range.start)..part.end.min(range.end)).filter(|common| !common.is_empty())
+        let plain = self.parts.as_ref().map_or(std::slice::from_ref(&self.range), |parts| &parts.plain);
+        let part = plain.get(plain.partition_point(|part| part.end <= range.start));
+        let common = part.map(|part| part.start.max(range.start)..part.end.min(range.end));
+        let in_strided = || self.parts.as_ref()?.strided.iter().find_map(|ranges| ranges.within(range));
+        common.filter(|common| !common.is_empty()).or_else(in_strided)
     }
 
     /// One of the two has no parts.
@@ -82,12 +79,36 @@ pub(super) struct Claims {
     /// only at those which start near enough to overlap.
     held: [BTreeMap<(u32, usize, u64), Extent>; 4],
     last_number: u64,
+    /// The claims on a memory that is never a slice. They exclude nothing but its end, and so are only counted.
+    counted: usize,
     is_closed: bool,
 }
 
 impl Claims {
-    pub fn close(&mut self) {
+    /// Refuses all later claims, unless something has any of the `len` bytes.
+    pub fn close(&mut self, len: usize) -> Result<()> {
+        if self.is_closed {
+            return Err(Error::invalid("the memory has been unregistered"));
+        }
+        if self.counted > 0 {
+            return Err(Error::new(ErrorKind::Busy, "the memory is lent, or a batch is using it"));
+        }
+        self.check(Use::SliceMut, &Extent::of(0..len))?;
         self.is_closed = true;
+        Ok(())
+    }
+
+    pub fn reopen(&mut self) {
+        self.is_closed = false;
+    }
+
+    fn check(&self, usage: Use, extent: &Extent) -> Result<()> {
+        for other in usage.excludes() {
+            if let Some(bytes) = self.find(*other, extent) {
+                return Err(Error::new(ErrorKind::Busy, format_args!("bytes {bytes:?} {}", other.describe())));
+            }
+        }
+        Ok(())
     }
 
     fn find(&self, usage: Use, wanted: &Extent) -> Option<Range<usize>> {
@@ -104,33 +125,73 @@ impl Claims {
     }
 }
 
-/// One use of some bytes. It keeps the memory alive.
-pub(crate) struct Claim {
-    pub memory: Memory,
+/// One use of some bytes, for whoever keeps their memory alive to give back.
+pub(crate) struct Ticket {
     usage: Use,
-    key: (u32, usize, u64),
+    /// Absent if it is only counted.
+    key: Option<(u32, usize, u64)>,
+}
+
+/// One use of some bytes. It keeps the memory alive.
+pub(super) struct Claim {
+    pub memory: Memory,
+    ticket: Option<Ticket>,
 }
 
 impl Memory {
-    pub(crate) fn claim(&self, usage: Use, extent: Extent) -> Result<Claim> {
+    /// The bytes of some runs, which come in the order of their starts and may overlap.
+    pub(crate) fn extent(&self, runs: impl Iterator<Item = Ranges>) -> Extent {
+        if !self.can_be_sliced() {
+            return Extent::of(0..self.size());
+        }
+        let (mut parts, mut all) = (Parts::default(), None::<Range<usize>>);
+        for ranges in runs {
+            let hull = ranges.hull();
+            all = Some(all.map_or(hull.clone(), |all| all.start..all.end.max(hull.end)));
+            match parts.plain.last_mut() {
+                _ if ranges.count > 1 && ranges.stride > ranges.len => parts.strided.push(ranges),
+                Some(last) if hull.start <= last.end => last.end = last.end.max(hull.end),
+                _ => parts.plain.push(hull),
+            }
+        }
+        Extent { range: all.unwrap_or_default(), parts: Some(Arc::new(parts)) }
+    }
+
+    #[inline]
+    pub(crate) fn take(&self, usage: Use, extent: &Extent) -> Result<Ticket> {
         let mut claims = self.0.claims.lock();
         if claims.is_closed {
             return Err(Error::invalid("the memory has been unregistered"));
         }
-        for other in usage.excludes() {
-            if let Some(bytes) = claims.find(*other, &extent) {
-                return Err(Error::new(ErrorKind::Busy, format_args!("bytes {bytes:?} {}", other.describe())));
-            }
+        if !self.can_be_sliced() {
+            claims.counted += 1;
+            return Ok(Ticket { usage, key: None });
         }
+        claims.check(usage, extent)?;
         claims.last_number += 1;
         let key = (usize::BITS - extent.range.len().leading_zeros(), extent.range.start, claims.last_number);
-        claims.held[usage as usize].insert(key, extent);
-        Ok(Claim { memory: self.clone(), usage, key })
+        claims.held[usage as usize].insert(key, extent.clone());
+        Ok(Ticket { usage, key: Some(key) })
+    }
+
+    #[inline]
+    pub(crate) fn give_back(&self, ticket: Ticket) {
+        let mut claims = self.0.claims.lock();
+        match ticket.key {
+            Some(key) => _ = claims.held[ticket.usage as usize].remove(&key),
+            None => claims.counted -= 1,
+        }
+    }
+
+    pub(super) fn claim(&self, usage: Use, range: Range<usize>) -> Result<Claim> {
+        Ok(Claim { ticket: Some(self.take(usage, &Extent::of(range))?), memory: self.clone() })
     }
 }
 
 impl Drop for Claim {
     fn drop(&mut self) {
-        self.memory.0.claims.lock().held[self.usage as usize].remove(&self.key);
+        if let Some(ticket) = self.ticket.take() {
+            self.memory.give_back(ticket);
+        }
     }
 }

@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicU8, AtomicU64, Ordering, fence};
 
 use dat_core::provider::{load_words, store_words};
 
-use super::{Claim, Extent, Memory, Use, with_bus_errors};
+use super::{Claim, Memory, Use, with_bus_errors};
 use crate::Result;
 
 impl Memory {
@@ -56,7 +56,7 @@ impl Memory {
     }
 
     fn claim_for_copy(&self, usage: Use, offset: usize, len: usize) -> Result<Claim> {
-        self.claim(usage, Extent::of(self.range(offset..offset.saturating_add(len))?))
+        self.claim(usage, self.range(offset..offset.saturating_add(len))?)
     }
 
     /// A range as bytes up to the first aligned word, as words, and as the bytes that are left.

@@ -6,16 +6,18 @@ use std::ops::{Range, RangeBounds};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use dat_core::Access;
 use dat_core::provider::fork;
-use dat_core::{Access, RemoteMemory};
 use locks::Mutex;
+use rustc_hash::FxHashMap;
 use zerocopy::little_endian::U64;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
-use super::{Claim, Extent, Memory, Registration, SliceMut, Use};
+use super::{Claim, Memory, Registration, SliceMut, Use};
+use crate::agent::AgentCore;
 use crate::device::Device;
-use crate::names::random;
-use crate::peer::{Command, Shared};
+use crate::peer::PeerCore;
+use crate::session::Keys;
 use crate::{Error, Result};
 
 const MAGIC: [u8; 3] = *b"uDL";
@@ -25,6 +27,8 @@ const RIGHTS: Access = Access::REMOTE_READ.union(Access::REMOTE_WRITE);
 const REVOKE_PAUSE: Duration = Duration::from_millis(100);
 /// Is set among the rights if the loan is of a mapped file.
 const IS_FILE: u8 = 0x80;
+/// Is set if it is a [`PageLoan`](crate::PageLoan).
+const IS_PAGES: u8 = 0x40;
 
 /// Names a [`Loan`] to a peer. It holds no address and no key, so it works on any path.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -48,6 +52,22 @@ impl Descriptor {
     /// The size of [`to_bytes`](Self::to_bytes).
     pub const ENCODED_LEN: usize = size_of::<Encoded>();
 
+    fn new(agent: &AgentCore, len: usize, access: Access, flags: u8) -> Result<Self> {
+        if access.is_empty() || !RIGHTS.contains(access) {
+            return Err(Error::invalid("a loan's access is REMOTE_READ, REMOTE_WRITE or both"));
+        }
+        Ok(Self { id: agent.ids.draw()?, len: len as u64, access: access.bits() as u8 | flags })
+    }
+
+    pub(crate) fn of_pages(agent: &AgentCore, len: usize, access: Access) -> Result<Self> {
+        Self::new(agent, len, access, IS_PAGES)
+    }
+
+    #[cfg(test)]
+    pub(crate) fn simulated(id: u64, len: usize, is_pages: bool) -> Self {
+        Self { id, len: len as u64, access: RIGHTS.bits() as u8 | if is_pages { IS_PAGES } else { 0 } }
+    }
+
     /// The size of the lent range.
     pub fn size(&self) -> usize {
         self.len.try_into().unwrap_or(usize::MAX)
@@ -59,6 +79,10 @@ impl Descriptor {
 
     pub(crate) fn is_file(&self) -> bool {
         self.access & IS_FILE != 0
+    }
+
+    pub(crate) fn is_pages(&self) -> bool {
+        self.access & IS_PAGES != 0
     }
 
     /// Encodes it: `uDL`, a version byte (1), a byte of flags, and then a random number and the size, each in 8 bytes
@@ -99,29 +123,26 @@ pub(crate) struct Lent {
     remote: Registration,
     /// Absent once it has been revoked.
     claim: Mutex<Option<Claim>>,
-    /// The peers that have asked for its keys.
-    users: Mutex<Vec<Weak<Shared>>>,
+    /// The peers that have asked for its keys, by the keys of their sessions.
+    users: Mutex<FxHashMap<u64, Weak<PeerCore>>>,
 }
 
 impl Memory {
     /// Lets peers read a range, write to it or both: `access` has [`REMOTE_READ`](Access::REMOTE_READ) or
-    /// [`REMOTE_WRITE`](Access::REMOTE_WRITE). Loans may overlap. Each is a registration on every RDMA device.
+    /// [`REMOTE_WRITE`](Access::REMOTE_WRITE). Loans may overlap. Each is a registration on every RDMA device that a peer uses it
+    /// through, so lend large ranges once, and [pages of them](crate::Peer::lend) for each request.
     pub fn lend(&self, range: impl RangeBounds<usize>, access: Access) -> Result<Loan> {
         let (range, agent) = (self.range(range)?, &self.0.agent);
         agent.check_process()?;
-        if access.is_empty() || !RIGHTS.contains(access) {
-            return Err(Error::invalid("a loan's access is REMOTE_READ, REMOTE_WRITE or both"));
-        }
+        let descriptor = Descriptor::new(agent, range.len(), access, if self.is_file() { IS_FILE } else { 0 })?;
         let (usage, rights) = match access.contains(Access::REMOTE_WRITE) {
             true => self.check_writable().map(|()| (Use::Target, access | Access::LOCAL_WRITE))?,
             false => (Use::Source, access),
         };
-        let flags = access.bits() as u8 | if self.is_file() { IS_FILE } else { 0 };
-        let descriptor = Descriptor { id: random()?, len: range.len() as u64, access: flags };
-        let claim = Mutex::new(Some(self.claim(usage, Extent::of(range.clone()))?));
+        let claim = Mutex::new(Some(self.claim(usage, range.clone())?));
         let addresses = self.0.address + range.start..self.0.address + range.end;
         // SAFETY: the claim allows these rights, and is kept until the registration has been revoked.
-        let remote = unsafe { Registration::new(agent, addresses, rights, self.0.source) };
+        let remote = unsafe { Registration::new(addresses, rights, self.0.source) };
         let lent = Arc::new(Lent { descriptor, memory: self.clone(), range, remote, claim, users: Mutex::default() });
         agent.loans.lock().insert(descriptor.id, Arc::downgrade(&lent));
         Ok(Loan(lent))
@@ -130,8 +151,7 @@ impl Memory {
     /// Where a loan of this memory's own agent lies.
     pub(crate) fn address_of(&self, descriptor: &Descriptor) -> Option<usize> {
         let agent = Some(&self.0.agent).filter(|agent| !agent.is_inherited())?;
-        let lent = agent.loans.lock().get(&descriptor.id)?.upgrade()?;
-        (lent.descriptor == *descriptor).then(|| lent.memory.as_ptr().addr() + lent.range.start)
+        agent.find_loan(descriptor).map(|lent| lent.memory.as_ptr().addr() + lent.range.start)
     }
 }
 
@@ -140,13 +160,31 @@ impl Lent {
         self.memory.check_file(is_suspect)
     }
 
-    /// What a peer needs in order to reach it on a device.
-    pub fn remote_on(&self, device: &Arc<Device>, peer: &Arc<Shared>) -> Result<RemoteMemory> {
-        let (mut users, peer) = (self.users.lock(), Arc::downgrade(peer));
-        users.retain(|user| user.strong_count() > 0 && !user.ptr_eq(&peer));
-        users.push(peer);
-        drop(users);
-        self.remote.region_on(device).map(|region| region.remote()).map_err(|error| self.memory.explain(error))
+    /// The address by which batches reach its first byte.
+    pub fn address(&self) -> usize {
+        self.memory.0.address + self.range.start
+    }
+
+    /// Has a peer told when it is revoked. This comes before the peer is given keys.
+    pub fn add_user(&self, peer: &Arc<PeerCore>) {
+        let mut users = self.users.lock();
+        if users.len() == users.capacity() {
+            users.retain(|_, user| user.strong_count() > 0);
+            let live = users.len();
+            users.reserve(live);
+        }
+        users.insert(peer.key, Arc::downgrade(peer));
+    }
+
+    /// Whether [`keys_on`](Self::keys_on) takes next to no time.
+    pub fn is_quick_on(&self, device: &Device) -> bool {
+        device.registers_quickly(self.range.len()) || self.remote.known_keys(device, |_| ()).is_some()
+    }
+
+    /// What a peer needs in order to reach it on a device. It may block.
+    pub fn keys_on(&self, device: &Arc<Device>) -> Result<Keys> {
+        let is_written = self.descriptor.allows(Access::REMOTE_WRITE);
+        self.remote.keys_on(device).map_err(|error| self.memory.explain(error, is_written))
     }
 }
 
@@ -154,6 +192,17 @@ impl Loan {
     /// What a peer needs in order to use it.
     pub fn descriptor(&self) -> Descriptor {
         self.0.descriptor
+    }
+
+    pub(crate) fn agent(&self) -> &Arc<AgentCore> {
+        &self.0.memory.0.agent
+    }
+
+    /// Registers it now on each RDMA device. Otherwise the first batch that uses it through a device waits for that, which takes
+    /// about a second for each few gigabytes.
+    pub fn pin(&self) -> Result<()> {
+        let cards = self.agent().cards()?;
+        cards.iter().filter(|_| !self.0.range.is_empty()).try_for_each(|card| self.0.keys_on(card).map(drop))
     }
 
     /// Ends it. Once this has succeeded, no peer reads or changes a byte through it, whether it is running, stopped or
@@ -165,9 +214,11 @@ impl Loan {
         let Lent { descriptor, memory, remote, claim, users, .. } = &*self.0;
         memory.0.agent.check_process()?;
         memory.0.agent.loans.lock().remove(&descriptor.id);
+        // The agent's own batches check their loans under this lock.
+        drop(memory.0.agent.local_copies.write());
         let revoked = remote.revoke();
         let users = std::mem::take(&mut *users.lock());
-        users.iter().filter_map(Weak::upgrade).for_each(|user| user.send(Command::Revoked(descriptor.id)));
+        users.values().filter_map(Weak::upgrade).for_each(|user| user.tell(|it| it.handle_revoked(descriptor.id)));
         revoked.map(|()| *claim.lock() = None)
     }
 

@@ -9,6 +9,7 @@ mod copying;
 mod file;
 mod loan;
 mod owner;
+mod pages;
 #[cfg_attr(not(unix), path = "no_program_mapping.rs")]
 mod program_mapping;
 mod registration;
@@ -20,12 +21,12 @@ use std::fs::File;
 use std::ops::{Bound, Range, RangeBounds};
 use std::sync::Arc;
 
-pub(super) use bus_errors::with_bus_errors;
-use claims::Claims;
-pub(super) use claims::{Claim, Extent, Use};
+pub(crate) use bus_errors::{with_bus_errors, with_bus_errors_if_needed};
+use claims::{Claim, Claims};
+pub(crate) use claims::{Extent, Ticket, Use};
 use dat_core::Access;
 use file::MappedFile;
-pub(super) use loan::Lent;
+pub(crate) use loan::Lent;
 pub use loan::{Descriptor, Loan};
 use locks::{Mutex, RwLock};
 use owner::Owner;
@@ -33,10 +34,10 @@ use program_mapping::ProgramMapping;
 use registration::Registration;
 pub use slice::{Slice, SliceMut};
 
-use super::agent::AgentCore;
-use super::device::Device;
-use super::{Error, Result};
-use crate::Transport;
+use crate::agent::AgentCore;
+use crate::device::Device;
+use crate::session::Keys;
+use crate::{Error, ErrorKind, Result};
 
 /// Registered bytes, which any number of batches and loans can use at once. Clones share them.
 ///
@@ -92,7 +93,7 @@ impl MemoryCore {
         let (is_file, mapping) = (source == Source::File || mapping.is_some(), RwLock::new(mapping));
         let access = if is_writable { Access::LOCAL_WRITE } else { Access::empty() };
         // SAFETY: the owner is kept until the registration has been revoked.
-        let local = unsafe { Registration::new(agent, address..address + len, access, source) };
+        let local = unsafe { Registration::new(address..address + len, access, source) };
         let (agent, owner, claims, copying) =
             (agent.clone(), Mutex::new(Some(owner)), Mutex::default(), RwLock::new(()));
         Self {
@@ -175,17 +176,16 @@ impl Memory {
 
     pub(super) fn allocate(agent: &Arc<AgentCore>, len: usize) -> Result<Self> {
         agent.check_process()?;
-        let devices = agent.devices.all();
-        let on = |transport| devices.iter().find(|device| device.transport == transport);
         let at = |start: *mut u8| std::ptr::slice_from_raw_parts_mut(start, len);
-        let fits = |shm: &&Arc<Device>| (1..=shm.adapter.attributes().limits.max_region).contains(&(len as u64));
-        let (owner, source) = match on(Transport::Shm).filter(fits).filter(|_| on(Transport::Rdma).is_none()) {
+        let fits = |shm: &Arc<Device>| (1..=shm.adapter.attributes().limits.max_region).contains(&(len as u64));
+        let has_cards = agent.connector.has_cards();
+        let (owner, source) = match (!has_cards).then(|| agent.shm()).flatten().filter(fits) {
             Some(shm) => {
                 let pages = shm.zone.expose(len, Access::empty())?;
                 let start = std::ptr::with_exposed_provenance_mut(pages.remote().address as usize);
                 (Owner::new(pages, |_| at(start)), Source::Shareable)
             }
-            None => (Owner::new(dat_core::provider::heap_memory(len)?, |it| at(it.base().as_ptr())), Source::Private),
+            None => (Owner::new(pages::Pages::new(len, has_cards)?, |it| at(it.start())), Source::Private),
         };
         // SAFETY: either owner is a new allocation of `len` zeros, which gives peers no right.
         Ok(Self(Arc::new(unsafe { MemoryCore::new(agent, owner, true, source, None) })))
@@ -216,8 +216,23 @@ impl Memory {
         }
     }
 
-    fn is_file(&self) -> bool {
+    pub(crate) fn is_file(&self) -> bool {
         self.0.is_file
+    }
+
+    fn can_be_sliced(&self) -> bool {
+        matches!(self.0.source, Source::Private | Source::Shareable)
+    }
+
+    /// It is the same for its clones, and for no other memory that lives.
+    pub(crate) fn identity(&self) -> usize {
+        Arc::as_ptr(&self.0).addr()
+    }
+
+    /// Registers it now on each RDMA device, for this side's batches. Otherwise the first batch that uses it on a device waits
+    /// for that, which takes about a second for each few gigabytes.
+    pub fn pin(&self) -> Result<()> {
+        self.0.agent.cards()?.iter().filter(|_| self.size() > 0).try_for_each(|card| self.keys_on(card).map(drop))
     }
 
     /// Gives back what was registered, as the type that it had. It fails while a slice, a loan or a batch has any of it.
@@ -225,14 +240,17 @@ impl Memory {
     pub fn unregister<T: 'static>(&self) -> Result<T> {
         self.0.agent.check_process()?;
         let mut owner = self.0.owner.lock();
-        let claim = self.claim(Use::SliceMut, Extent::of(0..self.size()))?;
         let wrong_type =
             || Error::invalid(format_args!("the memory was not registered as a {}", std::any::type_name::<T>()));
-        owner.as_ref().filter(|owner| owner.is::<T>()).ok_or_else(wrong_type)?;
-        self.0.local.revoke()?;
-        self.0.claims.lock().close();
+        let mut claims = self.0.claims.lock();
+        claims.close(self.size())?;
+        if !owner.as_ref().is_some_and(Owner::is::<T>) {
+            claims.reopen();
+            return Err(wrong_type());
+        }
+        drop(claims);
+        self.0.local.revoke().inspect_err(|_| self.0.claims.lock().reopen())?;
         self.0.release_mapping();
-        drop(claim);
         owner.take().and_then(Owner::into_inner).ok_or_else(wrong_type)
     }
 
@@ -240,15 +258,33 @@ impl Memory {
         if self.0.is_writable { Ok(()) } else { Err(Error::invalid("the memory is read-only")) }
     }
 
-    /// The key for this side's requests on a device.
-    pub(super) fn key_on(&self, device: &Arc<Device>) -> Result<u32> {
-        let region = self.0.local.region_on(device).map_err(|error| self.explain(error))?;
-        Ok(region.local_key())
+    /// The key for this side's request at an offset, if the memory has been registered on the device.
+    #[inline]
+    pub(crate) fn known_keys<T>(&self, device: &Device, read: impl FnOnce(&Keys) -> T) -> Option<T> {
+        self.0.local.known_keys(device, read)
     }
 
-    /// A card refuses a file that has lost pages with no more than `EFAULT`.
-    fn explain(&self, refusal: Error) -> Error {
-        if refusal.kind() == super::ErrorKind::Stale { refusal } else { self.check_file(true).err().unwrap_or(refusal) }
+    /// Registers it on a device for this side's requests, unless that has been done. It may block.
+    pub(crate) fn keys_on(&self, device: &Arc<Device>) -> Result<Keys> {
+        self.0.local.keys_on(device).map_err(|error| self.explain(error, self.0.is_writable))
+    }
+
+    /// A card refuses a file's pages with no more than `EFAULT`.
+    fn explain(&self, refusal: Error, is_written: bool) -> Error {
+        if matches!(refusal.kind(), ErrorKind::Stale | ErrorKind::Io(std::io::ErrorKind::OutOfMemory)) {
+            return refusal;
+        }
+        match self.check_file(true) {
+            Err(damage) => damage,
+            Ok(()) if self.is_file() && is_written => Error::new(
+                refusal.kind(),
+                format_args!(
+                    "the bytes are a mapped file, and since Linux 6.5 a card can write to one only on tmpfs or hugetlbfs \
+                     ({refusal})"
+                ),
+            ),
+            Ok(()) => refusal,
+        }
     }
 
     fn range(&self, range: impl RangeBounds<usize>) -> Result<Range<usize>> {

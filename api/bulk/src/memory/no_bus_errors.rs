@@ -20,3 +20,5 @@ impl Watch {
 pub(crate) fn with_bus_errors<T>(call: impl FnOnce() -> T) -> T {
     call()
 }
+
+pub(crate) use with_bus_errors as with_bus_errors_if_needed;

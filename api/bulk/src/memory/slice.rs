@@ -3,7 +3,7 @@
 use std::fmt;
 use std::ops::{Deref, DerefMut, Range, RangeBounds};
 
-use super::{Claim, Extent, Memory, Source, Use};
+use super::{Claim, Memory, Source, Use};
 use crate::{Error, Result};
 
 /// Bytes that nothing writes to while this lives.
@@ -36,7 +36,7 @@ impl Memory {
         if self.0.source == Source::Foreign {
             return Err(Error::invalid("memory from `register_raw` is never given as a slice; copy the bytes"));
         }
-        Ok(Slice { claim: self.claim(usage, Extent::of(range.clone()))?, range })
+        Ok(Slice { claim: self.claim(usage, range.clone())?, range })
     }
 }
 

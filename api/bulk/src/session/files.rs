@@ -5,9 +5,16 @@
 
 use std::io;
 
-use super::Session;
-use crate::message::{FileState, Message};
+use super::message::Message;
+use super::{JobId, Session};
 use crate::{Descriptor, Error, ErrorKind};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum FileState {
+    Intact,
+    Damaged(String),
+    TakenBack,
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum FileCheck {
@@ -22,55 +29,48 @@ pub(super) enum FileCheck {
 }
 
 impl Session {
-    /// A piece of the job has ended, or its rail `has_broken` under it.
-    pub(super) fn check_files(&mut self, id: u64, has_broken: bool) {
-        let Some(job) = self.jobs.get_mut(&id) else { return };
-        let Some(plan) = &job.plan else { return };
-        if let Err(error) = plan.memory.check_file(has_broken) {
-            job.file_check = FileCheck::Failed;
-            return self.abort(id, error);
-        }
-        if plan.remote.is_file() {
-            job.file_check = match job.file_check {
-                FileCheck::Passed => {
-                    self.channel.push(Message::CheckFile(id, plan.remote, has_broken));
-                    FileCheck::Asked
-                }
-                FileCheck::Asked | FileCheck::AskAgain { has_broken: false } => FileCheck::AskAgain { has_broken },
-                unchanged => unchanged,
-            };
-        }
-    }
-
-    pub(super) fn answer_file_check(&mut self, job: u64, descriptor: Descriptor, has_broken: bool) {
-        let state = match self.find_loan(descriptor).map(|lent| lent.check_file(has_broken)) {
-            Some(Ok(())) => FileState::Intact,
-            Some(Err(error)) => FileState::Damaged(error.to_string()),
-            None => FileState::TakenBack,
+    /// A piece of a job on the peer's files has ended, or its rail `has_broken` under it.
+    pub(super) fn check_files(&mut self, id: JobId, has_broken: bool) {
+        let Some(job) = self.jobs.get_mut(&id).filter(|job| job.has_remote_files) else { return };
+        job.file_check = match job.file_check {
+            FileCheck::Passed => {
+                let files = job.loans().iter().copied().filter(Descriptor::is_file).collect();
+                self.channel.push(&Message::CheckFiles(id, has_broken, files));
+                FileCheck::Asked
+            }
+            FileCheck::Asked | FileCheck::AskAgain { has_broken: false } => FileCheck::AskAgain { has_broken },
+            unchanged => unchanged,
         };
-        self.channel.push(Message::FileChecked(job, state));
     }
 
-    pub(super) fn take_file_state(&mut self, id: u64, state: FileState) {
-        let Some(job) = self.jobs.get_mut(&id) else { return };
-        let asked = std::mem::replace(&mut job.file_check, FileCheck::Failed);
-        match (state, asked) {
-            (_, FileCheck::Failed) => {}
-            (FileState::Intact, asked) => {
-                job.file_check = FileCheck::Passed;
-                if let FileCheck::AskAgain { has_broken } = asked {
+    /// Answers the peer's request.
+    pub fn handle_files_checked(&mut self, job: JobId, state: FileState) {
+        self.channel.push(&Message::FilesChecked(job, state));
+    }
+
+    /// A file of a job's has lost pages, so the job fails even if all its pieces end.
+    pub fn handle_damage(&mut self, id: JobId, why: Error) {
+        if let Some(job) = self.jobs.get_mut(&id) {
+            job.file_check = FileCheck::Failed;
+            self.abort(id, why);
+        }
+    }
+
+    pub(super) fn take_file_state(&mut self, id: JobId, state: FileState) {
+        let Some(job) = self.jobs.get_mut(&id).filter(|job| job.file_check != FileCheck::Failed) else { return };
+        match state {
+            FileState::Intact => {
+                if let FileCheck::AskAgain { has_broken } = std::mem::replace(&mut job.file_check, FileCheck::Passed) {
                     self.check_files(id, has_broken);
                 }
                 self.advance(id);
             }
-            (FileState::Damaged(why), _) => {
-                self.abort(id, Error::io(io::ErrorKind::Other, format_args!("at the peer, {why}")));
+            FileState::Damaged(why) => {
+                self.handle_damage(id, Error::io(io::ErrorKind::Other, format_args!("at the peer, {why}")));
             }
-            (FileState::TakenBack, _) => {
-                self.abort(
-                    id,
-                    Error::new(ErrorKind::Stale, "the peer took its file back before the batch had finished"),
-                );
+            FileState::TakenBack => {
+                let why = "the peer took its file back before the batch had finished";
+                self.handle_damage(id, Error::new(ErrorKind::Stale, why));
             }
         }
     }

@@ -1,166 +1,222 @@
 //! One run of a batch, from its start to its outcome.
 
-use std::collections::VecDeque;
 use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use futures_channel::oneshot;
+use smallvec::SmallVec;
 
-use super::Session;
-use super::control::CREDIT;
 use super::files::FileCheck;
-use crate::batch::Plan;
-use crate::memory::Claim;
-use crate::message::Message;
-use crate::{Batch, Error, ErrorKind, Result};
+use super::rails::Flight;
+use super::{Keys, Notice, RailId, Session, notifications};
+use crate::batch::layout::{Layout, Stretch};
+use crate::{Descriptor, Error, ErrorKind, Result};
 
 /// How long an abort waits for pieces in flight before it cuts their rails, and then for the peer to confirm that.
 const ABORT_STEP: Duration = Duration::from_millis(40);
 /// The rails in a row that may break under a job's oldest piece.
 const MOST_FAULTS: u32 = 16;
 
-/// So many bytes of a plan, from an offset in one of its spans.
-#[derive(Clone, Copy)]
-pub(super) struct Stretch {
-    pub span: usize,
-    pub offset: usize,
-    pub bytes: u64,
+/// Later jobs have higher ones.
+pub(crate) type JobId = u64;
+
+pub(crate) struct Request {
+    pub layout: Option<Arc<Layout>>,
+    pub notice: Option<Notice>,
+    pub deadline: Option<Instant>,
 }
 
-pub(crate) struct Job {
-    pub(super) plan: Option<Arc<Plan>>,
-    /// It is dropped before the outcome is, so that whoever learns of the end finds the memory free.
-    pub(super) claim: Option<Arc<Claim>>,
-    outcome: oneshot::Sender<Result<()>>,
-    pub(super) unposted: VecDeque<Stretch>,
-    pub(super) pieces: usize,
-    /// Whether it is among the runnable jobs, or waits for keys.
-    pub(super) is_queued: bool,
-    /// The paths on which its memory cannot be registered, and why.
-    pub(super) refusals: Vec<(usize, String)>,
-    faults: u32,
-    pub(super) file_check: FileCheck,
+/// How far a job's notification has got.
+#[derive(Clone)]
+pub(super) enum Delivery {
+    AfterData(Notice),
+    /// For credit, or behind others.
+    Waiting(Notice),
+    Unconfirmed,
+    /// The job was aborted before it was sent.
+    Withheld,
+    /// Or there is none.
+    Done,
+}
 
-    notification: Option<Arc<[u8]>>,
-    /// The RDMA rails that it has written on, and the echo that will show that those writes are in memory.
-    pub(super) unflushed: Vec<(u32, Option<u64>)>,
-    /// The peer may act on what was sent until this many messages have been acknowledged.
-    confirmed_by: u64,
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Place {
+    /// It has nothing to post.
+    Out,
+    Queued,
+    /// It waits for keys, a path, a registration or a fence.
+    Parked,
+}
+
+pub(super) struct Job {
+    pub layout: Option<Arc<Layout>>,
+    /// The next to be posted is last.
+    pub unposted: SmallVec<[Stretch; 1]>,
+    pub unposted_bytes: u64,
+    /// Those that are offered or in flight.
+    pub pieces: usize,
+    pub place: Place,
+    /// The keys of its loans on each rail, with the epoch in which they were found.
+    pub keys: Vec<(RailId, u64, Arc<[Keys]>)>,
+    /// The paths on whose devices its memory is being registered, or cannot be, and why.
+    pub unregistered: Vec<(usize, Option<String>)>,
+    /// The loans of pages that it uses, and whether its layout still names them in place of the loans that they lie in.
+    pub borrowed: Vec<u64>,
+    pub awaits_pages: bool,
+    pub has_remote_files: bool,
+    pub file_check: FileCheck,
+    faults: u32,
+    pub delivery: Delivery,
+    /// Whether it had writes on a rail whose end the peer has not confirmed.
+    awaits_fence: bool,
 
     deadline: Option<Instant>,
-    pub(super) pathless_until: Option<Instant>,
+    pub pathless_until: Option<Instant>,
     /// Why it is being aborted, and when the present step of that ends.
     failure: Option<(Error, Instant)>,
     alarm: Option<Instant>,
 }
 
 impl Job {
-    /// Checks a batch, and takes its memory.
-    pub fn claim(batch: &Batch) -> Result<Option<Claim>> {
-        let (len, limit) = (batch.notification.as_ref().map_or(0, |bytes| bytes.len()), Batch::MAX_NOTIFICATION);
-        if len > limit {
-            return Err(Error::invalid(format_args!("the notification has {len} bytes, above the limit of {limit}")));
-        }
-        batch.plan.as_ref().map(|plan| plan.claim()).transpose()
-    }
-
-    pub fn new(batch: &Batch, claim: Option<Claim>, outcome: oneshot::Sender<Result<()>>) -> Self {
-        Self {
-            plan: batch.plan.clone(),
-            claim: claim.map(Arc::new),
-            outcome,
-            unposted: batch.plan.iter().map(|plan| Stretch { span: 0, offset: 0, bytes: plan.bytes }).collect(),
+    fn new(request: Request) -> Self {
+        let mut job = Self {
+            layout: None,
+            unposted: SmallVec::new(),
+            unposted_bytes: 0,
             pieces: 0,
-            is_queued: false,
-            refusals: Vec::new(),
-            faults: 0,
+            place: Place::Out,
+            keys: Vec::new(),
+            unregistered: Vec::new(),
+            borrowed: Vec::new(),
+            awaits_pages: false,
+            has_remote_files: false,
             file_check: FileCheck::Passed,
-            notification: batch.notification.clone(),
-            unflushed: Vec::new(),
-            confirmed_by: 0,
-            deadline: batch.timeout.and_then(|timeout| Instant::now().checked_add(timeout)),
+            faults: 0,
+            delivery: request.notice.map_or(Delivery::Done, Delivery::AfterData),
+            awaits_fence: false,
+            deadline: request.deadline,
             pathless_until: None,
             failure: None,
             alarm: None,
+        };
+        if let Some(layout) = request.layout {
+            job.set_layout(layout);
         }
+        job
     }
 
-    pub(super) fn can_post(&self) -> bool {
-        self.failure.is_none() && !self.unposted.is_empty()
+    /// Nothing of it has been posted.
+    pub fn set_layout(&mut self, layout: Arc<Layout>) {
+        self.unposted = SmallVec::from_buf([layout.whole()]);
+        self.unposted_bytes = layout.bytes;
+        self.awaits_pages = layout.loans.iter().any(Descriptor::is_pages);
+        self.has_remote_files = layout.loans.iter().any(Descriptor::is_file);
+        self.layout = Some(layout);
+    }
+
+    pub fn loans(&self) -> &[Descriptor] {
+        self.layout.as_ref().map_or(&[], |layout| &layout.loans)
+    }
+
+    pub fn can_post(&self) -> bool {
+        self.failure.is_none() && self.unposted_bytes > 0
     }
 
     fn has_moved_all(&self) -> bool {
-        self.unposted.is_empty() && self.pieces == 0 && self.file_check == FileCheck::Passed
+        self.unposted_bytes == 0 && self.pieces == 0 && self.file_check == FileCheck::Passed
     }
 
-    pub(super) fn needs_flush(&self) -> bool {
-        self.notification.is_some() && self.plan.as_ref().is_some_and(|plan| plan.is_write)
-    }
-
-    /// Takes back a piece whose rail has ended. Returns whether it is a write, and so needs the `fence` confirmed.
-    pub(super) fn take_back(&mut self, stretch: Stretch, fence: u64) -> bool {
-        self.unposted.push_front(stretch);
-        self.pieces -= 1;
-        let is_write = self.plan.as_ref().is_some_and(|plan| plan.is_write);
-        self.confirmed_by = if is_write { fence } else { self.confirmed_by };
-        is_write
-    }
-
-    fn finish(self, outcome: Result<()>) {
-        drop((self.claim, self.plan));
-        // The program may have dropped its transfer.
-        let _ = self.outcome.send(outcome);
+    fn is_in_doubt(&self) -> bool {
+        self.awaits_fence || matches!(self.delivery, Delivery::Unconfirmed)
     }
 }
 
 impl Session {
-    pub(super) fn add_job(&mut self, id: u64, job: Box<Job>) {
-        if self.is_closing() {
-            let ending = self.shared.why_ended();
-            return job.finish(Err(ending));
+    /// Its outcome follows in `outcomes`, unless it is refused here.
+    #[inline]
+    pub fn submit(&mut self, id: JobId, request: Request) -> Result<()> {
+        request.notice.iter().try_for_each(|notice| notifications::check_len(&notice.bytes))?;
+        if let Some((why, _)) = &self.ending {
+            return Err(why.clone());
         }
+        let job = Job::new(request);
+        let (awaits_pages, needs_look) = (job.awaits_pages, job.deadline.is_some() || job.layout.is_none());
         self.jobs.insert(id, job);
-        self.make_runnable(id);
+        self.enqueue(id);
+        if awaits_pages {
+            self.borrow_pages(id);
+        }
+        if needs_look {
+            self.advance(id);
+        }
+        Ok(())
+    }
+
+    pub fn cancel(&mut self, id: JobId) {
+        self.abort(id, Error::new(ErrorKind::Cancelled, "the batch was cancelled"));
+    }
+
+    pub(super) fn abort(&mut self, id: JobId, why: Error) {
+        let Some(job) = self.jobs.get_mut(&id) else { return };
+        job.failure.get_or_insert((why, self.now + ABORT_STEP));
+        let was_waiting = matches!(job.delivery, Delivery::Waiting(_));
+        if was_waiting || matches!(job.delivery, Delivery::AfterData(_)) {
+            job.delivery = Delivery::Withheld;
+        }
+        if was_waiting {
+            self.withdraw_notification();
+        }
+        for place in 0..self.rails.len() {
+            if self.rails[place].offered.as_ref().is_some_and(|(_, flight)| flight.job == Some(id)) {
+                self.withdraw_offer(place);
+            }
+        }
         self.advance(id);
     }
 
-    pub(super) fn make_runnable(&mut self, id: u64) {
-        if let Some(job) = self.jobs.get_mut(&id).filter(|job| job.can_post() && !job.is_queued) {
-            (job.is_queued, job.pathless_until) = (true, None);
-            self.runnable.push_back(id);
+    #[inline]
+    pub(super) fn finish_piece(&mut self, id: JobId) {
+        let Some(job) = self.jobs.get_mut(&id) else { return };
+        job.pieces -= 1;
+        job.faults = 0;
+        let is_idle = job.pieces == 0 && !job.can_post();
+        if job.has_remote_files {
+            self.check_files(id, false);
         }
-    }
-
-    /// For a job that was waiting for keys.
-    pub(super) fn requeue(&mut self, id: u64) {
-        self.jobs.entry(id).and_modify(|job| job.is_queued = false);
-        self.make_runnable(id);
-    }
-
-    pub(super) fn finish_piece(&mut self, path: usize) {
-        let slot = &mut self.paths[path];
-        let Some((rail, piece)) = slot.rail.as_mut().and_then(|rail| rail.pieces.pop_front().map(|it| (rail, it)))
-        else {
-            return;
-        };
-        let (bytes, since) = (piece.stretch.bytes as usize, rail.moved_at.replace(self.now));
-        (rail.bytes, rail.free_requests) = (rail.bytes - bytes, rail.free_requests + piece.requests);
-        rail.note_answer(self.now);
-        let busy = self.now - since.map_or(piece.posted_at, |since| since.max(piece.posted_at));
-        slot.pace.note_piece(bytes, busy, self.now - piece.posted_at);
-        let speed = slot.pace.speed();
-        self.update_path(path, |path| (path.bytes, path.speed) = (path.bytes + bytes as u64, speed));
-        let Some(job) = self.jobs.get_mut(&piece.job) else { return };
-        (job.pieces, job.faults) = (job.pieces - 1, 0);
-        let is_idle = job.pieces == 0;
-        self.check_files(piece.job, false);
         if is_idle {
-            self.advance(piece.job);
+            self.advance(id);
         }
     }
 
-    pub(super) fn count_fault(&mut self, id: u64, cause: &str) {
+    /// Gives a piece that did not end back to its job, which it returns.
+    pub(super) fn take_back(&mut self, flight: &Flight) -> Option<JobId> {
+        let id = flight.job?;
+        let job = self.jobs.get_mut(&id)?;
+        job.pieces -= 1;
+        job.unposted.push(flight.stretch);
+        job.unposted_bytes += flight.stretch.bytes;
+        self.requeue(id);
+        Some(id)
+    }
+
+    /// A piece that was taken back had been posted.
+    pub(super) fn note_lost_piece(&mut self, id: JobId, is_write: bool) {
+        let Some(job) = self.jobs.get_mut(&id) else { return };
+        if is_write && !job.awaits_fence && !self.fences.are_confirmed() {
+            job.awaits_fence = true;
+            self.fences.waiting.push(id);
+        }
+    }
+
+    /// The peer has closed every rail that had writes.
+    pub(super) fn confirm_jobs(&mut self) {
+        for id in std::mem::take(&mut self.fences.waiting) {
+            self.jobs.entry(id).and_modify(|job| job.awaits_fence = false);
+            self.advance(id);
+        }
+    }
+
+    pub(super) fn count_fault(&mut self, id: JobId, cause: &str) {
         self.check_files(id, true);
         let Some(job) = self.jobs.get_mut(&id) else { return };
         job.faults += 1;
@@ -170,111 +226,125 @@ impl Session {
         }
     }
 
-    pub(super) fn abort(&mut self, id: u64, why: Error) {
-        if let Some(job) = self.jobs.get_mut(&id) {
-            job.failure.get_or_insert((why, self.now + ABORT_STEP));
-            self.advance(id);
-        }
+    pub(super) fn await_registration(&mut self, id: JobId, path: usize) {
+        self.jobs.entry(id).and_modify(|job| job.unregistered.push((path, None)));
+        self.advance(id);
     }
 
-    /// Returns whether any job's time had come.
-    pub(super) fn check_jobs(&mut self) -> bool {
-        let mut has_acted = false;
-        while let Some((_, id)) = self.alarms.first().copied().filter(|(at, _)| self.is_due(*at)) {
-            self.advance(id);
-            has_acted = true;
-        }
-        has_acted
-    }
-
-    /// Advances the jobs that an acknowledgement or an echo may have served.
-    pub(super) fn advance_answered(&mut self) {
-        while let Some((count, id)) = self.unconfirmed.first().copied().filter(|it| it.0 <= self.channel.acked) {
-            self.unconfirmed.remove(&(count, id));
-            self.advance(id);
-        }
-        std::mem::take(&mut self.flushing).into_iter().for_each(|id| self.advance(id));
-    }
-
-    pub(super) fn advance_credited(&mut self) {
-        while let Some(id) = self.has_credit().then(|| self.uncredited.pop_first()).flatten() {
-            self.advance(id);
-        }
-    }
-
-    fn has_credit(&self) -> bool {
-        self.channel.notified - self.channel.taken < CREDIT
-    }
-
-    /// Takes a job as far as it can go.
-    pub(super) fn advance(&mut self, id: u64) {
+    /// A job's memory has been registered on a path's device, or cannot be.
+    pub fn handle_registered(&mut self, id: JobId, path: usize, outcome: Result<()>) {
         let Some(job) = self.jobs.get_mut(&id) else { return };
-        job.alarm.take().inspect(|at| _ = self.alarms.remove(&(*at, id)));
-        if job.failure.is_none() {
-            let why = if job.deadline.is_some_and(|deadline| deadline <= self.now) {
-                Error::new(ErrorKind::TimedOut, "the batch did not finish by its deadline")
-            } else if job.pathless_until.is_some_and(|until| until <= self.now) {
-                self.no_path(id)
-            } else {
-                self.try_to_notify(id);
-                return self.settle(id);
-            };
-            return self.abort(id, why);
+        job.unregistered.retain(|(known, _)| *known != path);
+        if let Err(error) = outcome {
+            job.unregistered.push((path, Some(format!("this side cannot register its memory: {error}"))));
         }
-        if job.pieces > 0
-            && let Some((_, until)) = job.failure.as_mut().filter(|(_, until)| *until <= self.now)
-        {
-            *until = self.now + ABORT_STEP;
-            let has_piece = |(_, rail): &(usize, &super::Rail)| rail.pieces.iter().any(|piece| piece.job == id);
-            let paths: Vec<_> = self.rails().filter(has_piece).map(|(path, _)| path).collect();
-            paths.into_iter().for_each(|path| self.end_rail(path, "this side cut it to stop a batch"));
-        }
-        self.settle(id);
+        self.queue.note_change();
     }
 
-    /// A card acknowledges a write before it is in memory, and only a later message on the same rail is sure to follow it.
-    fn try_to_notify(&mut self, id: u64) {
-        let carrier = self.message_path();
-        let Some(job) = self.jobs.get_mut(&id).filter(|job| job.has_moved_all()) else { return };
-        let Some(notification) = job.notification.clone() else { return };
-        job.unflushed.retain_mut(|(serial, echo)| {
-            let rails = self.paths.iter_mut().enumerate().filter(|(path, _)| Some(*path) != carrier || echo.is_some());
-            // A rail that has ended has its fence ahead of the notification.
-            let rail = rails.filter_map(|(_, slot)| slot.rail.as_mut()).find(|rail| rail.serial == *serial);
-            rail.is_some_and(|rail| *echo.get_or_insert_with(|| rail.probe(self.now)) > rail.probes.echoed)
-        });
-        if !job.unflushed.is_empty() {
-            self.flushing.insert(id);
-        } else if self.channel.notified - self.channel.taken >= CREDIT {
-            self.uncredited.insert(id);
-        } else {
-            self.channel.notified += 1;
-            (job.notification, job.confirmed_by) = (None, self.channel.push(Message::Notification(notification)));
-        }
+    pub(super) fn set_delivery(&mut self, id: JobId, delivery: Delivery) {
+        self.jobs.entry(id).and_modify(|job| job.delivery = delivery);
+        self.advance(id);
     }
 
-    /// Reports a job's outcome if it has one, and otherwise arranges its next check.
-    fn settle(&mut self, id: u64) {
-        let is_over = self.stage.is_over();
+    /// Takes a job as far as it can go, and arranges its next check.
+    pub(super) fn advance(&mut self, id: JobId) {
         let Some(job) = self.jobs.get_mut(&id) else { return };
-        job.alarm.take().inspect(|at| _ = self.alarms.remove(&(*at, id)));
-        let is_confirmed = job.confirmed_by <= self.channel.acked;
-        let outcome = match &job.failure {
-            _ if job.pieces > 0 => None,
-            _ if job.has_moved_all() && job.notification.is_none() && is_confirmed => Some(Ok(())),
-            Some((why, until)) if is_confirmed || is_over || *until <= self.now => {
-                Some(Err(why.clone().in_doubt(!is_confirmed)))
+        let has_passed = |at: Option<Instant>| at.is_some_and(|at| at <= self.now);
+        if job.failure.is_none() && has_passed(job.deadline) {
+            let why = format!("the batch did not finish by its deadline; it was waiting for {}", self.awaited_by(id));
+            return self.abort(id, Error::new(ErrorKind::TimedOut, why));
+        }
+        if job.failure.is_none() && has_passed(job.pathless_until) {
+            let why = format!("no path can carry the batch: {}", self.path_faults(id));
+            return self.abort(id, Error::io(io::ErrorKind::NetworkUnreachable, why));
+        }
+        if job.pieces > 0 {
+            if let Some((_, until)) = job.failure.as_mut().filter(|(_, until)| *until <= self.now) {
+                *until = self.now + ABORT_STEP;
+                let rails: Vec<_> = self.rails.iter().filter(|rail| rail.has_piece_of(id)).map(|it| it.id).collect();
+                rails.into_iter().for_each(|rail| self.cut(rail, "this side cut it to stop a batch"));
             }
+            return self.set_alarm(id);
+        }
+        let due_notice = match &job.delivery {
+            Delivery::AfterData(notice) if job.has_moved_all() => Some(notice.clone()),
             _ => None,
         };
-        let Some(outcome) = outcome else {
-            let limit = job.deadline.into_iter().chain(job.pathless_until).min();
-            job.alarm = job.failure.as_ref().map(|(_, until)| *until).or(limit);
-            self.alarms.extend(job.alarm.map(|at| (at, id)));
-            return self.unconfirmed.extend((!is_confirmed).then_some((job.confirmed_by, id)));
+        // The owner has its pages back by the time that it has the notification.
+        if !job.borrowed.is_empty() && !job.can_post() {
+            let borrowed = std::mem::take(&mut job.borrowed);
+            self.return_pages(id, &borrowed);
+        }
+        if let Some(notice) = due_notice {
+            let delivery = self.notify_for(id, notice);
+            self.jobs.entry(id).and_modify(|job| job.delivery = delivery);
+        }
+        self.conclude(id);
+    }
+
+    /// The job has no pieces.
+    fn conclude(&mut self, id: JobId) {
+        let Some(job) = self.jobs.get(&id) else { return };
+        let outcome = match &job.failure {
+            _ if job.has_moved_all() && matches!(job.delivery, Delivery::Done) && !job.awaits_fence => Ok(()),
+            Some((why, until)) if !job.is_in_doubt() || self.is_over() || *until <= self.now => {
+                Err(why.clone().in_doubt(job.is_in_doubt()))
+            }
+            _ => return self.set_alarm(id),
         };
-        self.unconfirmed.remove(&(job.confirmed_by, id));
-        [&mut self.pathless, &mut self.flushing, &mut self.uncredited].into_iter().for_each(|set| _ = set.remove(&id));
-        self.jobs.remove(&id).into_iter().for_each(|job| job.finish(outcome.clone()));
+        if let Some(at) = job.alarm {
+            self.alarms.remove(&(at, id));
+        }
+        if job.layout.is_some() {
+            *if outcome.is_ok() { &mut self.counters.batches } else { &mut self.counters.failed_batches } += 1;
+        }
+        let place = job.place;
+        self.jobs.remove(&id);
+        if place != Place::Out {
+            self.note_departure();
+        }
+        self.outcomes.push_back((id, outcome));
+    }
+
+    pub(super) fn set_alarm(&mut self, id: JobId) {
+        let Some(job) = self.jobs.get_mut(&id) else { return };
+        let limit = job.deadline.into_iter().chain(job.pathless_until).min();
+        let alarm = job.failure.as_ref().map(|(_, until)| *until).or(limit);
+        if alarm != job.alarm {
+            if let Some(at) = std::mem::replace(&mut job.alarm, alarm) {
+                self.alarms.remove(&(at, id));
+            }
+            self.alarms.extend(alarm.map(|at| (at, id)));
+        }
+    }
+
+    fn path_faults(&self, id: JobId) -> String {
+        let job = &self.jobs[&id];
+        let mut faults = self.causes();
+        faults.extend(job.unregistered.iter().filter_map(|(_, why)| why.clone()));
+        faults.extend(self.refusals(job.loans()));
+        faults.dedup();
+        faults.join("; ")
+    }
+
+    fn awaited_by(&self, id: JobId) -> String {
+        let job = &self.jobs[&id];
+        let is_held = job.layout.as_ref().is_some_and(|layout| layout.is_write) && !self.fences.are_confirmed();
+        let carrying = self.rails.iter().filter(|rail| rail.has_piece_of(id));
+        let mut carrying: Vec<_> = carrying.map(|rail| &*self.paths[rail.path].info.name).collect();
+        carrying.dedup();
+        match &job.delivery {
+            Delivery::Waiting(_) => self.notification_wait(),
+            Delivery::Unconfirmed => "the peer to confirm its notification".into(),
+            _ if !carrying.is_empty() => {
+                format!("data on {}, with {} bytes still to be posted", carrying.join(" and "), job.unposted_bytes)
+            }
+            _ if job.file_check != FileCheck::Passed => "the peer to check its file".into(),
+            _ if is_held => "the peer to confirm that it has closed a connection".into(),
+            _ if job.pathless_until.is_some() => format!("a path ({})", self.path_faults(id)),
+            _ if job.unregistered.iter().any(|(_, why)| why.is_none()) => "its memory to be registered".into(),
+            _ if job.place == Place::Parked => "the peer to give the keys of its loans".into(),
+            _ => "its turn among earlier batches".into(),
+        }
     }
 }

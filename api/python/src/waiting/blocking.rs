@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use pyo3::prelude::*;
 use rustix::thread::futex;
+use udapl::bulk::Spin;
 
 use super::{Wait, Waiter};
 use crate::exit;
@@ -42,8 +43,27 @@ impl Wake for Futex {
 }
 
 impl Wait {
+    /// A thread that wants a result does the work, for as long as there is some.
+    fn poll_for_a_while(&mut self, py: Python<'_>) -> Option<PyResult<Py<PyAny>>> {
+        while self.interruption.is_none() {
+            if let Err(exception) = py.check_signals() {
+                return self.interrupt(exception, false).err().map(Err);
+            }
+            if let Some(outcome) = self.operation.try_now(py) {
+                return Some(self.conclude(py, outcome));
+            }
+            if self.time_left() == Some(Duration::ZERO) || self.operation.spin(py) == Spin::Idle {
+                break;
+            }
+        }
+        None
+    }
+
     /// Releases the GIL while it waits.
     pub fn block(mut self, py: Python<'_>) -> PyResult<Py<PyAny>> {
+        if let Some(outcome) = self.poll_for_a_while(py) {
+            return exit::check_thread().and(outcome);
+        }
         let is_main = rustix::thread::gettid() == rustix::process::getpid();
         let futex = Arc::new(Futex(AWAKE.into()));
         // The main thread can be in a signal's handler for any time, so no other must depend on it.

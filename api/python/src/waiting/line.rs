@@ -11,7 +11,7 @@ use std::task::{Context, Poll, Wake, Waker};
 
 use locks::Mutex;
 use pyo3::prelude::*;
-use udapl::bulk;
+use udapl::bulk::{self, Spin};
 use udapl::provider::fork::Process;
 
 use super::{Operation, Outcome, Waiter};
@@ -24,6 +24,16 @@ pub trait Source: Send + Sync {
 
     /// Calls the library for the next item.
     fn ask(&self) -> Result<bulk::Call<Self::Item>>;
+
+    /// Takes the next item if it has come, where the library can do that with no call.
+    fn try_take(&self) -> Option<Result<Self::Item>> {
+        None
+    }
+
+    /// Polls for a while, until that may succeed.
+    fn spin(&self) -> Spin {
+        Spin::Idle
+    }
 
     fn to_object(&self, py: Python<'_>, item: Self::Item) -> Outcome;
 }
@@ -71,6 +81,22 @@ impl<T> Line<T> {
         self.waiters.clone().wake();
     }
 
+    /// Takes an item that was found for a waiter that has since left.
+    pub fn take_ready(&self) -> Option<Result<T>> {
+        match self.next.lock().take_if(|next| matches!(next, Next::Ready(_)))? {
+            Next::Ready(item) => {
+                self.waiters.clone().wake();
+                Some(item)
+            }
+            Next::Asked(_) => None,
+        }
+    }
+
+    /// Whether nothing waits, and no item does.
+    fn is_empty(&self) -> bool {
+        !self.process.is_inherited() && self.next.lock().is_none()
+    }
+
     fn poll(&self, ask: impl FnOnce() -> Result<bulk::Call<T>>) -> Option<Result<T>> {
         let mut next = self.next.lock();
         let mut call = match next.take().unwrap_or_else(|| ask().map_or_else(|it| Next::Ready(Err(it)), Next::Asked)) {
@@ -108,6 +134,16 @@ impl<S: Source> Operation for Turn<S> {
             line.waiters.0.lock().insert(place, waiter.waker.clone());
         }
         line.poll(|| self.source.ask()).map_or(Poll::Pending, |item| Poll::Ready(self.source.to_object(py, item?)))
+    }
+
+    fn try_now(&mut self, py: Python<'_>) -> Option<Outcome> {
+        let item = self.source.line().is_empty().then(|| self.source.try_take())??;
+        Some(item.and_then(|item| self.source.to_object(py, item)))
+    }
+
+    fn spin(&mut self, py: Python<'_>) -> Spin {
+        let source = &*self.source;
+        if source.line().is_empty() { py.detach(|| source.spin()) } else { Spin::Idle }
     }
 }
 

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 pub use coroutine::Coroutine;
 pub use line::{Line, Source, Turn};
 use pyo3::prelude::*;
-use udapl::bulk::{self, ErrorKind};
+use udapl::bulk::{self, ErrorKind, Spin};
 pub use wakeups::{Sleeper, Wakeups, reserve_descriptor};
 
 use crate::arguments::duration;
@@ -30,6 +30,16 @@ pub struct Waiter {
 pub trait Operation: Send {
     /// If it has no outcome yet, the waiter is woken when it may have.
     fn poll(&mut self, py: Python<'_>, waiter: &Waiter) -> Poll<Outcome>;
+
+    /// Its outcome, if it can have that with no waker.
+    fn try_now(&mut self, _py: Python<'_>) -> Option<Outcome> {
+        None
+    }
+
+    /// Has this thread do the library's work for a while, with the GIL released, until `try_now` may succeed.
+    fn spin(&mut self, _py: Python<'_>) -> Spin {
+        Spin::Idle
+    }
 
     /// Says that the wait has been interrupted. Returns whether the outcome must still come before that is raised.
     fn abort(&mut self) -> bool {

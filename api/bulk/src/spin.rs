@@ -1,0 +1,75 @@
+//! How long a thread that waits polls before it sleeps.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::time::{Duration, Instant};
+
+use dat_core::provider::yield_processor;
+
+/// A thread polls for this long after it last found work. That is longer than a sleeping peer takes to answer, and than a
+/// piece takes on a fast path.
+pub(crate) const SPIN_TIME: Duration = Duration::from_micros(200);
+/// After this long it yields between its polls.
+const YIELD_AFTER: Duration = Duration::from_micros(5);
+/// A thread that keeps finding work returns after this, so that its caller can look at signals.
+const LONGEST_SPIN: Duration = Duration::from_millis(10);
+/// After so many waits in a row have ended in a sleep, only one in `RETRY_PERIOD` polls.
+const MISSES: u32 = 3;
+const RETRY_PERIOD: u32 = 16;
+
+/// How a spell of polling ended. This serves the bindings of other languages, which have their own ways to sleep.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Spin {
+    /// What it waited for has come.
+    Done,
+    /// It is still finding work, and should be called again.
+    Busy,
+    /// The caller should sleep on the future.
+    Idle,
+}
+
+/// What one poll found.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Found {
+    Outcome,
+    Work,
+    Nothing,
+}
+
+/// What is known of the recent waits for one kind of thing.
+#[derive(Default)]
+pub(crate) struct Spinner {
+    misses: AtomicU32,
+    /// Whether the last yield ran another thread. If that is the peer, spinning only keeps it from answering.
+    shares_processor: AtomicBool,
+}
+
+impl Spinner {
+    /// `poll` is told the time.
+    pub fn spin(&self, mut poll: impl FnMut(Instant) -> Found) -> Spin {
+        let misses = self.misses.load(Relaxed);
+        let patience = if misses < MISSES || misses.is_multiple_of(RETRY_PERIOD) { SPIN_TIME } else { Duration::ZERO };
+        let start = Instant::now();
+        let (mut now, mut worked_at) = (start, start);
+        loop {
+            let found = poll(now);
+            if found == Found::Outcome {
+                self.misses.store(0, Relaxed);
+                return Spin::Done;
+            }
+            now = Instant::now();
+            if found == Found::Work {
+                worked_at = now;
+            } else if now - worked_at >= patience {
+                self.misses.store(misses.wrapping_add(1), Relaxed);
+                return Spin::Idle;
+            } else if now - worked_at >= YIELD_AFTER || self.shares_processor.load(Relaxed) {
+                self.shares_processor.store(yield_processor(), Relaxed);
+                now = Instant::now();
+            }
+            if now - start >= LONGEST_SPIN {
+                return Spin::Busy;
+            }
+        }
+    }
+}

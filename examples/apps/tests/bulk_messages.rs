@@ -1,0 +1,133 @@
+//! Notifications, names and counters of `udapl::bulk`, and transfers to the agent itself.
+
+#[allow(dead_code, reason = "it needs only the list of transports")]
+mod support;
+
+use std::collections::HashMap;
+use std::time::{Duration, Instant};
+
+use udapl::Access;
+use udapl::bulk::{Agent, Batch, ErrorKind, Options, Peer, Span};
+
+const BOTH: Access = Access::REMOTE_READ.union(Access::REMOTE_WRITE);
+
+fn named(name: &str) -> Agent {
+    Agent::new(Options::default().name(name)).unwrap()
+}
+
+fn connect(near: &Agent, far: &Agent) -> (Peer, Peer) {
+    let listener = far.listen("127.0.0.1:0").wait().unwrap();
+    (near.connect(listener.local_addr()).wait().unwrap(), listener.accept().wait().unwrap())
+}
+
+fn eventually(holds: impl Fn() -> bool) {
+    let deadline = Instant::now() + Duration::from_secs(60);
+    while !holds() {
+        assert!(Instant::now() < deadline);
+        std::thread::sleep(Duration::from_millis(5));
+    }
+}
+
+#[test]
+fn notifications_of_every_length_keep_their_order_whether_or_not_they_wait() {
+    for &transport in support::TRANSPORTS {
+        let near = Agent::new(Options::default().transports([transport])).unwrap();
+        let (client, server) = connect(&near, &named(""));
+        let lens = [0, 1, 4067, 4068, 70_000, Batch::MAX_NOTIFICATION].repeat(20);
+        let texts: Vec<Vec<u8>> = lens.iter().enumerate().map(|(index, len)| vec![index as u8; *len]).collect();
+        let mut confirmed = Vec::new();
+        for (index, text) in texts.iter().enumerate() {
+            if index % 7 == 0 { confirmed.push(client.notify(text)) } else { client.send(text).unwrap() }
+        }
+        texts.iter().for_each(|text| assert!(server.notification().wait().unwrap().as_ref() == Some(text)));
+        confirmed.into_iter().for_each(|transfer| transfer.wait().unwrap());
+        client.send(b"last").unwrap();
+        client.close().wait().unwrap();
+        assert_eq!(server.notification().wait().unwrap().unwrap(), b"last");
+    }
+}
+
+#[test]
+fn a_sender_is_told_when_its_peer_reads_nothing() {
+    let ((client, server), text) = (connect(&named(""), &named("")), vec![0; 1 << 20]);
+    let (sent, error) = (0..100).find_map(|count| Some((count, client.send(&text).err()?))).unwrap();
+    assert!(error.kind() == ErrorKind::Busy && sent >= 64, "{error:?}");
+    (0..sent).for_each(|_| assert_eq!(server.notification().wait().unwrap().unwrap().len(), text.len()));
+    client.send(&text).unwrap();
+}
+
+#[test]
+fn one_queue_has_the_notifications_of_peers_that_were_never_accepted() {
+    let server = named("server");
+    let listener = server.listen("127.0.0.1:0").wait().unwrap();
+    listener.accept_all();
+    assert!(server.try_notification().unwrap().is_none());
+    std::thread::scope(|scope| {
+        for name in ["a", "b", "c"] {
+            let address = listener.local_addr();
+            scope.spawn(move || {
+                let peer = named(name).connect(address).wait().unwrap();
+                assert_eq!((peer.name(), peer.address()), ("server", address));
+                (0..5000u32).for_each(|number| peer.send(&number.to_le_bytes()).unwrap());
+                assert_eq!(peer.notification().wait().unwrap().unwrap(), name.as_bytes());
+            });
+        }
+        let mut counts = HashMap::new();
+        for _ in 0..15_000 {
+            let notification = server.notification().wait().unwrap();
+            let count = counts.entry(notification.peer.clone()).or_insert(0u32);
+            assert_eq!(notification.bytes, count.to_le_bytes());
+            *count += 1;
+        }
+        assert_eq!(server.peers().len(), 3);
+        counts.keys().for_each(|peer| peer.send(peer.name().as_bytes()).unwrap());
+    });
+    eventually(|| server.peers().is_empty());
+}
+
+#[test]
+fn an_agent_transfers_to_itself_and_takes_its_loan_back() {
+    let agent = named("alone");
+    let (peer, source, target) =
+        (agent.connect_to_self().unwrap(), agent.register(vec![7; 3 << 20]), agent.allocate(3 << 20));
+    let (target, whole) = (target.unwrap(), [Span { local: 0, remote: 0, len: 3 << 20 }]);
+    let loan = target.lend(.., BOTH).unwrap();
+    let batch = Batch::write(&source, &loan.descriptor(), whole).unwrap();
+    peer.run(&batch.clone().notify(b"done")).wait().unwrap();
+    let notification = agent.notification().wait().unwrap();
+    assert_eq!((&notification.peer, notification.peer.name(), &notification.bytes[..]), (&peer, "alone", &b"done"[..]));
+
+    let endless = peer.run(&batch.repeated(1 << 20));
+    let mut bytes = loan.take_back().unwrap();
+    assert!(bytes.iter().all(|byte| *byte == 7));
+    bytes.fill(9);
+    assert_eq!(endless.wait().unwrap_err().kind(), ErrorKind::Stale);
+    assert!(bytes.iter().all(|byte| *byte == 9));
+    peer.close().wait().unwrap();
+}
+
+#[test]
+fn both_sides_count_bytes_and_errors_name_the_peer() {
+    let (reader, owner) = (named("reader"), named("own\"er"));
+    let ((peer, back), loan) = (connect(&reader, &owner), owner.register(vec![1; 5000]).lend(.., BOTH).unwrap());
+    let batch =
+        Batch::read(&reader.register(vec![0; 5000]), &loan.descriptor(), [Span { local: 0, remote: 0, len: 5000 }]);
+    let batch = batch.unwrap().send(b"done");
+    let mut transfer = peer.run(&batch);
+    std::iter::repeat_with(|| transfer.try_wait()).flatten().next().unwrap().unwrap();
+    eventually(|| back.paths().iter().map(|path| path.peer_bytes).sum::<u64>() == 5000);
+    let counters = owner.counters();
+    assert_eq!((counters.bytes_read_by_peers, counters.unread_notifications, counters.peers), (5000, 1, 1));
+
+    let text = reader.prometheus();
+    let is_path = |line: &&str| line.starts_with(r#"udapl_path_bytes_total{agent="reader",peer="own\"er""#);
+    assert!(text.lines().filter(is_path).any(|line| line.ends_with("} 5000")), "{text}");
+    assert!(text.contains("# TYPE udapl_bytes_read_total counter\nudapl_bytes_read_total{agent=\"reader\"} 5000\n"));
+
+    back.close().wait().unwrap();
+    assert_eq!(peer.notification().wait().unwrap(), None);
+    let error = peer.run(&batch).wait().unwrap_err().to_string();
+    assert!(error.contains(&format!("'own\"er' at {}", peer.address())), "{error}");
+    peer.close().wait().unwrap();
+    assert_eq!((reader.counters().bytes_read, reader.counters().batches, reader.counters().peers), (5000, 1, 0));
+}
