@@ -173,7 +173,9 @@ impl Server {
     }
 
     fn reset_unaccepted(&self) {
-        while let Some(connection) = self.backlog.pop().filter(|_| !self.process.is_inherited()) {
+        while !self.process.is_inherited()
+            && let Some(connection) = self.backlog.pop()
+        {
             connection.abort();
         }
     }

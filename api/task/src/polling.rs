@@ -13,17 +13,21 @@ use std::cell::{Cell, RefCell};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
 use dat_core::provider::fork::Process;
 use dat_core::provider::yield_processor;
 use locks::{Mutex, MutexGuard};
 
-/// A wait earns if it begins within this of the thread's last one.
-const FLOW_GAP: Duration = Duration::from_micros(200);
-/// What it earns, which is less than a sleep and a wake-up cost. It earns more for the bytes moved since the last.
-const EARNED: Duration = Duration::from_micros(5);
+/// Waits are a flow while each begins within this of the thread's last one.
+const FLOW_GAP: Duration = Duration::from_micros(120);
+/// The first so many waits of a flow earn nothing, so that the short bursts of a paced service cost no polling.
+const UNPAID_WAITS: u32 = 16;
+/// Each later one earns this much more than the last, up to about what a sleep and a wake-up cost.
+const RAISE: Duration = Duration::from_nanos(500);
+const LONGEST_FLOW: u32 = 64;
+/// A wait also earns for the bytes moved since the last.
 const BYTES_PER_EARNED_NANOSECOND: usize = 8;
 /// Polling begins with a budget that lets a sleeping peer wake and answer.
 const LEAST_BUDGET: Duration = Duration::from_micros(25);
@@ -37,10 +41,15 @@ const LOST_SLICE: Duration = Duration::from_micros(1400);
 const LONGEST_PAUSE: Duration = Duration::from_millis(200);
 /// A source that no task has begun to wait for in this time is armed, so that idle ones cost a scan nothing.
 const LISTED_TIME: Duration = Duration::from_millis(2);
+/// Those two, and the watchdog's period, grow by this for each listed source, since a peer takes a time to serve them all.
+const TIME_PER_SOURCE: Duration = Duration::from_micros(5);
 const WATCHDOG_PERIOD: Duration = Duration::from_millis(4);
+/// After so many waits in a row for one source, a tokio task polls in its call.
+const LONE_WAITS: u32 = 16;
 /// The most waits before a tokio task tries polling in its call again.
 const LONGEST_BACK_OFF: u32 = 4096;
-/// A task that never has to wait still lets others run after calls that cost this much, in bytes.
+/// A task that is always served within its call still lets others run after calls that cost this much, in bytes. Time that
+/// is spent polling counts as the bytes that would earn it.
 const TURN_COST: usize = 4 << 20;
 const CALL_COST: usize = 16 << 10;
 
@@ -112,7 +121,7 @@ pub(crate) fn poll<S: Source, T>(
 ) -> Poll<T> {
     if COST.replace(COST.get().saturating_add(CALL_COST)) >= TURN_COST {
         COST.set(0);
-        context.waker().wake_by_ref();
+        Runtime::current().map_or_else(|| context.waker().wake_by_ref(), |runtime| runtime.defer(context.waker()));
         return Poll::Pending;
     }
     if let Some(found) = attempt(false) {
@@ -147,6 +156,21 @@ pub(crate) fn poll<S: Source, T>(
     Poll::Pending
 }
 
+/// For a socket that a reactor already watches, and that only a system call can poll: tries `attempt` for a time, if it is
+/// all that this thread waits for.
+pub(crate) fn poll_socket<S, T>(socket: &S, attempt: impl FnMut() -> Option<T>) -> Option<T> {
+    let list = List::current()?;
+    let mut state = list.state.lock();
+    let may_poll = state.begin_wait(std::ptr::from_ref(socket).addr(), Instant::now()) && state.is_alone();
+    drop(state);
+    let has_turn = COST.replace(COST.get().saturating_add(CALL_COST)) < TURN_COST;
+    let found = (may_poll && has_turn).then(|| list.poll_in_call(true, attempt)).flatten();
+    if found.is_none() {
+        COST.set(0);
+    }
+    found
+}
+
 enum Plan {
     Arm,
     /// Then, if there is a runtime, later.
@@ -164,6 +188,8 @@ struct State {
     sources: Vec<(Arc<dyn Source>, Instant)>,
     budget: Duration,
     last_wait: Instant,
+    /// The waits in the present flow. A gap halves it.
+    flow: u32,
     /// The address of the source that the last wait was for, and how many waits in a row were.
     last_source: usize,
     repeats: u32,
@@ -181,6 +207,30 @@ struct State {
 }
 
 impl State {
+    /// Notes that a wait begins for the source at this address, and returns whether there is budget to poll for it.
+    fn begin_wait(&mut self, source: usize, now: Instant) -> bool {
+        let for_bytes = Duration::from_nanos((MOVED.take() / BYTES_PER_EARNED_NANOSECOND) as u64);
+        if now - self.last_wait > FLOW_GAP + for_bytes || now < self.paused_until {
+            self.flow /= 2;
+            self.budget /= 2;
+        } else {
+            self.flow = LONGEST_FLOW.min(self.flow + 1);
+        }
+        if self.flow > UNPAID_WAITS {
+            self.budget = MOST_BUDGET.min(self.budget + RAISE * (self.flow - UNPAID_WAITS) + for_bytes);
+        }
+        self.last_wait = now;
+        self.repeats = if self.last_source == source { self.repeats.saturating_add(1) } else { 0 };
+        self.last_source = source;
+        self.back_off_left = self.back_off_left.saturating_sub(1);
+        self.budget >= LEAST_BUDGET
+    }
+
+    /// Whether a tokio task seems to have its thread to itself.
+    fn is_alone(&self) -> bool {
+        self.repeats >= LONE_WAITS && self.back_off_left == 0
+    }
+
     /// Stops polling for a time, which grows while there is cause again and again.
     fn pause(&mut self, now: Instant) {
         let is_again = now < self.paused_until + self.pause + 2 * WATCHDOG_PERIOD;
@@ -188,6 +238,10 @@ impl State {
         self.paused_until = now + self.pause;
         self.budget = Duration::ZERO;
     }
+}
+
+fn round_time(sources: usize) -> Duration {
+    TIME_PER_SOURCE * sources.min(4096) as u32
 }
 
 /// How polling ended.
@@ -204,6 +258,7 @@ impl List {
             sources: Vec::new(),
             budget: Duration::ZERO,
             last_wait: now,
+            flow: 0,
             last_source: 0,
             repeats: 0,
             back_off: 0,
@@ -240,22 +295,12 @@ impl List {
 
     /// Notes that a wait begins, and lists its source unless that is to be armed.
     fn plan<S: Source>(self: &Arc<Self>, source: &Arc<S>) -> Plan {
-        let (now, address, mut state) = (Instant::now(), Arc::as_ptr(source).addr(), self.state.lock());
-        let for_bytes = Duration::from_nanos((MOVED.take() / BYTES_PER_EARNED_NANOSECOND) as u64);
-        if now - state.last_wait <= FLOW_GAP + for_bytes && now >= state.paused_until {
-            state.budget = MOST_BUDGET.min(state.budget + EARNED + for_bytes);
-        } else if !state.has_task {
-            state.budget = Duration::ZERO;
-        }
-        state.last_wait = now;
-        state.repeats = if state.last_source == address { state.repeats.saturating_add(1) } else { 0 };
-        state.last_source = address;
-        if state.budget < LEAST_BUDGET && !state.has_task {
+        let (now, mut state) = (Instant::now(), self.state.lock());
+        if !state.begin_wait(Arc::as_ptr(source).addr(), now) && !state.has_task {
             return Plan::Arm;
         }
-        state.back_off_left = state.back_off_left.saturating_sub(1);
         let plan = match Runtime::current() {
-            Some(runtime) if state.repeats < 2 || state.back_off_left > 0 => Plan::Later(runtime),
+            Some(runtime) if !state.is_alone() => Plan::Later(runtime),
             runtime => Plan::InCall(runtime),
         };
         source.listing().is_fresh.store(true, Relaxed);
@@ -269,7 +314,8 @@ impl List {
     /// A vain attempt in a tokio task may have held up the very work that it waited for, as in HTTP/2, whose tasks read
     /// while they have a request in hand. So those back off.
     fn poll_in_call<T>(self: &Arc<Self>, is_in_task: bool, attempt: impl FnMut() -> Option<T>) -> Option<T> {
-        let polled = self.spin(attempt);
+        let (polled, time) = self.spin(attempt);
+        COST.set(COST.get().saturating_add(time.as_nanos() as usize * BYTES_PER_EARNED_NANOSECOND));
         let mut state = self.state.lock();
         if let Polled::Found(found) = polled {
             state.back_off -= state.back_off.div_ceil(16);
@@ -282,8 +328,8 @@ impl List {
         None
     }
 
-    /// Scans until `attempt` finds something, a task is woken, or the budget is spent.
-    fn spin<T>(self: &Arc<Self>, mut attempt: impl FnMut() -> Option<T>) -> Polled<T> {
+    /// Scans until `attempt` finds something, a task is woken, or the budget is spent. It also gives the time taken.
+    fn spin<T>(self: &Arc<Self>, mut attempt: impl FnMut() -> Option<T>) -> (Polled<T>, Duration) {
         let start = Instant::now();
         let (mut now, mut shares_core) = (start, self.state.lock().shares_core);
         loop {
@@ -298,15 +344,15 @@ impl List {
             state.budget =
                 state.budget.saturating_sub(if yields && shares_core { taken.min(YIELD_COST) } else { taken });
             state.shares_core = shares_core;
-            if yields && taken >= LOST_SLICE && shares_core {
+            if yields && shares_core && taken >= LOST_SLICE + round_time(state.sources.len()) {
                 state.pause(now);
             }
             let is_spent = state.budget.is_zero();
             drop(state);
             match attempt() {
-                Some(found) => return Polled::Found(found),
-                None if woke_task => return Polled::WokeTask,
-                None if is_spent => return Polled::InVain,
+                Some(found) => return (Polled::Found(found), now - start),
+                None if woke_task => return (Polled::WokeTask, now - start),
+                None if is_spent => return (Polled::InVain, now - start),
                 None => std::hint::spin_loop(),
             }
         }
@@ -315,13 +361,17 @@ impl List {
     /// Looks at each source once, and returns whether that woke a task. A look runs wakers, so the list is not locked.
     fn scan(self: &Arc<Self>, now: Instant) -> bool {
         let (mut sources, mut woke_task) = (std::mem::take(&mut self.state.lock().sources), false);
+        if sources.is_empty() {
+            return false;
+        }
+        let listed_time = LISTED_TIME + round_time(sources.len());
         sources.retain_mut(|(source, since)| {
             let listing = source.listing();
             if listing.is_fresh.load(Relaxed) {
                 listing.is_fresh.store(false, Relaxed);
                 *since = now;
             }
-            if listing.list.load(SeqCst) != self.address() || now - *since > LISTED_TIME {
+            if listing.list.load(SeqCst) != self.address() || now - *since > listed_time {
                 self.arm(&**source);
                 return false;
             }
@@ -361,7 +411,8 @@ impl List {
 
     async fn watch(self: Arc<Self>) {
         loop {
-            let has_slept = connect::sleep_until(Instant::now() + WATCHDOG_PERIOD).await.is_ok();
+            let period = WATCHDOG_PERIOD + round_time(self.state.lock().sources.len());
+            let has_slept = connect::sleep_until(Instant::now() + period).await.is_ok();
             let mut state = self.state.lock();
             if !std::mem::take(&mut state.is_attended) || !has_slept {
                 return self.end_watch(state);
@@ -409,7 +460,7 @@ impl List {
         let is_busy = seen_wait.replace(state.last_wait) != Some(state.last_wait);
         let is_awaited = state.sources.iter().any(|(source, _)| source.is_awaited());
         drop(state);
-        is_awaited && (is_busy || matches!(self.spin(|| None::<()>), Polled::WokeTask))
+        is_awaited && (is_busy || matches!(self.spin(|| None::<()>).0, Polled::WokeTask))
     }
 }
 
@@ -424,6 +475,13 @@ impl Runtime {
         // The main future of a runtime with workers has a thread to itself.
         let is_worker = tokio::task::try_id().is_some();
         (is_worker || handle.runtime_flavor() == tokio::runtime::RuntimeFlavor::CurrentThread).then_some(Self(handle))
+    }
+
+    /// Wakes a task after the others have run, and the sockets and timers have been looked at.
+    fn defer(&self, waker: &Waker) {
+        if std::pin::pin!(tokio::task::yield_now()).poll(&mut Context::from_waker(waker)).is_ready() {
+            waker.wake_by_ref();
+        }
     }
 
     /// Calls `turn` until it gives false, each time after the other tasks, and the sockets and timers.
@@ -444,6 +502,8 @@ impl Runtime {
     fn current() -> Option<Self> {
         None
     }
+
+    fn defer(&self, _: &Waker) {}
 
     fn repeat(&self, _: impl FnMut() -> bool) {}
 }

@@ -5,13 +5,15 @@ mod rings;
 #[cfg(target_os = "linux")]
 mod shm;
 
-use std::io::{self, IoSlice};
+use std::io::{self, ErrorKind, IoSlice};
 use std::mem::MaybeUninit;
 use std::net::Shutdown;
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
 use connect::{Direction, Socket, Transport};
+
+use crate::polling;
 
 pub(crate) const NOT_ENDED: &str = "the peer aborted or exited before the end of its stream";
 #[cfg(target_os = "linux")]
@@ -67,11 +69,8 @@ impl Link {
 
     /// Gives the number of bytes that it has put at the start of `into`.
     pub fn poll_read(&self, context: &mut Context<'_>, into: &mut [MaybeUninit<u8>]) -> Poll<io::Result<usize>> {
-        let room = into.len();
         match self {
-            Self::Tcp(socket) => {
-                socket.poll_io(Direction::Read, context, |it| it.recv(into), |len| (1..room).contains(len))
-            }
+            Self::Tcp(socket) => poll_receive(socket, context, into),
             #[cfg(target_os = "linux")]
             Self::Shm(shm) => shm.poll_read(context, into),
         }
@@ -118,15 +117,25 @@ impl Link {
     /// Whether the peer has gone, and has left nothing to read.
     pub fn is_deserted(&self) -> bool {
         match self {
-            Self::Tcp(socket) => is_at_end(socket),
+            // One that has only shut down looks the same, and must get no clean end if this side is dropped for it.
+            Self::Tcp(socket) => is_at_end(socket) && socket.set_linger(Some(Duration::ZERO)).is_ok(),
             #[cfg(target_os = "linux")]
             Self::Shm(shm) => shm.is_deserted(),
         }
     }
 }
 
+fn poll_receive(socket: &Socket, context: &mut Context<'_>, into: &mut [MaybeUninit<u8>]) -> Poll<io::Result<usize>> {
+    let room = into.len();
+    let polled = socket.poll_io(Direction::Read, context, |it| it.recv(into), |len| (1..room).contains(len));
+    if polled.is_ready() {
+        return polled;
+    }
+    let must_wait = |error: &io::Error| matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted);
+    let attempt = || Some(socket.recv(into)).filter(|received| !received.as_ref().is_err_and(must_wait));
+    polling::poll_socket(socket, attempt).map_or(Poll::Pending, Poll::Ready)
+}
+
 fn is_at_end(socket: &Socket) -> bool {
-    socket
-        .peek(&mut [MaybeUninit::uninit()])
-        .map_or_else(|error| error.kind() != io::ErrorKind::WouldBlock, |len| len == 0)
+    socket.peek(&mut [MaybeUninit::uninit()]).map_or_else(|error| error.kind() != ErrorKind::WouldBlock, |len| len == 0)
 }

@@ -11,7 +11,7 @@ use std::net::Shutdown;
 use std::os::fd::{AsFd, OwnedFd};
 use std::pin::pin;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
 use std::sync::{Arc, Weak};
 use std::task::{Context, Poll, Wake, Waker};
 use std::time::{Duration, Instant};
@@ -37,6 +37,10 @@ const CALL_LEN: usize = 256 << 10;
 const IDLE_TIME: Duration = Duration::from_millis(500);
 /// A writer with room never waits, so it asks the socket whether a reader that has read nothing for this long is alive.
 const PROBE_TIME: Duration = Duration::from_millis(10);
+
+/// A wait makes the peer send a byte or two, each of which takes under 1 KiB of a socket's buffer.
+const BUFFER_PER_WAIT: usize = 8 << 10;
+const DRAIN_LEN: usize = 256;
 
 /// A server's side, before it has its socket.
 pub struct Offer(OwnedFd, Rings);
@@ -78,6 +82,8 @@ pub struct Shm {
     shared: Arc<Shared>,
     /// The socket's one waker, for the reader and the writer alike.
     waker: Waker,
+    /// The waits that can pass before the socket must be read.
+    waits_to_drain: AtomicUsize,
     process: Process,
 }
 
@@ -194,7 +200,7 @@ impl Shm {
             reader: Task::default(),
             writer: Task::default(),
         });
-        Self { socket, waker: shared.clone().into(), shared, process: Process::current() }
+        Self { socket, waker: shared.clone().into(), shared, waits_to_drain: 0.into(), process: Process::current() }
     }
 
     pub async fn join(socket: Socket, deadline: Option<Instant>) -> io::Result<Self> {
@@ -218,7 +224,7 @@ impl Shm {
     }
 
     fn ring(&self) {
-        // A socket that is full wakes the peer as well.
+        // A peer whose socket is full has an event that it has yet to see.
         if self.socket.send_with_flags(&[0], NO_SIGNAL).is_err_and(|error| error.kind() == ErrorKind::BrokenPipe) {
             self.shared.is_gone.store(true, SeqCst);
         }
@@ -232,11 +238,21 @@ impl Shm {
 
     /// Has the socket's next event wake the tasks. Those that it has had are seen by the look that follows any wait.
     fn watch_socket(&self) {
-        let mut bytes = [MaybeUninit::uninit(); 64];
+        // The bytes say nothing, and each makes an event of its own, so they are left there while the socket has room for
+        // more. Its end stays ready, and so comes to a second attempt.
+        let mut may_skip = self.waits_to_drain.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1)).is_ok();
+        let mut drain = |socket: &socket2::Socket| {
+            if std::mem::take(&mut may_skip) {
+                return Ok(1);
+            }
+            let len = socket.recv(&mut [MaybeUninit::uninit(); DRAIN_LEN])?;
+            self.waits_to_drain.store(socket.send_buffer_size()? / BUFFER_PER_WAIT, Relaxed);
+            Ok(len)
+        };
         // A sound peer sends a byte for each sleep, so only a faulty one could keep this going.
         for _ in 0..16 {
             let context = &mut Context::from_waker(&self.waker);
-            match self.socket.poll_io(Direction::Read, context, |it| it.recv(&mut bytes), |len| (1..64).contains(len)) {
+            match self.socket.poll_io(Direction::Read, context, &mut drain, |len| (1..DRAIN_LEN).contains(len)) {
                 Poll::Pending => return,
                 Poll::Ready(Ok(1..)) => {}
                 Poll::Ready(_) => return self.shared.is_gone.store(true, SeqCst),

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, bail};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream, UnixListener, UnixStream};
-use udapl::task::{ByteStream, Options, StreamListener, Transport};
+use udapl::task::{ByteStream, Listener, Options, StreamListener, Transport};
 
 use super::{PAUSE, Pattern, Setup, check, fill, pin, processor_time};
 use crate::comparison::Sample;
@@ -19,6 +19,8 @@ type Stream = Box<dyn Duplex>;
 /// This side's listener, and the name of the other's. Only the client connects.
 enum Connector {
     ByName(StreamListener, Box<Options>, String),
+    /// Both ends are made as connections, so the stream travels in frames, as on RDMA.
+    InFrames(Listener, Box<Options>, String),
     Unix(UnixListener, String),
     Tcp(TcpListener, String),
 }
@@ -41,15 +43,20 @@ impl Connector {
             kind => bail!("there is no stream `{kind}`"),
         };
         let options = Options::default().transports([transport]);
-        let listener = StreamListener::from(options.listen(name(0)).await?);
-        let port = setup.exchange(listener.local_addr()?.port().into())?;
-        Ok(Self::ByName(listener, options.into(), name(port)))
+        let listener = options.listen(name(0)).await?;
+        let peer = name(setup.exchange(listener.local_addr().port().into())?);
+        if setup.has("in-frames") {
+            return Ok(Self::InFrames(listener, options.into(), peer));
+        }
+        Ok(Self::ByName(listener.into(), options.into(), peer))
     }
 
     async fn open(&self, is_client: bool) -> Result<Stream> {
         Ok(match self {
             Self::ByName(_, options, name) if is_client => Box::new(ByteStream::connect_with(name, options).await?),
             Self::ByName(listener, ..) => Box::new(listener.accept().await?.0),
+            Self::InFrames(_, options, name) if is_client => Box::new(ByteStream::new(options.connect(name).await?)),
+            Self::InFrames(listener, ..) => Box::new(ByteStream::new(listener.accept().await?)),
             Self::Unix(_, name) if is_client => Box::new(UnixStream::connect(name).await?),
             Self::Unix(listener, _) => Box::new(listener.accept().await?.0),
             Self::Tcp(listener, name) => {
@@ -151,7 +158,7 @@ impl Run {
 }
 
 /// Microseconds for one round trip or one message of a stream. The variant is a kind of stream, and then any of
-/// `,one-cpu`, `,one-thread`, `,paced`, `,short-answer`, and `,connections=N` or `,reconnects`. The process has no
+/// `,one-cpu`, `,one-thread`, `,paced`, `,short-answer`, `,in-frames`, and `,connections=N` or `,reconnects`. The process has no
 /// other thread yet.
 pub(super) fn time(setup: &Setup, pattern: Pattern, count: usize) -> Result<Sample> {
     let has = |word| setup.has(word);
