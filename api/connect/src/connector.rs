@@ -107,7 +107,12 @@ impl Connector {
     }
 
     fn why_idle(&self, card: &Card) -> Option<&'static str> {
-        if self.0.cards.allows(&card.names()) { card.fault } else { Some("is left out by UDAPL_CARDS or `cards`") }
+        match card {
+            _ if !self.0.cards.allows(&card.names()) => Some("is left out by UDAPL_CARDS or `cards`"),
+            Card { is_active: false, .. } => Some("is down"),
+            Card { has_node: false, .. } => Some("has no node in /dev/infiniband"),
+            _ => None,
+        }
     }
 
     /// The other cards.
@@ -140,7 +145,7 @@ impl Connector {
     ) {
         static WARNED: PerProcess<Mutex<HashSet<String>>> = PerProcess::new();
         for card in Host::now().cards() {
-            let is_idle = self.why_idle(card).is_none() && is_meant(card);
+            let is_idle = card.is_active && self.0.cards.allows(&card.names()) && is_meant(card);
             if is_idle && WARNED.get().lock().insert(card.port.name.clone()) {
                 log::warn!("{} is active, and carries nothing to {peer}: {why}", card.port.name);
             }

@@ -32,8 +32,9 @@ pub(crate) struct Card {
     /// On RoCE and iWARP, its interface and then that one's VLANs.
     pub interfaces: Vec<String>,
     pub held: Vec<LocalAddress>,
-    /// Why it cannot be used, if it cannot.
-    pub fault: Option<&'static str>,
+    pub is_active: bool,
+    /// Whether its device has a node in /dev/infiniband.
+    pub has_node: bool,
 }
 
 impl Host {
@@ -107,12 +108,7 @@ impl Host {
             is_infiniband,
             is_management: held.iter().any(|address| self.has_default_route(address)),
         };
-        let fault = match (has_node, read("state").contains("ACTIVE")) {
-            (false, _) => Some("has no node in /dev/infiniband"),
-            (true, false) => Some("is down"),
-            (true, true) => None,
-        };
-        Card { port, interfaces, held, fault }
+        Card { port, interfaces, held, is_active: read("state").contains("ACTIVE"), has_node }
     }
 }
 

@@ -167,7 +167,8 @@ mod tests {
     }
 
     fn order(own: &[&str], theirs: &[&str], taken: &[&str]) -> Result<Vec<String>> {
-        let card = |name| Card { port: port(name), interfaces: Vec::new(), held: Vec::new(), fault: None };
+        let card =
+            |name| Card { port: port(name), interfaces: Vec::new(), held: Vec::new(), is_active: true, has_node: true };
         let own: Vec<_> = own.iter().copied().map(card).collect();
         let theirs: Vec<_> = theirs.iter().copied().map(port).collect();
         let taken: Vec<_> = taken.iter().map(|name| name.to_string()).collect();
