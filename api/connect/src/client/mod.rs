@@ -3,6 +3,7 @@
 mod call;
 mod links;
 mod pairing;
+mod paths;
 mod remote;
 
 use std::io::{self, ErrorKind};
@@ -11,7 +12,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use call::{Call, Caller, Deadline, Way, local_ways, summarize};
-pub use remote::{Path, Remote};
+pub use paths::Path;
+pub use remote::Remote;
 
 use crate::endpoints::{Make, Place};
 use crate::error::Cause;

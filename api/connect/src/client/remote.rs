@@ -1,4 +1,4 @@
-//! Every path to one listener, each of which can be connected any number of times.
+//! One listener, each of whose paths can be connected any number of times.
 
 use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
@@ -8,31 +8,14 @@ use locks::Mutex;
 
 use super::call::{Call, Caller, Deadline, Way, local_ways};
 use super::pairing::{self, Pair};
-use super::{NO_ANSWER, allowed, cannot_connect, links};
+use super::paths::{End, Path, Paths, given_path_name};
+use super::{NO_ANSWER, cannot_connect};
 use crate::admission::Admission;
 use crate::endpoints::{Make, Place, Trial};
 use crate::error::Cause;
-use crate::host::{Card, Host};
-use crate::wire::{Accepted, MAX_DATA, Offer, Pick, Port};
+use crate::host::Card;
+use crate::wire::{Accepted, MAX_DATA, Pick, Port};
 use crate::{Connector, Device, Error, Link, Prepared, Result, Transport, local, sockets, unblock};
-
-/// One way for data to go between two programs.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Path {
-    /// `shm`, or the transport or provider and the listener's end, such as `tcp 192.0.2.2`.
-    pub name: String,
-    /// Its kind.
-    pub transport: Transport,
-    /// False only for the first path, if tcp is not allowed for data.
-    pub carries_data: bool,
-    /// Whether it leads to a card that has its host's default route.
-    pub is_management: bool,
-    /// This side's interface, if it has one. That of an RDMA path may change until a dial has succeeded.
-    pub interface: Option<String>,
-    /// This side's card, likewise.
-    pub card: Option<String>,
-}
 
 /// A listener that has admitted this side. Clones share it.
 #[derive(Clone)]
@@ -42,39 +25,9 @@ struct Shared {
     caller: Caller,
     called: SocketAddr,
     is_on_this_host: bool,
-    state: Mutex<State>,
-}
-
-#[derive(Default)]
-struct State {
-    paths: Vec<(Path, End)>,
-    unused: Vec<(Transport, Error)>,
-    /// The listener's cards and interfaces that have no path, and why.
-    pathless: Vec<(String, String)>,
+    state: Mutex<Paths>,
     /// The survey's own call, for the first dial that goes its way. Only that is sure to reach this listener.
-    first: Option<Call>,
-}
-
-/// How a path is connected.
-#[derive(Clone)]
-enum End {
-    /// By a call that goes one of these ways. With the listener's interface, if it is known.
-    Call(Vec<Way>, Option<String>),
-    /// To this card of the listener's. With whether [`Path::card`] has been seen to reach it.
-    Card(Port, bool),
-    /// From this adapter to the listener's of that number.
-    Given(Device, usize),
-}
-
-impl Path {
-    fn new(transport: Transport, name: String) -> Self {
-        Self { name, transport, carries_data: true, is_management: false, interface: None, card: None }
-    }
-
-    fn leave_by(&mut self, pair: &Pair) {
-        self.card = Some(pair.own.port.name.clone());
-        self.interface = pair.own.interfaces.first().cloned();
-    }
+    first: Mutex<Option<Call>>,
 }
 
 impl Connector {
@@ -102,11 +55,11 @@ impl Remote {
             Err(error) => (Some(error), caller.ask(&Vec::from_iter(addresses.iter().copied().map(Way::Named))).await?),
         };
         let called = call.way.address();
-        let mut state = State::default();
+        let mut state = Paths::default();
         let source = if no_shm.is_some() { Some(sockets::local_address(&call.socket)?) } else { None };
         state.add_first_paths(connector, &offer, (called, source), no_shm);
         state.add_further_paths(connector, &offer);
-        let has_shm = state.paths.iter().any(|(path, _)| path.name == "shm");
+        let has_shm = state.all.iter().any(|(path, _)| path.name == "shm");
         let no_rdma = state
             .unused
             .iter()
@@ -114,8 +67,8 @@ impl Remote {
         if let Some((_, why)) = no_rdma.filter(|_| !has_shm && !called.ip().is_loopback()) {
             connector.warn_of_idle_cards(called, why, |_| true);
         }
-        state.first = (has_shm || call.way.transport() == Transport::Tcp).then_some(call);
-        Ok(Self(Arc::new(Shared { caller, called, is_on_this_host, state: Mutex::new(state) })))
+        let first = Mutex::new((has_shm || call.way.transport() == Transport::Tcp).then_some(call));
+        Ok(Self(Arc::new(Shared { caller, called, is_on_this_host, state: Mutex::new(state), first })))
     }
 
     /// The address of the name that answered.
@@ -130,7 +83,7 @@ impl Remote {
 
     /// The paths, whose places never change. The first is tcp to the name itself.
     pub fn paths(&self) -> Vec<Path> {
-        self.0.state.lock().paths.iter().map(|(path, _)| path.clone()).collect()
+        self.0.state.lock().all.iter().map(|(path, _)| path.clone()).collect()
     }
 
     /// Why each transport that has no path for data has none.
@@ -176,7 +129,7 @@ impl Remote {
     }
 
     async fn link<T: Prepared>(&self, path: usize, data: &[u8], make: Make<T>) -> Result<(Link<T>, Vec<u8>)> {
-        let end = self.0.state.lock().paths.get(path).map(|(_, end)| end.clone());
+        let end = self.0.state.lock().all.get(path).map(|(_, end)| end.clone());
         let Some(end) = end.filter(|_| data.len() <= MAX_DATA) else {
             let why = format!("there is no path {path}, or {} bytes are more than {MAX_DATA}", data.len());
             return Err(Error::new(ErrorKind::InvalidInput, why));
@@ -202,7 +155,7 @@ impl Remote {
     }
 
     async fn request(&self, ways: &[Way], pick: &Pick) -> Result<(Call, Accepted)> {
-        let first = self.0.state.lock().first.take_if(|call| pick.place.is_none() && call.way == ways[0]);
+        let first = self.0.first.lock().take_if(|call| pick.place.is_none() && call.way == ways[0]);
         if let Some(call) = first {
             match call.pick(pick).await {
                 // The listener may have tired of waiting for the pick.
@@ -226,7 +179,7 @@ impl Remote {
         let cards = connector.cards("this host")?;
         let (ways, own, taken) = {
             let state = self.0.state.lock();
-            (state.all_ways(), state.paths[path].0.card.clone(), state.cards_but_that_of(path))
+            (state.all_ways(), state.all[path].0.card.clone(), state.cards_but_that_of(path))
         };
         let is_own = |pair: &Pair| own.as_ref() == Some(&pair.own.port.name);
         let mut pairs = pairing::candidates(&cards, &[theirs], &taken)?;
@@ -237,7 +190,7 @@ impl Remote {
         let link = async {
             let pair = pairing::choose(caller, &ways, pairs).await?;
             let (link, accepted) = pair.link(connector, self.request(&ways, &pair.pick(data)), make).await?;
-            if let (path, End::Card(_, is_proven @ false)) = &mut self.0.state.lock().paths[path] {
+            if let (path, End::Card(_, is_proven @ false)) = &mut self.0.state.lock().all[path] {
                 *is_proven = true;
                 path.leave_by(&pair);
             }
@@ -254,114 +207,4 @@ impl Remote {
 
 fn is_own_fault(error: &Error) -> bool {
     !matches!(error.kind(), ErrorKind::ConnectionRefused | ErrorKind::HostUnreachable | ErrorKind::Unsupported)
-}
-
-fn given_path_name(provider: &str, address: &str) -> String {
-    if provider == "shm" { provider.into() } else { format!("{provider} {address}") }
-}
-
-impl State {
-    /// A call for a card or a given adapter can go by any link that is up.
-    fn all_ways(&self) -> Vec<Way> {
-        let of_calls =
-            self.paths.iter().filter_map(|(_, end)| if let End::Call(ways, _) = end { Some(ways) } else { None });
-        of_calls.flatten().copied().collect()
-    }
-
-    fn cards_but_that_of(&self, path: usize) -> Vec<String> {
-        let others = self.paths.iter().enumerate().filter(|(index, _)| *index != path);
-        others.filter_map(|(_, (path, _))| path.card.clone()).collect()
-    }
-
-    /// Notes why a transport is unused, if it is.
-    fn check(&mut self, transport: Transport, usable: Result<()>) -> bool {
-        self.unused.retain(|(known, _)| *known != transport);
-        usable.map_err(|why| self.unused.push((transport, why))).is_ok()
-    }
-
-    /// Adds those that never change. `source` is the TCP address that the name was called from.
-    fn add_first_paths(
-        &mut self,
-        connector: &Connector,
-        offer: &Offer,
-        (called, source): (SocketAddr, Option<SocketAddr>),
-        no_shm: Option<Error>,
-    ) {
-        let shm = allowed(connector, Transport::Shm).and(no_shm.map_or(Ok(()), Err)).and(offer.check(Transport::Shm));
-        let has_shm = self.check(Transport::Shm, shm);
-        let mut first = Path::new(Transport::Tcp, format!("tcp {}", called.ip()));
-        first.carries_data =
-            self.check(Transport::Tcp, allowed(connector, Transport::Tcp).and(offer.check(Transport::Tcp)));
-        first.interface = source.and_then(|source| Host::now().interface_of(source));
-        let theirs = offer.links.iter().find(|port| port.addresses.contains(&offer.direct.ip()));
-        self.paths.push((first, End::Call(offer.ways(called), theirs.map(|port| port.name.clone()))));
-        if has_shm {
-            self.paths.push((Path::new(Transport::Shm, "shm".into()), End::Call(vec![Way::Local(called)], None)));
-        }
-        for (number, theirs) in offer.adapters.iter().enumerate() {
-            // Where several adapters can reach the same ones, they take them in turn.
-            let turn = offer.adapters[..number].iter().filter(|earlier| earlier.name == theirs.name).count();
-            let alike = connector.0.given.iter().filter(|device| device.provider() == theirs.name);
-            if let Some(device) = alike.cycle().nth(turn) {
-                let path = Path::new(device.transport(), given_path_name(&theirs.name, &theirs.id));
-                self.unused.retain(|(transport, _)| *transport != path.transport);
-                self.paths.push((path, End::Given(device.clone(), number)));
-            }
-        }
-    }
-
-    /// Adds the cards and links that it does not have yet.
-    fn add_further_paths(&mut self, connector: &Connector, offer: &Offer) {
-        let added = self.add_cards(connector, offer);
-        let has_rdma = self.paths.iter().any(|(path, _)| path.transport == Transport::Rdma);
-        self.check(Transport::Rdma, if has_rdma { Ok(()) } else { added });
-        self.unused.sort_by_key(|(transport, _)| *transport);
-        if self.paths[0].0.carries_data {
-            self.add_links(connector, offer);
-        }
-        let has_path = |port: &&Port| {
-            self.paths.iter().any(|(_, end)| match end {
-                End::Call(_, theirs) => theirs.as_ref() == Some(&port.name),
-                End::Card(theirs, _) => theirs.name == port.name,
-                End::Given(..) => false,
-            })
-        };
-        let cards = offer.cards.iter().map(|card| (card, "this side may use no card of its kind"));
-        let links = offer.links.iter().map(|link| (link, "no free interface that this side may use is on its network"));
-        let pathless =
-            cards.chain(links).filter(|(port, _)| !has_path(port)).map(|(port, why)| (&port.name, why.into()));
-        let idle = offer.idle_cards.iter().map(|card| (&card.name, format!("it {}", card.why)));
-        self.pathless = idle.chain(pathless).map(|(name, why)| (format!("the listener's {name}"), why)).collect();
-    }
-
-    fn add_links(&mut self, connector: &Connector, offer: &Offer) {
-        let taken = self.paths.iter().filter_map(|(path, end)| match end {
-            End::Call(_, theirs) => {
-                Some((path.interface.clone().unwrap_or_default(), theirs.clone().unwrap_or_default()))
-            }
-            _ => None,
-        });
-        for link in links::further(connector, offer, taken.collect()) {
-            let mut path = Path::new(Transport::Tcp, format!("tcp {}", link.way.address().ip()));
-            path.interface = Some(link.own);
-            self.paths.push((path, End::Call(vec![link.way], Some(link.theirs))));
-        }
-    }
-
-    fn add_cards(&mut self, connector: &Connector, offer: &Offer) -> Result<()> {
-        let cards = allowed(connector, Transport::Rdma).and_then(|()| connector.cards("this host"))?;
-        offer.check(Transport::Rdma)?;
-        // This gives the listener's cards in the order of their best pairs.
-        for Pair { theirs, .. } in pairing::candidates(&cards, &offer.cards, &[])? {
-            if self.paths.iter().any(|(_, end)| matches!(end, End::Card(known, _) if known.name == theirs.name)) {
-                continue;
-            }
-            let mut path = Path::new(Transport::Rdma, theirs.path_name());
-            path.is_management = theirs.is_management;
-            let taken = self.cards_but_that_of(self.paths.len());
-            path.leave_by(&pairing::candidates(&cards, std::slice::from_ref(&theirs), &taken)?[0]);
-            self.paths.push((path, End::Card(theirs, false)));
-        }
-        Ok(())
-    }
 }
