@@ -39,4 +39,4 @@ pub use options::{Options, Service, Transport};
 pub use route::Route;
 pub use server::{Listener, Request};
 pub use sockets::Socket;
-pub use waiting::{Direction, Source, Task, Watched, block_on, sleep_until, spawn, unblock};
+pub use waiting::{Direction, Source, Task, Watched, block_on, is_blocked, sleep_until, spawn, unblock};

@@ -35,7 +35,7 @@ mod signal;
 mod stream;
 
 pub use acceptor::Acceptor;
-pub use connect::{Route, Transport};
+pub use connect::{Route, Transport, block_on};
 pub use connection::Connection;
 pub use error::{Error, Failure};
 pub use events::Events;
@@ -45,8 +45,3 @@ pub use operation::Operation;
 pub use options::Options;
 #[cfg(feature = "tokio")]
 pub use stream::{ByteStream, OwnedReadHalf, OwnedWriteHalf, StreamListener};
-
-/// Runs a future to its end on this thread.
-pub fn block_on<F: IntoFuture>(future: F) -> F::Output {
-    polling::blocking(|| connect::block_on(future.into_future()))
-}

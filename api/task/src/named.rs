@@ -4,8 +4,8 @@ use std::fmt::{self, Display};
 use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::task::{Context, Poll, ready};
 use std::time::Instant;
 
@@ -36,7 +36,7 @@ impl Options {
         let server = Arc::new(Server {
             options: self.clone(),
             backlog: Backlog::new(self.backlog),
-            promised: AtomicUsize::new(0),
+            promises: Arc::default(),
             is_for_streams: AtomicBool::new(false),
             process: Process::current(),
         });
@@ -87,8 +87,8 @@ pub struct Listener {
 struct Server {
     options: Options,
     backlog: Backlog<Connection>,
-    /// The connections that are being made, each of which has a place in the backlog.
-    promised: AtomicUsize,
+    /// Each connection that is being made holds a clone, for its place in the backlog.
+    promises: Arc<()>,
     is_for_streams: AtomicBool,
     process: Process,
 }
@@ -128,15 +128,6 @@ impl fmt::Debug for Listener {
     }
 }
 
-/// A place in a server's backlog.
-struct Promise<'a>(&'a AtomicUsize);
-
-impl Drop for Promise<'_> {
-    fn drop(&mut self) {
-        self.0.fetch_sub(1, Relaxed);
-    }
-}
-
 impl Server {
     fn poll_accept(&self, wait: &mut Wait, context: &Context<'_>) -> Poll<Connection> {
         let connection = ready!(self.backlog.poll_pop(wait, context));
@@ -147,7 +138,7 @@ impl Server {
     }
 
     async fn answer(self: Arc<Self>, mut request: Request) {
-        let (others, _promise) = (self.promised.fetch_add(1, Relaxed), Promise(&self.promised));
+        let (others, _promise) = (Arc::strong_count(&self.promises) - 1, self.promises.clone());
         if !self.backlog.has_room(others, Connection::is_deserted) {
             return request.refuse("the server's backlog is full");
         }

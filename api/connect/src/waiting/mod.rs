@@ -36,6 +36,11 @@ thread_local! {
     static IS_BLOCKED: Cell<bool> = const { Cell::new(false) };
 }
 
+/// Whether this thread is in [`block_on`].
+pub fn is_blocked() -> bool {
+    IS_BLOCKED.get()
+}
+
 /// Runs a future to its end on this thread.
 pub fn block_on<F: IntoFuture>(future: F) -> F::Output {
     struct Restore(bool);

@@ -33,25 +33,20 @@ pub(crate) enum Link {
 /// What a server has made for a link whose socket it does not have yet.
 pub(crate) struct Offer(#[cfg(target_os = "linux")] Option<shm::Offer>);
 
-#[cfg(target_os = "linux")]
 impl Offer {
+    #[cfg_attr(not(target_os = "linux"), allow(unused_variables))]
     pub fn new(is_shm: bool) -> io::Result<Self> {
-        is_shm.then(shm::Offer::new).transpose().map(Self)
-    }
-
-    pub fn send(self, socket: Socket) -> io::Result<Link> {
-        let Some(offer) = self.0 else { return Ok(Link::Tcp(socket)) };
-        offer.send(socket).map(Link::Shm)
-    }
-}
-
-#[cfg(not(target_os = "linux"))]
-impl Offer {
-    pub fn new(_is_shm: bool) -> io::Result<Self> {
+        #[cfg(target_os = "linux")]
+        return is_shm.then(shm::Offer::new).transpose().map(Self);
+        #[cfg(not(target_os = "linux"))]
         Ok(Self())
     }
 
     pub fn send(self, socket: Socket) -> io::Result<Link> {
+        #[cfg(target_os = "linux")]
+        if let Some(offer) = self.0 {
+            return offer.send(socket).map(Link::Shm);
+        }
         Ok(Link::Tcp(socket))
     }
 }

@@ -31,6 +31,7 @@ pub(crate) enum Kind {
     /// A message, or the next part of one.
     Message,
     /// A stream's bytes, which have no boundaries.
+    #[cfg_attr(not(feature = "tokio"), allow(dead_code, reason = "a peer may still send it"))]
     Bytes,
     /// Only credit follows. A transport reports a peer that disconnects and one that dies alike, so only this makes an
     /// end clean.

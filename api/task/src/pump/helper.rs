@@ -17,7 +17,9 @@ use tokio::task::AbortHandle;
 use super::Pump;
 
 /// An adapter has at most one.
-static HELPERS: PerProcess<Mutex<Vec<(ObjectId, Weak<Helper>)>>> = PerProcess::new();
+type Helpers = Vec<(ObjectId, Weak<Helper>)>;
+
+static HELPERS: PerProcess<Mutex<Helpers>> = PerProcess::new();
 
 /// The task. Without it, the adapter's thread does the work.
 pub(super) struct Helper {
