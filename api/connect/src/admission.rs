@@ -1,8 +1,8 @@
 //! Who may connect.
 //!
 //! A call that needs a key answers a fresh challenge: each side gives an HMAC-SHA-256 of the hello and the challenge, which
-//! both have random bytes. So neither proof serves on any other call. The key is the secret's SHA-256, or else the listener's
-//! *user key*, which is random, and which only its own user on its own host [can get](crate::local).
+//! both have random bytes. So neither proof serves on any other call. The key is the secret's SHA-256, or else the
+//! listener's *user key*, which is random, and which only its own user on its own host [can get](crate::local).
 
 use std::io::ErrorKind;
 

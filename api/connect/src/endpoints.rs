@@ -169,8 +169,8 @@ impl<T: Prepared> Joining<T> {
         self.finish(None).await
     }
 
-    /// The event that establishes it, or else `None` for the probe's completion. A connection whose peer has sent messages and
-    /// gone was made all the same, and also gives `None`.
+    /// The event that establishes it, or else `None` for the probe's completion. A connection whose peer has sent
+    /// messages and gone was made all the same, and also gives `None`.
     async fn next(&mut self) -> Result<Option<ConnEvent>> {
         loop {
             match poll_fn(|context| self.prepared().poll_event(context)).await? {

@@ -69,7 +69,8 @@ pub(super) fn candidates(own: &[Card], theirs: &[Port], taken: &[String]) -> Res
 }
 
 impl Pair {
-    /// The other card's routable address that is nearest to one of this card's: whether they share a subnet, and how many bits.
+    /// The other card's routable address that is nearest to one of this card's, after whether they share a subnet, and
+    /// how many bits.
     fn nearest(&self) -> Option<(bool, u32, IpAddr)> {
         let routable = self.own.held.iter().filter(|own| !own.needs_scope());
         let each = routable.flat_map(|own| {
