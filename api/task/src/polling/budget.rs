@@ -19,7 +19,7 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(200);
 /// A cause that comes within this of a pause's end makes the next pause longer.
 const RECURRENCE: Duration = Duration::from_millis(8);
 /// After so many waits in a row for one source, a tokio task polls in its call.
-const LONE_WAITS: u32 = 16;
+pub(super) const LONE_WAITS: u32 = 16;
 /// The most waits before it tries that again.
 const LONGEST_BACK_OFF: u32 = 4096;
 

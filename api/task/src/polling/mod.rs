@@ -66,6 +66,8 @@ thread_local! {
     /// The bytes moved since the last wait, and the cost of the calls since a task last returned `Pending`.
     static MOVED: Cell<usize> = const { Cell::new(0) };
     static COST: Cell<usize> = const { Cell::new(0) };
+    /// The address of the last socket that was waited for, and how many waits in a row were.
+    static LAST_SOCKET: Cell<(usize, u32)> = const { Cell::new((0, 0)) };
 }
 
 pub(crate) fn note_moved(bytes: usize) {
@@ -127,12 +129,16 @@ pub(crate) fn poll<S: Source, T>(
 /// For a socket that a reactor already watches, and that only a system call can poll: tries `attempt` for a time, if it is
 /// all that this thread waits for.
 pub(crate) fn poll_socket<S, T>(socket: &S, attempt: impl FnMut() -> Option<T>) -> Option<T> {
-    let list = List::current()?;
-    let mut state = list.state.lock();
-    let has_budget = state.budget.begin_wait(std::ptr::from_ref(socket).addr(), MOVED.take(), Instant::now());
-    let may_poll = has_budget && state.budget.is_alone() && !charge(CALL_COST);
-    drop(state);
-    let found = may_poll.then(|| poll_in_call(&list, attempt)).flatten();
+    let (address, (last, repeats)) = (std::ptr::from_ref(socket).addr(), LAST_SOCKET.get());
+    let repeats = if address == last { repeats.saturating_add(1) } else { 0 };
+    LAST_SOCKET.set((address, repeats));
+    let may_poll = |list: &Arc<List>| {
+        let budget = &mut list.state.lock().budget;
+        budget.begin_wait(address, MOVED.take(), Instant::now()) && budget.is_alone() && !charge(CALL_COST)
+    };
+    // A thread with several sockets does not even read the clock.
+    let list = (repeats >= budget::LONE_WAITS).then(List::current).flatten();
+    let found = list.filter(may_poll).and_then(|list| poll_in_call(&list, attempt));
     if found.is_none() {
         COST.set(0);
     }
