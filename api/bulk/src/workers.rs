@@ -100,7 +100,8 @@ impl Pool {
         state.jobs.push_back(Box::new(job));
         if state.jobs.len() <= state.idle || state.threads == self.most {
             drop(state);
-            return self.wakeup.notify_one();
+            self.wakeup.notify_one();
+            return;
         }
         if self.spawn(state).is_err() {
             self.wakeup.notify_one();
