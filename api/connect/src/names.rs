@@ -9,8 +9,8 @@ const LOOPBACK: [IpAddr; 2] = [IpAddr::V4(Ipv4Addr::LOCALHOST), IpAddr::V6(Ipv6A
 
 /// At least one address. Only a name that needs the resolver takes a thread.
 pub(crate) async fn resolve(name: &str) -> Result<Vec<SocketAddr>> {
-    if let Ok(address) = name.parse() {
-        return Ok(vec![canonical(address)]);
+    if let Ok(addresses) = name.split(',').map(|address| address.parse().map(canonical)).collect() {
+        return Ok(addresses);
     }
     let parts = name.rsplit_once(':').and_then(|(host, port)| Some((host.to_owned(), port.parse::<u16>().ok()?)));
     let Some((host, port)) = parts.filter(|(host, _)| !host.is_empty()) else {
