@@ -33,6 +33,7 @@ pub(crate) struct AgentCore {
     pub id: u64,
     pub ids: Ids,
     pub connector: Connector,
+    adapters: Adapters,
     pub devices: Devices,
     pub links: Links,
     pub pools: Pools,
@@ -118,6 +119,7 @@ impl Agent {
         let (adapters, ids) = (Adapters::kept(), Ids::default());
         Ok(Self(Arc::new(AgentCore {
             connector: Connector::new(Service::Bulk, &options.connect, &adapters)?,
+            adapters,
             options,
             id: ids.draw()?,
             ids,
@@ -185,7 +187,17 @@ impl Agent {
 
     /// Connects to the listener at a name such as `"host:7000"`, by every path that reaches it.
     pub fn connect(&self, name: impl Display) -> Call<Peer> {
-        Peer::connect(&self.0, name.to_string())
+        Peer::connect(&self.0, self.0.connector.clone(), name.to_string())
+    }
+
+    /// The same for a listener that has another secret than this agent. So each agent can have one of its own, and give it to
+    /// those whom it admits. That listener's agent is then a peer as any other.
+    pub fn connect_with_secret(&self, name: impl Display, secret: impl AsRef<[u8]>) -> Call<Peer> {
+        let options = self.0.options.clone().secret(secret).insecure(false);
+        match Connector::new(Service::Bulk, &options.connect, &self.0.adapters) {
+            Ok(connector) => Peer::connect(&self.0, connector, name.to_string()),
+            Err(error) => Call::new(std::future::ready(Err(error.into()))),
+        }
     }
 
     /// Makes a peer that is this agent itself. Its batches are plain copies to and from the agent's own loans, and it gets the

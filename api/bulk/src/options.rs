@@ -11,6 +11,7 @@ use crate::Transport;
 pub struct Options {
     pub(super) connect: connect::Options,
     pub(super) name: String,
+    pub(super) unread_notifications: usize,
 }
 
 impl Options {
@@ -66,6 +67,14 @@ impl Options {
     #[must_use]
     pub fn nodes(mut self, nodes: impl IntoIterator<Item = impl AsRef<Zone>>) -> Self {
         self.connect.adapters = nodes.into_iter().map(|node| node.as_ref().adapter()).collect();
+        self
+    }
+
+    /// The memory that each peer's notifications may take while this program leaves them unread, before they begin to count
+    /// against that peer's 4,096. It is 0 by default.
+    #[must_use]
+    pub fn unread_notifications(mut self, bytes: usize) -> Self {
+        self.unread_notifications = bytes;
         self
     }
 

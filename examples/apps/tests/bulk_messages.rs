@@ -57,6 +57,30 @@ fn a_sender_is_told_when_its_peer_reads_nothing() {
 }
 
 #[test]
+fn an_allowance_lets_more_notifications_wait_unread_and_has_its_own_end() {
+    let far = Agent::new(Options::default().unread_notifications(24 << 20)).unwrap();
+    let ((client, server), text) = (connect(&named(""), &far), vec![0; 1 << 20]);
+    // The peer's own credit is for 16 of these.
+    (0..38).for_each(|_| client.notify(&text).wait().unwrap());
+    let last = (0..4).map(|_| client.notify(&text)).collect::<Vec<_>>();
+    eventually(|| server.counters().unread_notifications >= 39);
+    assert!(client.counters().unsent_notifications > 0);
+    (0..42).for_each(|_| assert_eq!(server.notification().wait().unwrap().unwrap().len(), text.len()));
+    last.into_iter().for_each(|transfer| transfer.wait().unwrap());
+}
+
+#[test]
+fn an_agent_can_call_with_a_listeners_own_secret_at_any_of_its_addresses() {
+    let [near, far] = ["near", "far"].map(|secret| Agent::new(Options::default().secret(secret)).unwrap());
+    let listener = far.listen("127.0.0.1:0").wait().unwrap();
+    let name = format!("127.0.0.2:{},{}", listener.local_addr().port(), listener.local_addr());
+    assert_eq!(near.connect(listener.local_addr()).wait().unwrap_err().kind(), ErrorKind::WrongSecret);
+    assert_eq!(near.connect_with_secret(&name, "").wait().unwrap_err().kind(), ErrorKind::Invalid);
+    near.connect_with_secret(&name, "far").wait().unwrap().notify(b"in").wait().unwrap();
+    assert_eq!(far.notification().wait().unwrap().bytes, b"in");
+}
+
+#[test]
 fn one_queue_has_the_notifications_of_peers_that_were_never_accepted() {
     let server = named("server");
     let listener = server.listen("127.0.0.1:0").wait().unwrap();

@@ -8,7 +8,7 @@ use std::task::Poll;
 use std::time::{Duration, Instant};
 use std::{io, mem};
 
-use connect::{Remote, Request, Task};
+use connect::{Connector, Remote, Request, Task};
 use rustc_hash::FxHashMap;
 use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
@@ -138,13 +138,15 @@ async fn before<T>(deadline: Option<Instant>, future: impl Future<Output = T>) -
 }
 
 impl Peer {
-    pub(crate) fn connect(agent: &Arc<AgentCore>, name: String) -> Call<Self> {
+    pub(crate) fn connect(agent: &Arc<AgentCore>, connector: Connector, name: String) -> Call<Self> {
         let started = agent.check_process().and_then(|()| agent.pools.workers.start()).and_then(|()| agent.ids.draw());
         let peer = started.map(|id| {
             // The call has the same timeout, and its error says more.
             let core = PeerCore::new(agent, id & !1, None, agent.connect_timeout() + Duration::from_millis(200));
             let peer = core.handle();
-            core.start_task(0, core.clone().survey(name.clone()), |error| core.tell(|session| session.end(error)));
+            core.start_task(0, core.clone().survey(connector, name.clone()), |error| {
+                core.tell(|session| session.end(error))
+            });
             peer
         });
         Call::new(async move {
@@ -183,8 +185,8 @@ impl PeerCore {
         }
     }
 
-    async fn survey(self: Arc<Self>, name: String) {
-        let remote = match self.agent.connector.survey(&name).await {
+    async fn survey(self: Arc<Self>, connector: Connector, name: String) {
+        let remote = match connector.survey(&name).await {
             Ok(remote) => remote,
             Err(error) => return self.tell(|session| session.end(error.into())),
         };

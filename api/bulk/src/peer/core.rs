@@ -125,7 +125,8 @@ impl PeerCore {
     pub(super) fn new(agent: &Arc<AgentCore>, key: u64, server: Option<Arc<Server>>, patience: Duration) -> Arc<Self> {
         let now = Instant::now();
         let state = State {
-            session: Session::new(server.is_none(), now, now + patience, agent.dead_peer_time),
+            session: Session::new(server.is_none(), now, now + patience, agent.dead_peer_time)
+                .with_unread_allowance(agent.options.unread_notifications),
             rails: Vec::new(),
             runs: FxHashMap::default(),
             last_job: 0,

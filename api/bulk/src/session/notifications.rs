@@ -67,6 +67,8 @@ pub(super) struct Notifications {
     arrived: Amount,
     taken: Amount,
     told: Amount,
+    /// The memory that unread ones may take while the peer is told that they have been taken.
+    allowance: usize,
     /// How many the program may see.
     shown: u64,
 }
@@ -218,6 +220,23 @@ impl Session {
         notifications.arrived.add(bytes);
         notifications.unread.push_back(bytes.into());
         self.counters.notifications_received += 1;
+        self.give_credit();
+    }
+
+    pub fn with_unread_allowance(mut self, bytes: usize) -> Self {
+        self.notifications.allowance = bytes;
+        self
+    }
+
+    #[inline]
+    fn give_credit(&mut self) {
+        let (count, bytes) = self.unread();
+        let Notifications { arrived, taken, told, allowance, .. } = &mut self.notifications;
+        let settled = if count * OVERHEAD + bytes < *allowance { *arrived } else { *taken };
+        if settled.count > told.count && settled.leads(*told, CREDIT_STEP) {
+            *told = settled;
+            self.channel.push(&Message::Taken(settled.count, settled.bytes));
+        }
     }
 
     /// How many notifications have arrived, if the program may not see all of them yet.
@@ -239,12 +258,8 @@ impl Session {
     #[inline]
     pub fn take_notification(&mut self) -> Option<Vec<u8>> {
         let bytes = self.has_notification().then(|| self.notifications.unread.pop_front())??;
-        let Notifications { taken, told, .. } = &mut self.notifications;
-        taken.add(&bytes);
-        if taken.leads(*told, CREDIT_STEP) {
-            *told = *taken;
-            self.channel.push(&Message::Taken(taken.count, taken.bytes));
-        }
+        self.notifications.taken.add(&bytes);
+        self.give_credit();
         Some(bytes)
     }
 
