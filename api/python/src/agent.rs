@@ -12,7 +12,6 @@ use udapl::bulk::{self, Descriptor, Notification, Options, Spin, Transport};
 use udapl::provider::fork::{PerProcess, Process};
 
 use crate::arguments::{self, duration, size};
-use crate::borrowed::Borrowed;
 use crate::error::{Result, check_process, invalid};
 use crate::listener::Listener;
 use crate::loan::LoanState;
@@ -21,7 +20,7 @@ use crate::peer::{Keeper, Peer, PeerState};
 use crate::resource::{Close, Members, Resource, Stopping};
 use crate::transfer::Run;
 use crate::waiting::{Coroutine, Deadline, Line, Making, Outcome, Source, Turn, Wait, reserve_descriptor};
-use crate::{dlpack, exit};
+use crate::{buffer, dlpack, exit};
 
 /// Those of all agents.
 static PEERS: PerProcess<Members<PeerState>> = PerProcess::new();
@@ -197,8 +196,7 @@ impl Agent {
     /// Takes a DLPack capsule or anything with the buffer protocol, and keeps `guards` for as long as it keeps that.
     fn _register(&self, exporter: &Bound<'_, PyAny>, guards: Py<PyAny>) -> Result<Py<Memory>> {
         let (py, agent) = (exporter.py(), self.0.get()?);
-        let bytes =
-            exporter.cast::<PyCapsule>().map_or_else(|_| Ok(Borrowed::from_buffer(exporter)?), dlpack::borrow)?;
+        let bytes = exporter.cast::<PyCapsule>().map_or_else(|_| buffer::borrow(exporter), dlpack::borrow)?;
         let is_writable = bytes.is_writable();
         Memory::object(py, &self.0, py.detach(|| bytes.register(&agent, guards)), is_writable)
     }

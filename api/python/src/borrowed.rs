@@ -1,11 +1,9 @@
 //! The bytes of a Python object.
 
-use std::mem::MaybeUninit;
 use std::ptr::NonNull;
 
 use pyo3::ffi;
 use pyo3::prelude::*;
-use pyo3::types::PyMemoryView;
 use udapl::provider::fork;
 use udapl::{Access, bulk};
 
@@ -52,21 +50,5 @@ impl Borrowed {
         let access = if self.is_writable { Access::LOCAL_WRITE } else { Access::empty() };
         // SAFETY: the promise made to `new`.
         unsafe { agent.register_raw(self.bytes.as_ptr(), access, self.owners) }
-    }
-
-    /// A `Py_buffer` can be released only under the GIL, so a memoryview holds the export instead.
-    pub fn from_buffer(exporter: &Bound<'_, PyAny>) -> PyResult<Self> {
-        let (view, mut buffer) = (PyMemoryView::from(exporter)?, MaybeUninit::uninit());
-        // SAFETY: this thread is attached, and the call fills `buffer` if it succeeds. A simple buffer is contiguous,
-        // and stays valid while the view does, which nothing else refers to and so cannot release.
-        unsafe {
-            if ffi::PyObject_GetBuffer(view.as_ptr(), buffer.as_mut_ptr(), ffi::PyBUF_SIMPLE) != 0 {
-                return Err(PyErr::fetch(exporter.py()));
-            }
-            let buffer = buffer.assume_init_mut();
-            let borrowed = Self::new(buffer.buf.cast(), buffer.len as usize, buffer.readonly == 0, &view);
-            ffi::PyBuffer_Release(buffer);
-            Ok(borrowed)
-        }
     }
 }

@@ -27,6 +27,14 @@ pub fn check_process(maker: Process) -> Result<()> {
     if maker.is_inherited() { Err(invalid("a forked child must make an agent of its own")) } else { Ok(()) }
 }
 
+/// Does what the method of that name does from 3.11 on. Python 3.10 keeps the note, and does not print it.
+#[pyfunction]
+pub fn add_note(exception: &Bound<'_, PyAny>, note: String) -> PyResult<()> {
+    let mut notes: Vec<String> = exception.getattr_opt("__notes__")?.map_or(Ok(Vec::new()), |notes| notes.extract())?;
+    notes.push(note);
+    exception.setattr("__notes__", notes)
+}
+
 /// Any other failure to close means that another thread has done it.
 pub fn fail_if_busy<T>(closed: std::result::Result<T, bulk::Error>) -> Result<()> {
     closed.err().filter(|error| error.kind() == ErrorKind::Busy).map_or(Ok(()), |error| Err(error.into()))

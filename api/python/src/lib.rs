@@ -12,6 +12,7 @@ mod agent;
 mod arguments;
 mod batch;
 mod borrowed;
+mod buffer;
 mod descriptor;
 mod dlpack;
 mod error;
@@ -27,7 +28,8 @@ mod resource;
 mod transfer;
 mod waiting;
 
-#[pyo3::pymodule(name = "_native")]
+// Its waits and its closing rely on the GIL for their order.
+#[pyo3::pymodule(name = "_native", gil_used = true)]
 mod native {
     #[pymodule_export]
     use crate::{
@@ -35,6 +37,7 @@ mod native {
         arguments::size,
         batch::Batch,
         descriptor::Descriptor,
+        error::add_note,
         group::Group,
         listener::Listener,
         loan::Loan,

@@ -1,19 +1,19 @@
 //! Registered and allocated memory.
 
-use std::ffi::c_int;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 
 use locks::Mutex;
-use pyo3::ffi;
+use pyo3::exceptions::PyBufferError;
 use pyo3::prelude::*;
-use pyo3::types::{IntoPyDict, PyMemoryView};
+use pyo3::types::IntoPyDict;
 use udapl::bulk;
 
 use crate::agent::AgentState;
 use crate::arguments::{self, Truth, size};
 use crate::borrowed::Owners;
+use crate::dlpack;
 use crate::error::{Result, fail_if_busy, invalid};
 use crate::exit::call_python;
 use crate::loan::{Loan, LoanState};
@@ -149,8 +149,10 @@ impl Allocation {
 impl Allocation {
     /// Its bytes, for `torch.frombuffer` and the like.
     #[getter]
-    fn buffer<'py>(this: &Bound<'py, Self>) -> PyResult<Bound<'py, PyMemoryView>> {
-        PyMemoryView::from(Bound::new(this.py(), Pages(this.as_super().get().0.get()?))?.as_any())
+    fn buffer<'py>(this: &Bound<'py, Self>) -> PyResult<Bound<'py, PyAny>> {
+        let memory = this.as_super().get().0.get()?;
+        let arguments = (memory.as_ptr().expose_provenance(), memory.size(), Pages { _memory: memory });
+        call_python(|| this.py().import("udapl._exporters")?.call_method1("view_of", arguments))
     }
 
     /// All its bytes as a NumPy array, with no copy.
@@ -180,18 +182,31 @@ impl Allocation {
         let options = [("copy", copy.unwrap_or(false))].into_py_dict(this.py())?;
         call_python(|| array.call_method("astype", (dtype,), Some(&options)))
     }
+
+    /// All its bytes as a tensor of uint8, with no copy, for `torch.from_dlpack` and the like.
+    #[pyo3(signature = (*, stream = None, max_version = None, dl_device = None, copy = None))]
+    fn __dlpack__<'py>(
+        this: &Bound<'py, Self>,
+        stream: Option<&Bound<'py, PyAny>>,
+        max_version: Option<(u32, u32)>,
+        dl_device: Option<(i32, i32)>,
+        copy: Option<bool>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        if stream.is_some() || copy == Some(true) || dl_device.is_some_and(|device| device != (dlpack::CPU, 0)) {
+            return Err(PyBufferError::new_err(
+                "an allocation is given in place: on the CPU, with no stream and no copy",
+            ));
+        }
+        dlpack::export(this.py(), this.as_super().get().0.get()?, max_version.is_some_and(|(major, _)| major >= 1))
+    }
+
+    fn __dlpack_device__(&self) -> (i32, i32) {
+        (dlpack::CPU, 0)
+    }
 }
 
-/// Exports an allocation, and keeps it for as long as any array refers to it.
+/// Keeps an allocation for as long as any array refers to it.
 #[pyclass(frozen)]
-pub struct Pages(bulk::Memory);
-
-#[pymethods]
-impl Pages {
-    unsafe fn __getbuffer__(this: Bound<'_, Self>, view: *mut ffi::Py_buffer, flags: c_int) -> PyResult<()> {
-        let (start, len) = (this.get().0.as_ptr().cast(), this.get().0.size() as isize);
-        // SAFETY: Python gives a valid view, which gets a reference to this object. An allocation is never unregistered.
-        let status = unsafe { ffi::PyBuffer_FillInfo(view, this.as_ptr(), start, len, 0, flags) };
-        if status == 0 { Ok(()) } else { Err(PyErr::fetch(this.py())) }
-    }
+pub struct Pages {
+    _memory: bulk::Memory,
 }

@@ -1,17 +1,20 @@
 //! Runs of batches.
 
+use std::future::poll_fn;
 use std::pin::Pin;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll, Wake, Waker};
 
 use locks::Mutex;
 use pyo3::prelude::*;
-use udapl::bulk::{self, Spin};
+use udapl::bulk::{self, ErrorKind, Spin};
 use udapl::provider::fork::Process;
 
 use crate::error::{Result, check_process};
 use crate::resource::{Close, Resource, Stopping};
-use crate::waiting::{Coroutine, Operation, Outcome, Wait, Waiter};
+use crate::waiting::{Coroutine, Deadline, Operation, Outcome, Wait, Waiter};
 
 /// A future has one waker, and several threads and tasks may wait for a run.
 #[derive(Default)]
@@ -29,6 +32,17 @@ pub struct Run {
     transfer: Mutex<bulk::Transfer>,
     waiters: Arc<Waiters>,
     process: Process,
+    /// Whether it is a `Transfer`'s, and nothing has waited for it or logged it.
+    is_unheeded: AtomicBool,
+    is_cancelled: AtomicBool,
+}
+
+impl Drop for Run {
+    fn drop(&mut self) {
+        if !self.process.is_inherited() {
+            self.log_if_unheeded();
+        }
+    }
 }
 
 impl Run {
@@ -52,12 +66,35 @@ impl Run {
 
     fn cancel(&self) {
         if !self.process.is_inherited() {
+            self.is_cancelled.store(true, Relaxed);
             self.transfer.lock().cancel();
         }
     }
 
+    /// It has an outcome, or is about to be dropped. A cancel or a close is the program's own doing, and no news to it.
+    fn log_if_unheeded(&self) {
+        if !self.is_unheeded.swap(false, Relaxed) {
+            return;
+        }
+        let (outcome, is_cancelled) = (self.transfer.lock().outcome(), self.is_cancelled.load(Relaxed));
+        match outcome {
+            Some(Err(error)) if error.kind() != ErrorKind::Cancelled => {
+                log::warn!("a transfer that nothing waited for has failed: {error}");
+            }
+            None if !is_cancelled => log::warn!("aborting a transfer, since nothing refers to it or to its peer"),
+            _ => {}
+        }
+    }
+
     pub fn new(transfer: bulk::Transfer) -> Arc<Self> {
-        Arc::new(Self { transfer: Mutex::new(transfer), waiters: Arc::default(), process: Process::current() })
+        let (waiters, is_unheeded, is_cancelled) = Default::default();
+        Arc::new(Self {
+            transfer: Mutex::new(transfer),
+            waiters,
+            process: Process::current(),
+            is_unheeded,
+            is_cancelled,
+        })
     }
 
     pub fn is_done(&self) -> bool {
@@ -92,7 +129,8 @@ impl Close for Run {
     }
 }
 
-/// One run of a batch, from `Peer.start`. It goes on whether or not anything refers to it.
+/// One run of a batch, from `Peer.start`. It goes on whether or not anything refers to it, and can be awaited. If
+/// it fails and nothing waits for it, that is logged.
 ///
 /// Closing it aborts it if it is still running, waits until it has stopped, and raises nothing.
 #[pyclass(frozen, extends = Resource, module = "udapl")]
@@ -100,7 +138,14 @@ pub struct Transfer(Arc<Run>);
 
 impl Transfer {
     pub fn object(py: Python<'_>, run: Arc<Run>) -> PyResult<Py<Self>> {
+        run.is_unheeded.store(true, Relaxed);
         Py::new(py, PyClassInitializer::from(Resource::of(run.clone())).add_subclass(Self(run)))
+    }
+
+    fn waiting(&self, timeout: Option<f64>) -> Result<Wait> {
+        let deadline = Deadline::after(timeout, "outcome of the transfer")?;
+        self.0.is_unheeded.store(false, Relaxed);
+        Ok(Wait::new(self.0.clone()).until(deadline))
     }
 }
 
@@ -116,13 +161,37 @@ impl Transfer {
         self.0.cancel();
     }
 
-    /// Waits for its outcome. Ctrl-C aborts it.
-    fn wait(&self, py: Python<'_>) -> PyResult<Py<PyAny>> {
-        Wait::new(self.0.clone()).block(py)
+    /// Waits for its outcome. A timeout or Ctrl-C aborts it.
+    #[pyo3(signature = (*, timeout = None))]
+    fn wait(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<Py<PyAny>> {
+        self.waiting(timeout)?.block(py)
     }
 
-    /// The asyncio form of `wait`. Cancelling the task aborts it.
-    fn wait_async(&self) -> Coroutine {
-        Coroutine::started(Wait::new(self.0.clone()))
+    /// The asyncio form of `wait`, which awaiting the transfer also calls. Cancelling the task aborts it.
+    #[pyo3(signature = (*, timeout = None))]
+    fn wait_async(&self, timeout: Option<f64>) -> Result<Coroutine> {
+        self.waiting(timeout).map(Coroutine::started)
+    }
+
+    fn __await__(&self) -> Result<Coroutine> {
+        self.wait_async(None)
+    }
+}
+
+/// Nothing can wait for the run any more, so its failure is logged when it comes.
+impl Drop for Transfer {
+    fn drop(&mut self) {
+        if self.0.process.is_inherited() || !self.0.is_unheeded.load(Relaxed) {
+            return;
+        }
+        if self.0.is_done() {
+            return self.0.log_if_unheeded();
+        }
+        let run = Arc::downgrade(&self.0);
+        // With no task, the failure is logged when the run is dropped.
+        let _detached = connect::spawn(poll_fn(move |context| {
+            let Some(run) = run.upgrade() else { return Poll::Ready(()) };
+            Run::poll(&run, context.waker()).map(|_| run.log_if_unheeded())
+        }));
     }
 }

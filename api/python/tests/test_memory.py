@@ -1,6 +1,7 @@
 import array
 import ctypes
 import gc
+import itertools
 import mmap
 import weakref
 
@@ -57,6 +58,15 @@ def test_an_object_is_filled_in_place(pair, make):
     assert memoryview(getattr(data, "values", data)).tobytes() == text
 
 
+@pytest.mark.parametrize("wrap", [lambda data: data, Tensor])
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
+def test_a_dense_array_moves_in_the_order_of_its_memory(pair, wrap, order):
+    source, target = np.arange(24, dtype=np.int16).reshape(2, 3, 4), np.zeros((2, 3, 4), np.int16)
+    descriptor = pair.owner.register(wrap(source.transpose(order))).lend().descriptor
+    pair.peer.run(Batch.read(pair.agent.register(wrap(target.transpose(order))), descriptor))
+    assert descriptor.nbytes == 48 and (target == source).all()
+
+
 @pytest.mark.parametrize("data", [b"", np.zeros((0, 3)), Tensor(np.zeros((3, 0)))])
 def test_an_empty_object_registers(agent, data):
     assert agent.register(data).lend().descriptor.nbytes == 0
@@ -77,10 +87,11 @@ def test_read_only_memory_is_only_a_source(pair, data, wrap):
 @pytest.mark.parametrize(
     ("data", "kind", "cause"),
     [
-        (np.zeros(8)[::2], ValueError, "not C-contiguous"),
-        (np.zeros((2, 3), order="F"), ValueError, "Fortran"),
-        (Tensor(np.zeros((2, 3)).T), ValueError, "not C-contiguous"),
-        (Tensor(np.zeros(4)[::-1]), ValueError, "not C-contiguous"),
+        (np.zeros(8)[::2], ValueError, "not contiguous"),
+        (np.zeros((2, 4))[:, :3].T, ValueError, "not contiguous"),
+        (np.broadcast_to(np.zeros(3), (2, 3)), ValueError, "not contiguous"),
+        (Tensor(np.zeros((2, 4))[:, :3].T), ValueError, "not contiguous"),
+        (Tensor(np.zeros(4)[::-1]), ValueError, "not contiguous"),
         (Tensor(np.zeros(1), device=2), ValueError, "CUDA GPU"),
         (type("OnGpu", (), {"__cuda_array_interface__": {}})(), ValueError, "CUDA GPU"),
         (np.array([None]), ValueError, "Python objects"),
@@ -133,6 +144,21 @@ def test_an_allocations_arrays_outlive_it_and_its_agent():
     halves[:] = 1.5
     del halves, plain
     assert (other == 1.5).all()
+
+
+def test_an_allocation_gives_its_pages_through_dlpack(agent):
+    allocation = agent.allocate(1 << 20)
+    for version in None, (1, 0):
+        assert ("versioned" in repr(allocation.__dlpack__(max_version=version))) == bool(version)
+    with pytest.raises(BufferError, match="no copy"):
+        allocation.__dlpack__(copy=True)
+    tensor, old = np.from_dlpack(allocation), np.from_dlpack(OldTensor(allocation))
+    tensor[:] = 3
+    assert (allocation.array() == 3).all()
+    agent.close()
+    del allocation, tensor
+    gc.collect()
+    assert (old.shape, old.dtype) == ((1 << 20,), np.uint8) and (old == 3).all()
 
 
 def test_too_large_an_allocation_is_a_memory_error():

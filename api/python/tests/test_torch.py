@@ -59,6 +59,18 @@ def test_a_tensor_whose_bytes_have_the_other_sign_is_refused(pair):
         pair.owner.register(torch.tensor([1 + 2j]).conj().imag)
 
 
+def test_a_parameter_is_filled_in_place_whatever_its_memory_format(pair):
+    source, target = (torch.nn.Conv2d(3, 4, 5).to(memory_format=torch.channels_last).weight for _ in range(2))
+    pair.peer.run(Batch.read(pair.agent.register(target), pair.owner.register(source).lend().descriptor))
+    assert target.requires_grad and not target.is_contiguous() and torch.equal(source, target)
+
+
+def test_a_tensor_can_be_made_of_an_allocation(pair):
+    allocation = pair.owner.allocate(4 * COUNT)
+    torch.from_dlpack(allocation).view(torch.float32).fill_(1)
+    assert (read(pair, allocation.lend().descriptor) == 1).all()
+
+
 def test_a_tensor_that_is_shared_already_stays_lent(pair, strategy):
     tensor = torch.zeros(COUNT).share_memory_()
     descriptor = pair.owner.register(tensor).lend().descriptor

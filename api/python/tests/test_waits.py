@@ -4,6 +4,7 @@ import os
 import resource
 import signal
 import threading
+import time
 import types
 from concurrent import futures
 from concurrent.futures import ThreadPoolExecutor
@@ -23,6 +24,40 @@ def test_a_timeout_aborts_a_read_for_good(stopped):
     with pytest.raises(TimeoutError) as raised:
         stopped.peer.run(stopped.batch, timeout=0.05)
     assert isinstance(raised.value, udapl.Error) and stays_zero(stopped)
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_timeout_of_its_wait_aborts_a_transfer(stopped, is_async):
+    transfer = stopped.peer.start(stopped.batch)
+    with pytest.raises(udapl.TimedOutError):
+        asyncio.run(transfer.wait_async(timeout=0.05)) if is_async else transfer.wait(timeout=0.05)
+    assert transfer.done() and stays_zero(stopped)
+
+
+def test_transfers_can_be_awaited(pair):
+    data, loans = bytearray(2), [pair.owner.register(text).lend() for text in (b"a", b"b", b"c")]
+    memory = pair.agent.register(data)
+    batches = [udapl.Batch.read(memory, loan.descriptor, place % 2) for place, loan in enumerate(loans)]
+    loans[2].close()
+
+    async def run():
+        await asyncio.gather(*map(pair.peer.start, batches[:2]))
+        with pytest.raises(udapl.StaleError):
+            await pair.peer.start(batches[2])
+
+    asyncio.run(run())
+    assert data == b"ab"
+
+
+def test_only_a_failure_that_nothing_waits_for_is_logged(stopped, caplog):
+    with pytest.raises(udapl.TimedOutError):
+        stopped.peer.start(stopped.batch, timeout=0.01).wait()
+    stopped.peer.start(stopped.batch).cancel()
+    stopped.peer.start(stopped.batch, timeout=0.2)
+    while "nothing waited for" not in caplog.text:
+        time.sleep(0.01)
+    [record] = [record for record in caplog.records if "a transfer" in record.message]
+    assert record.levelname == "WARNING" and "deadline" in record.message
 
 
 def test_an_unconfirmed_notification_is_in_doubt(stopped):

@@ -68,8 +68,9 @@ class Agent(_native.Agent):
     def register(self, data: object) -> Memory | MemorySet:
         """Registers anything that has the buffer protocol or, on the CPU, DLPack, with no copy.
 
-        It must be C-contiguous, and is kept alive while it is in use. If it is read-only, it can only be a source.
-        It cannot be resized meanwhile, and PyTorch's moving a tensor to shared memory closes the `Memory`.
+        It must be dense, in any order of its dimensions, and its bytes move in the order of its memory. It is kept
+        alive while it is in use, and if it is read-only, it can only be a source. It cannot be resized meanwhile, and
+        PyTorch's moving a tensor to shared memory closes the `Memory`.
 
         A list of such objects, or a dictionary of them by name, gives a `MemorySet`.
         """

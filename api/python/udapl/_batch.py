@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any, Self, SupportsIndex
+from typing import TYPE_CHECKING, Any, SupportsIndex
 
 from . import _native
 from ._columns import Integers, column
 from ._native import Descriptor, Memory
 from ._sets import DescriptorSet, MemorySet, pair_up
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
 
 _COLUMNS = ("local", "remote", "length", "count", "local_stride", "remote_stride")
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import re
 from typing import Any
 
@@ -29,16 +30,23 @@ def register(agent: _native.Agent, data: Any) -> _native.Memory:
         # The names of a structure's fields stand between colons.
         if "O" in re.sub(":[^:]*:", "", view.format):
             raise InvalidError(f"the {kind} holds Python objects, whose addresses mean nothing to a peer")
-        if not view.c_contiguous:
-            raise InvalidError(
-                f"the {kind} is not C-contiguous (shape {view.shape}, strides {view.strides}); register the one "
-                "that it is a view of, or the transpose of one in Fortran order"
-            )
         return _pinning.register(agent, view, data)
+
+
+def view_of(address: int, nbytes: int, keeper: object) -> memoryview:
+    """Bytes that stay valid while `keeper` lives. A native class cannot export them in 3.10's stable ABI."""
+    if not nbytes:
+        return memoryview(bytearray())
+    pages = (ctypes.c_ubyte * nbytes).from_address(address)
+    vars(pages)["keeper"] = keeper
+    return memoryview(pages).cast("B")
 
 
 def _capsule(tensor: Any) -> object:
     kind = type(tensor).__name__
+    # PyTorch does not export a parameter, but does export a tensor that shares its storage.
+    if getattr(tensor, "requires_grad", False):
+        tensor = tensor.detach()
     try:
         device = int(tensor.__dlpack_device__()[0])
         if device in _HOST_DEVICES:

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, Generic, Self, SupportsIndex, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, SupportsIndex, TypeVar
 
 from . import _native
 from ._errors import Error, InvalidError
 from ._native import Descriptor, Loan, Memory, Peer
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
 
 _T = TypeVar("_T")
 _R = TypeVar("_R", bound=_native.Resource)
@@ -72,7 +75,7 @@ class _Closable(_Members[_R], _native.Group):
                 try:
                     made[key] = make(each)
                 except (Error, TypeError) as error:
-                    error.add_note(f"It is the member {key!r}.")
+                    _native.add_note(error, f"It is the member {key!r}.")
                     raise
         except BaseException:
             cls(made).close()

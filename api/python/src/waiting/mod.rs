@@ -15,7 +15,7 @@ use udapl::bulk::{self, ErrorKind, Spin};
 pub use wakeups::{Sleeper, Wakeups, reserve_descriptor};
 
 use crate::arguments::duration;
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, add_note};
 
 pub type Outcome = Result<Py<PyAny>>;
 
@@ -117,7 +117,7 @@ impl Wait {
             Ok(value) if is_timeout => return Ok(value),
             // The interruption takes the error's place, and must not hide that memory may still be in use.
             Err(Error::Library(error)) if error.is_in_doubt() || error.kind() == ErrorKind::Busy => {
-                exception.value(py).call_method1("add_note", (format!("udapl: {error}"),))?;
+                add_note(exception.value(py), format!("udapl: {error}"))?;
                 if is_timeout {
                     exception.value(py).setattr("in_doubt", error.is_in_doubt())?;
                 }
