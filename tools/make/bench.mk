@@ -19,9 +19,9 @@ CI_TARGETS += bench-briefly
 
 .PHONY: bench bench-briefly
 
-bench: packages lib grpc $(BENCH_PROGRAMS) python-site $(PYTHON_PEERS) ## Compare with UCX, libfabric, NIXL, Mooncake, perftest and the original
+bench: packages lib grpc $(BENCH_PROGRAMS) python-site $(NIXL_SITE) $(PYTHON_PEERS) ## Compare with UCX, libfabric, NIXL, Mooncake, perftest and the original
 	@tools/scripts/install-packages perftest
-	PYTHONPATH=$(PYTHON_SITE):$(PYTHON_PEERS) $(RUN_BENCH) --python $(VENV)/bin/python --json $(TARGET_DIR)/bench.json $(BENCH)
+	PYTHONPATH=$(PYTHON_SITE):$(NIXL_SITE):$(PYTHON_PEERS) $(RUN_BENCH) --python $(VENV)/bin/python --json $(TARGET_DIR)/bench.json $(BENCH)
 
 # It shows that every contender runs and delivers the right bytes. It judges only instructions, which need no idle machine.
 bench-briefly: packages lib grpc $(BENCH_PROGRAMS)
@@ -29,10 +29,9 @@ bench-briefly: packages lib grpc $(BENCH_PROGRAMS)
 	  ping-pong stream fetch-and-add sleeping ', 1 MiB' 'async shm round trip' 'requests, 256 B' >/dev/null
 	$(RUN_BENCH) --json /dev/null --rounds 1 --instruction-budget $(INSTRUCTION_BUDGET) 'shm instructions'
 
-# NIXL would bring PyTorch and CUDA, and needs neither here.
 $(PYTHON_PEERS): | python-site
 	$(VENV)/bin/pip install --quiet --disable-pip-version-check --no-deps --target $@ \
-	  nixl-cu12==1.5.2 mooncake-transfer-engine-non-cuda==0.3.13.post1
+	  mooncake-transfer-engine-non-cuda==0.3.13.post1
 
 $(BENCH_DIR)/cost: tools/bench/cost.c
 	mkdir -p $(@D)

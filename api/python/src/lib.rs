@@ -23,6 +23,7 @@ mod loan;
 mod logging;
 mod memories;
 mod memory;
+mod nixl;
 mod peer;
 mod resource;
 mod transfer;
@@ -44,6 +45,7 @@ mod native {
         logging::{log_to, take_lost_records},
         memories::Memories,
         memory::{Allocation, Memory},
+        nixl::{NixlAgent, NixlList, NixlRequest, close_nixl_agents, host_addresses},
         peer::Peer,
         resource::Resource,
         transfer::Transfer,
