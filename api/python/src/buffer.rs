@@ -3,7 +3,7 @@
 //! CPython put this structure and its two calls in the stable ABI in 3.11, just as 3.10 has them. PyO3 hides them from a
 //! module that also serves 3.10, so they are declared here.
 
-use std::ffi::{c_char, c_int, c_void};
+use std::ffi::{CStr, c_char, c_int, c_void};
 use std::mem::MaybeUninit;
 
 use pyo3::ffi::PyObject;
@@ -15,6 +15,8 @@ use crate::error::{Result, invalid};
 
 /// `PyBUF_STRIDES`.
 const WITH_STRIDES: c_int = 0x18;
+/// `PyBUF_ND | PyBUF_FORMAT`, which only what is C-contiguous can give.
+const WITH_FORMAT: c_int = 0x0c;
 
 /// `Py_buffer`.
 #[repr(C)]
@@ -54,6 +56,37 @@ pub fn borrow(exporter: &Bound<'_, PyAny>) -> Result<Borrowed> {
         let borrowed = Borrowed::new(buffer.start, buffer.len as usize, buffer.is_read_only == 0, &view);
         PyBuffer_Release(buffer);
         Ok(borrowed)
+    }
+}
+
+/// Copies a contiguous row of integers of 32 or 64 bits, such as a NumPy array. It gives `None` for anything else.
+pub fn integers(exporter: &Bound<'_, PyAny>) -> Option<Vec<isize>> {
+    /// # Safety
+    ///
+    /// The buffer's items are of this type.
+    unsafe fn copy<T>(buffer: &Buffer, widen: impl Fn(T) -> isize) -> Vec<isize> {
+        let places =
+            (0..buffer.len as usize / size_of::<T>()).map(|index| buffer.start.cast::<T>().wrapping_add(index));
+        // SAFETY: each lies within the buffer.
+        places.map(|place| widen(unsafe { place.read_unaligned() })).collect()
+    }
+
+    let mut buffer = MaybeUninit::uninit();
+    // SAFETY: this thread is attached, and the call fills `buffer` if it succeeds, with a format that ends in a zero.
+    unsafe {
+        if PyObject_GetBuffer(exporter.as_ptr(), buffer.as_mut_ptr(), WITH_FORMAT) != 0 {
+            drop(PyErr::take(exporter.py()));
+            return None;
+        }
+        let buffer = buffer.assume_init_mut();
+        let integers = match (buffer.dimensions, CStr::from_ptr(buffer.format).to_bytes(), buffer.item_size) {
+            (1, b"i", 4) => Some(copy(buffer, |item: i32| item as isize)),
+            (1, b"I", 4) => Some(copy(buffer, |item: u32| item as isize)),
+            (1, b"l" | b"L" | b"q" | b"Q", 8) => Some(copy(buffer, |item: i64| item as isize)),
+            _ => None,
+        };
+        PyBuffer_Release(buffer);
+        integers
     }
 }
 

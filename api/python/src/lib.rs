@@ -45,7 +45,7 @@ mod native {
         logging::{log_to, take_lost_records},
         memories::Memories,
         memory::{Allocation, Memory},
-        nixl::{NixlAgent, NixlList, NixlRequest, close_nixl_agents, host_addresses},
+        nixl::{NixlAgent, NixlCalls, NixlList, NixlRequest, close_nixl_agents, host_addresses},
         peer::Peer,
         resource::Resource,
         transfer::Transfer,

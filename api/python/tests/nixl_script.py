@@ -9,6 +9,7 @@ import random
 import sys
 import time
 import zlib
+from functools import partial
 
 import numpy as np
 from nixl._api import nixl_agent, nixl_agent_config
@@ -153,7 +154,7 @@ class Script:
             columns[1] = self.random.choice([[], [*columns[1], 0], [*columns[1][1:], remote_count], [-1] * count])
         if self.is_wrong():
             local, remote = remote, local
-        form = self.random.choice([list, tuple, lambda it: np.array(it, np.int32), lambda it: np.array(it, np.int64)])
+        form = self.random.choice([list, tuple, *(partial(np.array, dtype=kind) for kind in ("i2", "i4", "i8"))])
         operation, message = self.random.choice(["READ", "WRITE"]), self.message()
         handle = self.call(
             side.agent.make_prepped_xfer, operation, local, form(columns[0]), remote, form(columns[1]), message

@@ -49,8 +49,8 @@ def test_seeded_scripts_agree(transport):
 SURFACE = """
 import inspect, nixl
 for name in "nixl_agent", "nixl_agent_config":
-    for method, function in vars(getattr(nixl, name)).items():
-        if inspect.isfunction(function) and (method == "__init__" or method[0] != "_"):
+    for method, function in inspect.getmembers(getattr(nixl, name), callable):
+        if method == "__init__" or method[0] != "_":
             print(name, method, *inspect.signature(function).parameters)
 for module in nixl._bindings, nixl._utils:
     for name in dir(module):

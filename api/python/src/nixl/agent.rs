@@ -10,7 +10,7 @@ use pyo3::types::{PyBytes, PyDict, PyList};
 use udapl::bulk::{self, Descriptor, Listener, Options, PathState};
 use udapl::provider::fork::{PerProcess, Process};
 
-use super::arguments::{self, extents, indices, message};
+use super::arguments::{self, extents, message};
 use super::batch::{self, Built};
 use super::error::{Error, Result, Status};
 use super::link::{AgentId, Contact, Link};
@@ -272,40 +272,15 @@ impl NixlAgent {
         Ok(NixlList::new(&self.0, side))
     }
 
-    fn select(
-        &self,
-        is_write: bool,
-        local: &NixlList,
-        local_indices: &Bound<'_, PyAny>,
-        remote: &NixlList,
-        remote_indices: &Bound<'_, PyAny>,
-        notification: &Bound<'_, PyAny>,
-    ) -> PyResult<NixlRequest> {
-        self.0.check_process()?;
-        let (ours, theirs) = (indices(local_indices)?, indices(remote_indices)?);
-        let (local, remote) = (local.side_for(&self.0)?, remote.side_for(&self.0)?);
-        let (Side::Local(local), Side::Remote(owner, remote)) = (&*local, &*remote) else {
-            let why = "the first list must be prepared for NIXL_INIT_AGENT, and the second for an agent's name";
-            return Err(Status::InvalidParam.because(why).into());
-        };
-        if ours.is_empty() || ours.len() != theirs.len() {
-            let why = format!("there are {} local indices and {} remote ones", ours.len(), theirs.len());
-            return Err(Status::InvalidParam.because(why).into());
-        }
-        owner.check_loaded()?;
-        let built = batch::build(is_write, (local, remote), ours.into_iter().zip(theirs))?;
-        Ok(NixlRequest::new(&self.0, owner.clone(), built, &message(notification)?))
-    }
-
     fn request(
         &self,
-        is_write: bool,
+        operation: &str,
         local: &[u8],
         remote: &[u8],
         name: &Bound<'_, PyAny>,
         notification: &Bound<'_, PyAny>,
     ) -> PyResult<NixlRequest> {
-        let (ours, theirs) = (extents(local), extents(remote));
+        let (is_write, ours, theirs) = (arguments::is_write(operation)?, extents(local), extents(remote));
         if ours.len() != theirs.len() {
             let why = format!("there are {} local descriptors and {} remote ones", ours.len(), theirs.len());
             return Err(Status::InvalidParam.because(why).into());

@@ -2,13 +2,24 @@
 
 use std::borrow::Cow;
 
+use pyo3::exceptions::PyKeyError;
 use pyo3::prelude::*;
 use pyo3::types::{PyByteArray, PyBytes, PyList, PyString};
 
 use super::address_map::Extent;
 use crate::arguments::wrong_type;
+use crate::buffer;
+use crate::exit::call_python;
 
 const WORD: usize = size_of::<u64>();
+
+pub fn is_write(operation: &str) -> PyResult<bool> {
+    match operation {
+        "READ" => Ok(false),
+        "WRITE" => Ok(true),
+        _ => Err(PyKeyError::new_err(operation.to_owned())),
+    }
+}
 
 /// NIXL takes a string wherever it takes bytes.
 pub fn message<'a>(given: &'a Bound<'_, PyAny>) -> PyResult<Cow<'a, [u8]>> {
@@ -43,10 +54,11 @@ pub fn extents(table: &[u8]) -> impl ExactSizeIterator<Item = Extent> + Clone {
     rows(table).map(|[address, len, device]| Extent { device, address: address as usize, len: len as usize })
 }
 
-/// A list of integers, or a table with one column. A negative one becomes too large for any list.
-pub fn indices(given: &Bound<'_, PyAny>) -> PyResult<Vec<usize>> {
-    match given.cast::<PyList>() {
-        Ok(list) => list.iter().map(|index| Ok(index.extract::<isize>()? as usize)).collect(),
-        Err(_) => Ok(rows(given.cast::<PyBytes>()?.as_bytes()).map(|[index]| index as usize).collect()),
+/// Any sequence of integers.
+pub fn indices(given: &Bound<'_, PyAny>) -> PyResult<Vec<isize>> {
+    if let Ok(list) = given.cast::<PyList>() {
+        return list.iter().map(|index| index.extract()).collect();
     }
+    let converted = || given.py().import("udapl.nixl._lists")?.call_method1("indices", (given,))?.extract();
+    buffer::integers(given).map_or_else(|| call_python(converted), Ok)
 }

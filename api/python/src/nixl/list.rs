@@ -150,7 +150,7 @@ pub enum Side {
 /// A list that `prep_xfer_dlist` has prepared.
 #[pyclass(frozen, name = "nixl_prepped_dlist_handle", module = "udapl.nixl._api")]
 pub struct NixlList {
-    agent: Arc<AgentState>,
+    pub agent: Arc<AgentState>,
     /// Absent once it has been released.
     side: Mutex<Option<Arc<Side>>>,
 }
@@ -160,10 +160,7 @@ impl NixlList {
         Self { agent: agent.clone(), side: Mutex::new(Some(Arc::new(side))) }
     }
 
-    pub fn side_for(&self, agent: &Arc<AgentState>) -> Result<Arc<Side>> {
-        if !Arc::ptr_eq(agent, &self.agent) {
-            return Err(Status::InvalidParam.because("the list was prepared by another agent"));
-        }
+    pub fn side(&self) -> Result<Arc<Side>> {
         self.side.lock().clone().ok_or_else(|| Status::InvalidParam.because("the list has been released"))
     }
 }

@@ -7,6 +7,7 @@ mod address_map;
 mod agent;
 mod arguments;
 mod batch;
+mod calls;
 mod error;
 mod link;
 mod list;
@@ -15,5 +16,6 @@ mod remote;
 mod request;
 
 pub use agent::{NixlAgent, close_nixl_agents, host_addresses};
+pub use calls::NixlCalls;
 pub use list::NixlList;
 pub use request::NixlRequest;

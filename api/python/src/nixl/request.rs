@@ -9,7 +9,6 @@ use rustix::time::{ClockId, clock_gettime};
 use udapl::bulk::{self, Batch, Transfer};
 
 use super::agent::AgentState;
-use super::arguments::message;
 use super::batch::Built;
 use super::error::{Error, Result, Status};
 use super::link::Doubt;
@@ -186,17 +185,14 @@ impl NixlRequest {
         let agent = agent.clone();
         Self(Arc::new(Request { agent, remote, regions, bytes, descriptors: spans, state: Mutex::new(state) }))
     }
-}
 
-#[pymethods]
-impl NixlRequest {
     /// Starts it, and says whether it has finished already. A notification that is not empty replaces its own.
-    fn _post(&self, notification: &Bound<'_, PyAny>) -> PyResult<bool> {
-        Ok(self.0.post(&message(notification)?)?)
+    pub fn post(&self, notification: &[u8]) -> Result<bool> {
+        self.0.post(notification)
     }
 
     /// Says whether it has finished. A caller may spin on this, so other threads get the GIL.
-    fn _poll(&self, py: Python<'_>) -> Result<bool> {
+    pub fn poll(&self, py: Python<'_>) -> Result<bool> {
         self.0.agent.check_process()?;
         py.detach(|| {
             let state = &mut *self.0.state.lock();
@@ -204,7 +200,10 @@ impl NixlRequest {
             state.is_done()
         })
     }
+}
 
+#[pymethods]
+impl NixlRequest {
     /// The start, the time to post and the time to finish, in microseconds; the bytes and the descriptors. All are 0 while it runs.
     fn _telemetry(&self) -> Result<(i64, i64, i64, u64, usize)> {
         self.0.agent.check_process()?;
@@ -220,7 +219,7 @@ impl NixlRequest {
     /// Aborts it if it is running. Once this has returned, it changes no byte on either side.
     ///
     /// It raises nixlRepostActiveError while a peer that does not answer may still get some of a write. Call it again.
-    fn release(&self, py: Python<'_>) -> Result<()> {
+    pub fn release(&self, py: Python<'_>) -> Result<()> {
         if self.0.agent.check_process().is_err() {
             return Ok(());
         }

@@ -38,7 +38,6 @@ _Names = Sequence[str]
 _BACKEND = "UCX"
 _OTHER_NETWORKS = ("GPUNETIO", "LIBFABRIC", "Mooncake", "UCCL", "UCX_MO")
 _STORAGE = ("AZURE_BLOB", "GDS", "GDS_MT", "GUSLI", "HF3FS", "INFINIA", "OBJ", "POSIX")
-_IS_WRITE = {"READ": False, "WRITE": True}
 _NO_BACKEND = f"the agent has no back end; call create_backend('{_BACKEND}')"
 
 logger = get_logger("api")
@@ -76,7 +75,7 @@ class nixl_agent_config:
         self.sync_mode = sync_mode
 
 
-class nixl_agent:
+class nixl_agent(_native.NixlCalls):
     """Registers memory, and transfers between it and that of the agents whose metadata it has loaded.
 
     Only those who are given its own metadata can reach it. The data is not encrypted.
@@ -283,7 +282,7 @@ class nixl_agent:
         """Has the agent that listens there remove this one."""
         _exchange.request(ip_addr, port, _exchange.INVALIDATE, self._name.encode())
 
-    # Transfers
+    # Transfers. The base class has the calls that each one needs.
 
     def prep_xfer_dlist(
         self, agent_name: _Text, xfer_list: Any, mem_type: str | None = None, backends: _Names = ()
@@ -302,23 +301,6 @@ class nixl_agent:
             raise nixlNotFoundError.because(f"udapl moves only DRAM, and the list is of {mem_type}")
         return self._agent.prepare(agent_name, _lists.table_of_array(xfer_list, 5), True)
 
-    def make_prepped_xfer(
-        self,
-        operation: str,
-        local_xfer_side: nixl_prepped_dlist_handle,
-        local_indices: Any,
-        remote_xfer_side: nixl_prepped_dlist_handle,
-        remote_indices: Any,
-        notif_msg: _Text = b"",
-        backends: _Names = (),
-        skip_desc_merge: bool = False,
-    ) -> nixl_xfer_handle:
-        """Makes a "READ" or a "WRITE" between the descriptors at those places of two prepared lists."""
-        if backends:
-            self._check_backends(backends)
-        ours, theirs = _lists.indices(local_indices), _lists.indices(remote_indices)
-        return self._agent.select(_IS_WRITE[operation], local_xfer_side, ours, remote_xfer_side, theirs, notif_msg)
-
     def initialize_xfer(
         self,
         operation: str,
@@ -329,19 +311,10 @@ class nixl_agent:
         backends: _Names = (),
     ) -> nixl_xfer_handle:
         """Makes a "READ" or a "WRITE" between two lists. The peer gets `notif_msg` after all the data."""
-        is_write = _IS_WRITE[operation]
         if backends:
             self._check_backends(backends)
         ours, theirs = table_of_list(local_descs, nixlXferDList), table_of_list(remote_descs, nixlXferDList)
-        return self._agent.request(is_write, ours, theirs, remote_agent, notif_msg)
-
-    def transfer(self, handle: nixl_xfer_handle, notif_msg: _Text = b"") -> str:
-        """Posts it, for the first time or again, and gives "DONE" or "PROC". A failure is raised."""
-        return "DONE" if handle._post(notif_msg) else "PROC"
-
-    def check_xfer_state(self, handle: nixl_xfer_handle) -> str:
-        """Gives "DONE" or "PROC", and never blocks. A failure is raised."""
-        return "DONE" if handle._poll() else "PROC"
+        return self._agent.request(operation, ours, theirs, remote_agent, notif_msg)
 
     def get_xfer_telemetry(self, handle: nixl_xfer_handle) -> nixlXferTelemetry:
         return nixlXferTelemetry(*handle._telemetry())
@@ -352,13 +325,6 @@ class nixl_agent:
 
     def query_xfer_backend(self, handle: nixl_xfer_handle) -> str:
         return _BACKEND
-
-    def release_xfer_handle(self, handle: nixl_xfer_handle) -> None:
-        """Aborts it if it is running. Once this has returned, it changes no byte on either side.
-
-        It raises nixlRepostActiveError while a peer that does not answer may still get some of a write. Call it again.
-        """
-        handle.release()
 
     def release_dlist_handle(self, handle: nixl_prepped_dlist_handle) -> None:
         handle.release()

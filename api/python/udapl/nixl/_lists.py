@@ -44,15 +44,13 @@ def table_of_array(descs: NDArray[Any], columns: int) -> bytes:
     return descs.tobytes()
 
 
-def indices(given: Any) -> list[int] | bytes:
-    """As the native module takes them."""
-    if type(given) is list:
-        return given
+def indices(given: Any) -> Any:
+    """A list of those that the native module does not read by itself."""
     if not is_array(given):
         return list(given)
     if given.ndim != 1:
         raise ValueError(f"indices have one dimension, not {given.ndim}")
-    return given.astype("int64", copy=False).tobytes()
+    return given.astype("int64").tolist()
 
 
 def _as_bytes(text: str | bytes) -> bytes:
