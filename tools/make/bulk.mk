@@ -2,11 +2,12 @@
 
 ABORTS ?= 10000
 LAB_ABORTS ?= 200
+SEEDS ?= 0..100000
 
 PACKAGES += ethtool iproute2 util-linux
 CI_TARGETS += test-rails aborts-briefly
 
-.PHONY: test-rails aborts aborts-briefly
+.PHONY: test-rails aborts aborts-briefly simulate
 
 test-rails: packages cm-programs ## Cut and restore links under batches, between namespaces and in the lab
 	tools/lab/test-rails $(OUT)
@@ -17,3 +18,6 @@ aborts: packages kit ## Abort 10,000 batches on each of shm and tcp, and 200 on 
 
 aborts-briefly: kit
 	$(call on_shm_and_tcp,--aborts 1000 --seed 1)
+
+simulate: ## Play 100,000 seeded runs of bulk transfers on a simulated network (SEEDS=FIRST..END)
+	UDAPL_SEEDS=$(SEEDS) cargo test -p udapl-bulk --lib seeded_faults

@@ -11,7 +11,7 @@ use locks::Mutex;
 use smallvec::SmallVec;
 
 use crate::peer::{Leave, PeerCore};
-use crate::spin::{Found, Spinner};
+use crate::spin::{self, Found, Spinner};
 use crate::waiters::{Waiters, poll_with_key};
 use crate::{Agent, Call, Peer, Result, Spin};
 
@@ -109,7 +109,7 @@ impl Inbox {
         }
         let start = Instant::now();
         let peers = self.polled(start);
-        peers.iter().for_each(|peer| peer.note_call(start));
+        spin::note_call(start);
         let spin = self.spinner.spin(|now| {
             let has_worked = peers.iter().fold(false, |has_worked, peer| peer.poll_for_caller(now) | has_worked);
             match self.has_listed() {

@@ -12,6 +12,8 @@
 //! peer.run(&batch.timeout(Duration::from_secs(1))).await?;
 //! ```
 //!
+//! A [`BatchBuilder`] gathers spans of many memories in one batch, and [`Peer::lend`] lends a few pages for one request.
+//!
 //! An agent admits only the same user on the same host, unless it has a [secret](Options::secret). The data is not
 //! encrypted.
 

@@ -16,7 +16,7 @@ use crate::error::{Result, check_process, invalid};
 use crate::listener::Listener;
 use crate::loan::LoanState;
 use crate::memory::{Allocation, Memory};
-use crate::peer::{Keeper, Peer, PeerState};
+use crate::peer::{self, Keeper, Peer, PeerState};
 use crate::resource::{Close, Members, Resource, Stopping};
 use crate::transfer::Run;
 use crate::waiting::{Coroutine, Deadline, Line, Making, Outcome, Source, Turn, Wait, reserve_descriptor};
@@ -141,7 +141,9 @@ impl Source for AgentState {
 
 impl Close for AgentState {
     fn stop(self: Arc<Self>, py: Python<'_>, stopping: &mut Vec<Stopping>) {
-        let _agent = self.open.lock().take();
+        let agent = self.open.lock().take();
+        // The program may have let go of peers that a listener keeps, with notifications still on their way.
+        stopping.extend(agent.iter().flat_map(bulk::Agent::peers).map(|peer| peer::close(&peer)));
         self.notifications.clear();
         self.members.stop(py, stopping);
     }

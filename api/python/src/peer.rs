@@ -116,9 +116,13 @@ impl Source for PeerState {
 
 impl Close for PeerState {
     fn stop(self: Arc<Self>, _: Python<'_>, stopping: &mut Vec<Stopping>) {
-        let mut close = self.peer.close();
-        stopping.push(Box::new(move |waker| Pin::new(&mut close).poll(&mut Context::from_waker(waker)).map(drop)));
+        stopping.push(close(&self.peer));
     }
+}
+
+pub fn close(peer: &bulk::Peer) -> Stopping {
+    let mut close = peer.close();
+    Box::new(move |waker| Pin::new(&mut close).poll(&mut Context::from_waker(waker)).map(drop))
 }
 
 /// Another agent, and all the paths to it. Either side can run batches.

@@ -1,4 +1,5 @@
-"""Prints the gigabytes a second at which one process pulls scattered pages of another's array into its own.
+"""Prints the gigabytes a second at which one process pulls scattered pages of another's array into its own,
+and the microseconds of processor time that both take for a batch.
 
     pages.py CONTENDER PAGE_SIZE PAGES RUNS
 
@@ -9,7 +10,6 @@ listening sockets of their own choosing, so run this in a network namespace that
 
 import multiprocessing
 import os
-import statistics
 import sys
 import time
 from collections.abc import Callable
@@ -62,7 +62,7 @@ class Udapl:
 
         peer = self.agent.connect(offer[0])
         batch = udapl.Batch.read(self.memory, offer[1], local, remote, page_size=self.work.page_size)
-        return lambda: peer.run(batch, notify=b"done")
+        return lambda: peer.run(batch, send=b"done")
 
 
 class Nixl:
@@ -143,18 +143,24 @@ def own(name: str, work: Work, parent: Connection) -> None:
     os._exit(0)
 
 
-def pull(name: str, work: Work, runs: int, owner: Connection) -> float:
+def pull(name: str, work: Work, runs: int, owner: Connection, owner_id: int) -> tuple[float, float]:
     side, local, remote = CONTENDERS[name](name, work, "initiator"), work.order(1), work.order(2)
     expected = work.source().reshape(-1, work.page_size)[remote]
     run, times = side.prepare(owner.recv(), local, remote), []
+
+    def clocks() -> NDArray[np.float64]:
+        """Linux numbers the clock of a process after its id."""
+        return np.array([time.perf_counter(), time.process_time() + time.clock_gettime(~owner_id << 3 | 2)])
+
     for _ in range(WARM_UP + runs):
         side.pool[:] = 0
-        start = time.perf_counter()
+        start = clocks()
         run()
-        times.append(time.perf_counter() - start)
+        times.append(clocks() - start)
         if not np.array_equal(side.pool.reshape(-1, work.page_size)[local], expected):
             raise SystemExit("a page arrived wrong")
-    return work.pages * work.page_size / statistics.median(times[WARM_UP:]) / 1e9
+    elapsed, processor = np.median(times[WARM_UP:], axis=0)
+    return work.pages * work.page_size / elapsed / 1e9, processor * 1e6
 
 
 def main() -> None:
@@ -164,7 +170,7 @@ def main() -> None:
     owner.start()
     theirs.close()
     try:
-        print(pull(name, work, runs, ours), flush=True)
+        print(*pull(name, work, runs, ours, owner.pid or 0), flush=True)
     finally:
         owner.kill()
     # NIXL can crash while the interpreter finalises.

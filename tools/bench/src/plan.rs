@@ -218,7 +218,7 @@ fn in_batches(programs: &Programs) -> Vec<Planned<'_>> {
     let rows = [
         ("shm, library memory", "shm-library", "memcpy", "memcpy", 0.85),
         ("shm, heap", "shm-heap", "copy calls", "copy-calls", 0.9),
-        ("tcp", "tcp", "plain socket", "socket", 0.8),
+        ("tcp", "tcp", "plain socket", "socket", 0.85),
     ];
     let (mut plan, operations) = (Vec::new(), ["read", "write"]);
     for (path, ours, name, peer, target) in rows {
@@ -238,9 +238,9 @@ fn in_batches(programs: &Programs) -> Vec<Planned<'_>> {
 
 fn from_python(programs: &Programs) -> Vec<Planned<'_>> {
     // The pages, and the targets on NumPy's memory, on ours and on tcp.
-    let rows = [(16_000, 4 << 10, [3.0, 5.0, 1.0]), (2000, 32 << 10, [2.0, 3.0, 2.0]), (64, MIB, [1.0, 1.5, 1.5])];
+    let rows = [(16_000, 4 << 10, [3.0, 6.0, 1.0]), (2000, 32 << 10, [2.0, 3.0, 2.0]), (64, MIB, [1.2, 2.0, 1.5])];
     let rows = rows.map(|(pages, page, [on_heap, allocated, on_tcp])| {
-        let run = |contender| move || programs.python(contender, page, pages);
+        let run = |contender| move || programs.python("pages", &[&contender, &page, &pages], 5);
         let planned = |path| Planned::new(format!("Python on {path}, {pages} × {}", size_name(page)), "GB/s");
         [
             planned("one host")
@@ -254,7 +254,33 @@ fn from_python(programs: &Programs) -> Vec<Planned<'_>> {
             ),
         ]
     });
-    rows.into_iter().flatten().collect()
+    rows.into_iter().flatten().chain(short_from_python(programs)).collect()
+}
+
+fn short_from_python(programs: &Programs) -> Vec<Planned<'_>> {
+    let rows = [
+        ("a read of 4 KiB", "read", 200_000, 1.5),
+        ("a read of 4 KiB with a notification", "read-notify", 100_000, 1.5),
+        ("64 tensors × 4 pages", "tensors", 2000, 2.0),
+        ("notifications back to back", "stream", 200_000, 1.5),
+        ("notifications as a ping-pong", "ping-pong", 100_000, 1.5),
+    ];
+    let rows = rows.map(|(name, work, count, target)| {
+        let run = |contender| move || programs.python("short", &[&contender, &work], count);
+        let planned = Planned::new(format!("Python on one host, {name}"), "thousand/s");
+        let planned = if matches!(work, "stream" | "ping-pong") {
+            planned.with(OURS, Role::ours(AtLeast(target)), run("udapl"))
+        } else {
+            let on_heap = planned.with("NumPy's memory", Role::Ours(Heap, AtLeast(target)), run("udapl"));
+            on_heap.with("our allocation", Role::Ours(Library, AtLeast(target)), run("udapl-allocated"))
+        };
+        planned.with("NIXL", Role::PEER, run("nixl")).with("NIXL with a thread", Role::PEER, run("nixl-thread"))
+    });
+    let serve = |contender| move || programs.python("server", &[&contender, &32], 2000);
+    let server = Planned::new("Python server of 32 clients, a loan for each 4 KiB", "thousand/s")
+        .with(OURS, Role::ours(AtLeast(1.0)), serve("udapl"))
+        .with("asyncio on TCP", Role::PEER, serve("asyncio"));
+    rows.into_iter().chain([server]).collect()
 }
 
 pub fn on_this_host<'a>(programs: &'a Programs, choices: &Choices) -> Vec<Planned<'a>> {

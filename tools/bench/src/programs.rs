@@ -115,12 +115,13 @@ impl Programs {
         Ok(report["results"][0]["bytes_per_second"].as_f64().context("udapl perf gave no figure")? / 1e9)
     }
 
-    /// Gigabytes a second from Python. The peers listen where they like, so each run has a network of its own.
-    pub fn python(&self, contender: &str, page: usize, pages: usize) -> Result<f64> {
+    /// Runs a script of `tools/bench/python`, whose last argument is a count. The peers listen where they like, so each run has a network of its own.
+    pub fn python(&self, script: &str, arguments: &[&dyn ToString], count: usize) -> Result<Sample> {
         let mut command = Command::new("unshare");
         command.args(["--net", "--map-root-user", "sh", "-c", "PATH=$PATH:/usr/sbin ip link set lo up && exec \"$@\""]);
-        command.args(["sh", "timeout", "300"]).arg(&self.python).args(["tools/bench/python/pages.py", contender]);
-        command.args([page, pages, 5usize.div_ceil(self.shorten as usize)].map(|number| number.to_string()));
+        command.args(["sh", "timeout", "300"]).arg(&self.python).arg(format!("tools/bench/python/{script}.py"));
+        command.args(arguments.iter().map(|argument| argument.to_string()));
+        command.arg(count.div_ceil(self.shorten as usize).to_string());
         Ok(output(&mut command)?.lines().last().context("the run gave no figure")?.parse()?)
     }
 

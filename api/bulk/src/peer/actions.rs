@@ -58,7 +58,8 @@ impl PeerCore {
         let signal = Arc::new(Signal { is_raised: AtomicBool::new(false), peer: Arc::downgrade(self) });
         // Only an endpoint has events to wait for.
         let (is_armed, link) = (AtomicBool::new(device.is_none()), Mutex::new(link));
-        let rail = Arc::new(Rail { id: info.id, path: info.path, device, signal, is_armed, link });
+        let rail =
+            Arc::new(Rail { id: info.id, path: info.path, device, signal, is_armed, is_closing: false.into(), link });
         self.change(|state, _| {
             if !state.session.is_over() && state.slot(info.id).is_none() {
                 state.rails.push(Slot { rail: rail.clone(), polled_at: None, fences: Vec::new(), withheld: None });
@@ -69,6 +70,7 @@ impl PeerCore {
 
     fn close_rail(self: &Arc<Self>, id: RailId) {
         let Some(rail) = self.rail(id) else { return };
+        rail.is_closing.store(true, Relaxed);
         if rail.device.as_ref().is_some_and(|device| device.transport == Transport::Rdma) {
             let core = self.clone();
             self.agent.pools.closers.run(move || core.free(&rail));
@@ -81,7 +83,6 @@ impl PeerCore {
         let mut link = rail.link.lock();
         let is_freed = with_bus_errors_if_needed(|| if let Link::Wire(wire) = &*link { wire.free() } else { true });
         let freed = std::mem::replace(&mut *link, Link::Closed);
-        rail.is_armed.store(true, Relaxed);
         drop(link);
         if is_freed {
             drop(freed);
@@ -170,15 +171,14 @@ impl PeerCore {
 
     fn check_progress(self: &Arc<Self>, id: RailId) {
         let Some(rail) = self.rail(id) else { return };
-        let bytes = match &mut *rail.link.lock() {
-            Link::Wire(wire) => {
-                // A poll counts the requests that have finished with no event.
-                with_bus_errors_if_needed(|| wire.poll());
-                rail.signal.is_raised.fetch_or(!wire.events.is_empty() || wire.failure.is_some(), Relaxed);
-                wire.progress()
-            }
-            Link::Local | Link::Closed => return,
-        };
+        // One that another thread has is being served.
+        let Some(mut link) = rail.link.try_lock() else { return };
+        let Link::Wire(wire) = &mut *link else { return };
+        // A poll counts the requests that have finished with no event.
+        with_bus_errors_if_needed(|| wire.poll());
+        rail.signal.is_raised.fetch_or(!wire.events.is_empty() || wire.failure.is_some(), Relaxed);
+        let bytes = wire.progress();
+        drop(link);
         self.tell(|session| session.handle_progress(id, bytes));
         self.schedule();
     }

@@ -153,7 +153,8 @@ impl Peer {
             let peer = peer?;
             match peer.connected().await {
                 Ok(()) => Ok(peer),
-                Err(error) if error.to_string().starts_with("cannot connect") => Err(error),
+                // The first call's error names it already.
+                Err(error) if peer.core().address.get().is_none() => Err(error),
                 Err(error) => Err(error.about(format_args!("cannot connect to {name}"))),
             }
         })

@@ -3,6 +3,8 @@
 use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Release};
 
 use dat_core::Access;
 use rustc_hash::FxHashMap;
@@ -17,6 +19,7 @@ use crate::{Batch, Descriptor, Error, ErrorKind, Loan, Result, Spin};
 pub struct PageLoan {
     core: Arc<PeerCore>,
     descriptor: Descriptor,
+    is_back: AtomicBool,
 }
 
 impl Peer {
@@ -57,7 +60,7 @@ impl Peer {
         }
         let descriptor = Descriptor::of_pages(&core.agent, len, access)?;
         core.state.lock().session.lend_pages(descriptor, map);
-        Ok(PageLoan { core: core.clone(), descriptor })
+        Ok(PageLoan { core: core.clone(), descriptor, is_back: AtomicBool::new(false) })
     }
 }
 
@@ -91,11 +94,16 @@ impl PageLoan {
     /// Ends it as [`revoke`](Self::revoke) does, but never blocks. Returns whether that is final yet; until it is, call again.
     pub fn try_revoke(&self) -> Result<bool> {
         self.core.agent.check_process()?;
+        if self.is_back.load(Acquire) {
+            return Ok(true);
+        }
         let loan = self.descriptor.id;
-        self.core.call(|state| {
+        let is_back = self.core.call(|state| {
             state.session.recall_pages(loan);
             if state.session.has_pages_back(loan) { check_freed(state).map(|()| true) } else { Ok(false) }
-        })
+        })?;
+        self.is_back.fetch_or(is_back, Release);
+        Ok(is_back)
     }
 }
 

@@ -19,13 +19,13 @@ use crate::Spin;
 use crate::device::Device;
 use crate::memory::with_bus_errors_if_needed;
 use crate::session::{Need, RailId};
-use crate::spin::{Found, SPIN_TIME, Spinner};
+use crate::spin::{self, FLOW_CALLS, Found, SPIN_TIME, Spinner};
 
-/// So many calls in a row, each this soon after the last, show that the caller will be back.
-const FLOW_GAP: Duration = Duration::from_micros(50);
-const FLOW_CALLS: u32 = 8;
-/// How often a worker looks at rails that are not armed, and how lately a caller must have polled one to keep it.
-const WATCH_TIME: Duration = Duration::from_millis(1);
+/// A worker looks at rails that are not armed after a sixteenth of the time for which callers have kept them so, within these
+/// limits. It takes the shortest while a batch runs.
+const SHORTEST_WATCH: Duration = Duration::from_millis(1);
+const LONGEST_WATCH: Duration = Duration::from_millis(8);
+/// A worker leaves the polling to a caller that has polled this lately.
 const POLLED_TIME: Duration = Duration::from_micros(500);
 /// A caller that does not wait goes over the rails at most this often.
 const CALL_PASSES: usize = 8;
@@ -38,6 +38,8 @@ pub(super) struct Rail {
     pub device: Option<Arc<Device>>,
     pub signal: Arc<Signal>,
     pub is_armed: AtomicBool,
+    /// Freeing its endpoint can take long, and nobody needs its events meanwhile.
+    pub is_closing: AtomicBool,
     /// Whoever has this lock polls it and posts on it.
     pub link: Mutex<Link>,
 }
@@ -62,9 +64,8 @@ impl Wake for Signal {
 }
 
 pub(super) struct Activity {
-    /// When a caller last left, and how many calls in a row have come soon after the one before.
-    left_at: Instant,
-    close_calls: u32,
+    /// Since when callers have been leaving its rails unarmed.
+    flowing_since: Option<Instant>,
     /// When a worker last found work, and how many times in a row that came soon after the one before.
     worked_at: Instant,
     close_works: u32,
@@ -73,16 +74,7 @@ pub(super) struct Activity {
 
 impl Activity {
     pub fn new(now: Instant) -> Self {
-        Self { left_at: now, close_calls: 0, worked_at: now, close_works: 0, workers: 0 }
-    }
-
-    #[inline]
-    fn note_call(&mut self, now: Instant) {
-        self.close_calls = if now < self.left_at + FLOW_GAP { self.close_calls.saturating_add(1) } else { 0 };
-    }
-
-    fn is_flowing(&self) -> bool {
-        self.close_calls >= FLOW_CALLS
+        Self { flowing_since: None, worked_at: now, close_works: 0, workers: 0 }
     }
 }
 
@@ -124,7 +116,12 @@ type Turns = SmallVec<[(Arc<Rail>, Turn); 4]>;
 
 impl Rail {
     fn is_signalled(&self) -> bool {
-        self.signal.is_raised.load(Acquire)
+        self.signal.is_raised.load(Acquire) && !self.is_closing.load(Relaxed)
+    }
+
+    /// Whether its next event would wake nobody.
+    fn needs_arming(&self) -> bool {
+        !self.is_armed.load(Relaxed) && !self.is_closing.load(Relaxed) || self.is_signalled()
     }
 }
 
@@ -159,11 +156,20 @@ impl State {
         self.rails.iter().any(|slot| slot.polled_at.is_some_and(|at| now < at + POLLED_TIME))
     }
 
+    fn watch_time(&self, now: Instant) -> Duration {
+        let flowed = self
+            .activity
+            .flowing_since
+            .filter(|_| self.runs.is_empty())
+            .map(|since| now.saturating_duration_since(since));
+        (flowed.unwrap_or_default() / 16).clamp(SHORTEST_WATCH, LONGEST_WATCH)
+    }
+
     /// The rails that nobody polls and that are not armed.
     fn unattended(&self, now: Instant) -> Turns {
-        let is_polled = |at: Option<Instant>| at.is_some_and(|at| now < at + POLLED_TIME);
-        let needs_arming = |rail: &Rail| !rail.is_armed.load(Relaxed) || rail.is_signalled();
-        let slots = self.rails.iter().filter(|slot| !is_polled(slot.polled_at) && needs_arming(&slot.rail));
+        let polled_time = self.watch_time(now) / 2;
+        let is_polled = |at: Option<Instant>| at.is_some_and(|at| now < at + polled_time);
+        let slots = self.rails.iter().filter(|slot| !is_polled(slot.polled_at) && slot.rail.needs_arming());
         slots.map(|slot| (slot.rail.clone(), Turn::Arm)).collect()
     }
 }
@@ -194,7 +200,7 @@ impl PeerCore {
         conclude: impl FnOnce(&mut State, T) -> R,
     ) -> R {
         let (mut state, mut effects) = (self.lock(now), Effects::default());
-        state.activity.note_call(now);
+        spin::note_call(now);
         let (given, may_post) = change(&mut state);
         self.settle(&mut state, &mut effects);
         for _ in 0..if may_post { CALL_PASSES } else { 0 } {
@@ -211,10 +217,6 @@ impl PeerCore {
         concluded
     }
 
-    pub fn note_call(&self, now: Instant) {
-        self.state.lock().activity.note_call(now);
-    }
-
     /// One pass for a caller that waits, which must then [leave](Self::leave). Returns whether it found work.
     pub fn poll_for_caller(self: &Arc<Self>, mut now: Instant) -> bool {
         let turns = self.lock(now).turns(Reach::Messages, Some(now));
@@ -225,8 +227,8 @@ impl PeerCore {
     pub fn poll_once(self: &Arc<Self>) {
         let mut now = Instant::now();
         let mut state = self.lock(now);
-        state.activity.note_call(now);
-        let turns = match state.activity.is_flowing() {
+        spin::note_call(now);
+        let turns = match spin::is_flowing() {
             true => state.turns(Reach::Messages, Some(now)),
             false => Turns::new(),
         };
@@ -245,7 +247,7 @@ impl PeerCore {
         let spin = spinner.spin(|mut now| {
             let mut state = self.lock(now);
             if last.is_none() {
-                state.activity.note_call(now);
+                spin::note_call(now);
             }
             let mut did = Did::Nothing;
             if !is_done(&mut state) {
@@ -273,9 +275,10 @@ impl PeerCore {
 
     #[inline]
     fn leave_locked(self: &Arc<Self>, mut state: MutexGuard<'_, State>, mut now: Instant, how: Leave) {
-        state.activity.left_at = now;
-        if how == Leave::ToSleep || !state.activity.is_flowing() {
+        spin::note_return(now);
+        if how == Leave::ToSleep || !spin::is_flowing() {
             state.rails.iter_mut().for_each(|slot| slot.polled_at = None);
+            state.activity.flowing_since = None;
             // A worker arms them as it leaves.
             if state.activity.workers == 0 && !state.has_work() {
                 let turns = state.unattended(now);
@@ -283,6 +286,8 @@ impl PeerCore {
                     MutexGuard::unlocked(&mut state, || self.take_turns(turns, &mut now));
                 }
             }
+        } else {
+            state.activity.flowing_since.get_or_insert(now);
         }
         let needs_worker = state.has_work();
         if !needs_worker && state.activity.workers == 0 {
@@ -297,8 +302,10 @@ impl PeerCore {
     /// Has a worker look soon at the rails that are not armed.
     #[inline]
     fn watch(self: &Arc<Self>, state: &mut State, now: Instant) {
-        if state.rails.iter().any(|slot| !slot.rail.is_armed.load(Relaxed) || slot.rail.is_signalled()) {
-            self.wake_by(state, now + WATCH_TIME);
+        if state.rails.iter().any(|slot| slot.rail.needs_arming()) {
+            self.wake_by(state, now + state.watch_time(now));
+        } else {
+            state.activity.flowing_since = None;
         }
     }
 

@@ -183,9 +183,6 @@ impl PeerCore {
             Link::Local => self.work_locally(rail, now, &mut effects),
             Link::Closed => Did::Nothing,
         };
-        if !matches!(*link, Link::Wire(_)) {
-            rail.signal.is_raised.store(false, Relaxed);
-        }
         drop(link);
         self.carry_out(effects);
         did
