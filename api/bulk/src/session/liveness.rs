@@ -1,21 +1,23 @@
 //! Telling a dead path from one that is slow, congested or lossy, and from a peer that is stopped.
 //!
 //! A rail that owes an answer and stays silent goes through the [`Step`]s. Any byte that moves begins them anew. It is cut only
-//! if the peer has meanwhile answered on another, and soon only if that other could take its work.
+//! if the peer has meanwhile answered on another, and soon only if that other could take its work. Meanwhile its path is probed on
+//! another lane. If that passes, the path is alive and the rail is only waiting for its transport to resend something.
 
 use std::time::{Duration, Instant};
 
 use super::message::Message;
 use super::rails::{Rail, RailState};
 use super::{Action, RailId, Session};
+use crate::Transport;
 
 /// The silence after which the links are looked at. A ping then also makes a card repeat a lost last packet at once.
 const LINK_CHECK_TIME: Duration = Duration::from_millis(20);
 /// The silence after which a rail gets no further work.
 const SUSPECT_TIME: Duration = Duration::from_millis(100);
 /// The silence after which it is cut, if another path answers. It lies beyond the last ping and a card's first timeout, 0.54 s.
-const DEAD_TIME: Duration = Duration::from_millis(700);
-/// The same if only rails answer that are no way round it. Cutting it then gains only a fresh connection.
+const DEAD_TIME: Duration = Duration::from_millis(750);
+/// The same if its path is alive, or there is no way round it. Cutting it then gains only a fresh connection.
 const DEAD_TIME_ALONE: Duration = Duration::from_secs(4);
 /// A peer that resumes answers on all its rails, but not at the same instant.
 const RESUME_TIME: Duration = Duration::from_millis(100);
@@ -72,15 +74,32 @@ pub(super) struct Silence {
     /// When the peer first answered on another rail after this became suspect, and when on another path that carries data.
     other_heard_at: Option<Instant>,
     detour_heard_at: Option<Instant>,
+    /// Whether its path has since moved a long piece on another lane.
+    is_excused: bool,
 }
 
 impl Silence {
     pub fn since(since: Instant) -> Self {
-        Self { since, step: Step::Trusted, progress: None, other_heard_at: None, detour_heard_at: None }
+        Self {
+            since,
+            step: Step::Trusted,
+            progress: None,
+            other_heard_at: None,
+            detour_heard_at: None,
+            is_excused: false,
+        }
     }
 
     pub fn is_suspect(&self) -> bool {
         self.step >= Step::Suspect
+    }
+
+    pub fn needs_probe(&self) -> bool {
+        self.is_suspect() && !self.is_excused
+    }
+
+    pub fn excuse(&mut self) {
+        self.is_excused = self.is_suspect();
     }
 }
 
@@ -185,7 +204,8 @@ impl Session {
 
     fn check_rail(&mut self, place: usize) {
         let Rail { id, path, ref silence, ref flying, .. } = self.rails[place];
-        let Silence { since, step, other_heard_at, detour_heard_at, .. } = *silence;
+        let Silence { since, step, other_heard_at, detour_heard_at, is_excused, .. } = *silence;
+        let detour_heard_at = detour_heard_at.filter(|_| !is_excused);
         let pace = &self.paths[path].pace;
         let usual = pace.usual_time(flying.front().map_or(0, |oldest| oldest.stretch.bytes));
         let limit = |base: Duration| (base * pace.patience()).max(4 * usual);
@@ -219,6 +239,9 @@ impl Session {
         if step == Step::LinkChecked {
             self.needs_review = true;
             self.ping_others(place);
+            if self.paths[path].info.transport != Transport::Shm {
+                self.widen(path);
+            }
         }
     }
 

@@ -164,7 +164,9 @@ impl Session {
         let path = &self.paths[index];
         let is_rival = |other: &&Path| other.info.carries_data && other.info.rank == path.info.rank;
         let has_rival = || self.paths.iter().filter(is_rival).count() > 1;
-        if path.health == Health::Failed || path.health == Health::Untested && has_rival() {
+        let is_in_doubt =
+            self.rails.iter().any(|rail| rail.path == index && rail.is_up() && rail.silence.needs_probe());
+        if path.health == Health::Failed || path.health == Health::Untested && has_rival() || is_in_doubt {
             self.probe(index);
         }
     }
@@ -172,7 +174,8 @@ impl Session {
     /// Measures a path with bytes of no batch. Short frames would miss a link that loses only long ones.
     pub(super) fn probe(&mut self, path: usize) {
         let is_free = |rail: &Rail| rail.path == path && self.carries_data(rail) && rail.offered.is_none();
-        let free = self.rails.iter().position(|rail| is_free(rail) && rail.free_requests >= 2);
+        let free =
+            self.rails.iter().position(|rail| is_free(rail) && !rail.silence.is_suspect() && rail.free_requests >= 2);
         let Some(place) = free.filter(|_| !self.paths[path].is_probing && !self.is_closing()) else { return };
         self.paths[path].is_probing = true;
         let stretch = Stretch { bytes: 2 * PROBE_LEN as u64, ..Stretch::default() };
@@ -192,6 +195,9 @@ impl Session {
     pub(super) fn note_moved(&mut self, index: usize, flight: &Flight) {
         let (path, bytes) = (&mut self.paths[index], flight.stretch.bytes);
         path.pace.note_piece(bytes, flight.posted_at, self.now);
+        if bytes >= PROBE_LEN as u64 {
+            self.rails.iter_mut().filter(|rail| rail.path == index).for_each(|rail| rail.silence.excuse());
+        }
         if path.health != Health::Sound {
             if flight.job.is_none() || path.health == Health::Untested && bytes >= PROBE_LEN as u64 {
                 path.health = Health::Sound;

@@ -169,6 +169,15 @@ fn loss_congestion_and_a_stopped_peer_are_not_death() {
     let mut lossy = warm(2, |_| {});
     lossy.links[1].loss = (0.02, 540 * MS);
     (0..500).for_each(|_| _ = lossy.time(order(1, true)));
+    // One packet is lost again and again, while the path carries others.
+    let mut slowest = Duration::ZERO;
+    for _ in 0..10 {
+        lossy.links[1].loss = (1.0, 3000 * MS);
+        let (start, id) = (lossy.now, lossy.start(order(1, true)));
+        lossy.links[1].loss.0 = 0.0;
+        slowest = slowest.max(lossy.finish(id) - start);
+    }
+    assert!(slowest > 1000 * MS);
 
     let mut congested = warm(1, |_| {});
     congested.links[0].speed = 1e5;
