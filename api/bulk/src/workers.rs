@@ -154,9 +154,10 @@ impl Pool {
             let watched_at = first_timer.filter(|at| state.watched_at.is_none_or(|watched_at| *at < watched_at));
             state.watched_at = watched_at.or(state.watched_at);
             state.idle += 1;
-            match watched_at.into_iter().chain(end_at).min() {
-                Some(at) => _ = self.wakeup.wait_until(&mut state, at),
-                None => self.wakeup.wait(&mut state),
+            if let Some(at) = watched_at.into_iter().chain(end_at).min() {
+                self.wakeup.wait_until(&mut state, at);
+            } else {
+                self.wakeup.wait(&mut state);
             }
             state.idle -= 1;
             state.watched_at.take_if(|at| Some(*at) == watched_at);

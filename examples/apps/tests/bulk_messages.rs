@@ -99,12 +99,12 @@ fn one_queue_has_the_notifications_of_peers_that_were_never_accepted() {
         let mut counts = HashMap::new();
         for _ in 0..15_000 {
             let notification = server.notification().wait().unwrap();
-            let count = counts.entry(notification.peer.clone()).or_insert(0u32);
+            let (_, count) = counts.entry(notification.peer.id()).or_insert((notification.peer, 0u32));
             assert_eq!(notification.bytes, count.to_le_bytes());
             *count += 1;
         }
         assert_eq!(server.peers().len(), 3);
-        counts.keys().for_each(|peer| peer.send(peer.name().as_bytes()).unwrap());
+        counts.values().for_each(|(peer, _)| peer.send(peer.name().as_bytes()).unwrap());
     });
     eventually(|| server.peers().is_empty());
 }

@@ -17,8 +17,10 @@ const LINK_CHECK_TIME: Duration = Duration::from_millis(20);
 const SUSPECT_TIME: Duration = Duration::from_millis(100);
 /// The silence after which it is cut, if another path answers. It lies beyond the last ping and a card's first timeout, 0.54 s.
 const DEAD_TIME: Duration = Duration::from_millis(750);
-/// The same if its path is alive, or there is no way round it. Cutting it then gains only a fresh connection.
-const DEAD_TIME_ALONE: Duration = Duration::from_secs(4);
+/// The same if its path is alive, and if there is no way round it. Cutting it then gains only a fresh connection, and on a
+/// congested link adds to the load.
+const DEAD_TIME_EXCUSED: Duration = Duration::from_secs(4);
+const DEAD_TIME_ALONE: Duration = Duration::from_secs(10);
 /// A peer that resumes answers on all its rails, but not at the same instant.
 const RESUME_TIME: Duration = Duration::from_millis(100);
 
@@ -214,7 +216,8 @@ impl Session {
             Step::LinkChecked => since + SUSPECT_TIME.max(2 * usual),
             Step::Suspect | Step::Condemned => {
                 let with_detour = detour_heard_at.map(|at| (at + RESUME_TIME).max(since + limit(DEAD_TIME)));
-                let alone = other_heard_at.map(|at| (at + RESUME_TIME).max(since + limit(DEAD_TIME_ALONE)));
+                let longer = if is_excused { DEAD_TIME_EXCUSED } else { DEAD_TIME_ALONE };
+                let alone = other_heard_at.map(|at| (at + RESUME_TIME).max(since + limit(longer)));
                 let Some(dead_at) = with_detour.or(alone) else { return };
                 dead_at
             }
@@ -239,10 +242,15 @@ impl Session {
         if step == Step::LinkChecked {
             self.needs_review = true;
             self.ping_others(place);
-            if self.paths[path].info.transport != Transport::Shm {
+            if self.paths[path].info.transport != Transport::Shm && self.has_detour(path) {
                 self.widen(path);
             }
         }
+    }
+
+    /// Whether another path could take this one's work.
+    pub(super) fn has_detour(&self, path: usize) -> bool {
+        self.paths.iter().enumerate().any(|(index, other)| index != path && other.can_work())
     }
 
     fn condemn(&mut self, place: usize, has_detour: bool) {

@@ -166,7 +166,10 @@ impl Session {
         let has_rival = || self.paths.iter().filter(is_rival).count() > 1;
         let is_in_doubt =
             self.rails.iter().any(|rail| rail.path == index && rail.is_up() && rail.silence.needs_probe());
-        if path.health == Health::Failed || path.health == Health::Untested && has_rival() || is_in_doubt {
+        if path.health == Health::Failed
+            || path.health == Health::Untested && has_rival()
+            || is_in_doubt && self.has_detour(index)
+        {
             self.probe(index);
         }
     }
