@@ -69,7 +69,8 @@ async fn call_at_once(channel: &Channel, size: usize, count: u32, callers: u32) 
 }
 
 async fn measure(channel: Channel, server: u32, size: usize, count: u32, callers: u32) -> Result<[Duration; 2]> {
-    let (both, each) = (|| Result::Ok(processor_time(server)? + processor_time(std::process::id())?), count.div_ceil(callers));
+    let (both, each) =
+        (|| Result::Ok(processor_time(server)? + processor_time(std::process::id())?), count.div_ceil(callers));
     call_at_once(&channel, size, each / 8 + 4, callers).await?;
     let (before, start) = (both()?, Instant::now());
     call_at_once(&channel, size, each, callers).await?;
