@@ -1,6 +1,6 @@
 //! Connections and operations as futures.
 //!
-//! [`listen`] and [`connect`] take a name such as `"host:7000"`, and use the best transport that reaches the peer. A
+//! [`listen`] and [`connect()`] take a name such as `"host:7000"`, and use the best transport that reaches the peer. A
 //! [`Node`] makes connections on an adapter of the program's choice. The feature `tokio` adds `ByteStream`, which takes the
 //! place of a `TcpStream`. All work under any executor, and an idle task uses no CPU. A program without one calls
 //! [`block_on`].

@@ -46,7 +46,7 @@ impl Options {
         Ok(Listener { listener, server, wait: Wait::default() })
     }
 
-    /// As [`connect`], with these settings.
+    /// As [`connect()`], with these settings.
     pub async fn connect(&self, name: impl Display) -> Result<Connection, Error> {
         self.connect_for(Service::Messages, name.to_string()).await
     }

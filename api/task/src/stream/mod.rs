@@ -32,7 +32,7 @@ impl ByteStream {
         Self { reader: OwnedReadHalf::new(connection.clone()), writer: OwnedWriteHalf::new(connection) }
     }
 
-    /// [Connects by name](crate::connect), as `TcpStream::connect` does.
+    /// [Connects by name](crate::connect()), as `TcpStream::connect` does.
     pub async fn connect(name: impl Display) -> io::Result<Self> {
         Self::connect_with(name, &Options::default()).await
     }
