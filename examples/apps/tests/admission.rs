@@ -32,6 +32,7 @@ fn the_same_user_needs_no_setting_whatever_carries_the_data() {
     for options in [plain(), plain().transports([Transport::Tcp]), plain().nodes([node])] {
         for name in ["127.0.0.1:0", "0.0.0.0:0"] {
             connect(&options, &listen(&options, name)).unwrap();
+            connect(&plain(), &listen(&options, name)).unwrap();
         }
     }
 }

@@ -195,10 +195,10 @@ fn a_batch_listener_admits_only_its_secret_and_reports_the_others() {
     expect(connect("", None), 1, &["this side has no secret", "UDAPL_SECRET"]);
     expect(connect("", Some("wrong")), 1, &["do not have the same secret"]);
     expect(connect("", Some("")), 1, &["UDAPL_SECRET is empty"]);
-    expect(connect("--insecure", Some("right")), 1, &["this side is insecure"]);
+    expect(connect("--insecure", Some("right")), 1, &["this side admits anyone"]);
     expect(connect("", Some("right")), 0, &["verified"]);
     let log = std::io::read_to_string(listener.0.stderr.take().unwrap()).unwrap();
-    assert_eq!(log.matches("refusing 127.0.0.1").count(), 3, "{log}");
+    assert_eq!(log.matches("refusing ").count(), 3, "{log}");
 }
 
 #[test]

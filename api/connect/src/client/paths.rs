@@ -91,8 +91,10 @@ impl Paths {
         let shm = allowed(connector, Transport::Shm).and(no_shm.map_or(Ok(()), Err)).and(offer.check(Transport::Shm));
         let has_shm = self.check(Transport::Shm, shm);
         let mut first = Path::new(Transport::Tcp, format!("tcp {}", called.ip()));
-        first.carries_data =
-            self.check(Transport::Tcp, allowed(connector, Transport::Tcp).and(offer.check(Transport::Tcp)));
+        // A listener that was given a tcp adapter allows tcp, also to a client that opens its own.
+        let has_tcp_adapter = offer.adapters.iter().any(|adapter| adapter.name == "tcp");
+        let offered = if has_tcp_adapter { Ok(()) } else { offer.check(Transport::Tcp) };
+        first.carries_data = self.check(Transport::Tcp, allowed(connector, Transport::Tcp).and(offered));
         first.interface = source.and_then(|source| Host::now().interface_of(source));
         let theirs = offer.links.iter().find(|port| port.addresses.contains(&offer.direct.ip()));
         self.all.push((first, End::Call(offer.ways(called), theirs.map(|port| port.name.clone()))));
