@@ -1,4 +1,4 @@
-"""A program on NIXL's interface, which knows nothing of udapl. One side reads the other's pages and writes them back.
+"""A program on NIXL's interface, which also runs on NIXL. One side reads the other's pages and writes them back.
 
     udapl-nixl python nixl_program.py --listen 7000
     udapl-nixl python nixl_program.py --connect HOST 7000
@@ -66,6 +66,8 @@ def initiate(host: str, port: int, data: bytes, pool: bytearray) -> None:
         agent.release_xfer_handle(handle)
     assert pool == reversed_pages(data)
     print("the pages arrived right")
+    if hasattr(agent, "udapl_paths"):
+        print(*agent.udapl_paths("owner"), sep="\n")
 
 
 def main() -> None:

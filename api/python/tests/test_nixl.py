@@ -8,12 +8,14 @@ import mmap
 import multiprocessing
 import os
 import random
+import re
 import signal
 import socket
 import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -21,6 +23,7 @@ import pytest
 
 from udapl import nixl
 
+EXAMPLE = Path(__file__).parents[3] / "examples/python/nixl_program.py"
 SIZE = 16 << 20
 MAP_NORESERVE = 0x4000
 
@@ -380,10 +383,14 @@ def test_what_is_not_offered_or_makes_no_sense_says_why(sides):
             call()
 
 
-def test_agents_swap_metadata_by_port_only_with_those_that_are_admitted(monkeypatch):
+def free_port():
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
-        port = free.getsockname()[1]
+        return free.getsockname()[1]
+
+
+def test_agents_swap_metadata_by_port_only_with_those_that_are_admitted(monkeypatch):
+    port = free_port()
     ours, owner = Side("ours"), Side("owner", 7, enable_listen_thread=True, listen_port=port)
     with monkeypatch.context() as patch, pytest.raises(nixl.nixlNotAllowedError):
         patch.setenv("UDAPL_SECRET", "not the listener's")
@@ -424,3 +431,16 @@ agent.send_notif(agent.add_remote_agent({owner.agent.get_agent_metadata()}), "z"
     done = launch(sys.executable, "-c", code)
     assert done.returncode == 0, done.stderr
     assert wait_for(owner.agent.get_new_notifs) == {"brief": [b"z" * 999_999]}
+
+
+def test_the_example():
+    command = [sys.executable, "-m", "udapl.nixl", sys.executable, EXAMPLE]
+    port = str(free_port())
+    with subprocess.Popen([*command, "--listen", port], stdout=subprocess.PIPE, text=True) as owner:
+        try:
+            assert owner.stdout.readline() == "listening\n"
+            done = launch(sys.executable, EXAMPLE, "--connect", "127.0.0.1", port)
+            assert re.match("the pages arrived right\nshm: .*, 2097152 bytes", done.stdout), done.stderr
+            assert owner.stdout.read() == "the pages came back right\n" and owner.wait() == 0
+        finally:
+            owner.kill()
