@@ -5,6 +5,7 @@ mod callgrind;
 mod comparison;
 mod lab;
 mod lists;
+mod nixl;
 mod plan;
 mod plot;
 mod programs;

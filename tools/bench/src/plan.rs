@@ -296,6 +296,7 @@ pub fn on_this_host<'a>(programs: &'a Programs, choices: &Choices) -> Vec<Planne
     plan.extend(under_tokio(programs));
     plan.extend(in_batches(programs));
     plan.extend(from_python(programs));
+    plan.extend(crate::nixl::plan(programs));
     for name in ["shm", "tcp"] {
         plan.extend([
             Planned::new(format!("{name} latency with 1,000 idle endpoints"), "µs")
