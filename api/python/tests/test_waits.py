@@ -1,8 +1,10 @@
 import asyncio
+import contextlib
 import errno
 import os
 import resource
 import signal
+import sys
 import threading
 import time
 import types
@@ -67,9 +69,11 @@ def test_an_unconfirmed_notification_is_in_doubt(stopped):
 
 
 def test_wait_for_keeps_the_note_of_a_doubt(stopped):
-    with pytest.raises(TimeoutError) as raised:
+    with pytest.raises(asyncio.TimeoutError) as raised:
         asyncio.run(asyncio.wait_for(stopped.peer.notify_async(b""), 0.2))
-    assert raised.value.__cause__.__notes__[0].startswith("udapl: ")
+    # Python 3.10 wraps the task's exception in another.
+    cancelled = raised.value.__cause__ if sys.version_info >= (3, 11) else raised.value.__cause__.__context__
+    assert cancelled.__notes__[0].startswith("udapl: ")
 
 
 @pytest.fixture
@@ -99,7 +103,7 @@ def test_a_cancelled_tasks_batch_has_stopped_when_it_ends(stopped, cancels):
             task.cancel()
         await asyncio.wait([task])
         assert task.cancelled() and transfer.done()
-        with pytest.raises(TimeoutError):
+        with pytest.raises(asyncio.TimeoutError):
             await asyncio.wait_for(stopped.peer.run_async(stopped.batch), 0.05)
 
     asyncio.run(main())
@@ -110,7 +114,7 @@ def test_a_wait_that_is_cancelled_before_its_first_step_aborts_too(stopped):
     async def main():
         transfer = stopped.peer.start(stopped.batch)
         for _ in range(2):
-            with pytest.raises(TimeoutError):
+            with pytest.raises(asyncio.TimeoutError):
                 await asyncio.wait_for(transfer.wait_async(), 0)
             assert transfer.done()
         with pytest.raises(udapl.AbortedError):
@@ -238,12 +242,12 @@ def test_a_task_that_is_cancelled_or_not_run_holds_up_no_other_waiter(pair):
         await asyncio.sleep(0)
         return tasks
 
-    with asyncio.Runner() as runner, ThreadPoolExecutor() as pool:
-        first, second, third = runner.run(start())
+    with contextlib.closing(asyncio.new_event_loop()) as loop, ThreadPoolExecutor() as pool:
+        first, second, third = loop.run_until_complete(start())
         thread = pool.submit(pair.back.notification)
         pair.peer.notify(b"for the thread")
         assert thread.result() == b"for the thread"
         pair.peer.notify(b"a")
         pair.peer.notify(b"b")
         first.cancel()
-        assert runner.get_loop().run_until_complete(asyncio.gather(second, third)) == [b"a", b"b"]
+        assert loop.run_until_complete(asyncio.gather(second, third)) == [b"a", b"b"]
