@@ -1,7 +1,7 @@
 //! A transfer that can be posted any number of times, and whose release is final.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use locks::Mutex;
 use pyo3::prelude::*;
@@ -17,6 +17,8 @@ use super::remote::Remote;
 
 /// How long the first try at a release waits for the peer to end a doubt. Later ones come from a loop that has other work.
 const DOUBT_PATIENCE: Duration = Duration::from_millis(100);
+/// Polls that follow each other this closely come from a loop that does nothing else.
+const SPIN_GAP: Duration = Duration::from_micros(10);
 
 enum Stage {
     Unposted,
@@ -43,6 +45,7 @@ struct State {
     /// Whether the agent knows of it, which it need not until a post outlasts its call.
     is_listed: bool,
     times: Times,
+    polled_at: Option<Instant>,
 }
 
 pub struct Request {
@@ -59,6 +62,12 @@ fn released() -> Error {
 }
 
 impl State {
+    /// Returns whether its caller is spinning. That may keep the peer, or a worker, from the processor that it needs.
+    fn note_fruitless_poll(&mut self) -> bool {
+        let now = Instant::now();
+        self.polled_at.replace(now).is_some_and(|before| now < before + SPIN_GAP)
+    }
+
     /// Whether the last post has succeeded. If not, it is running.
     fn is_done(&self) -> Result<bool> {
         match &self.stage {
@@ -181,6 +190,7 @@ impl NixlRequest {
             patience: Duration::ZERO,
             is_listed: false,
             times: Times::default(),
+            polled_at: None,
         };
         let agent = agent.clone();
         Self(Arc::new(Request { agent, remote, regions, bytes, descriptors: spans, state: Mutex::new(state) }))
@@ -195,9 +205,14 @@ impl NixlRequest {
     pub fn poll(&self, py: Python<'_>) -> Result<bool> {
         self.0.agent.check_process()?;
         py.detach(|| {
-            let state = &mut *self.0.state.lock();
-            self.0.poll(state);
-            state.is_done()
+            let mut state = self.0.state.lock();
+            self.0.poll(&mut state);
+            let is_done = state.is_done()?;
+            if !is_done && state.note_fruitless_poll() {
+                drop(state);
+                std::thread::yield_now();
+            }
+            Ok(is_done)
         })
     }
 }
