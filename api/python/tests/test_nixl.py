@@ -14,6 +14,7 @@ import socket
 import subprocess
 import sys
 import time
+from concurrent import futures
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
@@ -250,6 +251,20 @@ def test_notifications_that_nobody_takes_hold_up_no_transfer(sides):
     ours.agent.send_notif("owner", "x" * (1 << 20))
     wait_for(lambda: len(owner.agent.update_notifs().get("ours", ())) > len(messages))
     assert owner.agent.notifs == {"ours": [*messages, b"x" * (1 << 20)]}
+
+
+def test_a_burst_of_notifications_waits_for_a_peer_that_is_behind(stalled):
+    ours, owner = stalled
+    messages = [bytes([number]) * (1 << 20) for number in range(100)]
+    with ThreadPoolExecutor(1) as pool:
+        sending = pool.submit(lambda: [ours.agent.send_notif("owner", message) for message in messages])
+        with pytest.raises(futures.TimeoutError):
+            sending.result(0.5)
+        owner.resume()
+        sending.result()
+    arrived = []
+    wait_for(lambda: arrived.extend(owner.look()[1].get("ours", ())) or len(arrived) == len(messages))
+    assert arrived == messages
 
 
 def test_removing_and_adding_an_agent_keeps_its_connection(sides):

@@ -3,11 +3,12 @@
 use std::collections::HashMap;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use locks::Mutex;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict, PyList};
-use udapl::bulk::{self, Descriptor, Listener, Options, PathState};
+use udapl::bulk::{self, Batch, Descriptor, ErrorKind, Listener, Options, PathState};
 use udapl::provider::fork::{PerProcess, Process};
 
 use super::arguments::{self, extents, message};
@@ -23,6 +24,8 @@ use crate::resource::Members;
 /// NIXL keeps any number of notifications, and some programs never take those that they are sent. Past this much from one
 /// peer, that peer's transfers wait.
 const MOST_UNREAD: usize = 1 << 30;
+/// How long a notification waits for a peer that takes none of the 64 MiB before it.
+const FULL_QUEUE_TIME: Duration = Duration::from_secs(30);
 
 static AGENTS: PerProcess<Members<AgentState>> = PerProcess::new();
 
@@ -295,9 +298,16 @@ impl NixlAgent {
         Ok(NixlRequest::new(&self.0, owner, Built { spans: local.count, ..built }, &message(notification)?))
     }
 
+    /// It waits only if the program is so far ahead of the peer that the queue is full, which NIXL's never is.
     fn notify(&self, name: &Bound<'_, PyAny>, notification: &Bound<'_, PyAny>) -> PyResult<()> {
-        let (remote, notification) = (self.0.remote(&arguments::name(name)?)?, message(notification)?);
-        let sent = remote.link.peer().and_then(|peer| Ok(peer.send(&notification)?));
+        let (py, remote, notification) = (name.py(), self.0.remote(&arguments::name(name)?)?, message(notification)?);
+        let sent = remote.link.peer().and_then(|peer| match peer.send(&notification) {
+            Err(error) if error.kind() == ErrorKind::Busy => {
+                let confirmed = Batch::EMPTY.notify(&notification).timeout(FULL_QUEUE_TIME);
+                Ok(py.detach(|| peer.run(&confirmed).wait())?)
+            }
+            sent => Ok(sent?),
+        });
         Ok(sent.map_err(|error| self.0.note_failure(&remote, error))?)
     }
 

@@ -332,7 +332,7 @@ class nixl_agent(_native.NixlCalls):
     # Notifications
 
     def send_notif(self, remote_agent_name: _Text, notif_msg: _Text, backend: str | None = None) -> None:
-        """Sends up to 1 MiB, and does not wait."""
+        """Sends up to 1 MiB. It waits only while 64 MiB of earlier ones have yet to leave."""
         if backend is not None:
             self._check_backends([backend])
         if not self.backends:
