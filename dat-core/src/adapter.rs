@@ -149,6 +149,12 @@ impl Adapter {
         Self(core.clone())
     }
 
+    /// Whether the caller is a forked child of the process that opened it. Such a child may only drop, free or close what
+    /// it has inherited, which leaves the parent's connections alone.
+    pub fn is_inherited(&self) -> bool {
+        self.0.inherited()
+    }
+
     /// The name that it was opened by.
     pub fn name(&self) -> &str {
         &self.0.name

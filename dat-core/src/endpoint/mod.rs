@@ -217,6 +217,10 @@ impl Endpoint {
     /// Ends it now, unless a listener or an unanswered request has it. If the device will not give up the memory that
     /// was posted, it fails and leaves the endpoint disconnected. Call it again.
     pub fn free(&self) -> Result<()> {
+        // Another thread of the parent's may have held the lock on its state at the fork.
+        if self.0.header.adapter.inherited() {
+            return Ok(());
+        }
         match self.state() {
             state @ (EpState::Reserved | EpState::PassivePending | EpState::TentativePending) => {
                 Err(Error::WrongState { call: "free it", state })

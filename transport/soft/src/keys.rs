@@ -257,6 +257,16 @@ impl KeyCache {
         grant.allows(address, len, right).then_some(grant)
     }
 
+    /// What was wrong with a request that [`remote`](Self::remote) has refused.
+    #[cold]
+    pub fn why_refused(&mut self, key: u32, right: Access) -> String {
+        match self.windows.get(&key).copied().unwrap_or_else(|| *self.region(key)) {
+            Grant { key: 0, .. } => "the endpoint's zone has no such key".into(),
+            grant if !grant.access.contains(right) => format!("the key lacks {right:?}"),
+            Grant { address, len, .. } => format!("the key covers {len} bytes at {address:#x}"),
+        }
+    }
+
     pub fn add_window(&mut self, address: u64, len: u64, access: Access) -> u32 {
         let regions = self.zone.regions.lock();
         let key = self.zone.draw(|key| regions.contains_key(&key) || self.windows.contains_key(&key));

@@ -3,7 +3,9 @@
 
 #include <dirent.h>
 #include <fcntl.h>
+#include <pthread.h>
 #include <signal.h>
+#include <stdatomic.h>
 #include <sys/wait.h>
 
 enum { MAX_DESCRIPTORS = 256 };
@@ -97,6 +99,51 @@ CASE(connections_survive_fork_and_system) {
     client = new_side(&adapter);
     server = new_side(&adapter);
     connect_sides(&adapter, &client, &server);
+}
+
+static atomic_int has_forked_enough;
+
+static void *take_locks(void *given) {
+    struct adapter *adapter = given;
+    while (!has_forked_enough) {
+        struct side side = new_side(adapter);
+        OK(dat_ep_free(side.ep));
+        OK(dat_lmr_free(side.lmr));
+        OK(dat_evd_free(side.sent));
+        OK(dat_evd_free(side.received));
+        OK(dat_evd_free(side.connections));
+    }
+    return NULL;
+}
+
+static void *query_endpoint(void *ep) {
+    DAT_EP_STATE state;
+    while (!has_forked_enough) OK(dat_ep_get_status(ep, &state, NULL, NULL));
+    return NULL;
+}
+
+CASE(a_forked_child_frees_its_handles_whatever_the_parents_threads_were_doing) {
+    struct adapter adapter = open_adapter();
+    struct side side = new_side(&adapter);
+    pthread_t threads[2];
+    CHECK(pthread_create(&threads[0], NULL, take_locks, &adapter) == 0);
+    CHECK(pthread_create(&threads[1], NULL, query_endpoint, side.ep) == 0);
+    for (int i = 0; i < 60; i++) {
+        pid_t child = fork();
+        if (child == 0) {
+            alarm(TIME_LIMIT / 1000000);
+            OK(dat_ep_free(side.ep));
+            FAILS(DAT_INVALID_HANDLE, dat_ep_free(side.ep));
+            OK(dat_lmr_free(side.lmr));
+            OK(dat_evd_free(side.sent));
+            OK(dat_psp_free(adapter.psp));
+            OK(dat_ia_close(adapter.ia, DAT_CLOSE_ABRUPT_FLAG));
+            _exit(0);
+        }
+        check_exits_well(child);
+    }
+    has_forked_enough = 1;
+    for (int i = 0; i < 2; i++) CHECK(pthread_join(threads[i], NULL) == 0);
 }
 
 CASE(a_forked_child_can_open_an_adapter_of_its_own) {

@@ -82,9 +82,9 @@ fn leave_async_evd(evd: &Ref<Evd>) {
 
 pub unsafe fn ia_close_func(ia: DAT_HANDLE, flags: DAT_CLOSE_FLAGS) -> Result {
     // SAFETY: the contract.
-    let ia = unsafe { Ref::<Ia>::get(ia) }?;
+    let Some(ia) = unsafe { Ref::<Ia>::get_to_free(ia) }? else { return Ok(()) };
     ia.instance().adapter.close(arguments::close(flags, 2)?)?;
-    // A forked child's close always succeeds, so the handle decides which of two threads tidies up.
+    // The handle decides which of two threads tidies up.
     if ia.retire() {
         ia.instance().retire_all(from_context(ia.async_evd));
         // SAFETY: the context is that of the EVD's handle.

@@ -209,6 +209,6 @@ pub unsafe fn evd_clear_unwaitable_func(evd: DAT_HANDLE) -> Result {
 
 pub unsafe fn evd_free_func(evd: DAT_HANDLE) -> Result {
     // SAFETY: the contract.
-    let evd = unsafe { Ref::<Evd>::get(evd) }?;
+    let Some(evd) = unsafe { Ref::<Evd>::get_to_free(evd) }? else { return Ok(()) };
     retire_if_freed(&evd, evd.queue.free())
 }

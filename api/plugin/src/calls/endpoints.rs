@@ -368,6 +368,6 @@ pub unsafe fn ep_reset_func(ep: DAT_HANDLE) -> Result {
 
 pub unsafe fn ep_free_func(ep: DAT_HANDLE) -> Result {
     // SAFETY: the contract.
-    let ep = unsafe { Ref::<Ep>::get(ep) }?;
+    let Some(ep) = unsafe { Ref::<Ep>::get_to_free(ep) }? else { return Ok(()) };
     retire_if_freed(&ep, ep.endpoint.free())
 }

@@ -31,7 +31,7 @@ pub unsafe fn pz_query_func(pz: DAT_HANDLE, _mask: DAT_PZ_PARAM_MASK, param: *mu
 
 pub unsafe fn pz_free_func(pz: DAT_HANDLE) -> Result {
     // SAFETY: the contract.
-    let pz = unsafe { Ref::<Zone>::get(pz) }?;
+    let Some(pz) = unsafe { Ref::<Zone>::get_to_free(pz) }? else { return Ok(()) };
     retire_if_freed(&pz, pz.free())
 }
 
@@ -120,7 +120,7 @@ pub unsafe fn lmr_query_func(lmr: DAT_HANDLE, _mask: DAT_LMR_PARAM_MASK, param: 
 
 pub unsafe fn lmr_free_func(lmr: DAT_HANDLE) -> Result {
     // SAFETY: the contract.
-    let lmr = unsafe { Ref::<Lmr>::get(lmr) }?;
+    let Some(lmr) = unsafe { Ref::<Lmr>::get_to_free(lmr) }? else { return Ok(()) };
     // The entry goes first, because a new region may have the same key as soon as this one is freed.
     let (keys, key) = (&lmr.instance().remote_keys, lmr.region.remote().key);
     let entry = keys.lock().remove(&key);
@@ -228,7 +228,7 @@ pub unsafe fn rmr_query_func(rmr: DAT_HANDLE, _mask: DAT_RMR_PARAM_MASK, param: 
 
 pub unsafe fn rmr_free_func(rmr: DAT_HANDLE) -> Result {
     // SAFETY: the contract.
-    let rmr = unsafe { Ref::<Rmr>::get(rmr) }?;
+    let Some(rmr) = unsafe { Ref::<Rmr>::get_to_free(rmr) }? else { return Ok(()) };
     let freed = rmr.window.free();
     if is_gone(&freed) {
         record_bind(&rmr, LatestBind::default(), None);

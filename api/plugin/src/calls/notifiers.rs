@@ -99,6 +99,6 @@ pub unsafe fn cno_trigger_func(cno: DAT_HANDLE, evd: *mut DAT_HANDLE) -> Result 
 
 pub unsafe fn cno_free_func(cno: DAT_HANDLE) -> Result {
     // SAFETY: the contract.
-    let cno = unsafe { Ref::<Cno>::get(cno) }?;
+    let Some(cno) = unsafe { Ref::<Cno>::get_to_free(cno) }? else { return Ok(()) };
     retire_if_freed(&cno, cno.notifier.free())
 }

@@ -99,7 +99,7 @@ pub unsafe fn psp_query_func(psp: DAT_HANDLE, _mask: DAT_PSP_PARAM_MASK, param: 
 
 pub unsafe fn psp_free_func(psp: DAT_HANDLE) -> Result {
     // SAFETY: the contract.
-    let psp = unsafe { Ref::<Psp>::get(psp) }?;
+    let Some(psp) = unsafe { Ref::<Psp>::get_to_free(psp) }? else { return Ok(()) };
     free(&psp, &psp.listener)
 }
 
@@ -134,7 +134,7 @@ pub unsafe fn rsp_query_func(rsp: DAT_HANDLE, _mask: DAT_RSP_PARAM_MASK, param: 
 
 pub unsafe fn rsp_free_func(rsp: DAT_HANDLE) -> Result {
     // SAFETY: the contract.
-    let rsp = unsafe { Ref::<Rsp>::get(rsp) }?;
+    let Some(rsp) = unsafe { Ref::<Rsp>::get_to_free(rsp) }? else { return Ok(()) };
     free(&rsp, &rsp.listener)
 }
 
@@ -186,7 +186,7 @@ pub unsafe fn csp_query_func(csp: DAT_HANDLE, _mask: DAT_CSP_PARAM_MASK, param: 
 
 pub unsafe fn csp_free_func(csp: DAT_HANDLE) -> Result {
     // SAFETY: the contract.
-    let csp = unsafe { Ref::<Csp>::get(csp) }?;
+    let Some(csp) = unsafe { Ref::<Csp>::get_to_free(csp) }? else { return Ok(()) };
     free(&csp, &csp.listener)
 }
 

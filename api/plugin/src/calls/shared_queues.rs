@@ -70,6 +70,6 @@ pub unsafe fn srq_set_lw_func(srq: DAT_HANDLE, low_watermark: DAT_COUNT) -> Resu
 
 pub unsafe fn srq_free_func(srq: DAT_HANDLE) -> Result {
     // SAFETY: the contract.
-    let srq = unsafe { Ref::<SharedRecvQueue>::get(srq) }?;
+    let Some(srq) = unsafe { Ref::<SharedRecvQueue>::get_to_free(srq) }? else { return Ok(()) };
     retire_if_freed(&srq, srq.free())
 }

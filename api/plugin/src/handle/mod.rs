@@ -207,6 +207,23 @@ impl<T: Kind> Ref<T> {
         unsafe { Self::find(handle) }.ok_or_else(|| not_live(handle, T::NAME, T::INVALID))
     }
 
+    /// As [`get`](Self::get), for a call that ends the object. In a forked child it ends only the handle, and gives `None`:
+    /// the object is the parent's, and a thread of the parent's may have held any of its locks at the fork.
+    ///
+    /// # Safety
+    /// As for [`get`](Self::get).
+    pub unsafe fn get_to_free(handle: DAT_HANDLE) -> Result<Option<Self>> {
+        // SAFETY: the caller's promise.
+        let object = unsafe { Self::get(handle) }?;
+        if !object.instance().adapter.is_inherited() {
+            return Ok(Some(object));
+        }
+        object.0.0.state.retire();
+        // The end of the last pin would drop the object.
+        std::mem::forget(object);
+        Ok(None)
+    }
+
     /// # Safety
     /// As for [`get`](Self::get).
     #[inline(always)]

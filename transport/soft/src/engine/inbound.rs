@@ -191,7 +191,8 @@ impl Engine {
         let Some(right) = frame.kind.right().filter(|_| frame.len > 0) else { return Ok(()) };
         let Some(grant) = self.keys.remote(frame.key, frame.address, frame.len, right) else {
             let Frame { kind, len, address, key, .. } = frame;
-            let cause = format!("refused the peer's {kind:?} of {len} bytes at {address:#x} with key {key:#x}");
+            let why = self.keys.why_refused(*key, right);
+            let cause = format!("refused the peer's {kind:?} of {len} bytes at {address:#x} with key {key:#x}: {why}");
             return broken(cause, Some(DtoStatus::RemoteAccess));
         };
         link.grant(&grant);
