@@ -82,6 +82,12 @@ impl Options {
         self
     }
 
+    /// By name, ignores `UDAPL_SECRET`, and so admits anyone who has no secret.
+    pub fn insecure(mut self, insecure: bool) -> Self {
+        self.by_name.insecure = insecure;
+        self
+    }
+
     /// By name, uses only these RDMA cards, such as `"mlx5_0"`, or not those after a `^`. `UDAPL_CARDS` narrows it further.
     pub fn cards(mut self, cards: impl IntoIterator<Item = impl Into<String>>) -> Self {
         self.by_name.cards = cards.into_iter().map(Into::into).collect();

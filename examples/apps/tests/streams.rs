@@ -139,3 +139,27 @@ fn on_shm_a_killed_peer_leaves_its_bytes_and_then_an_error_in_each_direction() {
         assert_eq!(rest, b"words");
     }
 }
+
+#[cfg(target_os = "linux")]
+#[tokio::test]
+async fn a_dropped_stream_delivers_everything_whatever_its_peer_writes() {
+    for (transport, writes_first) in [(Transport::Tcp, true), (Transport::Tcp, false), (Transport::Shm, true)] {
+        let (mut dropped, mut peer) = pair(transport).await;
+        if writes_first {
+            peer.write_all(b"ab").await.unwrap();
+            assert_eq!(dropped.read_u8().await.unwrap(), b'a');
+        }
+        let mut written = 0;
+        while let Ok(len) = tokio::time::timeout(std::time::Duration::from_millis(20), dropped.write(&[7; 65536])).await
+        {
+            written += len.unwrap();
+        }
+        drop(dropped);
+        if !writes_first {
+            peer.write_all(b"late").await.unwrap();
+        }
+        let mut arrived = Vec::new();
+        peer.read_to_end(&mut arrived).await.unwrap();
+        assert!(arrived == vec![7; written], "{} of {written} bytes on {transport}", arrived.len());
+    }
+}

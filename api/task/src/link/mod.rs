@@ -4,6 +4,7 @@
 mod rings;
 #[cfg(target_os = "linux")]
 mod shm;
+mod tcp;
 
 use std::io::{self, ErrorKind, IoSlice};
 use std::mem::MaybeUninit;
@@ -25,7 +26,7 @@ const MOST_SLICES: usize = 1024;
 
 pub(crate) enum Link {
     /// The socket of the first call.
-    Tcp(Socket),
+    Tcp(tcp::Tcp),
     #[cfg(target_os = "linux")]
     Shm(shm::Shm),
 }
@@ -47,7 +48,7 @@ impl Offer {
         if let Some(offer) = self.0 {
             return offer.send(socket).map(Link::Shm);
         }
-        Ok(Link::Tcp(socket))
+        Ok(Link::Tcp(socket.into()))
     }
 }
 
@@ -58,7 +59,7 @@ impl Link {
         match transport {
             #[cfg(target_os = "linux")]
             Transport::Shm => shm::Shm::join(socket, deadline).await.map(Self::Shm),
-            _ => Ok(Self::Tcp(socket)),
+            _ => Ok(Self::Tcp(socket.into())),
         }
     }
 
@@ -102,7 +103,7 @@ impl Link {
                 // Linux resets it now, and any system does when it is closed.
                 _ = socket.set_linger(Some(Duration::ZERO));
                 #[cfg(target_os = "linux")]
-                let _ = rustix::net::connect_unspec(&**socket);
+                let _ = rustix::net::connect_unspec(&***socket);
             }
             #[cfg(target_os = "linux")]
             Self::Shm(shm) => shm.abort(),
