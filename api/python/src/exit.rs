@@ -31,9 +31,13 @@ pub fn begin(py: Python<'_>) {
     });
 }
 
+pub fn has_begun() -> bool {
+    HAS_BEGUN.load(Relaxed)
+}
+
 /// Such a thread gets no outcome.
 pub fn is_left_behind() -> bool {
-    HAS_BEGUN.load(Relaxed) && !IS_EXITING.get()
+    has_begun() && !IS_EXITING.get()
 }
 
 /// `SystemExit` ends a thread quietly.

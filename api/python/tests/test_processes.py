@@ -53,6 +53,21 @@ def test_the_interpreter_exits_with_transfers_in_flight(transport, ending):
     assert (done.returncode, done.stderr) == (0, "")
 
 
+def test_the_interpreter_exits_with_a_task_left_in_a_closed_loop():
+    program = """
+    import asyncio
+    async def wait():
+        await peer.notification_async()
+    loop = asyncio.new_event_loop()
+    task = loop.create_task(wait())
+    loop.call_soon(loop.stop)
+    loop.run_forever()
+    loop.close()
+    """
+    done = python("-c", CONNECTED + textwrap.dedent(program))
+    assert done.returncode == 0 and "panic" not in done.stderr.lower(), done.stderr
+
+
 @pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
 def test_a_child_uses_an_agent_of_its_own(tmp_path, transport, method):
     program = f"""

@@ -114,7 +114,8 @@ impl Coroutine {
     fn close(&self, py: Python<'_>) -> PyResult<()> {
         let state = self.0.lock().take();
         let Some(State::Waiting(wait, _)) = state else { return Ok(()) };
-        let raised = abandon(py, wait, PyGeneratorExit::new_err(()));
-        if raised.is_instance_of::<PyGeneratorExit>(py) || exit::is_left_behind() { Ok(()) } else { Err(raised) }
+        // An error that has no object yet cannot be looked at while the interpreter is finalizing: PyO3 panics.
+        let raised = abandon(py, wait, PyErr::from_value(py.get_type::<PyGeneratorExit>().call0()?));
+        if exit::has_begun() || raised.is_instance_of::<PyGeneratorExit>(py) { Ok(()) } else { Err(raised) }
     }
 }
