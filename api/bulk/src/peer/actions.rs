@@ -192,7 +192,7 @@ impl PeerCore {
         });
         drop(connecting);
         if may_have_lost {
-            log::warn!("the peer {self} has gone, and may not have had all the notifications that were sent to it");
+            log::warn!("the peer {self} has gone or does not answer, and may lack notifications that were sent to it");
         }
         self.server.iter().for_each(|server| server.note_end(self.key));
         self.state.lock().is_unlisted = true;

@@ -169,8 +169,8 @@ impl Peer {
         if self.core().agent.is_inherited() { Counters::default() } else { self.core().counters() }
     }
 
-    /// Cancels the unfinished batches, sends the notifications that are waiting, tells the peer, and disconnects. That takes
-    /// about a second at most.
+    /// Cancels the unfinished batches, sends the notifications that are waiting, tells the peer, and disconnects. It gives
+    /// up on a peer that has acknowledged nothing for a second.
     pub fn close(&self) -> Call<()> {
         let peer = self.clone();
         if !peer.core().agent.is_inherited() {

@@ -188,8 +188,12 @@ impl Session {
             return self.broke_protocol("a frame is short");
         };
         self.take_pings(place, header.ping.get(), header.echo.get());
+        let acked = self.channel.acked;
         if !self.channel.take_ack(header.ack.get()) {
             return self.broke_protocol("it acknowledged bytes that were not sent");
+        }
+        if self.channel.acked > acked {
+            self.extend_close();
         }
         self.confirm_notifications();
         if self.rails[place].state == RailState::Greeting {

@@ -15,6 +15,11 @@ const CREDIT_STEP: Amount = Amount { count: 64, bytes: 1 << 20 };
 /// The memory that notifications which nobody waits for may take while they have no credit, and what each takes beside its text.
 const MOST_WAITING: usize = 64 << 20;
 const OVERHEAD: usize = 64;
+/// What a peer may have sent ahead of its credit. One that closes sends all that are waiting, which would otherwise be lost.
+const CREDIT_AT_CLOSE: Amount = Amount {
+    count: CREDIT.count + (MOST_WAITING / OVERHEAD) as u64,
+    bytes: CREDIT.bytes + (MOST_WAITING + 2 * Batch::MAX_NOTIFICATION) as u64,
+};
 /// No notification joins a stream that has this much unsent, so that other messages are not held up for long.
 const MOST_UNSENT: usize = 64 << 10;
 
@@ -83,7 +88,8 @@ pub(super) fn check_len(bytes: &[u8]) -> Result<()> {
 
 impl Session {
     fn has_credit(&self) -> bool {
-        !self.notifications.sent.leads(self.notifications.credited, CREDIT)
+        let credit = if self.is_closing() { CREDIT_AT_CLOSE } else { CREDIT };
+        !self.notifications.sent.leads(self.notifications.credited, credit)
     }
 
     fn may_notify(&self) -> bool {
@@ -214,7 +220,7 @@ impl Session {
     #[inline]
     pub(super) fn take_arrival(&mut self, bytes: &[u8]) {
         let notifications = &mut self.notifications;
-        if notifications.arrived.leads(notifications.told, CREDIT) || check_len(bytes).is_err() {
+        if notifications.arrived.leads(notifications.told, CREDIT_AT_CLOSE) || check_len(bytes).is_err() {
             return self.broke_protocol("it sent more notifications than it had credit for");
         }
         notifications.arrived.add(bytes);

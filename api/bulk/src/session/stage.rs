@@ -7,7 +7,7 @@ use super::rails::RailState;
 use super::{Action, Session};
 use crate::{Error, ErrorKind};
 
-/// How long a side that closes waits for the other.
+/// How long a side that closes waits for the other, when that acknowledges nothing.
 const CLOSE_TIME: Duration = Duration::from_secs(1);
 /// A peer that seems to have exited may only have cut its last rail. It gets this long to connect another.
 const RETURN_TIME: Duration = Duration::from_secs(1);
@@ -74,6 +74,14 @@ impl Session {
         if !self.is_closing() {
             self.stage = Stage::Draining { until: self.now + CLOSE_TIME };
             self.stop_batches(Error::new(ErrorKind::Cancelled, "this side has closed the peer"), true);
+            self.admit_notifications();
+        }
+    }
+
+    /// Follows the acknowledgement of more bytes. A close goes on for as long as its notifications are leaving.
+    pub(super) fn extend_close(&mut self) {
+        if let Stage::Draining { until } | Stage::Closing { until, .. } = &mut self.stage {
+            *until = self.now + CLOSE_TIME;
         }
     }
 
