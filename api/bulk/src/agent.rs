@@ -17,6 +17,7 @@ use crate::ids::Ids;
 use crate::inbox::Inbox;
 use crate::memory::Lent;
 use crate::peer::{Links, PeerCore};
+use crate::session::PageMap;
 use crate::workers::Pools;
 use crate::{Call, Counters, Descriptor, Error, Listener, Memory, Options, Peer, Result, Transport};
 
@@ -38,6 +39,8 @@ pub(crate) struct AgentCore {
     pub links: Links,
     pub pools: Pools,
     pub loans: Mutex<FxHashMap<u64, Weak<Lent>>>,
+    /// By these, a batch on one of the agent's own loans of pages is checked for overlaps.
+    pub page_loans: Mutex<FxHashMap<Descriptor, Arc<PageMap>>>,
     /// It is held for reading during each copy of a transfer to the agent itself.
     pub local_copies: RwLock<()>,
     pub peers: Mutex<Peers>,
@@ -127,6 +130,7 @@ impl Agent {
             links: Links::default(),
             pools: Pools::new(),
             loans: Mutex::default(),
+            page_loans: Mutex::default(),
             local_copies: RwLock::new(()),
             peers: Mutex::default(),
             inbox: Inbox::default(),

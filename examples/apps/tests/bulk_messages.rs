@@ -57,6 +57,32 @@ fn a_sender_is_told_when_its_peer_reads_nothing() {
 }
 
 #[test]
+fn a_close_delivers_what_waited_for_a_peer_that_reads_nothing() {
+    for (count, len) in [(40, 1 << 20), (6000, 4)] {
+        let (client, server) = connect(&named(""), &named(""));
+        (0..count).for_each(|_| client.send(&vec![1; len]).unwrap());
+        client.close().wait().unwrap();
+        let arrived = std::iter::from_fn(|| server.notification().wait().unwrap());
+        assert_eq!(arrived.filter(|text| text.len() == len).count(), count);
+    }
+}
+
+#[test]
+fn pages_that_would_be_written_in_no_order_are_refused() {
+    let agent = named("");
+    let (peer, memory) = (agent.connect_to_self().unwrap(), agent.allocate(4 << 12).unwrap());
+    let pool = memory.lend(.., BOTH).unwrap();
+    let pages = |pages: [usize; 2], access| peer.lend(pages.map(|page| (&pool, page << 12..(page + 1) << 12)), access);
+    assert!(pages([3, 3], BOTH).unwrap_err().to_string().contains("ranges 0 and 1 overlap"));
+    assert_eq!(pages([3, 3], Access::REMOTE_READ).unwrap().descriptor().size(), 2 << 12);
+
+    let loan = pages([1, 0], BOTH).unwrap();
+    let read_to = |local| Batch::read(&memory, &loan.descriptor(), [Span { local, remote: 0, len: 2 << 12 }]);
+    assert!(read_to(0).unwrap_err().to_string().contains("a source and a target overlap"));
+    peer.run(&read_to(2 << 12).unwrap()).wait().unwrap();
+}
+
+#[test]
 fn an_allowance_lets_more_notifications_wait_unread_and_has_its_own_end() {
     let far = Agent::new(Options::default().unread_notifications(24 << 20)).unwrap();
     let ((client, server), text) = (connect(&named(""), &far), vec![0; 1 << 20]);

@@ -8,6 +8,7 @@ use rustc_hash::FxHashMap;
 
 use super::layout::{self, Layout, Run};
 use super::{Batch, Plan, Strided, overlap};
+use crate::session::Offer;
 use crate::{Descriptor, Error, Memory, Result};
 
 /// Gathers the spans of many memories and loans in one [`Batch`]. [`Batch::reads`] and [`Batch::writes`] make it.
@@ -144,8 +145,12 @@ impl BatchBuilder {
         layout.runs.sort_unstable_by_key(|run| (run.memory, run.local));
         layout::merge(&mut layout.runs, layout.is_write);
         let addresses: Vec<_> = memories.iter().map(|memory| memory.as_ptr().addr()).collect();
-        let own_loans: Vec<_> = layout.loans.iter().map(|loan| memories[0].address_of(loan)).collect();
-        overlap::check(&layout, &addresses, &own_loans)?;
+        let own_pages: Vec<_> = layout.loans.iter().map(|loan| memories[0].pages_of(loan)).collect();
+        let own_pages: Vec<_> = own_pages.iter().map(Option::as_ref).collect();
+        let translated = own_pages.iter().any(Option::is_some).then(|| Offer::translate_layout(&layout, &own_pages));
+        let checked = translated.as_ref().unwrap_or(&layout);
+        let own_loans: Vec<_> = checked.loans.iter().map(|loan| memories[0].address_of(loan)).collect();
+        overlap::check(checked, &addresses, &own_loans)?;
         Ok(Batch { plan: Some(Arc::new(Plan::new(layout, memories))), ..Batch::EMPTY })
     }
 }

@@ -17,7 +17,7 @@ use super::{Claim, Memory, Registration, SliceMut, Use};
 use crate::agent::AgentCore;
 use crate::device::Device;
 use crate::peer::PeerCore;
-use crate::session::Keys;
+use crate::session::{Keys, Offer};
 use crate::{Error, Result};
 
 const MAGIC: [u8; 3] = *b"uDL";
@@ -153,6 +153,13 @@ impl Memory {
         let agent = Some(&self.0.agent).filter(|agent| !agent.is_inherited())?;
         agent.find_loan(descriptor).map(|lent| lent.memory.as_ptr().addr() + lent.range.start)
     }
+
+    /// The ranges of a loan of pages, if this memory's agent has made it.
+    pub(crate) fn pages_of(&self, descriptor: &Descriptor) -> Option<Offer> {
+        let agent = Some(&self.0.agent).filter(|agent| descriptor.is_pages() && !agent.is_inherited())?;
+        let map = agent.page_loans.lock().get(descriptor)?.clone();
+        Offer::new(*descriptor, map)
+    }
 }
 
 impl Lent {
@@ -196,6 +203,11 @@ impl Loan {
 
     pub(crate) fn agent(&self) -> &Arc<AgentCore> {
         &self.0.memory.0.agent
+    }
+
+    /// The address of its first byte in this process.
+    pub(crate) fn start(&self) -> usize {
+        self.0.memory.as_ptr().addr() + self.0.range.start
     }
 
     /// Registers it now on each RDMA device. Otherwise the first batch that uses it through a device waits for that, which takes

@@ -26,8 +26,9 @@ impl Peer {
     /// Lends this peer some ranges of loans that the agent has, such as one request's pages of a pool. The new loan's offsets
     /// count through the ranges in their order. Making it and taking it back register nothing, and mostly wait for nothing.
     ///
-    /// It has up to 65,536 ranges, and no right that their loans lack. Those stay in force, so the peer is trusted with them as
-    /// any admitted peer is, and their bytes are still no slice. Keep their descriptors to yourself.
+    /// It has up to 65,536 ranges, which may not overlap if the peer can write them, and no right that their loans lack. Those
+    /// stay in force, so the peer is trusted with them as any admitted peer is, and their bytes are still no slice. Keep their
+    /// descriptors to yourself.
     pub fn lend<'a>(
         &self,
         ranges: impl IntoIterator<Item = (&'a Loan, Range<usize>)>,
@@ -36,6 +37,7 @@ impl Peer {
         let core = self.core();
         core.agent.check_process()?;
         let (mut map, mut places, mut len) = (PageMap::default(), FxHashMap::default(), 0usize);
+        let mut writable = Vec::new();
         for (index, (loan, range)) in ranges.into_iter().enumerate() {
             let pool = loan.descriptor();
             let fault = if index == Batch::MAX_LOANS {
@@ -57,10 +59,26 @@ impl Peer {
                 map.loans.len() as u32 - 1
             });
             map.ranges.push(PageRange { loan: place, offset: range.start as u64, len: range.len() as u64 });
+            if access.contains(Access::REMOTE_WRITE) && !range.is_empty() {
+                writable.push((loan.start() + range.start..loan.start() + range.end, index));
+            }
         }
-        let descriptor = Descriptor::of_pages(&core.agent, len, access)?;
+        check_apart(writable)?;
+        let (descriptor, map) = (Descriptor::of_pages(&core.agent, len, access)?, Arc::new(map));
+        core.agent.page_loans.lock().insert(descriptor, map.clone());
         core.state.lock().session.lend_pages(descriptor, map);
         Ok(PageLoan { core: core.clone(), descriptor, is_back: AtomicBool::new(false) })
+    }
+}
+
+/// The peer cannot see that two offsets of a loan are one byte, so its batches could write that twice, in either order.
+fn check_apart(mut addresses: Vec<(Range<usize>, usize)>) -> Result<()> {
+    addresses.sort_unstable_by_key(|(range, index)| (range.start, *index));
+    match addresses.windows(2).find(|pair| pair[1].0.start < pair[0].0.end) {
+        Some([(_, one), (_, other)]) => {
+            Err(Error::invalid(format_args!("ranges {one} and {other} overlap, and are lent for writing")))
+        }
+        _ => Ok(()),
     }
 }
 
@@ -117,9 +135,11 @@ fn check_freed(state: &State) -> Result<()> {
 
 impl Drop for PageLoan {
     fn drop(&mut self) {
-        if !self.core.agent.is_inherited()
-            && let Err(error) = self.revoke()
-        {
+        if self.core.agent.is_inherited() {
+            return;
+        }
+        self.core.agent.page_loans.lock().remove(&self.descriptor);
+        if let Err(error) = self.revoke() {
             log::warn!("pages stay lent until their peer has resumed or exited: {error}");
         }
     }

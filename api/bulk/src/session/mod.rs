@@ -44,7 +44,7 @@ pub(crate) use keys::{Keys, KeysAnswer};
 pub(crate) use notifications::Notice;
 use notifications::Notifications;
 use pages::Pages;
-pub(crate) use pages::{PageMap, PageRange};
+pub(crate) use pages::{Offer, PageMap, PageRange};
 use paths::Path;
 pub(crate) use paths::PathInfo;
 use rails::Rail;

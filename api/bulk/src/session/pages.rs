@@ -67,7 +67,7 @@ struct Borrowed {
     jobs: Vec<JobId>,
 }
 
-struct Offer {
+pub(crate) struct Offer {
     descriptor: Descriptor,
     map: Arc<PageMap>,
     ends: Vec<usize>,
@@ -82,6 +82,36 @@ pub(super) struct Pages {
 }
 
 impl Offer {
+    /// Gives none unless the map fits the descriptor.
+    pub fn new(descriptor: Descriptor, map: Arc<PageMap>) -> Option<Self> {
+        Some(Self { descriptor, ends: map.ends(&descriptor)?, map })
+    }
+
+    /// Gives a layout of ordinary loans. `offers` has one for each loan of pages that is to be replaced by those behind it.
+    pub fn translate_layout(layout: &Layout, offers: &[Option<&Self>]) -> Layout {
+        let (mut loans, mut known) = (Vec::new(), FxHashMap::default());
+        let mut place_of = |loan: &Descriptor| {
+            *known.entry(*loan).or_insert_with(|| {
+                loans.push(*loan);
+                loans.len() as u32 - 1
+            })
+        };
+        let mut places = Vec::<Vec<u32>>::new();
+        for (loan, offer) in layout.loans.iter().zip(offers) {
+            let behind = offer.map_or(std::slice::from_ref(loan), |offer| &offer.map.loans);
+            places.push(behind.iter().map(&mut place_of).collect());
+        }
+        let mut runs = Vec::with_capacity(layout.runs.len());
+        for run in &layout.runs {
+            let places = &places[run.loan as usize];
+            match offers[run.loan as usize] {
+                Some(offer) => offer.translate(run, places, &mut runs),
+                None => runs.push(Run { loan: places[0], ..*run }),
+            }
+        }
+        Layout { runs, loans, is_write: layout.is_write, bytes: layout.bytes }
+    }
+
     /// Adds the runs that stand for one of a loan of pages. `places` has those of the map's loans in the new layout.
     fn translate(&self, run: &Run, places: &[u32], runs: &mut Vec<Run>) {
         let mut first = 0;
@@ -112,8 +142,7 @@ impl Offer {
 
 /// The owner's side.
 impl Session {
-    pub fn lend_pages(&mut self, descriptor: Descriptor, map: PageMap) {
-        let map = Arc::new(map);
+    pub fn lend_pages(&mut self, descriptor: Descriptor, map: Arc<PageMap>) {
         self.channel.push_lazily(&Message::Offer(descriptor, map.clone()));
         self.pages.lent.insert(descriptor.id, Lent { descriptor, map, is_held: true, is_recalled: false });
     }
@@ -206,34 +235,16 @@ impl Session {
                 Some(_) => return self.abort(id, stale()),
             });
         }
-        let (mut loans, mut known) = (Vec::new(), FxHashMap::default());
-        let mut place_of = |loan: &Descriptor| {
-            *known.entry(*loan).or_insert_with(|| {
-                loans.push(*loan);
-                loans.len() as u32 - 1
-            })
-        };
-        let mut places = Vec::<Vec<u32>>::new();
-        for (loan, offer) in layout.loans.iter().zip(&offers) {
-            let behind = offer.map_or(std::slice::from_ref(loan), |offer| &offer.map.loans);
-            places.push(behind.iter().map(&mut place_of).collect());
-        }
-        let mut runs = Vec::with_capacity(layout.runs.len());
-        for run in &layout.runs {
-            let places = &places[run.loan as usize];
-            match offers[run.loan as usize] {
-                Some(offer) => offer.translate(run, places, &mut runs),
-                None => runs.push(Run { loan: places[0], ..*run }),
-            }
-        }
-        job.set_layout(Arc::new(Layout { runs, loans, is_write: layout.is_write, bytes: layout.bytes }));
+        job.set_layout(Arc::new(Offer::translate_layout(layout, &offers)));
         self.queue.note_change();
     }
 
     pub(super) fn take_offer(&mut self, descriptor: Descriptor, map: Arc<PageMap>) {
-        let Some(ends) = map.ends(&descriptor) else { return self.broke_protocol("its pages do not make up its loan") };
+        let Some(offer) = Offer::new(descriptor, map) else {
+            return self.broke_protocol("its pages do not make up its loan");
+        };
         let borrowed = self.pages.borrowed.entry(descriptor.id).or_default();
-        borrowed.offer = Some(Offer { descriptor, map, ends });
+        borrowed.offer = Some(offer);
         borrowed.jobs.clone().into_iter().for_each(|id| self.translate(id));
     }
 

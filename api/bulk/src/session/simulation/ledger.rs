@@ -172,7 +172,7 @@ impl World {
             (loan, remote) = (Descriptor::simulated(page_loan(id), len, true), 0);
             let page = |at: usize| PageRange { loan: 0, offset: (start + at) as u64, len: CELL as u64 };
             let map = PageMap { loans: vec![pool], ranges: (0..len).step_by(CELL).map(page).collect() };
-            self.session(1 - order.side).lend_pages(loan, map);
+            self.session(1 - order.side).lend_pages(loan, map.into());
         }
         let run = Run { memory: 0, loan: 0, local: 0, remote, len, count: 1, local_stride: 0, remote_stride: 0 };
         let layout = Layout { runs: vec![run], loans: vec![loan], is_write: order.is_write, bytes: len as u64 };
