@@ -257,7 +257,7 @@ fn the_kits_server_admits_only_its_secret_and_reports_the_others() {
     let output = expect(side("UDAPL_KIT_PEER", "right").output().unwrap(), 0, &["test result: ok"]);
     assert!(!output.contains(" 0 passed") && server.0.wait().unwrap().success(), "{output}");
     let logged = BufReader::new(server.0.stderr.take().unwrap()).lines().next().unwrap().unwrap();
-    assert!(logged.contains("refusing 127.0.0.1"), "{logged}");
+    assert!(logged.contains("refusing ") && logged.contains("do not have the same secret"), "{logged}");
 }
 
 #[test]
