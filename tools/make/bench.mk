@@ -26,7 +26,7 @@ bench: packages lib grpc $(BENCH_PROGRAMS) python-site $(NIXL_SITE) $(PYTHON_PEE
 # It shows that every contender runs and delivers the right bytes. It judges only instructions, which need no idle machine.
 bench-briefly: packages lib grpc $(BENCH_PROGRAMS)
 	$(RUN_BENCH) --json /dev/null --rounds 1 --shorten 100 --unjudged --sizes 8,1048576 \
-	  ping-pong stream fetch-and-add sleeping ', 1 MiB' 'async shm round trip' 'requests, 256 B' >/dev/null
+	  'shm ping-pong' 'tcp ping-pong' stream fetch-and-add sleeping ', 1 MiB' 'async shm round trip' 'requests, 256 B' >/dev/null
 	$(RUN_BENCH) --json /dev/null --rounds 1 --instruction-budget $(INSTRUCTION_BUDGET) 'shm instructions'
 
 $(PYTHON_PEERS): | python-site
