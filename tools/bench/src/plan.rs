@@ -274,7 +274,9 @@ fn short_from_python(programs: &Programs) -> Vec<Planned<'_>> {
             let on_heap = planned.with("NumPy's memory", Role::Ours(Heap, AtLeast(target)), run("udapl"));
             on_heap.with("our allocation", Role::Ours(Library, AtLeast(target)), run("udapl-allocated"))
         };
-        planned.with("NIXL", Role::PEER, run("nixl")).with("NIXL with a thread", Role::PEER, run("nixl-thread"))
+        let planned = planned.with("NIXL", Role::PEER, run("nixl"));
+        // Where both sides spin and so do their threads, two cores make NIXL's round trip take a time slice.
+        if work == "ping-pong" { planned } else { planned.with("NIXL with a thread", Role::PEER, run("nixl-thread")) }
     });
     let serve = |contender| move || programs.python("server", &[&contender, &32], 2000);
     let server = Planned::new("Python server of 32 clients, a loan for each 4 KiB", "thousand/s")
