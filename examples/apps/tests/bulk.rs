@@ -314,9 +314,14 @@ fn a_forwarded_port_needs_a_secret() {
 #[test]
 fn a_connect_that_cannot_work_says_why() {
     let only = |transport| Agent::new(Options::default().transports([transport])).unwrap();
-    let listener = only(Transport::Shm).listen("127.0.0.1:0").wait().unwrap();
-    let unreachable = ErrorKind::Io(std::io::ErrorKind::NetworkUnreachable);
-    fails(only(Transport::Tcp).connect(listener.local_addr()).wait(), unreachable, "no transport in common");
+    let on_shm = only(Transport::Shm).listen("127.0.0.1:0").wait();
+    if cfg!(target_os = "linux") {
+        let (on_shm, unreachable) = (on_shm.unwrap(), ErrorKind::Io(std::io::ErrorKind::NetworkUnreachable));
+        fails(only(Transport::Tcp).connect(on_shm.local_addr()).wait(), unreachable, "no transport in common");
+    } else {
+        fails(on_shm, ErrorKind::Io(std::io::ErrorKind::Unsupported), "shm works only on Linux");
+    }
+    let listener = agent().listen("127.0.0.1:0").wait().unwrap();
     fails(agent().connect("no port").wait(), ErrorKind::Invalid, "`no port` is no HOST:PORT");
     fails(agent().listen(listener.local_addr()).wait(), ErrorKind::Io(std::io::ErrorKind::AddrInUse), "in use");
     let silent = TcpListener::bind("127.0.0.1:0").unwrap();

@@ -81,7 +81,12 @@ fn names_fail_as_they_do_for_sockets() {
     let unaccepted = block_on(connect(&name)).unwrap();
     drop(listener);
     assert_fails(block_on(unaccepted.recv()), ErrorKind::ConnectionReset, "aborted");
-    block_on(listen(&name)).unwrap();
+    // Under Wine, the port is in use until the library's threads have let go of its sockets.
+    let deadline = std::time::Instant::now() + std::time::Duration::from_secs(30);
+    while let Err(error) = block_on(listen(&name)) {
+        assert!(cfg!(windows) && std::time::Instant::now() < deadline, "{error}");
+        std::thread::sleep(std::time::Duration::from_millis(10));
+    }
 }
 
 #[test]
