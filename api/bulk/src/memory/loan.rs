@@ -151,7 +151,7 @@ impl Memory {
     /// Where a loan of this memory's own agent lies.
     pub(crate) fn address_of(&self, descriptor: &Descriptor) -> Option<usize> {
         let agent = Some(&self.0.agent).filter(|agent| !agent.is_inherited())?;
-        agent.find_loan(descriptor).map(|lent| lent.memory.as_ptr().addr() + lent.range.start)
+        agent.find_loan(descriptor).map(|lent| lent.start())
     }
 
     /// The ranges of a loan of pages, if this memory's agent has made it.
@@ -165,6 +165,11 @@ impl Memory {
 impl Lent {
     pub fn check_file(&self, is_suspect: bool) -> Result<()> {
         self.memory.check_file(is_suspect)
+    }
+
+    /// The address of its first byte in this process.
+    fn start(&self) -> usize {
+        self.memory.as_ptr().addr() + self.range.start
     }
 
     /// The address by which batches reach its first byte.
@@ -205,9 +210,8 @@ impl Loan {
         &self.0.memory.0.agent
     }
 
-    /// The address of its first byte in this process.
     pub(crate) fn start(&self) -> usize {
-        self.0.memory.as_ptr().addr() + self.0.range.start
+        self.0.start()
     }
 
     /// Registers it now on each RDMA device. Otherwise the first batch that uses it through a device waits for that, which takes
