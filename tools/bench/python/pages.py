@@ -18,6 +18,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 import numpy as np
+from nixl_transfer import runner
 from numpy.typing import NDArray
 
 WARM_UP = 2
@@ -86,15 +87,7 @@ class Nixl:
 
         ours, theirs = ranges(self.pool.ctypes.data, local), ranges(offer[1], remote)
         request = agent.initialize_xfer("READ", ours, theirs, agent.add_remote_agent(offer[0]), b"done")
-
-        def run() -> None:
-            state = agent.transfer(request)
-            while state == "PROC":
-                state = agent.check_xfer_state(request)
-            if state != "DONE":
-                raise SystemExit(f"NIXL's transfer ended as {state}")
-
-        return run
+        return runner(agent, request)
 
 
 class Mooncake:

@@ -23,6 +23,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 import numpy as np
+from nixl_transfer import runner
 from numpy.typing import NDArray
 
 PAGE = 4096
@@ -90,15 +91,7 @@ class Nixl:
 
         ours = ranges([it.ctypes.data for it in self.tensors], local)
         request = agent.initialize_xfer("READ", ours, ranges(self.theirs, remote), self.peer, text or b"")
-
-        def run() -> None:
-            state = agent.transfer(request)
-            while state == "PROC":
-                state = agent.check_xfer_state(request)
-            if state != "DONE":
-                raise SystemExit(f"NIXL's transfer ended as {state}")
-
-        return run
+        return runner(agent, request)
 
     def receive(self) -> list[bytes]:
         while not (arrived := self.agent.get_new_notifs()):
