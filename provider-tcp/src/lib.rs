@@ -1,7 +1,7 @@
 //! A DAT provider over TCP, for hosts with no RDMA device. Nothing is encrypted or authenticated.
 //!
 //! A connection is one socket. Small frames pass through a buffer, so that many share a system call, and large
-//! payloads go straight between the socket and registered memory. `docs/providers/tcp.md` has the wire format.
+//! payloads go straight between the socket and registered memory. `wire.rs` has the wire format.
 //!
 //! Linking this crate registers the provider under the name `tcp`.
 

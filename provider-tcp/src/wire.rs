@@ -1,4 +1,32 @@
 //! The records that follow the handshakes. Their version is the handshake's.
+//!
+//! The requester sends a [`HandshakeMessage`](soft::sockets::HandshakeMessage), and the listener answers with one.
+//! After an accept, each side sends records. A header has 12 bytes, or 40 for types 7 to 14.
+//!
+//! | Offset | Size | Field, little-endian |
+//! |---|---|---|
+//! | 0 | 1 | The type |
+//! | 1 | 1 | In a close frame, the fault; else zero |
+//! | 2 | 2 | Zero |
+//! | 4, 8, 12 | 4 each | The [`Frame`]'s `ack`, `len` and `key` |
+//! | 16, 24, 32 | 8 each | Its `address`, `operand` and `swap` |
+//!
+//! | Type | Record |
+//! |---|---|
+//! | 1 to 14 | A frame of that [`Kind`]. 6 to 13 are requests, which are counted from 0 and carried out in order |
+//! | 128 | More: the next piece of a payload follows |
+//! | 129 | Close: nothing follows. It has a fault and an `ack` |
+//! | 130 | Ping: sent after each eighth of the dead-peer time in which nothing came |
+//! | 131 | Pong: answers a ping, unless other bytes are on their way |
+//!
+//! The other fields of types 128 to 131 are zero. The fault is 0 for none, 1 if the next request had no access, 2 if
+//! its receive failed, and 3 if the memory of the oldest unanswered read was revoked.
+//!
+//! A payload travels in pieces of [`PIECE_LEN`] bytes, of which the last may be shorter. The first follows its header,
+//! and each other follows a More. Only a close frame may come instead of a More, and it abandons that operation.
+//!
+//! At most 4,096 reads and atomics are unanswered. An atomic works on its word in the target's byte order. This
+//! provider never sends type 10, and a datagram connection carries no requests.
 
 use soft::{CloseFrame, Frame, Kind};
 

@@ -2,6 +2,23 @@
 //!
 //! `generate` makes a `plan` from a seed. Two workers each `execute` one side of it, and `check` what they see. The
 //! coordinator, which is the process that the user started, keeps each `pair` of workers and watches for a hang.
+//!
+//! A schedule fails unless all of this holds:
+//!
+//! - Each cookie completes once and in order. Work fails, or a connection ends, only after a step that can cause that.
+//! - Every byte is right, and a send that succeeded was received.
+//! - Nothing changes in memory that has been revoked or handed back. The test fills such memory with poison at once,
+//!   and that must reach no receive, read or write, not even one that failed.
+//! - A `free` or an unbind fails only while the peer is stopped, and succeeds once it has resumed or died.
+//! - Some side takes a step every `UDAPL_KIT_PATIENCE` seconds. The sides await work with no timeout, and set a
+//!   dead-peer time of an hour, so that nothing makes up for a lost wake-up.
+//!
+//! A seed fixes the steps but not their timing, so a failure is rerun with `--repeat`. A run ends with counts of what
+//! it exercised, and one of 2,000 schedules or more fails if any count is zero. The API does not show resends, so it
+//! counts the receives that were posted after their message.
+//!
+//! To add a kind of step, describe it in `plan`, choose it in `generate`, take it in `execute`, and say what must
+//! follow in `check`.
 
 pub(crate) mod aborts;
 #[cfg(target_os = "linux")]

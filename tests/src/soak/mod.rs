@@ -2,6 +2,10 @@
 //!
 //! The survivor is the process that the user started. It calls its victims and they call it, each from several threads,
 //! while it kills and replaces them.
+//!
+//! It fails on a wrong byte, a lost or repeated completion, or the end of a connection to a live peer. Afterwards the
+//! process must hold no more descriptors, threads or shared mappings than before, and little more heap. All but the
+//! mappings are also compared before the adapter closes, against the end of a warm-up.
 
 mod session;
 mod traffic;

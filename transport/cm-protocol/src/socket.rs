@@ -1,4 +1,11 @@
 //! The socket protocol of `openib`: one byte stream for each connection, open for its whole life.
+//!
+//! A request is answered by a reply or a reject, each of which is a [`Message`]. The requester confirms a reply with
+//! the bytes `00 09 00 05`, and either side ends the connection with `00 00 de ad`. Datagram endpoints close the
+//! socket after the confirmation.
+//!
+//! After a refused connect, the original sends its next request with two bytes too many, which no version 9 listener
+//! can read.
 
 use std::time::Instant;
 

@@ -26,7 +26,7 @@ static const struct profile profiles[] = {
     {"cxgb4", 0x1425, 4, IWARP, .max_inline = 256, .lacks_immediate = true},
     {"siw", 0x626d74, 6, IWARP, .max_inline = 80, .lacks_immediate = true, .refuses_empty_receives = true,
      .rejects_with_reset = true, .connects_in_call = true},
-    /* Every rule that goes with all the optional verbs. */
+    /* Every rule that goes with all the optional verbs. It has both of qedr's: no resizing, and negative codes. */
     {"strict", 0x000001, 30, 1, .max_inline = 16, .lowers_inline = true, .cannot_resize_cq = true, .counts_blocks = true,
      .misreads_empty_segments = true, .reads_first_segment = true, .negates_codes = true, .checks_windows = true,
      .needs_last_wqe = true, .cannot_restart = true, .scrambles_completions = true},

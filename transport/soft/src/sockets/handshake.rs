@@ -6,7 +6,7 @@
 //! | 4 | 1 | version: 1 |
 //! | 5 | 1 | verb: 1 request, 2 accept, 3 reject, 4 no listener |
 //! | 6 | 1 | flags: 1 datagram endpoint, 2 a route exists already |
-//! | 7 | 1 | zero |
+//! | 7 | 1 | zero on tcp; on shm, the version of the shared segment |
 //! | 8 | 8 | qualifier |
 //! | 16 | 8 | the sender's adapter id |
 //! | 24 | 4 | the sender's queue pair number |
