@@ -1,4 +1,4 @@
-# The RDMA providers under profiles of other drivers. See docs/cards.md.
+# The RDMA providers under profiles of other drivers. See docs/contributing.md.
 
 CI_TARGETS += test-strict-card
 

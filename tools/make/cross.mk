@@ -1,4 +1,4 @@
-# Other systems, cross-built and emulated. See docs/platforms.md.
+# Other systems, cross-built and emulated. See docs/contributing.md.
 
 CROSS_DIR := $(TARGET_DIR)/cross
 CROSS_TARGETS := build-windows test-windows build-aarch64 test-aarch64

@@ -1,4 +1,4 @@
-# The cma provider on Soft-RoCE. See docs/lab.md.
+# The cma provider on Soft-RoCE. See docs/contributing.md.
 
 LAB_PACKAGES := qemu-system-x86 busybox-static cpio kmod iproute2 rdma-core ibverbs-providers librdmacm1
 PACKAGES += $(LAB_PACKAGES) librdmacm-dev

@@ -1,5 +1,5 @@
 /* A layer between the providers and libibverbs that makes Soft-RoCE behave as another driver does. It is for tests:
- * preload it, and name a profile in UDAPL_CARD. docs/cards.md says what that proves. */
+ * preload it, and name a profile in UDAPL_CARD. docs/contributing.md says what that proves. */
 #define _GNU_SOURCE
 #include <errno.h>
 #include <infiniband/verbs.h>
