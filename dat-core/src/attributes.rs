@@ -23,6 +23,8 @@ bitflags::bitflags! {
         /// A send waits without limit for the peer to post a receive. Otherwise one that finds none may break the
         /// connection.
         const WAITING_SENDS = 1 << 7;
+        /// It may [register](crate::Zone::register_device) the memory of a GPU or another device.
+        const DEVICE_MEMORY = 1 << 8;
     }
 }
 

@@ -66,7 +66,7 @@ pub use work::{DATAGRAM_HEADER_LEN, DatagramPeer, DtoStatus, Op, PostFlags, Work
 pub mod raw {
     #[doc(hidden)]
     pub use crate::endpoint::Doorbell;
-    pub use crate::memory::Region;
+    pub use crate::memory::{DeviceRange, Region};
     #[doc(hidden)]
     pub use crate::queue::Dequeuer;
     pub use crate::work::Segment;

@@ -10,7 +10,7 @@ mod zone;
 
 pub use buffer::{Buffer, Buffers, Pool};
 pub use exposed::Exposed;
-pub use region::{Access, Region};
+pub use region::{Access, DeviceRange, Region};
 pub use remote::RemoteMemory;
 pub use window::{Binding, Window};
 pub(crate) use window::{Connection, PendingBind};

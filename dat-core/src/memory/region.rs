@@ -9,7 +9,7 @@ use super::{Binding, RemoteMemory, Zone, ZoneCore};
 use crate::error::one_to;
 use crate::object::{Handle, Header, Hold, Object, identity};
 use crate::provider::{self, Memory};
-use crate::{Error, ObjectKind, Result};
+use crate::{Abilities, Error, ObjectKind, Result};
 
 bitflags::bitflags! {
     /// What may be done to registered memory. It can always be read locally.
@@ -24,6 +24,18 @@ bitflags::bitflags! {
         /// Peers may run atomics on it.
         const REMOTE_ATOMIC = 1 << 3;
     }
+}
+
+/// Memory of a GPU or another device, which the processor cannot touch.
+#[derive(Clone, Copy, Debug)]
+pub struct DeviceRange {
+    /// The device's address for it, which segments and peers then use.
+    pub address: u64,
+    /// Its length.
+    pub len: usize,
+    /// The descriptor of a dma-buf that holds it, and its offset there. With none, the card's driver asks a peer-memory
+    /// module for the address.
+    pub dma_buf: Option<(i32, u64)>,
 }
 
 /// The registration of memory that the consumer owns.
@@ -64,7 +76,23 @@ impl Zone {
             return Err(Error::invalid("address", format!("{len} bytes at {address:p} are not memory")));
         }
         // SAFETY: the caller keeps the memory valid.
-        unsafe { self.adopt_region(address, len, access, None) }.map(Region)
+        let register = |zone: &dyn provider::Zone| unsafe { zone.register(address, len, access) };
+        self.adopt_region((address.expose_provenance() as u64, len), access, None, register).map(Region)
+    }
+
+    /// The same for a device's memory, on an adapter that has [`DEVICE_MEMORY`](Abilities::DEVICE_MEMORY). The zone's
+    /// endpoints send nothing inline from then on.
+    ///
+    /// # Safety
+    ///
+    /// As for [`register`](Self::register). Only reads and writes are posted on it, since a driver may copy a short
+    /// message to its receive with the processor.
+    pub unsafe fn register_device(&self, range: DeviceRange, access: Access) -> Result<Region> {
+        self.0.header.adapter.attributes().require(Abilities::DEVICE_MEMORY, "device memory")?;
+        self.check_region_len(range.len)?;
+        // SAFETY: the caller keeps the memory valid.
+        let register = |zone: &dyn provider::Zone| unsafe { zone.register_device(range, access) };
+        self.adopt_region((range.address, range.len), access, None, register).map(Region)
     }
 
     /// Allocates and registers `len` zeroed bytes, which stay valid as long as the `RegionCore` does.
@@ -72,31 +100,28 @@ impl Zone {
         self.check_region_len(len)?;
         provider::check_possible(len)?;
         let memory = self.0.header.adapter.provider()?.allocate(len)?;
-        let base = memory.base();
+        let (base, access) = (memory.base().as_ptr(), access | Access::LOCAL_WRITE);
         // SAFETY: the region owns the memory, and frees it only after revoking it.
-        unsafe { self.adopt_region(base.as_ptr(), len, access | Access::LOCAL_WRITE, Some(memory)) }
+        let register = |zone: &dyn provider::Zone| unsafe { zone.register(base, len, access) };
+        self.adopt_region((base.expose_provenance() as u64, len), access, Some(memory), register)
     }
 
     fn check_region_len(&self, len: usize) -> Result<()> {
         one_to("the region's length", len as u64, self.0.header.adapter.limits().max_region)
     }
 
-    /// # Safety
-    ///
-    /// As for [`provider::Zone::register`].
-    unsafe fn adopt_region(
+    fn adopt_region(
         &self,
-        address: *mut u8,
-        len: usize,
+        (address, len): (u64, usize),
         access: Access,
         memory: Option<Box<dyn Memory>>,
+        register: impl FnOnce(&dyn provider::Zone) -> Result<Arc<dyn provider::Region>>,
     ) -> Result<Handle<RegionCore>> {
         let zone = self.0.hold()?;
-        // SAFETY: the caller's promise is the one that this call needs.
-        let registration = unsafe { zone.provider()?.register(address, len, access) }?;
+        let registration = register(&*zone.provider()?)?;
         Handle::adopt(Arc::new(RegionCore {
             header: Header::new(ObjectKind::Region, &zone.header.adapter),
-            address: address.expose_provenance() as u64,
+            address,
             len,
             access,
             local_key: registration.local_key(),

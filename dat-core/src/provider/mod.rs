@@ -77,6 +77,7 @@ pub use words::{load_words, store_words};
 pub use work::{Completion, WorkId};
 
 pub use crate::endpoint::QpLock;
+pub use crate::memory::DeviceRange;
 pub use crate::queue::Completions;
 pub use crate::work::Segment;
 use crate::{Access, Address, Attributes, EndpointShape, Error, OpenError, Result};
@@ -175,6 +176,16 @@ pub trait Zone: Any + Send + Sync {
     ///
     /// The memory stays valid until [`Region::revoke`] succeeds.
     unsafe fn register(&self, address: *mut u8, len: usize, access: Access) -> Result<Arc<dyn Region>>;
+
+    /// Registers a device's memory, which only the card may then touch: not even a short write is copied inline. Needs
+    /// [`Abilities::DEVICE_MEMORY`](crate::Abilities::DEVICE_MEMORY).
+    ///
+    /// # Safety
+    ///
+    /// As for [`register`](Self::register).
+    unsafe fn register_device(&self, _range: DeviceRange, _access: Access) -> Result<Arc<dyn Region>> {
+        Err(Error::Unsupported("device memory"))
+    }
 
     /// Makes an unbound window. Needs [`Abilities::WINDOWS`](crate::Abilities::WINDOWS).
     fn create_window(&self) -> Result<Arc<dyn Window>> {

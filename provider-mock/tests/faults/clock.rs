@@ -11,7 +11,7 @@ use crate::rig::*;
 #[test]
 fn it_has_every_optional_ability() {
     let abilities = Fabric::new(0).open().unwrap().attributes().abilities;
-    assert_eq!(abilities, Abilities::all() - Abilities::CROSS_PROCESS);
+    assert_eq!(abilities, Abilities::all() - Abilities::CROSS_PROCESS - Abilities::DEVICE_MEMORY);
 }
 
 #[test]

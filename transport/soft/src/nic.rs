@@ -16,7 +16,8 @@ use crate::shared_queue::SharedQueue;
 use crate::{Connector, Link, QueuePair};
 
 /// What any provider on this crate can do, within the default [`Limits`](dat_core::Limits).
-pub const ABILITIES: Abilities = Abilities::all().difference(Abilities::CROSS_PROCESS);
+pub const ABILITIES: Abilities =
+    Abilities::all().difference(Abilities::CROSS_PROCESS).difference(Abilities::DEVICE_MEMORY);
 
 /// Makes an adapter's zones and endpoints, and carries its datagrams.
 ///

@@ -64,6 +64,8 @@ impl Device {
         abilities.set(Abilities::ORDERED_WRITES, capabilities.orders_writes || self.quirks.hides_ordered_writes);
         // On iWARP immediate data is an extension, and no verb says whether this device, or its peer, has it.
         abilities.set(Abilities::IMMEDIATE, !self.is_iwarp());
+        // There each read registers its target again, as the host's memory.
+        abilities.set(Abilities::DEVICE_MEMORY, !self.is_iwarp());
         abilities.set(Abilities::WAITING_SENDS, !self.is_iwarp() && self.tunables().rnr_retry == UNLIMITED_RNR_RETRY);
 
         let limits = &mut attributes.limits;

@@ -19,6 +19,8 @@ macro_rules! functions {
             $(pub $name: unsafe extern "C" fn($($argument),*) $(-> $result)?,)*
             /// Since rdma-core 36.
             pub ibv_query_qp_data_in_order: Option<unsafe extern "C" fn(*mut ibv_qp, ibv_wr_opcode::Type, u32) -> c_int>,
+            /// Since rdma-core 34.
+            pub ibv_reg_dmabuf_mr: Option<unsafe extern "C" fn(*mut ibv_pd, u64, usize, u64, c_int, c_int) -> *mut ibv_mr>,
             _handle: libloading::Library,
         }
 
@@ -29,6 +31,7 @@ macro_rules! functions {
                 Ok(Library {
                     $($name: *handle.get(concat!(stringify!($name), "\0").as_bytes())?,)*
                     ibv_query_qp_data_in_order: handle.get(b"ibv_query_qp_data_in_order\0").ok().map(|found| *found),
+                    ibv_reg_dmabuf_mr: handle.get(b"ibv_reg_dmabuf_mr\0").ok().map(|found| *found),
                     _handle: handle,
                 })
             }

@@ -158,7 +158,12 @@ impl QueuePair {
             faults: config.faults,
             path: path.clone(),
         });
-        path.objects.lock().queue_pairs.insert(queue_pair.number(), Arc::downgrade(&queue_pair));
+        let mut objects = path.objects.lock();
+        objects.queue_pairs.insert(queue_pair.number(), Arc::downgrade(&queue_pair));
+        if zone.has_device_memory.load(Ordering::Relaxed) {
+            queue_pair.max_inline.store(0, Ordering::Relaxed);
+        }
+        drop(objects);
         Ok(queue_pair)
     }
 

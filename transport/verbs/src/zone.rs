@@ -1,9 +1,10 @@
 //! Protection zones, their registered memory, and the datagram peers known in them.
 
 use std::collections::HashMap;
-use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Weak};
 
-use dat_core::provider::{FaultSink, Region, Srq, Window, Zone};
+use dat_core::provider::{DeviceRange, FaultSink, Region, Srq, Window, Zone};
 use dat_core::{Access, Error, Result};
 use ibverbs_sys::{ibv_access_flags, ibv_ah};
 use locks::{Mutex, RwLock};
@@ -20,6 +21,8 @@ pub(crate) struct ProtectionZone {
     pub peers: Arc<Peers>,
     /// Only on iWARP.
     pub read_sinks: Option<Arc<ReadSinks>>,
+    /// It is read and set under the lock of the adapter's objects.
+    pub has_device_memory: AtomicBool,
     path: Arc<DataPath>,
 }
 
@@ -28,7 +31,7 @@ impl ProtectionZone {
         let pd = Pd::new(&path.device)?;
         let peers = Peers { pd: pd.clone(), zone_key: DataPath::new_key() as u32, known: RwLock::default() };
         let read_sinks = path.device.is_iwarp().then(|| ReadSinks::new(&pd));
-        Ok(Self { pd, peers: Arc::new(peers), read_sinks, path: path.clone() })
+        Ok(Self { pd, peers: Arc::new(peers), read_sinks, has_device_memory: false.into(), path: path.clone() })
     }
 }
 
@@ -43,7 +46,28 @@ pub(crate) fn remote_rights(access: Access) -> ibv_access_flags {
     .fold(ibv_access_flags(0), |all, (_, flag)| all | flag)
 }
 
+/// Verbs grants no remote write without the local one.
+fn is_writable(access: Access) -> bool {
+    access.intersects(Access::LOCAL_WRITE | Access::REMOTE_WRITE | Access::REMOTE_ATOMIC)
+}
+
+fn all_rights(access: Access) -> ibv_access_flags {
+    let local = if is_writable(access) { ibv_access_flags::IBV_ACCESS_LOCAL_WRITE } else { ibv_access_flags(0) };
+    remote_rights(access) | local
+}
+
 impl ProtectionZone {
+    /// The driver would copy inline data with the processor. Looking at each post's key instead would slow every zone.
+    fn stop_inlining(&self) {
+        let objects = self.path.objects.lock();
+        self.has_device_memory.store(true, Ordering::Relaxed);
+        let all: Vec<_> = objects.queue_pairs.values().cloned().collect();
+        drop(objects);
+        for own in all.iter().filter_map(Weak::upgrade).filter(|it| Arc::ptr_eq(&it.peers, &self.peers)) {
+            own.max_inline.store(0, Ordering::Relaxed);
+        }
+    }
+
     /// # Safety
     /// As for [`Mr::new`].
     unsafe fn register_with(&self, address: *mut u8, len: usize, rights: ibv_access_flags) -> Result<Mr> {
@@ -64,21 +88,22 @@ impl ProtectionZone {
 
 impl Zone for ProtectionZone {
     unsafe fn register(&self, address: *mut u8, len: usize, access: Access) -> Result<Arc<dyn Region>> {
-        let mut rights = remote_rights(access);
-        // Verbs grants no remote write without the local one.
-        let is_writable = access.intersects(Access::LOCAL_WRITE | Access::REMOTE_WRITE | Access::REMOTE_ATOMIC);
-        if is_writable {
-            rights |= ibv_access_flags::IBV_ACCESS_LOCAL_WRITE;
-        }
         // SAFETY: the caller keeps the memory valid until `revoke` succeeds.
-        let mr = unsafe { self.register_with(address, len, rights) }?;
-        let read_sinks = self.read_sinks.clone().filter(|_| is_writable);
+        let mr = unsafe { self.register_with(address, len, all_rights(access)) }?;
+        let read_sinks = self.read_sinks.clone().filter(|_| is_writable(access));
         if let Some(read_sinks) = &read_sinks {
             let start = address.addr() as u64;
             // SAFETY: as above, and revoking removes the region.
             unsafe { read_sinks.add_region(mr.local_key, start..start + len as u64) };
         }
         Ok(Arc::new(Registration { local: mr.into(), read_sinks }))
+    }
+
+    unsafe fn register_device(&self, range: DeviceRange, access: Access) -> Result<Arc<dyn Region>> {
+        // SAFETY: the caller keeps the memory valid until `revoke` succeeds.
+        let mr = unsafe { Mr::on_device(&self.pd, range, all_rights(access)) }?;
+        self.stop_inlining();
+        Ok(Arc::new(Registration { local: mr.into(), read_sinks: None }))
     }
 
     fn create_window(&self) -> Result<Arc<dyn Window>> {

@@ -1,8 +1,10 @@
 //! Protection domains, and the regions, windows and address handles in them.
 
 use std::io;
+use std::ptr::NonNull;
 use std::sync::Arc;
 
+use dat_core::provider::DeviceRange;
 use dat_core::{Error, Result};
 use ibverbs_sys::*;
 
@@ -56,8 +58,33 @@ impl Mr {
             other => other?,
         };
         // SAFETY: the region has just been made.
+        Ok(unsafe { Self::adopt(pd, raw, access) })
+    }
+
+    /// # Safety
+    /// As for [`Mr::new`].
+    pub unsafe fn on_device(pd: &Arc<Pd>, range: DeviceRange, access: ibv_access_flags) -> Result<Self> {
+        let (library, DeviceRange { address, len, dma_buf }) = (pd.device.context.library, range);
+        let (domain, rights) = (pd.raw.as_ptr(), access.0 as i32);
+        // SAFETY: the domain is alive, the caller vouches for the memory, and either call gives a new region.
+        unsafe {
+            let raw = if let Some((descriptor, offset)) = dma_buf {
+                let register = provided(library.ibv_reg_dmabuf_mr, "dma-buf, with this libibverbs")?;
+                created("ibv_reg_dmabuf_mr", 0, || register(domain, offset, len, address, descriptor, rights))
+            } else {
+                let start = std::ptr::without_provenance_mut(address as usize);
+                created("ibv_reg_mr", 0, || (library.ibv_reg_mr)(domain, start, len, rights))
+            };
+            Ok(Self::adopt(pd, raw?, access))
+        }
+    }
+
+    /// # Safety
+    /// `raw` is a region in that domain, which nothing else owns.
+    unsafe fn adopt(pd: &Arc<Pd>, raw: NonNull<ibv_mr>, access: ibv_access_flags) -> Self {
+        // SAFETY: the caller's promise.
         let ibv_mr { lkey, rkey, .. } = unsafe { raw.read() };
-        Ok(Self { raw: Some(Handle(raw)), local_key: lkey, remote_key: rkey, access, pd: pd.clone() })
+        Self { raw: Some(Handle(raw)), local_key: lkey, remote_key: rkey, access, pd: pd.clone() }
     }
 
     /// Registers part of this region again, with no remote right of its own.
