@@ -17,27 +17,37 @@ const MOST_FOR_ONE_POST: f64 = 0.737;
 const MOST_IN_A_LIST: f64 = 0.295;
 const STREAM_SIZE: f64 = 65536.0;
 
-pub fn run(programs: &Programs, rounds: u32) -> Result<Vec<Comparison>> {
+pub fn run(programs: &Programs, rounds: u32, is_wanted: impl Fn(&str) -> bool) -> Result<Vec<Comparison>> {
+    let transfers = [
+        (Comparison::new("lab send latency, 8 B", "µs"), AtMost(1.05), "ib_send_lat"),
+        (Comparison::new("lab write latency, 8 B", "µs"), AtMost(1.05), "ib_write_lat"),
+        (Comparison::new("lab write bandwidth, 64 KiB", "MB/s"), AtLeast(0.95), "ib_write_bw"),
+    ];
+    let connections = [("cma", 1.0), ("scm", 1.0), ("ucm", 1.5)].map(|(entry, bound)| {
+        let name = format!("lab connections, {}", if entry == "scm" { "openib" } else { entry });
+        (Comparison::new(name, "per second"), AtLeast(bound), entry)
+    });
+    let [mut transfers, mut connections] = [transfers, connections]
+        .map(|rows| rows.into_iter().filter(|(comparison, ..)| is_wanted(&comparison.name)).collect::<Vec<_>>());
+    let mut costs =
+        Some(Comparison::new("lab cost of a post and its completion", "instructions")).filter(|it| is_wanted(&it.name));
+    let parts = transfers.iter().chain(&connections).map(|(.., part)| *part);
+    let parts: Vec<_> = parts.chain(costs.as_ref().map(|_| "cost")).collect();
+    if parts.is_empty() {
+        return Ok(Vec::new());
+    }
+
     let folder = tempfile::tempdir()?;
     let paths = [&programs.udapl, &programs.library, &programs.channels.join("cost"), &std::env::current_exe()?]
         .map(|path| format!("'{}'", path.display()));
     let mut lab = Command::new("tools/lab/rdma-lab");
-    lab.arg(format!("tools/bench/in-lab {rounds} {}", paths.join(" ")))
+    lab.arg(format!("tools/bench/in-lab {rounds} {} {}", paths.join(" "), parts.join(" ")))
         .env("LAB_OUT", folder.path())
         .env("LAB_TIMEOUT", rounds.saturating_mul(240).to_string());
     output(&mut lab)?;
     let read =
         |name: String| std::fs::read_to_string(folder.path().join(&name)).with_context(|| format!("reading {name}"));
 
-    let mut transfers = [
-        (Comparison::new("lab send latency, 8 B", "µs"), AtMost(1.05), "ib_send_lat"),
-        (Comparison::new("lab write latency, 8 B", "µs"), AtMost(1.05), "ib_write_lat"),
-        (Comparison::new("lab write bandwidth, 64 KiB", "MB/s"), AtLeast(0.95), "ib_write_bw"),
-    ];
-    let mut connections = [("cma", 1.0), ("scm", 1.0), ("ucm", 1.5)].map(|(entry, bound)| {
-        let name = format!("lab connections, {}", if entry == "scm" { "openib" } else { entry });
-        (Comparison::new(name, "per second"), AtLeast(bound), entry)
-    });
     for round in 1..=rounds {
         for (comparison, target, peer) in &mut transfers {
             let ours = perf_microseconds(&read(format!("{round}.ours.{peer}"))?)?;
@@ -67,11 +77,12 @@ pub fn run(programs: &Programs, rounds: u32) -> Result<Vec<Comparison>> {
         let instructions = library_instructions(&read(format!("{profile}.profile"))?, program, Some("librxe"));
         Ok(instructions as f64 / PROFILED_OPERATIONS / requests)
     };
-    let mut costs = Comparison::new("lab cost of a post and its completion", "instructions");
-    costs.record("C", Role::ours(AtMost(MOST_FOR_ONE_POST)), cost("ours", Some("cost"), 1.0)?);
-    costs.record("Rust, lists of 16", Role::ours(AtMost(MOST_IN_A_LIST)), cost("lists", None, LIST_LEN as f64)?);
-    costs.record("original cma", Role::PEER, cost("original", Some("cost"), 1.0)?);
-    Ok(transfers.into_iter().chain(connections).map(|(comparison, ..)| comparison).chain([costs]).collect())
+    if let Some(costs) = &mut costs {
+        costs.record("C", Role::ours(AtMost(MOST_FOR_ONE_POST)), cost("ours", Some("cost"), 1.0)?);
+        costs.record("Rust, lists of 16", Role::ours(AtMost(MOST_IN_A_LIST)), cost("lists", None, LIST_LEN as f64)?);
+        costs.record("original cma", Role::PEER, cost("original", Some("cost"), 1.0)?);
+    }
+    Ok(transfers.into_iter().chain(connections).map(|(comparison, ..)| comparison).chain(costs).collect())
 }
 
 /// Gives `None` for a run whose clock perftest failed to calibrate: it then prints infinite times and zero rates.

@@ -23,7 +23,7 @@ use transfer::Pattern;
 /// Compares udapl with its peers. `make bench` builds what it needs and runs it.
 #[derive(Parser)]
 struct Options {
-    /// Runs only the comparisons whose names hold one of these words
+    /// Runs only the comparisons whose names hold one of these words. For the lab's, the word begins with "lab"
     only: Vec<String>,
     /// Runs of each contender. The lab gets twice as many, and tcp and small messages on shm three times
     #[arg(long, default_value_t = 7, value_parser = clap::value_parser!(u32).range(1..))]
@@ -84,13 +84,16 @@ fn main() -> Result<()> {
         done.iter().flat_map(Comparison::rows).for_each(|row| println!("{row}"));
         results.extend(done);
     }
-    if wanted("lab") {
+    if !results.is_empty() {
         // What has been measured is kept even if the lab fails.
         save(&results, &options)?;
-        let in_lab = lab::run(&options.programs, options.rounds.saturating_mul(2))?;
-        in_lab.iter().flat_map(Comparison::rows).for_each(|row| println!("{row}"));
-        results.extend(in_lab);
     }
+    let in_lab = lab::run(&options.programs, options.rounds.saturating_mul(2), |name| {
+        // A word such as "8 B" is not worth starting a guest for.
+        options.only.is_empty() || options.only.iter().any(|word| word.starts_with("lab") && name.contains(word))
+    })?;
+    in_lab.iter().flat_map(Comparison::rows).for_each(|row| println!("{row}"));
+    results.extend(in_lab);
     ensure!(!results.is_empty(), "no comparison's name holds any of {:?}", options.only);
     save(&results, &options)?;
     let missed = results.iter().flat_map(Comparison::rows).filter(|row| !row.holds()).count();
