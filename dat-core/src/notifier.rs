@@ -9,7 +9,7 @@ use smallvec::SmallVec;
 
 use crate::object::{Handle, Header, Object, identity};
 use crate::queue::QueueCore;
-use crate::sync::{BiasedGuard, BiasedMutex, Sleepers};
+use crate::sync::{BiasedGuard, BiasedMutex};
 use crate::waiting::{self, Waits};
 use crate::{Adapter, Error, EventQueue, ObjectKind, Result};
 
@@ -26,7 +26,6 @@ type Agent = Box<dyn FnOnce(EventQueue) + Send>;
 pub(crate) struct NotifierCore {
     pub header: Header,
     state: BiasedMutex<State>,
-    sleepers: Sleepers,
     /// An eventfd, made on first use and written only under the lock.
     #[cfg(target_os = "linux")]
     descriptor: std::sync::OnceLock<OwnedFd>,
@@ -39,7 +38,6 @@ struct State {
     attached: usize,
     /// The queues that have lately triggered it. They are not armed until a waiter sleeps: each call here polls them.
     polled: Vec<Weak<QueueCore>>,
-    sleepers: usize,
     waits: Waits,
     /// Counts the times that all waiters were sent away, and says why they last were.
     dismissals: u64,
@@ -58,7 +56,6 @@ impl Adapter {
         let core = NotifierCore {
             header: Header::new(ObjectKind::Notifier, &self.0),
             state: BiasedMutex::default(),
-            sleepers: Sleepers::default(),
             #[cfg(target_os = "linux")]
             descriptor: std::sync::OnceLock::new(),
         };
@@ -97,9 +94,7 @@ impl Notifier {
             }
             has_waited = true;
             if state.polled.is_empty() {
-                state.sleepers += 1;
-                state = waiting::sleep(&self.0.header.adapter, (&self.0.state, &self.0.sleepers), state, deadline);
-                state.sleepers -= 1;
+                state = waiting::sleep(&self.0.header.adapter, &self.0.state, state, deadline);
             } else if let Some(pause) = state.waits.pause_after(now - start) {
                 drop(state);
                 let shares_core = pause.make();
@@ -178,7 +173,7 @@ impl NotifierCore {
             return false;
         }
         // The trigger wakes one sleeper.
-        let agrees = state.triggered.is_some() && state.agent.is_none() && state.sleepers <= 1;
+        let agrees = state.triggered.is_some() && state.agent.is_none() && state.waits.asleep <= 1;
         // A notifier that never has to sleep may outlive any number of queues.
         state.polled.retain(|other| other.strong_count() > 0 && !other.ptr_eq(queue));
         state.polled.extend(agrees.then(|| queue.clone()));
@@ -213,9 +208,7 @@ impl NotifierCore {
         }
         if state.triggered.is_none() {
             state.triggered = Some(queue.clone());
-            if state.sleepers > 0 {
-                state.waits.wake(&self.sleepers, false);
-            }
+            state.waits.wake_one(&self.header.adapter.deferred);
             #[cfg(target_os = "linux")]
             if let Some(descriptor) = self.descriptor.get() {
                 // The counter is 0 or 1, so this neither blocks nor fails.
@@ -249,7 +242,7 @@ impl NotifierCore {
     fn dismiss(&self, state: &mut State, failure: Option<String>) {
         state.dismissals += 1;
         state.failure = failure;
-        state.waits.wake(&self.sleepers, true);
+        state.waits.wake_all();
     }
 }
 

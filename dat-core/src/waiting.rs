@@ -3,9 +3,11 @@
 //! While its recent waits were short, it polls for a while, and yields between the later polls. Then it arms its queues
 //! and sleeps, where it can on the adapter's own descriptor, so that the kernel wakes it with no thread in between.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use crate::adapter::AdapterCore;
+use crate::dispatch::DeferredCalls;
 #[cfg(target_os = "linux")]
 use crate::provider::ProgressThread;
 use crate::provider::yield_processor;
@@ -25,6 +27,11 @@ pub(crate) struct Waits {
     /// Whether the last yield ran another thread. If that is the peer, spinning only keeps it from answering.
     shares_core: bool,
     short_in_a_row: u8,
+    /// The waiters that are in [`sleep`].
+    pub asleep: usize,
+    /// Whether one of them is sure to be woken, and has yet to return.
+    is_waking: bool,
+    sleepers: Arc<Sleepers>,
     /// Set while a waiter sleeps on the adapter's descriptor, and not among the [`Sleepers`].
     #[cfg(target_os = "linux")]
     on_descriptor: Option<ProgressThread>,
@@ -35,6 +42,9 @@ impl Default for Waits {
         Self {
             shares_core: false,
             short_in_a_row: SHORT_WAITS_IN_FLOW,
+            asleep: 0,
+            is_waking: false,
+            sleepers: Arc::default(),
             #[cfg(target_os = "linux")]
             on_descriptor: None,
         }
@@ -74,22 +84,44 @@ impl Waits {
         self.short_in_a_row = if waited < SHORT_WAIT { self.short_in_a_row.saturating_add(1) } else { 0 };
     }
 
-    /// Wakes one waiter, or all.
-    pub fn wake(&self, sleepers: &Sleepers, all: bool) {
+    /// Wakes one waiter, once the steps that are queued have run. If it woke now it could take this thread's processor,
+    /// only to wait for the locks that this thread holds, and would do so again for each event of a burst.
+    pub fn wake_one(&mut self, deferred: &DeferredCalls) {
+        if self.asleep > 0 && !std::mem::replace(&mut self.is_waking, true) {
+            deferred.step(self.waker(false));
+        }
+    }
+
+    pub fn wake_all(&self) {
+        self.waker(true)();
+    }
+
+    fn waker(&self, all: bool) -> impl FnOnce() + Send + use<> {
         #[cfg(target_os = "linux")]
-        self.on_descriptor.iter().for_each(ProgressThread::wake_stand_in);
-        sleepers.wake(all);
+        let on_descriptor = self.on_descriptor.clone();
+        let sleepers = self.sleepers.clone();
+        move || {
+            #[cfg(target_os = "linux")]
+            on_descriptor.iter().for_each(ProgressThread::wake_stand_in);
+            sleepers.wake(all);
+        }
+    }
+
+    fn note_woken(&mut self) {
+        self.asleep -= 1;
+        self.is_waking = false;
     }
 }
 
 /// Returns when woken, at the deadline, or for no reason.
-#[cfg_attr(not(target_os = "linux"), expect(unused_variables, unused_mut, reason = "only Linux has stand-ins"))]
+#[cfg_attr(not(target_os = "linux"), expect(unused_variables, reason = "only Linux has stand-ins"))]
 pub(crate) fn sleep<'a, T: AsMut<Waits>>(
     adapter: &AdapterCore,
-    (lock, sleepers): (&'a BiasedMutex<T>, &Sleepers),
+    lock: &'a BiasedMutex<T>,
     mut state: BiasedGuard<'a, T>,
     deadline: Option<Instant>,
 ) -> BiasedGuard<'a, T> {
+    state.as_mut().asleep += 1;
     // A forked child would take its parent's events.
     #[cfg(target_os = "linux")]
     if let Some(thread) = adapter.provider().ok().and_then(|provider| provider.progress_thread())
@@ -101,9 +133,13 @@ pub(crate) fn sleep<'a, T: AsMut<Waits>>(
         let stand_in = stand_in.wait();
         state = lock.lock();
         state.as_mut().on_descriptor = None;
+        state.as_mut().note_woken();
         drop(stand_in);
         return state;
     }
+    let sleepers = state.as_mut().sleepers.clone();
     sleepers.sleep(state, deadline);
-    lock.lock()
+    state = lock.lock();
+    state.as_mut().note_woken();
+    state
 }

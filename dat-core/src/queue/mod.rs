@@ -24,7 +24,7 @@ use crate::lease::{Lease, Unused};
 use crate::notifier::NotifierCore;
 use crate::object::{Handle, Header, Hold, Object, identity};
 use crate::provider::WorkId;
-use crate::sync::{AtomicBool, BiasedGuard, Mutex, Sleepers};
+use crate::sync::{AtomicBool, BiasedGuard, Mutex};
 use crate::waiting::Waits;
 use crate::{
     Adapter, AsyncError, AsyncKind, ConnEvent, Counters, Error, Event, Limits, Notifier, ObjectKind, Result, Streams,
@@ -63,7 +63,6 @@ pub(crate) struct QueueCore {
     deferred: Arc<DeferredCalls>,
     streams: Streams,
     state: Lease<State>,
-    sleepers: Sleepers,
     /// What endpoints use under their own locks: whether they must tell of their next completion, and those that ask to be
     /// polled.
     armed: AtomicBool,
@@ -252,7 +251,6 @@ impl QueueCore {
             deferred: adapter.deferred.clone(),
             streams,
             state,
-            sleepers: Sleepers::default(),
             armed: AtomicBool::default(),
             has_added: AtomicBool::default(),
             added: Mutex::default(),
@@ -338,9 +336,7 @@ impl QueueCore {
     #[inline]
     fn announce(&self, state: &mut State) {
         match (&state.waiter, &state.notifier) {
-            (Some(waiter), _) if waiter.asleep && state.events.len() >= waiter.threshold => {
-                state.waits.wake(&self.sleepers, false);
-            }
+            (Some(waiter), _) if state.events.len() >= waiter.threshold => state.waits.wake_one(&self.deferred),
             (None, Some(notifier)) if !state.disabled => notifier.trigger(&self.this),
             _ => {}
         }
@@ -358,7 +354,7 @@ impl QueueCore {
     fn dismiss(&self, state: &mut State, why: Error) {
         if let Some(waiter) = &mut state.waiter {
             waiter.dismissed = Some(why);
-            state.waits.wake(&self.sleepers, false);
+            state.waits.wake_all();
         }
         self.wake_tasks(state);
     }

@@ -113,8 +113,9 @@ impl QueueCore {
         let start = Instant::now();
         let deadline = timeout.and_then(|timeout| start.checked_add(timeout));
         let polls = state.sources.has_endpoints();
+        let mut start_time = Some(start);
         loop {
-            let now = Instant::now();
+            let now = start_time.take().unwrap_or_else(Instant::now);
             let dismissed = state.waiter.as_ref().is_none_or(|waiter| waiter.dismissed.is_some());
             if self.gather(&mut state, threshold) || dismissed || deadline.is_some_and(|deadline| now >= deadline) {
                 state.waits.ended_after(now - start);
@@ -136,7 +137,7 @@ impl QueueCore {
                 state = self.lock();
             } else if state.events.len() < threshold {
                 state.counters.sleeps += 1;
-                state = waiting::sleep(&self.header.adapter, (self.state.lock, &self.sleepers), state, deadline);
+                state = waiting::sleep(&self.header.adapter, self.state.lock, state, deadline);
             }
         }
     }

@@ -80,8 +80,8 @@ pub fn start_thread(
     mut device: impl FnMut(&[Token], Instant) -> Option<Instant> + Send + 'static,
 ) -> Result<()> {
     poller.spawn(name, move |ready| {
-        let due = protocol.serve(ready, Instant::now());
-        earliest([due, device(ready, Instant::now())])
+        let now = Instant::now();
+        earliest([protocol.serve(ready, now), device(ready, now)])
     })
 }
 
