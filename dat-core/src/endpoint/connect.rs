@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use super::{Close, Control, Endpoint, EndpointCore, EpState, Finding};
 use crate::error::at_most;
-use crate::provider::{self, Attention, ConnSink, End, Incoming, Side, TimerKey};
+use crate::provider::{self, Attention, ConnSink, End, Incoming, Side, Sides, TimerKey};
 use crate::{
     Address, AsyncKind, ConnChange, ConnEvent, DatagramLink, DatagramPeer, DtoStatus, Error, Op, Result, Streams,
 };
@@ -389,6 +389,7 @@ impl EndpointCore {
         let mut path = self.path.lock();
         path.rings.requests.open_depth = 0;
         path.rings.attention |= Attention::DRAINING;
+        path.arm(Sides::empty());
         drop(path);
         control.state = EpState::DisconnectPending;
         control.parts.request_queue.iter().for_each(|queue| queue.set_draining(true));

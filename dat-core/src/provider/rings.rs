@@ -115,6 +115,19 @@ impl Rings {
         self.requests.has_events() | self.receives.has_events()
     }
 
+    /// Whether anybody may be waiting for the unfinished requests. Nobody is for a few sends that have no event, so those
+    /// are not worth a wake-up. When a disconnect begins to wait for them, the core calls [`Qp::arm`](super::Qp::arm).
+    pub fn awaits_requests(&self) -> bool {
+        /// More may be about to fill the ring.
+        const FEW: u32 = 8;
+        let ring = &self.requests;
+        let unfinished = ring.posted().wrapping_sub(ring.done());
+        let mut entries = (0..unfinished).map(|offset| ring.entry(ring.done().wrapping_add(offset)));
+        self.attention.contains(Attention::DRAINING)
+            || unfinished > FEW
+            || entries.any(|entry| entry.wants_event() || entry.op != Op::Send)
+    }
+
     /// How many polls in a row have found that nothing moved.
     #[inline(always)]
     pub fn idle_polls(&self) -> u32 {

@@ -10,6 +10,7 @@ pub(super) const CASES: &[Case] = &[
     pair!(another_thread_can_disconnect_a_busy_endpoint, EVD_15, DTO_3),
     pair!(endpoints_answer_reads_and_are_freed_while_another_queue_is_polled, EVD_6, EVD_15),
     pair!(writes_land_when_both_sides_stop_polling_in_the_middle_of_them, ABI_9),
+    pair!(suppressed_sends_end_although_the_peer_has_stopped_polling, ABI_17, FAIL_4),
     pair!(a_busy_connection_still_checks_every_local_range, DTO_6, DTO_7),
     pair!(a_busy_connection_still_checks_every_remote_range, DTO_6, DTO_7),
 ];
@@ -94,6 +95,36 @@ fn polled_bursts_of_any_depth_and_length_keep_their_order(rig: &Rig) -> Outcome 
             sent += 1;
         }
         (first..sent).try_for_each(|cookie| requests.success(cookie).map(drop))?;
+    }
+    Ok(())
+}
+
+/// A provider need not wake the peer at once for such a send. Its sender may poll, or have its queue armed and disconnect.
+fn suppressed_sends_end_although_the_peer_has_stopped_polling(rig: &Rig) -> Outcome {
+    for disconnects in [false, true] {
+        let link = rig.connect()?;
+        rig.post_receives(&link, 0..if rig.is_active() { 0 } else { 2 })?;
+        rig.meet()?;
+        rig.post_sends(&link, 0..if rig.is_active() { 1 } else { 0 })?;
+        Poller::new(if rig.is_active() { &link.requests } else { &link.receives }).success(0)?;
+        rig.meet()?;
+        if rig.is_active() {
+            let _notifier = disconnects.then(|| rig.notifier_on(&link.requests)).transpose()?;
+            link.post(Work::Send, rig.buffer(8)?, 1, PostFlags::SUPPRESS)?;
+            if disconnects {
+                link.disconnect(Close::Graceful)?;
+                link.changes(Disconnected)?;
+            }
+            eventually("the send's success", || {
+                check_matches!(link.requests.try_next()?, None);
+                Ok(link.counters().completed(Op::Send) == 2)
+            })?;
+        }
+        rig.meet()?;
+        if !rig.is_active() {
+            Poller::new(&link.receives).success(1)?;
+        }
+        rig.meet()?;
     }
     Ok(())
 }

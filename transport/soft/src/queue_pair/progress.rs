@@ -40,7 +40,7 @@ impl<L: Link> State<L> {
     #[inline(never)]
     fn check_ack_timer(&mut self, rings: &Rings) {
         self.has_polled.store(self.engine.attended, Relaxed);
-        if self.ack_timer.is_spent::<L>(&mut self.engine, &rings.requests) {
+        if self.ack_timer.is_spent::<L>(&mut self.engine, rings) {
             self.engine.urgent = true;
             self.engine.is_plain = false;
         }
@@ -162,6 +162,7 @@ impl<L: Link> State<L> {
         if let Some(newest) = self.engine.awaited()
             && self.engine.woken_through != Some(newest)
             && (self.consumer_is_absent || self.needs_thread(rings) || !rings.is_polled(Side::Requests))
+            && (rings.awaits_requests() || self.engine.is_blocked(&rings.requests))
         {
             self.engine.urgent = true;
             self.engine.woken_through = Some(newest);
