@@ -139,8 +139,9 @@ impl Link for TcpLink {
     const HAS_WATCHDOG: bool = true;
     /// So many reads of a page fill a link of 100 Gb/s whose round trip takes a millisecond.
     const MAX_READS: u32 = 4096;
-    /// A shorter payload is copied faster than the kernel takes one more vector.
-    const LISTED_LENS: Range<u32> = 2048..PIECE_LEN as u32 + 1;
+    /// A shorter payload is copied faster than the kernel takes one more vector. A longer one would leave too much to be
+    /// copied when the socket takes only its start.
+    const LISTED_LENS: Range<u32> = 2048..2 * PIECE_LEN as u32 + 1;
 
     #[inline]
     fn begin(&mut self, frame: &Frame, payload: Spans<'_>, _lasting: bool) -> Option<usize> {

@@ -175,11 +175,11 @@ impl Outbound {
         offered.min(begun.unwrap_or(0) * PIECE_LEN)
     }
 
-    /// Offers what waits and whole frames, of one piece each, in one call. Returns how many began to leave.
+    /// Offers what waits and whole frames in one call. Returns how many began to leave.
     ///
     /// # Safety
     ///
-    /// Each payload is valid for reads, and has its frame's length.
+    /// Each payload is valid for reads, and has its frame's length, which is not 0.
     pub unsafe fn begin_list(&mut self, sink: &mut impl Sink, list: impl Iterator<Item = (Frame, *const u8)>) -> usize {
         let (mut rooms, earlier) = ([[0; LONG_LEN]; LISTED_FRAMES], std::mem::take(&mut self.buffer));
         let mut slices = Vec::with_capacity(2 * LISTED_FRAMES + 1);
@@ -187,10 +187,13 @@ impl Outbound {
         slices.push(IoSlice::new(&earlier[self.sent..]));
         for ((frame, payload), room) in list.zip(&mut rooms) {
             // SAFETY: the caller's promise, and the bytes are only copied from.
-            let parts =
-                [Record::Frame(frame).encode(room), unsafe { slice::from_raw_parts(payload, frame.len as usize) }];
-            slices.extend(parts.map(IoSlice::new));
-            end += parts[0].len() + parts[1].len();
+            let payload = unsafe { slice::from_raw_parts(payload, frame.len as usize) };
+            let mut header = Record::Frame(frame).encode(room);
+            for piece in payload.chunks(PIECE_LEN) {
+                slices.extend([header, piece].map(IoSlice::new));
+                end += header.len() + piece.len();
+                header = &MORE;
+            }
             ends.push(end);
             if end >= DIRECT_PIECES * PIECE_LEN {
                 break;

@@ -46,7 +46,7 @@ fn any_frame(random: &mut Rng) -> Frame {
 fn write_list(outbound: &mut Outbound, sink: &mut Narrow, random: &mut Rng) -> Vec<(Frame, Vec<u8>)> {
     let count = random.usize(..8);
     let any = |_| {
-        let mut payload = vec![0; size(random).clamp(1, PIECE_LEN)];
+        let mut payload = vec![0; size(random).clamp(1, 2 * PIECE_LEN)];
         random.fill(&mut payload);
         (Frame::new([Kind::Write, Kind::Response][random.usize(..2)], payload.len() as u32), payload)
     };
