@@ -14,6 +14,9 @@ const BUFFER_LEN: usize = 32 * 1024;
 const BACKLOG_LEN: usize = 256 * 1024;
 /// A payload with this much still to come is read straight into its place.
 const DIRECT_FROM: usize = 8 * 1024;
+/// After a payload of this size, the next is expected to be as long. The buffer then takes little beyond a header, since
+/// a second call costs less than copying so much.
+const LONG_FROM: usize = 16 * 1024;
 /// The most pieces that one direct read takes.
 const DIRECT_PIECES: usize = 16;
 /// What a direct read takes of what follows: enough for the next header, but little of another large payload.
@@ -41,6 +44,8 @@ pub struct Inbound {
     /// Whether the current frame is a write or a response of one piece, and whether the last read found much queued.
     is_short_rdma: bool,
     was_filled: bool,
+    /// Whether the last payload was [long](LONG_FROM).
+    was_long: bool,
     /// The peer has asked for a sign of life.
     pub pinged: bool,
     /// A call returned nothing although the source may have more.
@@ -86,9 +91,12 @@ impl Inbound {
     #[inline]
     fn refill(&mut self, source: &mut impl Source) -> Result<bool, Down> {
         self.make_room();
-        let room = self.read_len() - self.buffer.len();
+        let mut room = self.read_len() - self.buffer.len();
+        if self.was_long && self.read_len() == BUFFER_LEN {
+            room = room.min(self.piece_left + LOOK_AHEAD);
+        }
         let count = source.receive(&mut [MaybeUninitSlice::new(&mut self.buffer.spare_capacity_mut()[..room])])?;
-        self.was_filled = count >= room.min(BUFFER_LEN - LOOK_AHEAD);
+        self.was_filled = count >= BUFFER_LEN - LOOK_AHEAD;
         // SAFETY: the source has initialised that much of the spare capacity.
         unsafe { self.buffer.set_len(self.buffer.len() + count) };
         Ok(count > 0)
@@ -114,6 +122,7 @@ impl Inbound {
                 Some(Record::Frame(frame)) => {
                     self.owed = frame.payload_len() as usize;
                     self.piece_left = self.owed.min(PIECE_LEN);
+                    self.was_long = self.owed >= LONG_FROM || self.was_long && frame.kind == Kind::Ack;
                     self.is_short_rdma = self.owed <= PIECE_LEN && matches!(frame.kind, Kind::Write | Kind::Response);
                     return Ok(Some(frame));
                 }
