@@ -337,6 +337,10 @@ pub trait Qp: Any + Send {
     /// now and then call [`Rings::keep_polling`], unless the provider has an [`Evd`].
     fn progress(&mut self, _rings: &mut Rings) {}
 
+    /// Says that a queue with many busy endpoints is about to make [progress](Self::progress) on this one. It may ask the
+    /// processor for the cache lines that it will need.
+    fn prefetch(&self) {}
+
     /// Says that a side [is no longer polled](Rings::is_polled), so the provider's thread must move its work.
     fn arm(&mut self, _rings: &mut Rings) {}
 

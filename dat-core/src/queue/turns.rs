@@ -14,6 +14,10 @@ use crate::sync::BiasedGuard;
 
 /// Past [`ALWAYS_LISTED`], an endpoint that this many polls have found idle is armed.
 const IDLE_POLLS: u32 = 1024;
+/// A queue that polls this many endpoints has each [prefetch](provider::Qp::prefetch) some turns before its own, so that
+/// their cache misses overlap. With fewer, that would take a line from a peer that is about to write it.
+const PREFETCH_FROM: usize = 8;
+const PREFETCH_TURNS: usize = 3;
 
 type Locked = BiasedGuard<'static, DataPath>;
 
@@ -76,9 +80,17 @@ impl Members {
         (position, self.listed[position])
     }
 
+    #[inline(never)]
+    fn prefetch(&self) {
+        self.listed[(self.next + PREFETCH_TURNS) % self.listed.len()].path.lock().qp.prefetch();
+    }
+
     /// Polls each listed endpoint once, until the turn of one begins.
     #[inline(always)]
     fn poll_listed(&mut self) -> Option<Locked> {
+        if self.listed.len() >= PREFETCH_FROM {
+            self.prefetch();
+        }
         for _ in 0..self.listed.len() {
             let (position, endpoint) = self.next_listed();
             let mut path = endpoint.path.lock();

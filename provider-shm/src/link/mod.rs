@@ -312,6 +312,11 @@ impl Link for ShmLink {
         self.take_later_records(done, into.len(), move |reader, done| reader.read(into.after(done)))
     }
 
+    fn prefetch(&self) {
+        self.reader.prefetch();
+        self.writer.prefetch(&self.segment);
+    }
+
     #[inline(always)]
     fn has_caught_up(&self) -> bool {
         self.reader.has_caught_up

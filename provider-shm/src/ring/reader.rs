@@ -100,6 +100,13 @@ impl Reader {
         }
     }
 
+    /// Asks for the lines that the next look will read.
+    #[inline(always)]
+    pub fn prefetch(&self) {
+        prefetch(&self.segment.their_ring().record(self.position.bytes)[0]);
+        prefetch(&self.segment.their_inline_slot()[0]);
+    }
+
     /// The next record's start and its header. This comes before a look at the inline slot, so that a message that was
     /// written there before the record is sure to be seen.
     #[inline(always)]

@@ -59,6 +59,19 @@ impl Writer {
         self.position.records
     }
 
+    /// Takes the next record's line from the reader, so that the fence after that record need not wait for it.
+    #[inline(always)]
+    pub fn prefetch(&self, segment: &Segment) {
+        let word = segment.our_ring().record(self.position.bytes).as_ptr();
+        // SAFETY: as in `prefetch_for_writing`.
+        unsafe {
+            #[cfg(target_arch = "x86_64")]
+            std::arch::asm!("prefetchw [{}]", in(reg) word, options(nostack, readonly, preserves_flags));
+            #[cfg(target_arch = "aarch64")]
+            std::arch::asm!("prfm pstl1keep, [{}]", in(reg) word, options(nostack, readonly, preserves_flags));
+        }
+    }
+
     /// Whether `len` more bytes fit, looking at the reader only if that is not known.
     #[inline(always)]
     pub fn has_room(&mut self, segment: &Segment, len: usize) -> bool {

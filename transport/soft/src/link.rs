@@ -144,6 +144,9 @@ pub trait Link: Send + 'static {
         Arrival::Unknown
     }
 
+    /// Serves [`Qp::prefetch`](dat_core::provider::Qp::prefetch).
+    fn prefetch(&self) {}
+
     /// Whether the frame that [`next`](Self::next) last took was the newest of a stream when it took it. A reader that
     /// goes on then takes from the sender the very cache line that it is writing.
     fn has_caught_up(&self) -> bool {

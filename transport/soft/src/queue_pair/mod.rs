@@ -213,6 +213,10 @@ impl<L: Link> provider::Qp for State<L> {
         self.poll(rings);
     }
 
+    fn prefetch(&self) {
+        self.link.iter().for_each(L::prefetch);
+    }
+
     fn arm(&mut self, rings: &mut Rings) {
         self.engine.attended = false;
         self.engine.is_plain = false;
