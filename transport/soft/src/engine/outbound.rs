@@ -304,11 +304,11 @@ impl Engine {
     /// Returns whether all of the next request is written. Its keys have just been checked.
     #[inline(never)]
     fn write_queued<L: Link>(&mut self, link: &mut L, ring: &mut Ring, mut frame: Frame, done: Option<usize>) -> bool {
-        let is_left_to_polls = frame.kind.right().is_some()
-            && self.attended
-            && link.expects_poll(frame.len).is_some()
-            && self.peer_polls.are_proven(self.sent, self.acked, Instant::now());
-        if is_left_to_polls && !frame.kind.is_answered() {
+        let expects_poll = frame.kind.right().is_some() && self.attended && link.expects_poll(frame.len).is_some();
+        let (number, is_answered) = (self.sent, frame.kind.is_answered());
+        let is_proven = |engine: &mut Self| engine.peer_polls.are_proven(number, engine.acked, Instant::now());
+        let mut is_left_to_polls = expects_poll && !is_answered && is_proven(self);
+        if is_left_to_polls {
             frame.swap = 1 + u64::from(self.sent.wrapping_sub(self.acked));
         }
         let was_urgent = self.urgent;
@@ -319,6 +319,8 @@ impl Engine {
         if is_whole {
             ring.start();
         }
+        // The frame of a read or an atomic is the same either way, so it need not wait for the clock.
+        is_left_to_polls |= expects_poll && is_answered && is_proven(self);
         if is_left_to_polls {
             (self.urgent, self.needs_watchdog) = (was_urgent, true);
             link.note_poll(true);
