@@ -15,11 +15,11 @@ use smallvec::SmallVec;
 
 use super::core::{Effects, PeerCore, State};
 use super::wire::Wire;
-use crate::Spin;
 use crate::device::Device;
 use crate::memory::with_bus_errors_if_needed;
 use crate::session::{Need, RailId};
 use crate::spin::{self, FLOW_CALLS, Found, SPIN_TIME, Spinner};
+use crate::{Spin, Transport};
 
 /// A worker looks at rails that are not armed after a sixteenth of the time for which callers have kept them so, within these
 /// limits. It takes the shortest while a batch runs.
@@ -92,6 +92,8 @@ enum Reach {
     Answers,
     /// Also the one that the next message is likely to come on.
     Messages,
+    /// Also the sockets beside that one. The adapter's thread would have to be woken for each request on them.
+    Requests,
 }
 
 /// What one turn on a rail is for.
@@ -135,7 +137,10 @@ impl State {
     /// `polled_at` is the time if a caller is to take them.
     #[inline]
     fn turns(&mut self, reach: Reach, polled_at: Option<Instant>) -> Turns {
-        let message_rail = if reach == Reach::Messages { self.session.message_rail() } else { None };
+        let message_rail = if reach >= Reach::Messages { self.session.message_rail() } else { None };
+        let is_on_tcp = |rail: &Rail| rail.device.as_ref().is_some_and(|device| device.transport == Transport::Tcp);
+        let mut rails = self.rails.iter().map(|slot| &slot.rail).filter(|_| reach == Reach::Requests);
+        let request_path = rails.find(|rail| Some(rail.id) == message_rail && is_on_tcp(rail)).map(|rail| rail.path);
         let mut turns = Turns::new();
         for slot in &mut self.rails {
             let rail = &slot.rail;
@@ -143,7 +148,7 @@ impl State {
                 _ if reach > Reach::Posts && rail.is_signalled() => Turn::Poll,
                 Need::Post => Turn::Post,
                 Need::Poll if reach > Reach::Posts => Turn::Poll,
-                _ if message_rail == Some(rail.id) => Turn::Poll,
+                _ if message_rail == Some(rail.id) || request_path == Some(rail.path) => Turn::Poll,
                 _ => continue,
             };
             slot.polled_at = polled_at.or(slot.polled_at);
@@ -203,18 +208,25 @@ impl PeerCore {
         spin::note_call(now);
         let (given, may_post) = change(&mut state);
         self.settle(&mut state, &mut effects);
-        for _ in 0..if may_post { CALL_PASSES } else { 0 } {
-            let turns = state.turns(Reach::Posts, Some(now));
-            if turns.is_empty()
-                || MutexGuard::unlocked(&mut state, || self.take_turns(turns, &mut now)) != Did::Something
-            {
-                break;
-            }
+        if may_post {
+            self.post_for_caller(&mut state, &mut now);
         }
         let concluded = conclude(&mut state, given);
         self.leave_locked(state, now, Leave::ToReturn);
         self.carry_out(effects);
         concluded
+    }
+
+    /// Posts what the caller has made due, such as the notification of a batch that its poll has ended. A worker would
+    /// have to be woken for it.
+    #[inline]
+    fn post_for_caller(self: &Arc<Self>, state: &mut MutexGuard<'_, State>, now: &mut Instant) {
+        for _ in 0..CALL_PASSES {
+            let turns = state.turns(Reach::Posts, Some(*now));
+            if turns.is_empty() || MutexGuard::unlocked(state, || self.take_turns(turns, now)) != Did::Something {
+                break;
+            }
+        }
     }
 
     /// One pass for a caller that waits, which must then [leave](Self::leave). Returns whether it found work.
@@ -232,8 +244,9 @@ impl PeerCore {
             true => state.turns(Reach::Messages, Some(now)),
             false => Turns::new(),
         };
-        if !turns.is_empty() {
-            MutexGuard::unlocked(&mut state, || self.take_turns(turns, &mut now));
+        if !turns.is_empty() && MutexGuard::unlocked(&mut state, || self.take_turns(turns, &mut now)) == Did::Something
+        {
+            self.post_for_caller(&mut state, &mut now);
         }
         self.leave_locked(state, now, Leave::ToReturn);
     }
@@ -253,6 +266,9 @@ impl PeerCore {
             if !is_done(&mut state) {
                 let turns = state.turns(Reach::Messages, Some(now));
                 did = MutexGuard::unlocked(&mut state, || self.take_turns(turns, &mut now));
+            }
+            if did == Did::Something {
+                self.post_for_caller(&mut state, &mut now);
             }
             last = Some(now);
             match did {
@@ -352,7 +368,7 @@ impl PeerCore {
             let expects_more = has_copied || !has_caller && (is_streaming || awaits());
             let goes_on = did != Did::Nothing || is_recent && expects_more || state.has_work();
             let turns = match goes_on {
-                true if is_streaming && !has_caller => state.turns(Reach::Messages, None),
+                true if is_streaming && !has_caller => state.turns(Reach::Requests, None),
                 true => Turns::new(),
                 false => state.unattended(now),
             };
