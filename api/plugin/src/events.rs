@@ -29,14 +29,18 @@ fn write_completion(evd: DAT_HANDLE, data: DAT_DTO_COMPLETION_EVENT_DATA, out: &
 
 #[inline(always)]
 fn deliver_completion(evd: DAT_HANDLE, done: &Completion, out: &Output<DAT_EVENT>) {
-    let operation = match done.op {
-        Op::Send => DAT_DTO_SEND,
-        Op::Write => DAT_DTO_RDMA_WRITE,
-        Op::Read => DAT_DTO_RDMA_READ,
-        Op::Receive if done.invalidated.is_none() => DAT_DTO_RECEIVE,
-        _ => return deliver_described(evd, done, describe(done), out),
-    };
-    deliver_described(evd, done, (operation, None), out);
+    const _: () = assert!(
+        Op::Send as DAT_DTOS == DAT_DTO_SEND
+            && Op::Write as DAT_DTOS == DAT_DTO_RDMA_WRITE
+            && Op::Read as DAT_DTOS == DAT_DTO_RDMA_READ
+            && Op::Receive as DAT_DTOS == DAT_DTO_RECEIVE
+    );
+    match done.op as DAT_DTOS {
+        operation @ ..=DAT_DTO_RECEIVE if done.invalidated.is_none() => {
+            deliver_described(evd, done, (operation, None), out)
+        }
+        _ => deliver_described(evd, done, describe(done), out),
+    }
 }
 
 #[inline(always)]

@@ -165,7 +165,15 @@ impl DataPath {
     /// Moves a ring's `done` for a device's completion.
     #[inline(always)]
     pub fn take_completion(&mut self, completion: Completion) {
-        let side = completion.id.side();
+        // With the side a constant, its ring lies at a fixed place.
+        match completion.id.side() {
+            Side::Requests => self.take_completion_on(Side::Requests, completion),
+            Side::Receives => self.take_completion_on(Side::Receives, completion),
+        }
+    }
+
+    #[inline(always)]
+    fn take_completion_on(&mut self, side: Side, completion: Completion) {
         let ring = self.rings.side_mut(side);
         let ahead = completion.id.number().wrapping_sub(ring.done()) & WorkId::NUMBER_MASK;
         let is_plain = completion.result.is_ok() && completion.immediate.is_none() && completion.invalidated.is_none();

@@ -2,7 +2,7 @@
 //!
 //! Endpoints take turns, and a turn gives the requests and then the receives that had finished when it began.
 
-use std::ops::ControlFlow::{self, Continue};
+use std::ops::ControlFlow::{self, Break, Continue};
 use std::sync::atomic::Ordering::SeqCst;
 
 use super::QueueCore;
@@ -49,6 +49,25 @@ impl Members {
     fn end_side(&mut self) {
         let receives = |turn| Turn { side: Side::Receives, has_second_side: false, ..turn };
         self.turn = self.turn.filter(|turn| turn.has_second_side).map(receives);
+    }
+
+    /// Delivers the plain completions that come next on the turn's side. It gives `None` if there is none.
+    #[inline(always)]
+    fn retire_plain<T>(
+        &mut self,
+        path: &mut DataPath,
+        side: Side,
+        deliver: &mut impl FnMut(Event) -> ControlFlow<T>,
+    ) -> Option<ControlFlow<T>> {
+        let mut flow = None;
+        while !matches!(flow, Some(Break(_))) && path.is_next_plain(side) {
+            flow = Some(deliver(path.retire_plain(side)));
+            if !path.is_in_turn(side) {
+                self.end_side();
+                break;
+            }
+        }
+        flow
     }
 
     /// Finds a ring whose next entry has finished and has an event. `held` is the endpoint whose turn it is, if any's,
@@ -210,33 +229,34 @@ impl QueueCore {
         sources: &mut Sources,
         mut deliver: impl FnMut(Event) -> ControlFlow<T>,
     ) -> ControlFlow<T> {
-        let held = sources.members.turn.map(|turn| (turn.path.lock(), turn.side));
-        let (mut path, mut side) = match held {
-            Some((path, side)) if path.is_next_plain(side) => (path, side),
-            held => {
-                let held = held.map(|(path, _)| path);
-                let Sources { device, members, .. } = sources;
-                let found = match device {
-                    Some(device) => self.next_from_device(&mut **device, members, held),
-                    None => self.next_from_endpoints(members, held),
+        let Sources { device, members, .. } = sources;
+        let mut held = members.turn.map(|turn| (turn.path.lock(), turn.side));
+        let mut has_searched = false;
+        loop {
+            if let Some((path, side)) = &mut held {
+                // With the side a constant, its ring lies at a fixed place.
+                let flow = match side {
+                    Side::Requests => members.retire_plain(path, Side::Requests, &mut deliver),
+                    Side::Receives => members.retire_plain(path, Side::Receives, &mut deliver),
                 };
-                match found {
-                    Some((path, side)) if path.is_next_plain(side) => (path, side),
-                    Some((mut path, side)) => return path.retire(side).map_or(Continue(()), deliver),
-                    None => return Continue(()),
+                match (flow, members.turn) {
+                    (Some(Continue(())), Some(turn)) if turn.side != *side => {
+                        return members.retire_plain(path, Side::Receives, &mut deliver).unwrap_or(Continue(()));
+                    }
+                    (Some(flow), _) => return flow,
+                    (None, _) if has_searched => return path.retire(*side).map_or(Continue(()), deliver),
+                    (None, _) => {}
                 }
             }
-        };
-        loop {
-            let flow = deliver(path.retire_plain(side));
-            if !path.is_in_turn(side) {
-                sources.members.end_side();
-                let Some(turn) = sources.members.turn else { return flow };
-                side = turn.side;
+            let path = held.map(|(path, _)| path);
+            held = match device {
+                Some(device) => self.next_from_device(&mut **device, members, path),
+                None => self.next_from_endpoints(members, path),
+            };
+            if held.is_none() {
+                return Continue(());
             }
-            if flow.is_break() || !path.is_next_plain(side) {
-                return flow;
-            }
+            has_searched = true;
         }
     }
 

@@ -79,20 +79,18 @@ impl WorkQueues {
         request: *mut ibv_send_wr,
     ) -> Result<(), Box<Error>> {
         let entry = ring.entry(number);
+        let inline = if self.goes_inline(entry.byte_len()) { ibv_send_flags::IBV_SEND_INLINE.0 } else { 0 };
         // SAFETY: the caller's promise.
-        let opcode = unsafe {
+        let (opcode, inline) = unsafe {
             match entry.op() {
-                Op::Write => aim(request, entry.remote(), IBV_WR_RDMA_WRITE),
-                Op::Read => aim(request, entry.remote(), IBV_WR_RDMA_READ),
-                _ if entry.is_plain_send() => IBV_WR_SEND,
-                _ => self.describe_rarer(ring.work(number), request)?,
+                Op::Write => (aim(request, entry.remote(), IBV_WR_RDMA_WRITE), inline),
+                Op::Read => (aim(request, entry.remote(), IBV_WR_RDMA_READ), 0),
+                _ if entry.is_plain_send() => (IBV_WR_SEND, inline),
+                Op::FetchAdd | Op::CompareSwap => (self.describe_rarer(ring.work(number), request)?, 0),
+                _ => (self.describe_rarer(ring.work(number), request)?, inline),
             }
         };
-        let mut flags = self.send_flags(entry.flags()) | if entry.wants_event() { SIGNALED } else { 0 };
-        let sends_data = !matches!(opcode, IBV_WR_RDMA_READ | IBV_WR_ATOMIC_FETCH_AND_ADD | IBV_WR_ATOMIC_CMP_AND_SWP);
-        if sends_data && self.goes_inline(entry.byte_len()) {
-            flags |= ibv_send_flags::IBV_SEND_INLINE.0;
-        }
+        let flags = self.send_flags(entry.flags()) | inline | if entry.wants_event() { SIGNALED } else { 0 };
         // SAFETY: each line only writes fields.
         unsafe {
             ((*request).wr_id, (*request).opcode, (*request).send_flags) = (ring.id(number).0, opcode, flags);
@@ -147,6 +145,18 @@ impl WorkQueues {
         if entry.op() == Op::Read { self.queue_pair.read_sinks.as_deref() } else { None }
     }
 
+    /// Describes a request, unless it must be [posted alone](Self::post_singly).
+    ///
+    /// # Safety
+    /// `request` can be written.
+    #[inline(always)]
+    unsafe fn chain(&self, ring: &Ring, number: u32, segments: &[Segment], request: *mut ibv_send_wr) -> bool {
+        // SAFETY: the caller's promise.
+        !has_empty(segments)
+            && self.sinks_for(ring.entry(number)).is_none()
+            && unsafe { self.describe(ring, number, segments, request) }.is_ok()
+    }
+
     /// Posts the next request alone, since it has an empty segment, is a read that needs a sink, or cannot be described.
     #[cold]
     #[inline(never)]
@@ -192,11 +202,12 @@ impl WorkQueues {
         unsafe {
             while count < most {
                 let (number, request) = (started.wrapping_add(count as u32), first.add(count));
-                let segments = ring.segments(number);
-                if has_empty(segments)
-                    || self.sinks_for(ring.entry(number)).is_some()
-                    || self.describe(ring, number, segments, request).is_err()
-                {
+                // The first arm is the second for a list whose length is known.
+                let is_chained = match ring.entry(number).only_segment() {
+                    Some(only) => self.chain(ring, number, std::slice::from_ref(only), request),
+                    None => self.chain(ring, number, ring.segments(number), request),
+                };
+                if !is_chained {
                     break;
                 }
                 (*request).next = request.add(1);
