@@ -9,14 +9,12 @@ use soft::{Down, Frame, Kind};
 
 use crate::wire::{MORE, PIECE_LEN, Record, SHORT_LEN};
 
-const BUFFER_LEN: usize = 32 * 1024;
+/// A payload of 32 KiB fits with its header. Copying it costs less than a second call would.
+const BUFFER_LEN: usize = 32 * 1024 + LOOK_AHEAD;
 /// While short writes or responses are queued in the socket, a read takes this much. A copy costs less than a call for each.
 const BACKLOG_LEN: usize = 256 * 1024;
 /// A payload with this much still to come is read straight into its place.
 const DIRECT_FROM: usize = 8 * 1024;
-/// After a payload of this size, the next is expected to be as long. The buffer then takes little beyond a header, since
-/// a second call costs less than copying so much.
-const LONG_FROM: usize = 16 * 1024;
 /// The most pieces that one direct read takes.
 const DIRECT_PIECES: usize = 16;
 /// What a direct read takes of what follows: enough for the next header, but little of another large payload.
@@ -44,7 +42,8 @@ pub struct Inbound {
     /// Whether the current frame is a write or a response of one piece, and whether the last read found much queued.
     is_short_rdma: bool,
     was_filled: bool,
-    /// Whether the last payload was [long](LONG_FROM).
+    /// Whether the last payload was too long for the buffer. The next is then likely to need a second call anyway, so the
+    /// first takes little beyond its header.
     was_long: bool,
     /// The peer has asked for a sign of life.
     pub pinged: bool,
@@ -122,7 +121,7 @@ impl Inbound {
                 Some(Record::Frame(frame)) => {
                     self.owed = frame.payload_len() as usize;
                     self.piece_left = self.owed.min(PIECE_LEN);
-                    self.was_long = self.owed >= LONG_FROM || self.was_long && frame.kind == Kind::Ack;
+                    self.was_long = self.owed >= BUFFER_LEN || self.was_long && frame.kind == Kind::Ack;
                     self.is_short_rdma = self.owed <= PIECE_LEN && matches!(frame.kind, Kind::Write | Kind::Response);
                     return Ok(Some(frame));
                 }
