@@ -7,7 +7,7 @@ BENCH_DIR := $(TARGET_DIR)/bench
 BENCH_PROGRAMS := $(addprefix $(BENCH_DIR)/,cost dat.so ucx.so fabric.so)
 PYTHON_PEERS := $(BENCH_DIR)/python-peers
 # What CI allows each side for a message on shm. The dev profile has more than twice the release's instructions.
-INSTRUCTION_BUDGET = $(if $(filter dev,$(PROFILE)),1500,600)
+INSTRUCTION_BUDGET = $(if $(filter dev,$(PROFILE)),1500,520)
 BENCH_FLAGS := -O2 -Wall -Wextra -Werror
 RUN_BENCH = $(OUT)/udapl-bench --udapl $(UDAPL) --library $(LIB_DIR) --channels $(BENCH_DIR) --grpc $(OUT)/grpc-bench
 
