@@ -18,7 +18,7 @@
 //! | `ucm:<device>:<port>` | An RDMA device, connecting through datagrams |
 //!
 //! The last three need the cargo feature `rdma`. [`Adapter`] creates every other object, [`task`] offers connections
-//! as futures with little ceremony, [`bulk`] moves a program's own memory in batches, and [`provider`] is for those who
+//! as futures with little ceremony, [`bulk`] moves a program's own memory in batches, a [`gpu`]'s too, and [`provider`] is for those who
 //! write a transport. The library prints nothing; it reports through the `log` crate.
 
 pub mod conf;
@@ -29,6 +29,8 @@ mod suggest;
 #[doc(inline)]
 pub use bulk;
 pub use dat_core::*;
+#[doc(inline)]
+pub use gpu;
 pub use linked::discover;
 pub use open::{DEFAULT_ADAPTER, open, open_default, open_with};
 #[doc(inline)]

@@ -8,14 +8,14 @@ use std::time::Duration;
 use connect::{Adapters, Connector, Service};
 use dat_core::provider::fork::Process;
 use dat_core::{Access, AdapterOptions};
-use locks::{Mutex, RwLock};
+use locks::Mutex;
 use rustc_hash::FxHashMap;
 
 use crate::device::{Device, Devices};
 use crate::doubts::Doubts;
 use crate::ids::Ids;
 use crate::inbox::Inbox;
-use crate::memory::Lent;
+use crate::memory::{Hold, Lent};
 use crate::peer::{Links, PeerCore};
 use crate::session::PageMap;
 use crate::workers::Pools;
@@ -41,8 +41,6 @@ pub(crate) struct AgentCore {
     pub loans: Mutex<FxHashMap<u64, Weak<Lent>>>,
     /// By these, a batch on one of the agent's own loans of pages is checked for overlaps.
     pub page_loans: Mutex<FxHashMap<Descriptor, Arc<PageMap>>>,
-    /// It is held for reading during each copy of a transfer to the agent itself.
-    pub local_copies: RwLock<()>,
     pub peers: Mutex<Peers>,
     pub inbox: Inbox,
     pub doubts: Doubts,
@@ -77,6 +75,10 @@ impl AgentCore {
     pub fn find_loan(&self, descriptor: &Descriptor) -> Option<Arc<Lent>> {
         let lent = self.loans.lock().get(&descriptor.id)?.upgrade();
         lent.filter(|lent| lent.descriptor == *descriptor)
+    }
+
+    pub fn hold_loan(&self, descriptor: &Descriptor) -> Option<Hold> {
+        self.find_loan(descriptor)?.hold()
     }
 
     pub fn live_peers(&self) -> Vec<Arc<PeerCore>> {
@@ -131,7 +133,6 @@ impl Agent {
             pools: Pools::new(),
             loans: Mutex::default(),
             page_loans: Mutex::default(),
-            local_copies: RwLock::new(()),
             peers: Mutex::default(),
             inbox: Inbox::default(),
             doubts: Doubts::default(),
@@ -168,6 +169,30 @@ impl Agent {
     pub unsafe fn register_raw<T: Send + 'static>(&self, bytes: *mut [u8], access: Access, owner: T) -> Memory {
         // SAFETY: the caller's promise.
         unsafe { Memory::of_raw(&self.0, bytes, access.contains(Access::LOCAL_WRITE), owner) }
+    }
+
+    /// Registers a GPU's memory, such as [`cuda::find`](gpu::cuda::find) gives. It is only a source unless `access` has
+    /// [`LOCAL_WRITE`](Access::LOCAL_WRITE), and is never given as a slice. [`Memory::unregister`] gives `owner` back.
+    ///
+    /// # Safety
+    ///
+    /// The bytes stay valid, for writes too if `access` says so, until `owner` is dropped or given back.
+    pub unsafe fn register_gpu<T: Send + 'static>(
+        &self,
+        bytes: gpu::Bytes,
+        access: Access,
+        owner: T,
+    ) -> Result<Memory> {
+        // SAFETY: the caller's promise.
+        unsafe { Memory::of_gpu(&self.0, bytes, access.contains(Access::LOCAL_WRITE), owner) }
+    }
+
+    /// Allocates zeros on the CUDA GPU of that ordinal. [`Memory::as_ptr`] is then their device pointer.
+    pub fn allocate_cuda(&self, ordinal: usize, len: usize) -> Result<Memory> {
+        self.0.check_process()?;
+        let allocation = gpu::cuda::Allocation::new(ordinal, len)?;
+        // SAFETY: the allocation owns those bytes.
+        unsafe { self.register_gpu(allocation.bytes(), Access::LOCAL_WRITE, allocation) }
     }
 
     /// Maps all of a file, for writing too if `access` has [`LOCAL_WRITE`](Access::LOCAL_WRITE). Another process could

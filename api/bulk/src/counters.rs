@@ -85,6 +85,7 @@ counters! {
     counter bytes_written: "Bytes that this side's batches have written.",
     counter bytes_read_by_peers: "Bytes that peers report having read from this side's loans.",
     counter bytes_written_by_peers: "Bytes that peers report having written to this side's loans.",
+    counter bytes_staged: "Bytes that this side's GPUs have copied for batches, in place of a card's reaching them.",
     counter notifications_sent: "Notifications that have been sent.",
     counter notifications_received: "Notifications that have arrived.",
     gauge peers: "Peers that are connected.",

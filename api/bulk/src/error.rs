@@ -51,6 +51,10 @@ impl Error {
         Self::new(kind, message)
     }
 
+    pub(super) fn stuck_copies() -> Self {
+        Self::new(ErrorKind::Busy, "a copy on that memory has not ended in a second, as when its GPU is hung")
+    }
+
     /// Says whom or what it is about.
     pub(super) fn about(self, subject: impl Display) -> Self {
         Self { message: format!("{subject}: {}", self.message), ..self }
@@ -91,6 +95,18 @@ impl From<io::Error> for Error {
 impl From<dat_core::Error> for Error {
     fn from(error: dat_core::Error) -> Self {
         Self::io(connect::kind_of(&error), error)
+    }
+}
+
+impl From<gpu::Error> for Error {
+    fn from(error: gpu::Error) -> Self {
+        let kind = match error {
+            gpu::Error::Invalid(_) => io::ErrorKind::InvalidInput,
+            gpu::Error::Unsupported(_) => io::ErrorKind::Unsupported,
+            gpu::Error::OutOfMemory(_) => io::ErrorKind::OutOfMemory,
+            _ => io::ErrorKind::Other,
+        };
+        Self::io(kind, error)
     }
 }
 

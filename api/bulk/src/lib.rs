@@ -14,6 +14,8 @@
 //!
 //! A [`BatchBuilder`] gathers spans of many memories in one batch, and [`Peer::lend`] lends a few pages for one request.
 //!
+//! [`Agent::register_gpu`] takes a GPU's memory, and [`Batch::after`] waits for its kernels.
+//!
 //! An agent admits only the same user on the same host, unless it has a [secret](Options::secret). The data is not
 //! encrypted.
 
@@ -21,10 +23,12 @@ mod agent;
 mod backlog;
 mod batch;
 mod call;
+mod copies;
 mod counters;
 mod device;
 mod doubts;
 mod error;
+mod gpu_waits;
 mod ids;
 mod inbox;
 mod listener;
@@ -44,7 +48,7 @@ pub use counters::{Counters, Path, PathState};
 pub use error::{Error, ErrorKind};
 pub use inbox::Notification;
 pub use listener::Listener;
-pub use memory::{Descriptor, Loan, Memory, Slice, SliceMut};
+pub use memory::{CardAccess, Descriptor, Loan, Memory, Slice, SliceMut};
 pub use options::Options;
 pub use peer::{PageLoan, Peer, Transfer};
 #[doc(hidden)]

@@ -29,6 +29,8 @@ pub(crate) struct Pools {
     /// These register memory on cards, and those free a card's endpoints, which an abort waits for.
     pub registrars: Arc<Pool>,
     pub closers: Arc<Pool>,
+    /// It starts copies on GPUs, and polls their events. A driver can keep any call waiting while it serves the program.
+    pub gpu: Arc<Pool>,
 }
 
 impl Pools {
@@ -40,11 +42,12 @@ impl Pools {
             workers: Pool::new("udapl-worker", 1, (cpus - 1).clamp(1, MOST_WORKERS)),
             registrars: Pool::new("udapl-register", 0, MOST_HELPERS),
             closers: Pool::new("udapl-close", 0, MOST_HELPERS),
+            gpu: Pool::new("udapl-gpu", 1, 1),
         }
     }
 
     pub fn stop(&self) {
-        for pool in [&self.workers, &self.registrars, &self.closers] {
+        for pool in [&self.workers, &self.registrars, &self.closers, &self.gpu] {
             pool.state.lock().is_stopped = true;
             pool.wakeup.notify_all();
         }

@@ -124,11 +124,13 @@ fn entries(folder: &Path) -> impl Iterator<Item = String> + use<> {
 }
 
 impl Card {
+    pub fn device(&self) -> &str {
+        self.port.name.rsplit_once(':').map_or(&self.port.name, |(device, _)| device)
+    }
+
     /// All that a user may call it.
     pub fn names(&self) -> Vec<&str> {
-        let name = self.port.name.as_str();
-        let device = name.rsplit_once(':').map_or(name, |(device, _)| device);
-        [name, device].into_iter().chain(self.interfaces.iter().map(String::as_str)).collect()
+        [&self.port.name, self.device()].into_iter().chain(self.interfaces.iter().map(String::as_str)).collect()
     }
 }
 

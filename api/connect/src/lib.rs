@@ -27,6 +27,7 @@ mod options;
 mod route;
 mod server;
 mod sockets;
+mod topology;
 mod waiting;
 mod wire;
 

@@ -71,7 +71,7 @@ impl BatchBuilder {
         Ok(self)
     }
 
-    /// Adds all the spans of a batch that moves bytes the same way. Its notification and its timeout are left out.
+    /// Adds all the spans of a batch that moves bytes the same way. Its notification, timeout and events are left out.
     pub fn add_batch(&mut self, batch: &Batch) -> Result<&mut Self> {
         let Some(plan) = &batch.plan else { return Ok(self) };
         if plan.layout.is_write != self.layout.is_write {

@@ -5,7 +5,7 @@ use std::ops::Range;
 use crate::Descriptor;
 
 /// The bytes that a piece may take in a staging buffer.
-pub(crate) const STAGING_LEN: usize = 256 << 10;
+pub(crate) const STAGING_LEN: usize = 512 << 10;
 /// Staging a run pays for spans up to this length, if there are at least so many.
 const LONGEST_STAGED_SPAN: usize = 1024;
 const FEWEST_STAGED_SPANS: usize = 64;

@@ -61,6 +61,7 @@ pub struct Batch {
     pub(crate) plan: Option<Arc<Plan>>,
     pub(crate) notice: Option<Notice>,
     pub(crate) timeout: Option<Duration>,
+    pub(crate) events: Vec<Arc<dyn gpu::Event>>,
 }
 
 /// A layout, and the memories that it names.
@@ -69,6 +70,7 @@ pub(crate) struct Plan {
     pub layout: Arc<Layout>,
     pub memories: Vec<Memory>,
     pub has_files: bool,
+    pub has_gpus: bool,
     /// The bytes that it uses of each memory.
     extents: Vec<Extent>,
 }
@@ -84,7 +86,9 @@ impl Plan {
     fn new(layout: Layout, memories: Vec<Memory>) -> Self {
         let by_memory = layout.runs.chunk_by(|one, other| one.memory == other.memory).zip(&memories);
         let extents = by_memory.map(|(runs, memory)| memory.extent(runs.iter().map(Run::local_side))).collect();
-        Self { layout: Arc::new(layout), has_files: memories.iter().any(Memory::is_file), memories, extents }
+        let (has_files, has_gpus) =
+            (memories.iter().any(Memory::is_file), memories.iter().any(|it| it.gpu().is_some()));
+        Self { layout: Arc::new(layout), has_files, has_gpus, memories, extents }
     }
 
     pub fn claim(self: &Arc<Self>) -> Result<Claims> {
@@ -124,7 +128,7 @@ impl Batch {
     pub const MAX_NOTIFICATION: usize = 1 << 20;
 
     /// It moves nothing, and can carry a notification with a deadline.
-    pub const EMPTY: Self = Self { plan: None, notice: None, timeout: None };
+    pub const EMPTY: Self = Self { plan: None, notice: None, timeout: None, events: Vec::new() };
 
     /// Fills spans of `memory` from a peer's loan. It fails if any lies outside either, or if their targets overlap.
     pub fn read(memory: &Memory, from: &Descriptor, spans: impl IntoIterator<Item = Span>) -> Result<Self> {
@@ -162,8 +166,15 @@ impl Batch {
         Self { notice: Some(Notice { bytes: notification.into(), is_confirmed: false }), ..self }
     }
 
+    /// Has each run move nothing, and send no notification, until an event has happened, such as the end of the kernels that fill
+    /// its source or still use its target. Later batches pass it meanwhile. It can have several.
+    pub fn after(mut self, event: Arc<dyn gpu::Event>) -> Self {
+        self.events.push(event);
+        self
+    }
+
     /// Gives each run a deadline, this long after its start. It then fails within another 0.1 s, unless this side's driver
-    /// is still closing a connection.
+    /// is still closing a connection, or its GPU is still copying.
     pub fn timeout(self, timeout: Duration) -> Self {
         Self { timeout: Some(timeout), ..self }
     }

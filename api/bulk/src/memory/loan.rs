@@ -2,13 +2,14 @@
 
 use std::fmt;
 use std::mem::ManuallyDrop;
-use std::ops::{Range, RangeBounds};
+use std::ops::{Deref, Range, RangeBounds};
 use std::sync::{Arc, Weak};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use dat_core::Access;
 use dat_core::provider::fork;
-use locks::Mutex;
+use gpu::Gpu;
+use locks::{Condvar, Mutex};
 use rustc_hash::FxHashMap;
 use zerocopy::little_endian::U64;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
@@ -17,7 +18,7 @@ use super::{Claim, Memory, Registration, SliceMut, Use};
 use crate::agent::AgentCore;
 use crate::device::Device;
 use crate::peer::PeerCore;
-use crate::session::{Keys, Offer};
+use crate::session::{COPY_TIME, Keys, Offer, Reach};
 use crate::{Error, Result};
 
 const MAGIC: [u8; 3] = *b"uDL";
@@ -51,6 +52,9 @@ struct Encoded {
 impl Descriptor {
     /// The size of [`to_bytes`](Self::to_bytes).
     pub const ENCODED_LEN: usize = size_of::<Encoded>();
+
+    /// Stands for the staging buffer of a rail. No loan has its number.
+    pub(crate) const STAGING: Self = Self { id: 0, len: 0, access: 0 };
 
     fn new(agent: &AgentCore, len: usize, access: Access, flags: u8) -> Result<Self> {
         if access.is_empty() || !RIGHTS.contains(access) {
@@ -125,6 +129,35 @@ pub(crate) struct Lent {
     claim: Mutex<Option<Claim>>,
     /// The peers that have asked for its keys, by the keys of their sessions.
     users: Mutex<FxHashMap<u64, Weak<PeerCore>>>,
+    holds: Mutex<Holds>,
+    released: Condvar,
+}
+
+#[derive(Default)]
+struct Holds {
+    count: usize,
+    are_refused: bool,
+}
+
+/// Keeps a loan from being taken back while this side copies its bytes.
+pub(crate) struct Hold(Arc<Lent>);
+
+impl Deref for Hold {
+    type Target = Lent;
+
+    fn deref(&self) -> &Lent {
+        &self.0
+    }
+}
+
+impl Drop for Hold {
+    fn drop(&mut self) {
+        let mut holds = self.holds.lock();
+        holds.count -= 1;
+        if holds.are_refused {
+            self.released.notify_all();
+        }
+    }
 }
 
 impl Memory {
@@ -142,8 +175,9 @@ impl Memory {
         let claim = Mutex::new(Some(self.claim(usage, range.clone())?));
         let addresses = self.0.address + range.start..self.0.address + range.end;
         // SAFETY: the claim allows these rights, and is kept until the registration has been revoked.
-        let remote = unsafe { Registration::new(addresses, rights, self.0.source) };
-        let lent = Arc::new(Lent { descriptor, memory: self.clone(), range, remote, claim, users: Mutex::default() });
+        let remote = unsafe { Registration::new(addresses, rights, self.0.source.clone()) };
+        let (memory, users, holds, released) = (self.clone(), Mutex::default(), Mutex::default(), Condvar::new());
+        let lent = Arc::new(Lent { descriptor, memory, range, remote, claim, users, holds, released });
         agent.loans.lock().insert(descriptor.id, Arc::downgrade(&lent));
         Ok(Loan(lent))
     }
@@ -177,6 +211,26 @@ impl Lent {
         self.memory.0.address + self.range.start
     }
 
+    pub fn gpu(&self) -> Option<&Arc<dyn Gpu>> {
+        self.memory.gpu()
+    }
+
+    /// Gives none once it is being taken back.
+    pub fn hold(self: Arc<Self>) -> Option<Hold> {
+        let is_held = Some(self.holds.lock()).filter(|holds| !holds.are_refused).map(|mut holds| holds.count += 1);
+        is_held.map(|()| Hold(self))
+    }
+
+    /// Refuses further holds, and waits for those that there are.
+    fn end_holds(&self) -> Result<()> {
+        let (mut holds, until) = (self.holds.lock(), Instant::now() + COPY_TIME);
+        holds.are_refused = true;
+        while holds.count > 0 && Instant::now() < until {
+            self.released.wait_until(&mut holds, until);
+        }
+        if holds.count == 0 { Ok(()) } else { Err(Error::stuck_copies()) }
+    }
+
     /// Has a peer told when it is revoked. This comes before the peer is given keys.
     pub fn add_user(&self, peer: &Arc<PeerCore>) {
         let mut users = self.users.lock();
@@ -188,15 +242,20 @@ impl Lent {
         users.insert(peer.key, Arc::downgrade(peer));
     }
 
-    /// Whether [`keys_on`](Self::keys_on) takes next to no time.
+    /// Whether [`reach_on`](Self::reach_on) takes next to no time.
     pub fn is_quick_on(&self, device: &Device) -> bool {
-        device.registers_quickly(self.range.len()) || self.remote.known_keys(device, |_| ()).is_some()
+        let is_short = self.gpu().is_none() && device.registers_quickly(self.range.len());
+        is_short || self.remote.is_staged_on(device) || self.remote.known_keys(device, |_| ()).is_some()
     }
 
     /// What a peer needs in order to reach it on a device. It may block.
-    pub fn keys_on(&self, device: &Arc<Device>) -> Result<Keys> {
-        let is_written = self.descriptor.allows(Access::REMOTE_WRITE);
-        self.remote.keys_on(device).map_err(|error| self.memory.explain(error, is_written))
+    pub fn reach_on(&self, device: &Arc<Device>) -> Result<(Keys, Reach)> {
+        let needs_flush = self.gpu().is_some_and(|gpu| gpu.needs_flush());
+        match self.remote.keys_on(device) {
+            Ok(keys) => Ok((keys, if needs_flush { Reach::Flushed } else { Reach::Direct })),
+            Err(_) if self.remote.is_staged_on(device) => Ok((Keys::default(), Reach::Staged)),
+            Err(error) => Err(self.memory.explain(error, self.descriptor.allows(Access::REMOTE_WRITE))),
+        }
     }
 }
 
@@ -218,21 +277,19 @@ impl Loan {
     /// about a second for each few gigabytes.
     pub fn pin(&self) -> Result<()> {
         let cards = self.agent().cards()?;
-        cards.iter().filter(|_| !self.0.range.is_empty()).try_for_each(|card| self.0.keys_on(card).map(drop))
+        cards.iter().filter(|_| !self.0.range.is_empty()).try_for_each(|card| self.0.reach_on(card).map(drop))
     }
 
     /// Ends it. Once this has succeeded, no peer reads or changes a byte through it, whether it is running, stopped or
     /// resumed. It needs no answer from any peer.
     ///
-    /// It fails, with [`Busy`](crate::ErrorKind::Busy), only while a peer on shm is frozen in the middle of a copy.
-    /// Call it again.
+    /// It fails, with [`Busy`](crate::ErrorKind::Busy), only while a peer on shm is frozen in the middle of a copy,
+    /// or a GPU does not finish one. Call it again.
     pub fn revoke(&self) -> Result<()> {
         let Lent { descriptor, memory, remote, claim, users, .. } = &*self.0;
         memory.0.agent.check_process()?;
         memory.0.agent.loans.lock().remove(&descriptor.id);
-        // The agent's own batches check their loans under this lock.
-        drop(memory.0.agent.local_copies.write());
-        let revoked = remote.revoke();
+        let revoked = remote.revoke().and(self.0.end_holds());
         let users = std::mem::take(&mut *users.lock());
         users.values().filter_map(Weak::upgrade).for_each(|user| user.tell(|it| it.handle_revoked(descriptor.id)));
         revoked.map(|()| *claim.lock() = None)
@@ -252,7 +309,7 @@ impl Drop for Loan {
             return std::mem::forget(self.0.clone());
         }
         let Err(error) = self.revoke() else { return };
-        log::warn!("memory stays lent, and busy, until its peer has resumed or exited: {error}");
+        log::warn!("memory stays lent, and busy, until its copy has ended: {error}");
         // The frozen copy may still land, so the memory must outlive even a thread that cannot start.
         let kept = ManuallyDrop::new(Self(self.0.clone()));
         let retry = move || {

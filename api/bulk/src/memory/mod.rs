@@ -8,6 +8,7 @@ mod claims;
 mod copying;
 mod file;
 mod loan;
+mod on_gpu;
 mod owner;
 mod pages;
 #[cfg_attr(not(unix), path = "no_program_mapping.rs")]
@@ -26,9 +27,11 @@ use claims::{Claim, Claims};
 pub(crate) use claims::{Extent, Ticket, Use};
 use dat_core::Access;
 use file::MappedFile;
-pub(crate) use loan::Lent;
 pub use loan::{Descriptor, Loan};
+pub(crate) use loan::{Hold, Lent};
 use locks::{Mutex, RwLock};
+pub use on_gpu::CardAccess;
+use on_gpu::OnGpu;
 use owner::Owner;
 use program_mapping::ProgramMapping;
 use registration::Registration;
@@ -66,7 +69,7 @@ struct MemoryCore {
     owner: Mutex<Option<Owner>>,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone)]
 enum Source {
     Private,
     /// Bytes that other code may write at any time.
@@ -74,6 +77,14 @@ enum Source {
     File,
     /// Pages that peers on shm map.
     Shareable,
+    Gpu(Arc<OnGpu>),
+}
+
+impl Source {
+    #[inline]
+    fn on_gpu(&self) -> Option<&OnGpu> {
+        if let Self::Gpu(on_gpu) = self { Some(on_gpu) } else { None }
+    }
 }
 
 impl MemoryCore {
@@ -90,10 +101,10 @@ impl MemoryCore {
     ) -> Self {
         let (program_address, len) = (bytes.expose_provenance(), bytes.len());
         let address = mapping.as_ref().map_or(program_address, |mapping| mapping.for_transfers(program_address));
-        let (is_file, mapping) = (source == Source::File || mapping.is_some(), RwLock::new(mapping));
+        let (is_file, mapping) = (matches!(source, Source::File) || mapping.is_some(), RwLock::new(mapping));
         let access = if is_writable { Access::LOCAL_WRITE } else { Access::empty() };
         // SAFETY: the owner is kept until the registration has been revoked.
-        let local = unsafe { Registration::new(address..address + len, access, source) };
+        let local = unsafe { Registration::new(address..address + len, access, source.clone()) };
         let (agent, owner, claims, copying) =
             (agent.clone(), Mutex::new(Some(owner)), Mutex::default(), RwLock::new(()));
         Self {
@@ -154,7 +165,7 @@ impl Memory {
         source: Source,
     ) -> Self {
         let on_heap = [TypeId::of::<Vec<u8>>(), TypeId::of::<Box<[u8]>>(), TypeId::of::<Arc<[u8]>>()];
-        let is_on_heap = source == Source::Private && on_heap.contains(&TypeId::of::<T>());
+        let is_on_heap = matches!(source, Source::Private) && on_heap.contains(&TypeId::of::<T>());
         // SAFETY: the caller's promise, and the mapping is released before the owner.
         unsafe {
             let mapping =
@@ -197,14 +208,14 @@ impl Memory {
     }
 
     /// The address of its first byte, for code that orders its own accesses. It is valid while this value is, unless
-    /// that is [unregistered](Self::unregister).
+    /// that is [unregistered](Self::unregister). That of a [GPU](Self::gpu)'s memory is a device pointer.
     pub fn as_ptr(&self) -> *mut u8 {
         std::ptr::with_exposed_provenance_mut(self.0.program_address)
     }
 
     /// The address by which batches and copies reach its first byte.
-    pub(super) fn start(&self) -> *mut u8 {
-        std::ptr::with_exposed_provenance_mut(self.0.address)
+    pub(super) fn address(&self) -> usize {
+        self.0.address
     }
 
     /// Fails if it is a file that the transfers so far may not have reached. See [`MappedFile::check`].
@@ -232,7 +243,7 @@ impl Memory {
     /// Registers it now on each RDMA device, for this side's batches. Otherwise the first batch that uses it on a device waits
     /// for that, which takes about a second for each few gigabytes.
     pub fn pin(&self) -> Result<()> {
-        self.0.agent.cards()?.iter().filter(|_| self.size() > 0).try_for_each(|card| self.keys_on(card).map(drop))
+        self.0.agent.cards()?.iter().filter(|_| self.size() > 0).try_for_each(|card| self.prepare_on(card))
     }
 
     /// Gives back what was registered, as the type that it had. It fails while a slice, a loan or a batch has any of it.
@@ -267,6 +278,11 @@ impl Memory {
     /// Registers it on a device for this side's requests, unless that has been done. It may block.
     pub(crate) fn keys_on(&self, device: &Arc<Device>) -> Result<Keys> {
         self.0.local.keys_on(device).map_err(|error| self.explain(error, self.0.is_writable))
+    }
+
+    /// The same, where a GPU's memory that the device cannot reach is no failure, since it is staged.
+    pub(crate) fn prepare_on(&self, device: &Arc<Device>) -> Result<()> {
+        self.keys_on(device).map(drop).or_else(|error| if self.is_staged_on(device) { Ok(()) } else { Err(error) })
     }
 
     /// A card refuses a file's pages with no more than `EFAULT`.

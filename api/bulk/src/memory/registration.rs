@@ -58,17 +58,31 @@ impl Registration {
         self.state.lock().keys.iter().find(|(own, _)| std::ptr::eq(&**own, device)).map(|(_, keys)| read(keys))
     }
 
+    /// Whether it is a GPU's that the device is known not to reach.
+    #[inline]
+    pub fn is_staged_on(&self, device: &Device) -> bool {
+        let has_refused = || self.state.lock().refusals.iter().any(|(own, ..)| std::ptr::eq(&**own, device));
+        self.source.on_gpu().is_some_and(|on_gpu| !on_gpu.is_near(device) || has_refused())
+    }
+
     /// Registers it on a device, unless that has been done.
     pub fn keys_on(&self, device: &Arc<Device>) -> Result<Keys> {
         if let Some(keys) = self.known_keys(device, Keys::clone) {
             return Ok(keys);
+        }
+        let on_gpu = self.source.on_gpu();
+        if on_gpu.is_some_and(|on_gpu| !on_gpu.is_near(device)) {
+            return Err(Error::io(io::ErrorKind::Unsupported, "only the cards nearest to a GPU reach its memory"));
         }
         // Other devices need no pinning, and must not wait for a card's.
         let _changing = (device.transport == Transport::Rdma).then(|| self.changing.lock());
         let mut state = self.state.lock();
         state.keys.retain(|(device, _)| !device.is_closed());
         state.regions.retain(|(device, region)| !(device.is_closed() && free_region(region).is_ok()));
-        state.refusals.retain(|(.., at)| at.elapsed() < REFUSAL_TIME);
+        // Staging works, so a GPU's memory is not worth the pause of another try.
+        state
+            .refusals
+            .retain(|(device, _, at)| !device.is_closed() && (on_gpu.is_some() || at.elapsed() < REFUSAL_TIME));
         if state.is_revoked {
             return Err(Error::new(ErrorKind::Stale, "the memory has been taken back"));
         }
@@ -91,20 +105,28 @@ impl Registration {
         }
         drop(state);
         let len = self.addresses.len();
-        outcome.inspect_err(|error| log::warn!("batches on these {len} bytes will not use {}: {error}", device.name()))
+        outcome.inspect_err(|error| match on_gpu {
+            Some(on_gpu) => device.note_refused_gpu(&*on_gpu.gpu, error),
+            None => log::warn!("batches on these {len} bytes will not use {}: {error}", device.name()),
+        })
     }
 
     fn register(&self, device: &Device, regions: &mut Vec<Region>) -> Result<Keys> {
         // To fence a stopped peer, shm replaces the pages that it is copying, and a device would keep the old ones.
-        if self.source == Source::Shareable && device.transport == Transport::Rdma {
+        if matches!(self.source, Source::Shareable) && device.transport == Transport::Rdma {
             let why = "the memory was allocated for shm, before the agent had a device";
             return Err(Error::io(io::ErrorKind::Unsupported, why));
         }
         let (shift, ranges) = split(self.addresses.len(), device.adapter.attributes().limits.max_region);
         for range in ranges {
-            let start = std::ptr::with_exposed_provenance_mut(self.addresses.start + range.start);
-            // SAFETY: the promise made to `new`. Revoking frees the region.
-            regions.push(unsafe { device.zone.register(start, range.len(), self.access) }?);
+            let (start, len) = (self.addresses.start + range.start, range.len());
+            // SAFETY: the promise made to `new`. Revoking frees the region, and only reads and writes are posted on it.
+            regions.push(unsafe {
+                match self.source.on_gpu() {
+                    Some(on_gpu) => on_gpu.register(device, start..start + len, self.access)?,
+                    None => device.zone.register(std::ptr::with_exposed_provenance_mut(start), len, self.access)?,
+                }
+            });
         }
         let is_lent = self.access.intersects(Access::REMOTE_READ | Access::REMOTE_WRITE);
         let mut keys = regions.iter().map(|region| if is_lent { region.remote().key } else { region.local_key() });
@@ -121,11 +143,15 @@ impl Registration {
         // Freeing can wait for a peer, and the library's threads look at the state.
         let mut regions = std::mem::take(&mut state.regions);
         drop(state);
-        let mut outcome = Ok(());
+        let (mut outcome, was_reached) = (Ok(()), !regions.is_empty());
         regions.retain(|(_, region)| {
             free_region(region).map_err(|error| outcome = Err(Error::new(ErrorKind::Busy, error))).is_err()
         });
         self.state.lock().regions = regions;
+        if let Some(on_gpu) = self.source.on_gpu().filter(|on_gpu| was_reached && on_gpu.gpu.needs_flush()) {
+            // A card's last writes must not appear later. A GPU that cannot flush runs no kernel either.
+            let _ = on_gpu.gpu.flush();
+        }
         outcome
     }
 }

@@ -30,13 +30,15 @@ impl Memory {
     fn hold(&self, usage: Use, range: Range<usize>) -> Result<Slice> {
         // A forked child sees its parent's writes to shareable pages.
         self.0.agent.check_process()?;
-        if self.0.source == Source::File {
-            return Err(Error::invalid("a mapped file is never given as a slice; copy the bytes, or use the file"));
-        }
-        if self.0.source == Source::Foreign {
-            return Err(Error::invalid("memory from `register_raw` is never given as a slice; copy the bytes"));
-        }
-        Ok(Slice { claim: self.claim(usage, range.clone())?, range })
+        let what = match self.0.source {
+            Source::Private | Source::Shareable => {
+                return Ok(Slice { claim: self.claim(usage, range.clone())?, range });
+            }
+            Source::File => "a mapped file is never given as a slice; copy the bytes, or use the file",
+            Source::Foreign => "memory from `register_raw` is never given as a slice; copy the bytes",
+            Source::Gpu(_) => "a GPU's memory is never given as a slice; copy the bytes",
+        };
+        Err(Error::invalid(what))
     }
 }
 

@@ -9,9 +9,10 @@ use locks::Mutex;
 
 use super::core::{PeerCore, Slot};
 use super::polling::{Link, Rail, Signal};
+use super::staging::Buffers;
 use crate::memory::with_bus_errors_if_needed;
-use crate::session::{Action, FileState, JobId, Keys, KeysAnswer, RailId, RailInfo, RailName};
-use crate::{Counters, Descriptor, ErrorKind, Transport};
+use crate::session::{Action, FileState, JobId, Keys, KeysAnswer, RailId, RailInfo, RailName, Reach};
+use crate::{Counters, Descriptor, Error, ErrorKind, Result, Transport};
 
 /// Nothing announces that a device, or a frozen peer, has let go of an endpoint.
 const FREE_PAUSE: Duration = Duration::from_millis(100);
@@ -28,6 +29,8 @@ impl PeerCore {
                 self.identity.get().inspect(|identity| self.agent.doubts.remove(identity.agent, name));
             }
             Action::Resolve(id, loan) => self.resolve(id, loan),
+            Action::Copy(copy) => self.copy_own(copy),
+            Action::CopyForPeer(copy) => self.copy_for_peer(copy),
             Action::CheckFiles { job, loans, has_broken } => self.check_files(job, &loans, has_broken),
             Action::CheckLink(path) => {
                 let interface = self.state.lock().connecting.interfaces.get(&path).cloned();
@@ -49,7 +52,7 @@ impl PeerCore {
         self.change(|state, effects| state.waiters.move_to(&mut effects.to_wake));
     }
 
-    fn rail(&self, id: RailId) -> Option<Arc<Rail>> {
+    pub(super) fn rail(&self, id: RailId) -> Option<Arc<Rail>> {
         self.state.lock().slot(id).map(|slot| slot.rail.clone())
     }
 
@@ -58,8 +61,8 @@ impl PeerCore {
         let signal = Arc::new(Signal { is_raised: AtomicBool::new(false), peer: Arc::downgrade(self) });
         // Only an endpoint has events to wait for.
         let (is_armed, link) = (AtomicBool::new(device.is_none()), Mutex::new(link));
-        let rail =
-            Arc::new(Rail { id: info.id, path: info.path, device, signal, is_armed, is_closing: false.into(), link });
+        let (RailInfo { id, path, .. }, is_closing, buffers) = (info, false.into(), Buffers::default());
+        let rail = Arc::new(Rail { id, path, device, signal, is_armed, is_closing, link, buffers });
         self.change(|state, _| {
             if !state.session.is_over() && state.slot(info.id).is_none() {
                 state.rails.push(Slot { rail: rail.clone(), polled_at: None, fences: Vec::new(), withheld: None });
@@ -79,7 +82,7 @@ impl PeerCore {
         }
     }
 
-    fn free(self: &Arc<Self>, rail: &Rail) {
+    fn free(self: &Arc<Self>, rail: &Arc<Rail>) {
         let mut link = rail.link.lock();
         let is_freed = with_bus_errors_if_needed(|| if let Link::Wire(wire) = &*link { wire.free() } else { true });
         let freed = std::mem::replace(&mut *link, Link::Closed);
@@ -95,15 +98,16 @@ impl PeerCore {
             state.slot(rail.id).into_iter().zip([withheld]).for_each(|(slot, claims)| slot.withheld = Some(claims));
             state.session.handle_closed(rail.id);
         });
-        self.free_later(rail.id, freed);
+        self.free_later(rail.clone(), freed);
         self.finish_if_closed();
     }
 
-    fn free_later(self: &Arc<Self>, id: RailId, link: Link) {
+    /// The rail's buffers stay with it meanwhile.
+    fn free_later(self: &Arc<Self>, rail: Arc<Rail>, link: Link) {
         let core = self.clone();
         let retry = move || match &link {
-            Link::Wire(wire) if !wire.free() => core.free_later(id, link),
-            _ => core.note_freed(id),
+            Link::Wire(wire) if !wire.free() => core.free_later(rail, link),
+            _ => core.note_freed(rail.id),
         };
         let closers = self.agent.pools.closers.clone();
         self.agent.pools.workers.run_at(Instant::now() + FREE_PAUSE, None, move || closers.run(retry));
@@ -143,20 +147,21 @@ impl PeerCore {
         let Some(rail) = self.rail(id) else { return };
         let core = self.clone();
         let answer = move |answer| core.tell(|session| session.handle_resolved(id, loan, answer));
-        let Some(lent) = self.agent.find_loan(&loan) else { return answer(KeysAnswer::Stale) };
-        lent.add_user(self);
-        let Some(device) = rail.device.clone() else {
-            let address = lent.address() as u64;
-            return answer(KeysAnswer::Known(Keys { address, shift: 0, first: 0, others: Vec::new() }));
-        };
-        let is_quick = lent.is_quick_on(&device);
-        let register = move || {
-            answer(match lent.keys_on(&device) {
-                Ok(keys) => KeysAnswer::Known(keys),
+        let answer = move |found: Result<(Keys, Reach)>| {
+            answer(match found {
+                Ok((keys, reach)) => KeysAnswer::Known(keys, reach),
                 Err(error) if error.kind() == ErrorKind::Stale => KeysAnswer::Stale,
                 Err(error) => KeysAnswer::Refused(format!("the peer cannot register its memory: {error}")),
             });
         };
+        if let Some(device) = rail.device.as_ref().filter(|_| loan == Descriptor::STAGING) {
+            return answer(self.lend_buffer(&rail, device).map(|keys| (keys, Reach::Direct)));
+        }
+        let Some(lent) = self.agent.find_loan(&loan) else { return answer(Err(Error::new(ErrorKind::Stale, ""))) };
+        lent.add_user(self);
+        let Some(device) = rail.device.clone() else { return answer(Ok((Keys::default(), Reach::Direct))) };
+        let is_quick = lent.is_quick_on(&device);
+        let register = move || answer(lent.reach_on(&device));
         if is_quick { register() } else { self.agent.pools.registrars.run(register) }
     }
 

@@ -23,7 +23,7 @@ use crate::session::{Dial, PathInfo, RailId};
 use crate::{Call, Error, ErrorKind, Path, PathState, Result, Transport};
 
 /// The last byte is the version of this and of the session's frames.
-const MAGIC: [u8; 4] = *b"uDB\x03";
+const MAGIC: [u8; 4] = *b"uDB\x04";
 /// A listener's refusal of a rail whose session it does not have.
 pub(crate) const UNKNOWN_PEER: &str = "the listener does not know this peer";
 const MOST_PATHS: usize = 256;

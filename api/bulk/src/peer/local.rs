@@ -1,6 +1,6 @@
 //! A peer that is the agent itself. Its session has one rail, whose frames come straight back and whose pieces are plain copies.
+//! The copy of a staged piece needs no buffer here, and is all that the piece has to do.
 
-use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -11,9 +11,7 @@ use super::core::{Effects, Identity, PeerCore};
 use super::polling::{Did, Link, Rail};
 use super::posting::LONG_PIECE;
 use crate::agent::AgentCore;
-use crate::batch::Plan;
-use crate::batch::layout::{Layout, Stretch};
-use crate::session::{Dial, Ending, FRAME_LEN, Keys, LONGEST_PIECE, Load, PathInfo, RailInfo};
+use crate::session::{Dial, Ending, FRAME_LEN, LONGEST_PIECE, Load, PathInfo, RailInfo};
 use crate::{Result, Transport};
 
 impl Peer {
@@ -50,45 +48,33 @@ impl PeerCore {
         }
         self.settle(&mut state, effects);
         let Some(piece) = state.session.take_piece(rail.id) else { return did };
-        let Load::Job { id, layout, stretch, keys } = piece.load else {
+        let (Load::Job { id, layout, stretch, .. }, None) = (piece.load, piece.staging) else {
             state.session.handle_piece_done(rail.id);
             self.settle(&mut state, effects);
             return Did::Something;
         };
         let plan = state.plan_of(id).cloned();
         drop(state);
-        let is_copied = plan.as_ref().is_some_and(|plan| self.copy(plan, &layout, &stretch, &keys));
+        let planned = plan.as_ref().and_then(|plan| self.local_copies(plan, &layout, &stretch).ok());
+        let needs_gpu = planned.as_ref().map(|(copies, _)| copies.gpu().is_some());
+        if let Some((copies, _holds)) = planned.filter(|_| needs_gpu == Some(false)) {
+            // SAFETY: the spans were checked against both sides. The job has its claims on the one, and the loans are held.
+            unsafe { copies.run_on_host() };
+        }
         let damage = plan.as_ref().filter(|plan| plan.has_files).and_then(|plan| plan.check_files(false).err());
         *now = Instant::now();
         let mut state = self.lock(*now);
         damage.into_iter().for_each(|error| state.session.handle_damage(id, error));
-        match is_copied {
-            true => state.session.handle_piece_done(rail.id),
-            false => state.session.handle_ended(rail.id, Ending::Broken, "a loan was taken back while it was in use"),
+        match needs_gpu {
+            Some(false) => state.session.handle_piece_done(rail.id),
+            Some(true) => {
+                state.session.handle_unposted(rail.id);
+                state.session.stage_on(id, rail.path);
+            }
+            None => state.session.handle_ended(rail.id, Ending::Broken, "a loan was taken back while it was in use"),
         }
         self.settle(&mut state, effects);
         drop(state);
         if stretch.bytes >= LONG_PIECE { Did::Copy } else { Did::Something }
-    }
-
-    /// Returns whether the loans still stood.
-    fn copy(&self, plan: &Plan, layout: &Layout, piece: &Stretch, keys: &[Keys]) -> bool {
-        let _copying = self.agent.local_copies.read();
-        let loans = self.agent.loans.lock();
-        if !layout.loans.iter().all(|loan| loans.contains_key(&loan.id)) {
-            return false;
-        }
-        drop(loans);
-        let Ok(()) = layout.visit(piece, usize::MAX, |part| {
-            let own = plan.memories[part.run.memory as usize].start().wrapping_add(part.local);
-            let lent =
-                std::ptr::with_exposed_provenance_mut(keys[part.run.loan as usize].address as usize + part.remote);
-            let (from, to) = if layout.is_write { (own, lent) } else { (lent, own) };
-            // SAFETY: the spans were checked against both sides, and the keys are this agent's own. The job has its claims on
-            // the one side, and a loan on the other, whose revocation waits for `local_copies`.
-            unsafe { std::ptr::copy(from, to, part.len) };
-            Ok::<_, Infallible>(())
-        });
-        true
     }
 }

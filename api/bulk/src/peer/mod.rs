@@ -8,6 +8,7 @@ mod local;
 mod pages;
 mod polling;
 mod posting;
+mod staging;
 mod transfer;
 mod wire;
 

@@ -99,14 +99,15 @@ impl PageLoan {
     /// That takes no time once the peer's batches on it have ended, and a round trip while one is running or none has run. If the
     /// peer does not answer in 40 ms, its connections are cut, and its other batches go on when they are made again.
     ///
-    /// It fails, with [`Busy`](ErrorKind::Busy), only while a peer on shm is frozen in the middle of a copy. Call it again.
+    /// It fails, with [`Busy`](ErrorKind::Busy), only while a peer on shm is frozen in the middle of a copy, or a GPU
+    /// does not finish one. Call it again.
     pub fn revoke(&self) -> Result<()> {
         if self.try_revoke()? {
             return Ok(());
         }
         let (core, loan) = (&self.core, self.descriptor.id);
         while core.spin(&core.transfer_spinner, |state| state.session.has_pages_back(loan)) == Spin::Busy {}
-        pollster::block_on(core.until(|state| state.session.has_pages_back(loan).then(|| check_freed(state))))?
+        pollster::block_on(core.until(|state| are_back(state, loan).map(|is_back| is_back.then_some(())).transpose()))?
     }
 
     /// Ends it as [`revoke`](Self::revoke) does, but never blocks. Returns whether that is final yet; until it is, call again.
@@ -118,19 +119,22 @@ impl PageLoan {
         let loan = self.descriptor.id;
         let is_back = self.core.call(|state| {
             state.session.recall_pages(loan);
-            if state.session.has_pages_back(loan) { check_freed(state).map(|()| true) } else { Ok(false) }
+            are_back(state, loan)
         })?;
         self.is_back.fetch_or(is_back, Release);
         Ok(is_back)
     }
 }
 
-fn check_freed(state: &State) -> Result<()> {
+fn are_back(state: &State, loan: u64) -> Result<bool> {
+    if !state.session.has_pages_back(loan) {
+        return if state.session.has_stuck_copies() { Err(Error::stuck_copies()) } else { Ok(false) };
+    }
     if state.rails.iter().any(|slot| slot.withheld.is_some()) {
         let why = "a connection to the peer cannot be closed yet, as when the peer is frozen in the middle of a copy";
         return Err(Error::new(ErrorKind::Busy, why));
     }
-    Ok(())
+    Ok(true)
 }
 
 impl Drop for PageLoan {

@@ -14,6 +14,7 @@ use locks::{Mutex, MutexGuard};
 use smallvec::SmallVec;
 
 use super::core::{Effects, PeerCore, State};
+use super::staging::Buffers;
 use super::wire::Wire;
 use crate::device::Device;
 use crate::memory::with_bus_errors_if_needed;
@@ -42,6 +43,8 @@ pub(super) struct Rail {
     pub is_closing: AtomicBool,
     /// Whoever has this lock polls it and posts on it.
     pub link: Mutex<Link>,
+    /// They follow the endpoint, so that they are dropped after it.
+    pub buffers: Buffers,
 }
 
 pub(super) enum Link {

@@ -1,21 +1,22 @@
 //! One turn on a rail: telling the session of its events, and posting what that has for it.
 
+use std::convert::Infallible;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Relaxed};
 use std::task::Waker;
 use std::time::Instant;
 
 use dat_core::raw::Segment;
-use dat_core::{Access, Completion, Event, Op, RemoteMemory, Work};
+use dat_core::{Completion, Event, Op, RemoteMemory, Work};
 use smallvec::SmallVec;
 
 use super::core::{Effects, PeerCore};
 use super::polling::{Did, Link, Rail, Turn};
+use super::staging::Buffer;
 use super::wire::Wire;
 use crate::batch::Plan;
-use crate::batch::layout::{Layout, Run, STAGING_LEN, Stretch};
-use crate::device::Scratch;
-use crate::session::{JobId, Keys, Load, PROBE_LEN, Piece, STAGING_SLOTS};
+use crate::batch::layout::{Layout, STAGING_LEN, Stretch};
+use crate::session::{JobId, Keys, Load, PROBE_LEN, Piece, Reach, Staging};
 use crate::{Error, Transport};
 
 /// A turn posts at most so many pieces, and polls so often after its posts. Then the other rails have theirs.
@@ -28,36 +29,20 @@ pub(super) const LONG_PIECE: u64 = 128 << 10;
 pub(super) struct Posted {
     job: JobId,
     plan: Arc<Plan>,
-    /// The spans of a staged read, and their offset in the staging buffer.
-    scattered: Option<(Run, usize)>,
+    /// Whether a card writes its bytes to a GPU.
+    needs_flush: bool,
 }
 
 /// Why a piece was not posted.
 enum Obstacle {
     /// The job's memory must be registered first, which takes time.
     Unregistered,
+    /// It is a GPU's, which the device cannot reach.
+    MustStage,
     Refused(Error),
 }
 
 type Damage = SmallVec<[(JobId, Error); 1]>;
-
-/// Copies each span of a run between this side's memory and a buffer that is laid out as the peer's is.
-///
-/// # Safety
-///
-/// The run's job has its claims, and the buffer holds all of the run's remote side.
-unsafe fn copy_staged(plan: &Plan, run: &Run, buffer: *mut u8, is_gathering: bool) {
-    let start = plan.memories[run.memory as usize].start();
-    for index in 0..run.count {
-        // SAFETY: the caller's promise, and the spans were checked against the memory.
-        unsafe {
-            let (own, staged) =
-                (start.add(run.local + index * run.local_stride), buffer.add(index * run.remote_stride));
-            let (from, to) = if is_gathering { (own, staged) } else { (staged, own) };
-            std::ptr::copy_nonoverlapping(from, to, run.len);
-        }
-    }
-}
 
 #[inline(always)]
 fn request(is_write: bool, keys: &Keys, offset: usize, local: Segment) -> (Work, [Segment; 1]) {
@@ -71,13 +56,9 @@ impl Wire {
     fn finish_pieces(&mut self, damage: &mut Damage) {
         for event in &self.events {
             let Event::Completion(Completion { op: Op::Read | Op::Write, .. }) = event else { continue };
-            let Some(Posted { job, plan, scattered }) = self.posted.pop_front().flatten() else { continue };
-            if let Some(((run, offset), staging)) = scattered.zip(self.staging.as_ref()) {
-                // SAFETY: the job has its claims until the session hears that the piece has ended or the rail has closed,
-                // and closing needs the lock that this turn holds. The read filled this slot.
-                unsafe { copy_staged(&plan, &run, staging.at(offset), false) };
-            }
-            damage.extend(plan.check_files(false).err().map(|error| (job, error)));
+            let Some(Posted { job, plan, needs_flush }) = self.posted.pop_front().flatten() else { continue };
+            let flushed = if needs_flush { self.device.flush() } else { Ok(()) };
+            damage.extend(flushed.and_then(|()| plan.check_files(false)).err().map(|error| (job, error)));
         }
         if self.failure.is_some()
             && let Some(Some(Posted { job, plan, .. })) = self.posted.front()
@@ -86,10 +67,15 @@ impl Wire {
         }
     }
 
-    /// Lists a request for each span.
+    /// Lists a request for each span, between this side's memory and the peer's or, at that offset, its staging buffer.
     #[inline]
-    fn list_spans(&mut self, plan: &Plan, layout: &Layout, piece: &Stretch, keys: &[Keys]) -> Result<(), Obstacle> {
-        let (mut memory, mut own) = (u32::MAX, Keys { address: 0, shift: 0, first: 0, others: Vec::new() });
+    fn list_spans(
+        &mut self,
+        (plan, layout, piece): (&Plan, &Layout, &Stretch),
+        keys: &[Keys],
+        mut peers_slot: Option<usize>,
+    ) -> Result<(), Obstacle> {
+        let (mut memory, mut own) = (u32::MAX, Keys::default());
         let (device, requests) = (&self.device, &mut self.requests);
         layout.visit(piece, self.request_len, |part| {
             if part.run.memory != memory {
@@ -97,7 +83,8 @@ impl Wire {
                 let memory = &plan.memories[memory as usize];
                 own = match memory.known_keys(device, Keys::clone) {
                     Some(known) => known,
-                    None if device.registers_quickly(memory.size()) => {
+                    None if memory.is_staged_on(device) => return Err(Obstacle::MustStage),
+                    None if memory.gpu().is_none() && device.registers_quickly(memory.size()) => {
                         memory.keys_on(device).map_err(Obstacle::Refused)?
                     }
                     None => return Err(Obstacle::Unregistered),
@@ -105,56 +92,64 @@ impl Wire {
             }
             let local =
                 Segment { address: own.address + part.local as u64, len: part.len as u32, key: own.at(part.local) };
-            requests.push(request(layout.is_write, &keys[part.run.loan as usize], part.remote, local));
+            let (keys, remote) = match &mut peers_slot {
+                Some(next) => (&keys[0], std::mem::replace(next, *next + part.len)),
+                None => (&keys[part.run.loan as usize], part.remote),
+            };
+            requests.push(request(layout.is_write, keys, remote, local));
             Ok(())
         })
     }
 
-    /// Lists the requests for all of a run's remote side, through the next slot of the staging buffer. Returns its offset.
-    fn list_staged(&mut self, plan: &Plan, run: &Run, is_write: bool, keys: &[Keys]) -> Result<usize, Obstacle> {
-        let staging = match &mut self.staging {
-            Some(staging) => staging,
-            absent => {
-                let made = Scratch::new(&self.device.zone, STAGING_SLOTS * STAGING_LEN, Access::empty());
-                absent.insert(made.map_err(Obstacle::Refused)?)
+    /// Lists the requests between a slot of this side's buffer and the peer's memory or, at that offset, its buffer.
+    fn list_staged(
+        &mut self,
+        (buffer, slot): (&Buffer, u8),
+        (layout, piece): (&Layout, &Stretch),
+        keys: &[Keys],
+        peers_slot: Option<usize>,
+    ) {
+        let mut filled = 0;
+        let mut add = |keys: &Keys, remote: usize, len: usize| {
+            for done in (0..len).step_by(self.request_len) {
+                let local = buffer.segment(slot, filled + done, self.request_len.min(len - done));
+                self.requests.push(request(layout.is_write, keys, remote + done, local));
             }
+            filled += len;
+            Ok::<_, Infallible>(())
         };
-        let (offset, len) = (self.staged % STAGING_SLOTS * STAGING_LEN, run.remote_side().hull().len());
-        self.staged += 1;
-        if is_write {
-            // SAFETY: the piece is in flight, so its job has its claims. It was cut to fit a slot, and the session offers it only
-            // while the oldest slot is free.
-            unsafe { copy_staged(plan, run, staging.at(offset), true) };
-        }
-        for done in (0..len).step_by(self.request_len) {
-            let local = staging.segment(offset + done, self.request_len.min(len - done));
-            self.requests.push(request(is_write, &keys[run.loan as usize], run.remote + done, local));
-        }
-        Ok(offset)
+        let strided = layout.is_staged(piece).then(|| layout.staged_spans(piece));
+        let len = strided.map_or(piece.bytes as usize, |run| run.remote_side().hull().len());
+        let Ok(()) = match (peers_slot, strided) {
+            (Some(offset), _) => add(&keys[0], offset, len),
+            (None, Some(run)) => add(&keys[run.loan as usize], run.remote, len),
+            (None, None) => layout.visit(piece, usize::MAX, |it| add(&keys[it.run.loan as usize], it.remote, it.len)),
+        };
     }
 
     #[inline]
-    fn post_piece(&mut self, piece: &Piece, plan: Option<&Arc<Plan>>) -> Result<(), Obstacle> {
+    fn post_piece(&mut self, piece: &Piece, plan: Option<&Arc<Plan>>, buffer: Option<&Buffer>) -> Result<(), Obstacle> {
         self.requests.clear();
         let scratch =
             |wire: &Self, len| wire.device.scratch().map(|it| [it.segment(0, len)]).map_err(Obstacle::Refused);
         let mut posted = None;
         match (&piece.load, plan) {
             (Load::Job { id, layout, stretch, keys }, Some(plan)) => {
-                let mut scattered = None;
-                if layout.is_staged(stretch) {
-                    let run = layout.staged_spans(stretch);
-                    let offset = self.list_staged(plan, &run, layout.is_write, keys)?;
-                    scattered = (!layout.is_write).then_some((run, offset));
-                } else {
-                    self.list_spans(plan, layout, stretch, keys)?;
+                let peers_slot = piece.staging.filter(|staging| staging.there == Reach::Staged);
+                let peers_slot = peers_slot.map(|staging| usize::from(staging.slot) * STAGING_LEN);
+                match piece.staging.zip(buffer) {
+                    Some((Staging { slot, .. }, buffer)) => {
+                        self.list_staged((buffer, slot), (layout, stretch), keys, peers_slot)
+                    }
+                    None => self.list_spans((plan, layout, stretch), keys, peers_slot)?,
                 }
                 // A card acknowledges a write before it is in memory, but answers no later read until it is.
                 if layout.is_write && self.device.transport == Transport::Rdma {
                     self.requests.push((Work::Read(piece.scratch), scratch(self, 1)?));
                 }
-                if scattered.is_some() || plan.has_files {
-                    posted = Some(Posted { job: *id, plan: plan.clone(), scattered });
+                let needs_flush = plan.has_gpus && !layout.is_write && buffer.is_none();
+                if needs_flush || plan.has_files {
+                    posted = Some(Posted { job: *id, plan: plan.clone(), needs_flush });
                 }
             }
             _ => {
@@ -163,7 +158,7 @@ impl Wire {
             }
         }
         self.posted.push_back(posted);
-        // SAFETY: the segments lie in scratch memory, which outlives the endpoint, or in the plan's, on which the job has its
+        // SAFETY: the segments lie in scratch memory or a staging buffer, which outlive the endpoint, or in the plan's, on which the job has its
         // claims until the piece has ended or the endpoint has been freed.
         if let Err(error) = unsafe { self.endpoint.post_unordered(&self.requests, 0) } {
             self.fail(error);
@@ -261,7 +256,10 @@ impl PeerCore {
             if let Some(piece) = piece {
                 pieces += 1;
                 has_posted = true;
-                if let Err(obstacle) = wire.post_piece(&piece, plan.as_ref()) {
+                let is_staged_here = piece.staging.is_some_and(|staging| staging.here);
+                let buffer = is_staged_here.then(|| self.own_buffer(rail, &wire.device)).transpose();
+                let posted = buffer.map_err(Obstacle::Refused);
+                if let Err(obstacle) = posted.and_then(|it| wire.post_piece(&piece, plan.as_ref(), it.as_deref())) {
                     self.put_back(rail, job.map(|(id, _)| id).zip(plan), obstacle, effects);
                 }
             }
@@ -289,15 +287,19 @@ impl PeerCore {
     ) {
         let mut state = self.lock(Instant::now());
         state.session.handle_unposted(rail.id);
-        if let (Some((id, _)), Obstacle::Refused(why)) = (&job, &obstacle) {
-            state.session.handle_registered(*id, rail.path, Err(why.clone()));
+        match (&job, &obstacle) {
+            (Some((id, _)), Obstacle::Refused(why)) => {
+                state.session.handle_registered(*id, rail.path, Err(why.clone()))
+            }
+            (Some((id, _)), Obstacle::MustStage) => state.session.stage_on(*id, rail.path),
+            _ => {}
         }
         self.settle(&mut state, effects);
         drop(state);
         if let (Some(((id, plan), device)), Obstacle::Unregistered) = (job.zip(rail.device.clone()), obstacle) {
             let (core, path) = (self.clone(), rail.path);
             self.agent.pools.registrars.run(move || {
-                let outcome = plan.memories.iter().try_for_each(|memory| memory.keys_on(&device).map(drop));
+                let outcome = plan.memories.iter().try_for_each(|memory| memory.prepare_on(&device));
                 core.tell(|session| session.handle_registered(id, path, outcome));
             });
         }

@@ -2,14 +2,17 @@
 
 use std::fmt;
 use std::pin::Pin;
+use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Instant;
 
 use super::Peer;
 use super::core::{PeerCore, Run, State};
 use super::polling::Leave;
+use crate::batch::Plan;
+use crate::gpu_waits::GpuWait;
 use crate::session::{JobId, Request};
-use crate::{Batch, Result, Spin};
+use crate::{Batch, Error, Result, Spin};
 
 /// The caller posts a batch of up to this length itself, which on shm takes as long as waking a worker would.
 const LONGEST_OWN_POST: u64 = 256 << 10;
@@ -33,6 +36,18 @@ impl State {
         self.runs.remove(&job)?.outcome
     }
 
+    /// Tells the session at once of the paths that are known not to reach a job's GPU, so that it tries none of them.
+    fn stage_where_needed(&mut self, job: JobId, plan: &Plan) {
+        let mut paths: Vec<_> = self.rails.iter().map(|slot| (slot.rail.path, slot.rail.device.as_deref())).collect();
+        paths.sort_unstable_by_key(|(path, _)| *path);
+        paths.dedup_by_key(|(path, _)| *path);
+        for (path, device) in paths {
+            if device.is_none_or(|device| plan.memories.iter().any(|memory| memory.is_staged_on(device))) {
+                self.session.stage_on(job, path);
+            }
+        }
+    }
+
     fn has_outcome(&self, job: JobId) -> bool {
         self.runs.get(&job).is_none_or(|run| run.outcome.is_some())
     }
@@ -50,6 +65,23 @@ impl PeerCore {
             others.filter(|rail| rail.session != self.key ^ 1).for_each(|rail| state.session.fence_other(rail));
         }
     }
+
+    /// Whether a batch has events that are still to be waited for.
+    fn must_await_events(&self, batch: &Batch) -> Result<bool> {
+        let have_happened = batch.events.iter().all(|event| matches!(event.has_happened(), Ok(true)));
+        if have_happened { Ok(false) } else { self.agent.pools.gpu.start().map(|()| true) }
+    }
+
+    fn await_events(self: &Arc<Self>, job: JobId, batch: &Batch) {
+        let (asking, core, pool) = (self.clone(), self.clone(), self.agent.pools.gpu.clone());
+        let is_wanted = move || asking.state.lock().session.awaits_events(job);
+        let done = move |outcome: Result<()>| {
+            let outcome = outcome.map_err(|error: Error| error.about("the work that the batch waited for has failed"));
+            core.tell(|session| session.handle_events(job, outcome));
+        };
+        let wait = GpuWait::new(batch.events.clone(), is_wanted, done);
+        self.agent.pools.gpu.run(move || wait.poll(pool));
+    }
 }
 
 impl Transfer {
@@ -57,8 +89,8 @@ impl Transfer {
     pub(super) fn start(peer: &Peer, batch: &Batch) -> Self {
         let core = peer.core();
         let claims = core.agent.check_process().and_then(|()| batch.plan.as_ref().map(|plan| plan.claim()).transpose());
-        let mut claims = match claims {
-            Ok(claims) => claims,
+        let (mut claims, awaits_events) = match claims.and_then(|claims| Ok((claims, core.must_await_events(batch)?))) {
+            Ok(prepared) => prepared,
             Err(error) => return Self(Progress::Done(Err(error))),
         };
         let now = Instant::now();
@@ -66,6 +98,7 @@ impl Transfer {
             layout: batch.plan.as_ref().map(|plan| plan.layout.clone()),
             notice: batch.notice.clone(),
             deadline: batch.timeout.and_then(|timeout| now.checked_add(timeout)),
+            awaits_events,
         };
         let submit = |state: &mut State| {
             core.fence_doubts(state);
@@ -74,13 +107,18 @@ impl Transfer {
             let submitted = state.session.submit(job, request).map(|()| job);
             if submitted.is_ok() {
                 state.runs.insert(job, Run { claims: claims.take(), ..Run::default() });
+                batch.plan.iter().filter(|plan| plan.has_gpus).for_each(|plan| state.stage_where_needed(job, plan));
             }
             (submitted, batch.bytes() <= LONGEST_OWN_POST)
         };
-        Self(core.call_then(now, submit, |state, submitted| match submitted {
+        let progress = core.call_then(now, submit, |state, submitted| match submitted {
             Ok(job) => state.take_outcome(job).map_or_else(|| Progress::Running(peer.clone(), job), Progress::Done),
             Err(error) => Progress::Done(Err(core.name_in(error))),
-        }))
+        });
+        if awaits_events && let Progress::Running(_, job) = progress {
+            core.await_events(job, batch);
+        }
+        Self(progress)
     }
 
     /// Blocks this thread until it has finished. The thread does the work meanwhile, for as long as there is some.

@@ -31,8 +31,6 @@ pub(super) struct Wire {
     filled: u32,
     sent: u32,
     lens: [usize; FRAMES as usize],
-    pub staging: Option<Scratch>,
-    pub staged: usize,
     /// One for each piece in flight.
     pub posted: VecDeque<Option<Posted>>,
     pub requests: Vec<(Work, [Segment; 1])>,
@@ -84,8 +82,6 @@ impl Wire {
             filled: 0,
             sent: 0,
             lens: [0; FRAMES as usize],
-            staging: None,
-            staged: 0,
             posted: VecDeque::new(),
             requests: Vec::new(),
             request_len: longest.min(limits.max_message as usize),
@@ -237,7 +233,10 @@ impl Wire {
 
     /// An endpoint has also ended if its adapter has closed.
     pub fn free(&self) -> bool {
-        matches!(self.endpoint.free(), Ok(()) | Err(dat_core::Error::Freed(_)))
+        let is_freed = matches!(self.endpoint.free(), Ok(()) | Err(dat_core::Error::Freed(_)));
+        // What it wrote last must not appear in a GPU later. One that cannot flush runs no kernel either.
+        let _ = self.device.flush();
+        is_freed
     }
 }
 

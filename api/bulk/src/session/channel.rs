@@ -12,7 +12,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use super::message::Message;
 use super::rails::RailState;
-use super::{Action, RailId, Session};
+use super::{Action, PeerCopy, RailId, Session};
 
 /// The most bytes in a frame.
 pub(crate) const FRAME_LEN: usize = 4096;
@@ -254,6 +254,8 @@ impl Session {
             Message::Open(loan) => self.take_open(loan),
             Message::Release(loan) => self.take_release(loan),
             Message::Recall(loan) => self.take_recall(loan),
+            Message::Stage(rail, slot, is_write, map) => self.take_stage(PeerCopy { rail, slot, is_write, map }),
+            Message::Staged(rail, slot, answer) => self.take_staged(rail, slot, answer),
             Message::CheckFiles(job, has_broken, loans) => {
                 self.actions.push(Action::CheckFiles { job, loans, has_broken });
             }

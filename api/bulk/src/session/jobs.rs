@@ -8,7 +8,7 @@ use smallvec::SmallVec;
 
 use super::files::FileCheck;
 use super::rails::Flight;
-use super::{Keys, Notice, RailId, Session, notifications};
+use super::{Keys, Notice, RailId, Reach, Session, notifications};
 use crate::batch::layout::{Layout, Stretch};
 use crate::{Descriptor, Error, ErrorKind, Result};
 
@@ -24,6 +24,8 @@ pub(crate) struct Request {
     pub layout: Option<Arc<Layout>>,
     pub notice: Option<Notice>,
     pub deadline: Option<Instant>,
+    /// Whether it begins only with [`Session::handle_events`].
+    pub awaits_events: bool,
 }
 
 /// How far a job's notification has got.
@@ -53,13 +55,16 @@ pub(super) struct Job {
     /// The next to be posted is last.
     pub unposted: SmallVec<[Stretch; 1]>,
     pub unposted_bytes: u64,
-    /// Those that are offered or in flight.
+    /// Those that are offered, in flight or in slots.
     pub pieces: usize,
     pub place: Place,
     /// The keys of its loans on each rail, with the epoch in which they were found.
-    pub keys: Vec<(RailId, u64, Arc<[Keys]>)>,
+    pub keys: Vec<(RailId, u64, Arc<[Keys]>, Reach)>,
     /// The paths on whose devices its memory is being registered, or cannot be, and why.
     pub unregistered: Vec<(usize, Option<String>)>,
+    /// The paths whose devices cannot reach its memory.
+    pub staged_paths: Vec<usize>,
+    pub awaits_events: bool,
     /// The loans of pages that it uses, and whether its layout still names them in place of the loans that they lie in.
     pub borrowed: Vec<u64>,
     pub awaits_pages: bool,
@@ -87,6 +92,8 @@ impl Job {
             place: Place::Out,
             keys: Vec::new(),
             unregistered: Vec::new(),
+            staged_paths: Vec::new(),
+            awaits_events: request.awaits_events,
             borrowed: Vec::new(),
             awaits_pages: false,
             has_remote_files: false,
@@ -123,7 +130,7 @@ impl Job {
     }
 
     fn has_moved_all(&self) -> bool {
-        self.unposted_bytes == 0 && self.pieces == 0 && self.file_check == FileCheck::Passed
+        self.unposted_bytes == 0 && self.pieces == 0 && self.file_check == FileCheck::Passed && !self.awaits_events
     }
 
     fn is_in_doubt(&self) -> bool {
@@ -156,6 +163,25 @@ impl Session {
         self.abort(id, Error::new(ErrorKind::Cancelled, "the batch was cancelled"));
     }
 
+    /// Whether a job still needs the events that it waits for.
+    pub fn awaits_events(&self, id: JobId) -> bool {
+        self.jobs.get(&id).is_some_and(|job| job.awaits_events)
+    }
+
+    /// Those events have happened, or one has failed.
+    pub fn handle_events(&mut self, id: JobId, outcome: Result<()>) {
+        if let Err(why) = outcome {
+            return self.abort(id, why);
+        }
+        self.jobs.entry(id).and_modify(|job| job.awaits_events = false);
+        self.queue.note_change();
+        self.advance(id);
+    }
+
+    pub(super) fn is_aborted(&self, id: Option<JobId>) -> bool {
+        id.and_then(|id| self.jobs.get(&id)).is_none_or(|job| job.failure.is_some())
+    }
+
     pub(super) fn abort(&mut self, id: JobId, why: Error) {
         let Some(job) = self.jobs.get_mut(&id) else { return };
         job.failure.get_or_insert((why, self.now + ABORT_STEP));
@@ -167,6 +193,7 @@ impl Session {
             self.withdraw_notification();
         }
         for place in 0..self.rails.len() {
+            self.withdraw_filled(place, id);
             if self.rails[place].offered.as_ref().is_some_and(|(_, flight)| flight.job == Some(id)) {
                 self.withdraw_offer(place);
             }
@@ -336,6 +363,11 @@ impl Session {
         match &job.delivery {
             Delivery::Waiting(_) => self.notification_wait(),
             Delivery::Unconfirmed => "the peer to confirm its notification".into(),
+            _ if job.awaits_events => "earlier work on the GPU".into(),
+            _ if self.rails.iter().flat_map(|rail| rail.staged_by_peer()).any(|flight| flight.job == Some(id)) => {
+                "the peer to copy to or from its GPU".into()
+            }
+            _ if carrying.is_empty() && job.pieces > 0 && !job.staged_paths.is_empty() => "copies on the GPU".into(),
             _ if !carrying.is_empty() => {
                 format!("data on {}, with {} bytes still to be posted", carrying.join(" and "), job.unposted_bytes)
             }

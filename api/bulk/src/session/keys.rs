@@ -3,12 +3,12 @@
 use std::sync::Arc;
 
 use super::message::Message;
-use super::{JobId, RailId, Session};
+use super::{JobId, RailId, Reach, Session};
 use crate::{Descriptor, Error, ErrorKind};
 
 /// Where a registered range lies, and its keys on one device. One that is longer than the device's longest region has several.
 /// Those overlap by the length of a piece, so a request needs only the key of its first byte.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Keys {
     pub address: u64,
     /// Each key serves 2 to this power of bytes.
@@ -31,7 +31,8 @@ impl Keys {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum KeysAnswer {
-    Known(Keys),
+    /// Those of a loan that is staged mean nothing.
+    Known(Keys, Reach),
     /// The loan cannot be registered on the rail's device.
     Refused(String),
     Stale,
@@ -42,13 +43,14 @@ pub(super) enum KeyState {
     /// With the jobs that wait for the answer.
     Asked(Vec<JobId>),
     /// A list of one, which a batch of one loan can use as it is.
-    Known(Descriptor, Arc<[Keys]>),
+    Known(Descriptor, Arc<[Keys]>, Reach),
     Refused(String),
 }
 
 /// The keys of all of a job's loans on one rail.
 pub(super) enum Lookup {
-    Known(Arc<[Keys]>),
+    /// With the worst reach among them.
+    Known(Arc<[Keys]>, Reach),
     Pending,
     Refused,
 }
@@ -62,25 +64,43 @@ impl Session {
     #[inline]
     pub(super) fn look_up(&mut self, id: JobId, loans: &[Descriptor], place: usize) -> Lookup {
         if let [loan] = loans
-            && let Some(KeyState::Known(known, keys)) = self.rails[place].keys.get(&loan.id)
+            && let Some(KeyState::Known(known, keys, reach)) = self.rails[place].keys.get(&loan.id)
             && known == loan
         {
-            return Lookup::Known(keys.clone());
+            return Lookup::Known(keys.clone(), *reach);
         }
         self.look_up_all(id, loans, place)
+    }
+
+    /// Whether the peer has failed to make a staging buffer for a rail.
+    pub(super) fn lacks_buffer(&self, place: usize) -> bool {
+        matches!(self.rails[place].keys.get(&Descriptor::STAGING.id), Some(KeyState::Refused(_)))
+    }
+
+    /// The key of that buffer. The peer makes it when it is first asked.
+    pub(super) fn look_up_buffer(&mut self, place: usize) -> Option<Arc<[Keys]>> {
+        let (id, keys) = (self.rails[place].id, &mut self.rails[place].keys);
+        let state = keys.entry(Descriptor::STAGING.id).or_insert_with(|| {
+            self.channel.push(&Message::Resolve(id, Descriptor::STAGING));
+            KeyState::Asked(Vec::new())
+        });
+        if let KeyState::Known(_, keys, _) = state { Some(keys.clone()) } else { None }
     }
 
     fn look_up_all(&mut self, id: JobId, loans: &[Descriptor], place: usize) -> Lookup {
         let rail = &mut self.rails[place];
         let Some(job) = self.jobs.get_mut(&id) else { return Lookup::Refused };
-        job.keys.retain(|(_, epoch, _)| *epoch == self.keys_epoch);
-        if let Some((.., keys)) = job.keys.iter().find(|(known, ..)| *known == rail.id) {
-            return Lookup::Known(keys.clone());
+        job.keys.retain(|(_, epoch, ..)| *epoch == self.keys_epoch);
+        if let Some((.., keys, reach)) = job.keys.iter().find(|(known, ..)| *known == rail.id) {
+            return Lookup::Known(keys.clone(), *reach);
         }
-        let mut all = Vec::with_capacity(loans.len());
+        let (mut all, mut worst) = (Vec::with_capacity(loans.len()), Reach::Direct);
         for loan in loans {
             match rail.keys.get_mut(&loan.id) {
-                Some(KeyState::Known(known, keys)) if known == loan => all.push(keys[0].clone()),
+                Some(KeyState::Known(known, keys, reach)) if known == loan => {
+                    all.push(keys[0].clone());
+                    worst = worst.max(*reach);
+                }
                 Some(KeyState::Refused(_)) => return Lookup::Refused,
                 Some(KeyState::Asked(jobs)) if jobs.last() == Some(&id) => {}
                 Some(KeyState::Asked(jobs)) => jobs.push(id),
@@ -94,8 +114,8 @@ impl Session {
             return Lookup::Pending;
         }
         let all: Arc<[Keys]> = all.into();
-        job.keys.push((rail.id, self.keys_epoch, all.clone()));
-        Lookup::Known(all)
+        job.keys.push((rail.id, self.keys_epoch, all.clone(), worst));
+        Lookup::Known(all, worst)
     }
 
     /// Answers the peer's request. If the rail has been cut here, the peer is about to hear so.
@@ -112,7 +132,7 @@ impl Session {
         let Some(KeyState::Asked(jobs)) = known.remove(&loan.id) else { return };
         self.queue.note_change();
         match answer {
-            KeysAnswer::Known(keys) => _ = known.insert(loan.id, KeyState::Known(loan, Arc::new([keys]))),
+            KeysAnswer::Known(keys, reach) => _ = known.insert(loan.id, KeyState::Known(loan, Arc::new([keys]), reach)),
             KeysAnswer::Refused(why) => _ = known.insert(loan.id, KeyState::Refused(why)),
             KeysAnswer::Stale => {
                 // Another job's descriptor may have the same number, and be the true one.
@@ -142,7 +162,7 @@ impl Session {
     /// Why the peer could not give keys for these loans.
     pub(super) fn refusals(&self, loans: &[Descriptor]) -> impl Iterator<Item = String> {
         self.rails.iter().filter_map(move |rail| {
-            loans.iter().find_map(|loan| match rail.keys.get(&loan.id) {
+            loans.iter().chain([&Descriptor::STAGING]).find_map(|loan| match rail.keys.get(&loan.id) {
                 Some(KeyState::Refused(why)) => Some(why.clone()),
                 _ => None,
             })

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{FileState, JobId, Keys, KeysAnswer, PageMap, PageRange, RailId, RailName};
+use super::{FileState, JobId, Keys, KeysAnswer, PageMap, PageRange, RailId, RailName, Reach, StageAnswer};
 use crate::Descriptor;
 
 /// It holds the longest notification, and the longest list of pages.
@@ -28,6 +28,9 @@ pub(super) enum Message<'a> {
     Release(u64),
     /// The loan of pages has ended, or never was.
     Recall(u64),
+    /// Asks for a copy between ranges of loans and a slot of the rail's buffer: from the slot if the flag is set.
+    Stage(RailId, u8, bool, PageMap),
+    Staged(RailId, u8, StageAnswer),
     /// Asks whether lent files have all their pages. The flag says that a rail broke under the job.
     CheckFiles(JobId, bool, Vec<Descriptor>),
     FilesChecked(JobId, FileState),
@@ -132,10 +135,22 @@ enums! {
         17 => Moved(path, read, written),
         18 => Ready,
         19 => Close,
+        20 => Stage(rail, slot, is_write, map),
+        21 => Staged(rail, slot, answer),
     }
     KeysAnswer {
-        1 => Known(keys),
+        1 => Known(keys, reach),
         2 => Refused(why),
+        3 => Stale,
+    }
+    Reach {
+        1 => Direct,
+        2 => Flushed,
+        3 => Staged,
+    }
+    StageAnswer {
+        1 => Done,
+        2 => Failed(why),
         3 => Stale,
     }
     FileState {
@@ -238,7 +253,7 @@ fn any_bytes_are_a_message_that_encodes_alike_or_are_refused() {
     let (mut random, mut decoded) = (fastrand::Rng::with_seed(1), 0);
     for _ in 0..100_000 {
         let len = random.u32(1..30);
-        let mut bytes = [&len.to_le_bytes()[..], &[random.u8(..21)]].concat();
+        let mut bytes = [&len.to_le_bytes()[..], &[random.u8(..23)]].concat();
         bytes.extend((1..len).map(|_| random.u8(..2)));
         assert_eq!(Message::decode(&mut &bytes[..bytes.len() - 1]), Ok(None));
         if let Ok(message) = Message::decode(&mut &bytes[..]) {
@@ -248,5 +263,5 @@ fn any_bytes_are_a_message_that_encodes_alike_or_are_refused() {
             decoded += 1;
         }
     }
-    assert!(decoded > 5000, "{decoded}");
+    assert!(decoded > 4500, "{decoded}");
 }

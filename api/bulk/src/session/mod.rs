@@ -27,6 +27,7 @@ mod schedule;
 #[cfg(test)]
 mod simulation;
 mod stage;
+mod staging;
 
 use std::collections::{BTreeSet, VecDeque};
 use std::time::{Duration, Instant};
@@ -48,11 +49,12 @@ pub(crate) use pages::{Offer, PageMap, PageRange};
 use paths::Path;
 pub(crate) use paths::PathInfo;
 use rails::Rail;
-pub(crate) use rails::{Ending, FRAMES, Load, Need, PROBE_LEN, Piece, RailId, RailInfo, STAGING_SLOTS};
+pub(crate) use rails::{Ending, FRAMES, Load, Need, PROBE_LEN, Piece, RailId, RailInfo};
 use rustc_hash::FxHashMap;
 pub(crate) use schedule::LONGEST_PIECE;
 use schedule::Queue;
 use stage::Stage;
+pub(crate) use staging::{COPY_TIME, OwnCopy, PeerCopy, Reach, STAGING_SLOTS, StageAnswer, Staging};
 
 use crate::{Counters, Descriptor, Error, Result};
 
@@ -71,13 +73,17 @@ pub(crate) enum Action {
     Fenced(RailName),
     /// Finds a loan's keys on a rail's device. [`Session::handle_resolved`] answers it.
     Resolve(RailId, Descriptor),
+    /// [`Session::handle_copied`] answers it.
+    Copy(OwnCopy),
+    /// [`Session::handle_copied_for_peer`] answers it.
+    CopyForPeer(PeerCopy),
     /// Checks lent files. [`Session::handle_files_checked`] answers it.
     CheckFiles { job: JobId, loans: Vec<Descriptor>, has_broken: bool },
     /// Calls [`Session::handle_link_down`] if this side's link for a path is down.
     CheckLink(usize),
     /// Calls [`Session::handle_progress`] for a rail.
     CheckProgress(RailId),
-    /// Recalled pages may be back.
+    /// Recalled pages may be back, or be stuck.
     Released,
     /// The connect has finished.
     Ready,
@@ -181,6 +187,7 @@ impl Session {
             self.check_rails();
             self.check_report();
             self.check_recalls();
+            self.check_copies();
             self.check_dials();
             self.check_stage();
         }

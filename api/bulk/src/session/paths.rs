@@ -182,7 +182,7 @@ impl Session {
         let Some(place) = free.filter(|_| !self.paths[path].is_probing && !self.is_closing()) else { return };
         self.paths[path].is_probing = true;
         let stretch = Stretch { bytes: 2 * PROBE_LEN as u64, ..Stretch::default() };
-        let flight = Flight { job: None, stretch, requests: 2, is_staged: false, is_write: false, posted_at: self.now };
+        let flight = Flight { job: None, stretch, requests: 2, staging: None, is_write: false, posted_at: self.now };
         self.offer(place, Load::Probe, flight);
     }
 

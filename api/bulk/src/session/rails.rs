@@ -10,13 +10,12 @@ use rustc_hash::FxHashMap;
 use super::keys::KeyState;
 use super::liveness::{Pings, Silence};
 use super::message::Message;
-use super::{Action, JobId, Keys, Session};
+use super::staging::Slot;
+use super::{JobId, Keys, STAGING_SLOTS, Session, Staging};
 use crate::batch::layout::{Layout, Stretch};
 
 /// The frames that a rail can have on their way.
 pub(crate) const FRAMES: u32 = 16;
-/// The staged pieces that it can have in flight.
-pub(crate) const STAGING_SLOTS: usize = 4;
 /// A probe writes this much to the peer's scratch memory, and reads as much.
 pub(crate) const PROBE_LEN: usize = 64 << 10;
 
@@ -59,13 +58,14 @@ pub(crate) enum Ending {
 /// One list of requests. A rail's pieces end in the order in which they were taken.
 pub(crate) struct Piece {
     pub load: Load,
+    pub staging: Option<Staging>,
     /// The peer's.
     pub scratch: RemoteMemory,
 }
 
 pub(crate) enum Load {
     Probe,
-    /// `keys` has those of each of the layout's loans.
+    /// `keys` has those of each of the layout's loans, or else that of the peer's staging buffer.
     Job {
         id: JobId,
         layout: Arc<Layout>,
@@ -80,7 +80,7 @@ pub(super) struct Flight {
     pub job: Option<JobId>,
     pub stretch: Stretch,
     pub requests: usize,
-    pub is_staged: bool,
+    pub staging: Option<Staging>,
     pub is_write: bool,
     pub posted_at: Instant,
 }
@@ -106,7 +106,12 @@ pub(super) struct Rail {
     /// The piece that waits for the driver. There is only one, so that the order of the rest is still open.
     pub offered: Option<(Load, Flight)>,
     pub flying: VecDeque<Flight>,
-    /// These count the offered piece too.
+    pub slots: [Slot; STAGING_SLOTS],
+    /// The copies that this side is making for it, for either side's pieces.
+    pub copies: usize,
+    /// When those will have kept it from closing for too long.
+    pub stuck_at: Option<Instant>,
+    /// These count the offered piece too, and those in slots.
     pub bytes: u64,
     pub free_requests: usize,
     pub free_slots: usize,
@@ -129,8 +134,13 @@ impl Rail {
         !self.flying.is_empty() || self.pings.is_unanswered()
     }
 
+    /// The pieces that only the peer, or the rail's close, can end.
+    fn sent(&self) -> impl Iterator<Item = &Flight> {
+        self.flying.iter().chain(self.staged_by_peer())
+    }
+
     pub fn has_piece_of(&self, job: JobId) -> bool {
-        self.flying.iter().any(|flight| flight.job == Some(job))
+        self.sent().any(|flight| flight.job == Some(job))
     }
 }
 
@@ -152,6 +162,9 @@ impl Session {
             scratch: RemoteMemory::default(),
             offered: None,
             flying: VecDeque::new(),
+            slots: Default::default(),
+            copies: 0,
+            stuck_at: None,
             bytes: 0,
             free_requests: requests,
             free_slots: STAGING_SLOTS,
@@ -211,17 +224,24 @@ impl Session {
         let rail = &mut self.rails[place];
         rail.bytes += flight.stretch.bytes;
         rail.free_requests -= flight.requests;
-        rail.free_slots -= usize::from(flight.is_staged);
         self.paths[rail.path].in_flight += flight.stretch.bytes;
-        rail.offered = Some((load, flight));
+        if let Some(staging) = flight.staging {
+            rail.free_slots -= 1;
+            self.fill(place, staging.slot, load, flight);
+        } else {
+            rail.offered = Some((load, flight));
+        }
     }
 
     /// Gives back the room of a piece that has left its rail, in whatever way.
-    fn make_room(&mut self, place: usize, flight: &Flight) {
+    pub(super) fn make_room(&mut self, place: usize, flight: &Flight) {
         let rail = &mut self.rails[place];
         rail.bytes -= flight.stretch.bytes;
         rail.free_requests += flight.requests;
-        rail.free_slots += usize::from(flight.is_staged);
+        if let Some(staging) = flight.staging {
+            rail.free_slots += 1;
+            rail.slots[usize::from(staging.slot)] = Slot::Free;
+        }
         let path = &mut self.paths[rail.path];
         path.in_flight -= flight.stretch.bytes;
         path.is_probing &= flight.job.is_some();
@@ -231,6 +251,7 @@ impl Session {
     pub(super) fn withdraw_offer(&mut self, place: usize) -> Option<JobId> {
         let (_, flight) = self.rails[place].offered.take()?;
         self.make_room(place, &flight);
+        self.offer_filled(place);
         self.take_back(&flight)
     }
 
@@ -241,8 +262,12 @@ impl Session {
         let (load, flight) = self.rails[place].offered.take()?;
         self.expect_answer(place);
         let rail = &mut self.rails[place];
+        let piece = Piece { load, staging: flight.staging, scratch: rail.scratch };
         rail.flying.push_back(Flight { posted_at: self.now, ..flight });
-        Some(Piece { load, scratch: rail.scratch })
+        if rail.free_slots < STAGING_SLOTS {
+            self.offer_filled(place);
+        }
+        Some(piece)
     }
 
     /// The piece that was just taken needs memory that is not registered on the rail's device. Its job keeps off that path
@@ -257,14 +282,22 @@ impl Session {
         }
     }
 
-    /// The rail's oldest piece has ended, and its bytes are in memory.
+    /// The requests of the rail's oldest piece have ended, and their bytes are in memory.
     #[inline]
     pub fn handle_piece_done(&mut self, id: RailId) {
         let Some(place) = self.place_of(id) else { return };
         let Some(flight) = self.rails[place].flying.pop_front() else { return };
-        self.make_room(place, &flight);
         self.note_answer(place);
-        self.note_moved(self.rails[place].path, &flight);
+        match flight.staging {
+            Some(staging) => self.drain(place, staging, flight),
+            None => self.end_piece(place, &flight),
+        }
+    }
+
+    #[inline]
+    pub(super) fn end_piece(&mut self, place: usize, flight: &Flight) {
+        self.make_room(place, flight);
+        self.note_moved(self.rails[place].path, flight);
         if let Some(job) = flight.job {
             self.finish_piece(job);
         }
@@ -291,9 +324,9 @@ impl Session {
         let Some(place) = self.place_of(id) else { return };
         let rail = &mut self.rails[place];
         let was_up = std::mem::replace(&mut rail.state, RailState::Closing) == RailState::Up;
-        let has_writes = rail.flying.iter().any(|flight| flight.is_write);
+        let has_writes = rail.sent().any(|flight| flight.is_write);
         let (path, lane) = (rail.path, rail.lane);
-        self.actions.push(Action::Close(id));
+        self.close_after_copies(place);
         self.needs_review = true;
         self.last_cause = cause.into();
         self.paths[path].note_lane_down(lane, cause);
@@ -327,7 +360,19 @@ impl Session {
     /// Nothing that was posted on a rail touches this side's memory any more.
     pub fn handle_closed(&mut self, id: RailId) {
         let Some(place) = self.rails.iter().position(|rail| rail.id == id) else { return };
-        let mut affected = Vec::new();
+        let (rail, mut affected) = (&mut self.rails[place], Vec::new());
+        let mut unsent = Vec::new();
+        for slot in std::mem::take(&mut rail.slots) {
+            match slot {
+                Slot::Filling(_, flight) | Slot::Filled(_, flight) => unsent.push(flight),
+                Slot::Draining(flight) => rail.flying.push_front(flight),
+                Slot::Free | Slot::Posted => {}
+            }
+        }
+        for flight in unsent {
+            self.make_room(place, &flight);
+            affected.extend(self.take_back(&flight));
+        }
         while let Some(flight) = self.rails[place].flying.pop_back() {
             self.make_room(place, &flight);
             if let Some(job) = self.take_back(&flight) {

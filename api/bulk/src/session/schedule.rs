@@ -2,6 +2,7 @@
 //!
 //! Jobs go oldest first, but one passes those that have far more left to move. A piece goes to the path that will finish it
 //! first, or to another that will finish it before the rest of the job ends. So a further path never makes a job slower.
+//! A job on a GPU's memory uses the paths on which the fewest sides stage it, and only among those the best kind.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -12,8 +13,8 @@ use smallvec::SmallVec;
 use super::jobs::Place;
 use super::keys::Lookup;
 use super::rails::{Flight, Rail};
-use super::{JobId, Keys, Load, Session};
-use crate::batch::layout::{Allowance, Layout};
+use super::{JobId, Keys, Load, Reach, Session, Staging};
+use crate::batch::layout::{Allowance, Layout, STAGING_LEN};
 
 pub(crate) const LONGEST_PIECE: u64 = 1 << 20;
 /// A job is not cut into pieces shorter than this only to spread it.
@@ -53,8 +54,19 @@ impl Queue {
     }
 }
 
-/// The places of rails, with a job's keys on each.
-type Candidates = SmallVec<[(usize, Arc<[Keys]>); 8]>;
+/// A rail that a job could use.
+struct Candidate {
+    place: usize,
+    keys: Arc<[Keys]>,
+    stages_here: bool,
+    there: Reach,
+}
+
+type Candidates = SmallVec<[Candidate; 8]>;
+
+/// The sides that stage a job on a path, and the path's rank. The least is the best.
+type Cost = (u8, u8);
+const NO_PATH: Cost = (u8::MAX, u8::MAX);
 
 enum Turn {
     Taken,
@@ -165,33 +177,65 @@ impl Session {
     fn serve(&mut self, id: JobId) -> Option<Turn> {
         let job = self.jobs.get(&id).filter(|job| job.can_post())?;
         let layout = job.layout.clone()?;
-        if job.awaits_pages || layout.is_write && !self.fences.are_confirmed() {
+        if job.awaits_pages || job.awaits_events || layout.is_write && !self.fences.are_confirmed() {
             return Some(Turn::Parked);
         }
+        let (mut candidates, best, best_pending) = self.find_candidates(id, &layout)?;
+        if best_pending < best {
+            return Some(Turn::Parked);
+        }
+        if best == NO_PATH {
+            return Some(Turn::Pathless);
+        }
+        if best.0 > 0 {
+            candidates.retain(|it| {
+                it.there != Reach::Staged || self.look_up_buffer(it.place).map(|keys| it.keys = keys).is_some()
+            });
+        }
+        if candidates.is_empty() {
+            return Some(Turn::Parked);
+        }
+        Some(self.offer_piece(id, layout, candidates).map_or(Turn::Full, |()| Turn::Taken))
+    }
+
+    /// The rails of the least cost that have a job's keys, that cost, and the least that one which waits for keys may have.
+    #[inline]
+    fn find_candidates(&mut self, id: JobId, layout: &Layout) -> Option<(Candidates, Cost, Cost)> {
+        let job = self.jobs.get(&id)?;
         let unregistered = job.unregistered.iter().map(|(path, why)| (*path, why.is_some()));
-        let unregistered: SmallVec<[_; 2]> = unregistered.collect();
-        let (mut candidates, mut is_pending, mut rank) = (Candidates::new(), false, 0);
+        let (unregistered, staged_paths) = (unregistered.collect::<SmallVec<[_; 2]>>(), job.staged_paths.clone());
+        let (mut candidates, mut best, mut best_pending) = (Candidates::new(), NO_PATH, NO_PATH);
         for index in 0..self.working_rails.len() {
             let place = self.working_rails[index];
             let path = self.rails[place].path;
-            if self.paths[path].info.rank > rank && (is_pending || !candidates.is_empty()) {
-                break;
+            let (stages_here, rank) = (staged_paths.contains(&path), self.paths[path].info.rank);
+            let least = (u8::from(stages_here), rank);
+            if least > best.min(best_pending) {
+                continue;
             }
-            rank = self.paths[path].info.rank;
-            match unregistered.iter().find(|(known, _)| *known == path) {
-                Some((_, is_refused)) => is_pending |= !is_refused,
-                None => match self.look_up(id, &layout.loans, place) {
-                    Lookup::Known(keys) => candidates.push((place, keys)),
-                    Lookup::Pending => is_pending = true,
-                    Lookup::Refused => {}
-                },
+            let found = match unregistered.iter().find(|(known, _)| *known == path) {
+                Some((_, true)) => Lookup::Refused,
+                Some((_, false)) => Lookup::Pending,
+                None => self.look_up(id, &layout.loans, place),
+            };
+            match found {
+                Lookup::Refused => {}
+                Lookup::Pending => best_pending = least,
+                Lookup::Known(_, Reach::Staged) if self.lacks_buffer(place) => {}
+                Lookup::Known(keys, reach) => {
+                    let cost = (least.0 + u8::from(reach == Reach::Staged), rank);
+                    if cost < best {
+                        best = cost;
+                        candidates.clear();
+                    }
+                    if cost == best {
+                        let there = if reach == Reach::Flushed && !layout.is_write { Reach::Direct } else { reach };
+                        candidates.push(Candidate { place, keys, stages_here, there });
+                    }
+                }
             }
         }
-        Some(match candidates.is_empty() {
-            true if is_pending => Turn::Parked,
-            true => Turn::Pathless,
-            false => self.offer_piece(id, layout, candidates).map_or(Turn::Full, |()| Turn::Taken),
-        })
+        Some((candidates, best, best_pending))
     }
 
     #[inline]
@@ -202,31 +246,39 @@ impl Session {
             1 => LONGEST_PIECE,
             rails => (layout.bytes / (2 * rails)).clamp(SHORTEST_SHARE, LONGEST_PIECE),
         };
-        let has_room = |rail: &Rail| {
-            let has_requests = rail.flying.is_empty() || rail.free_requests >= PIECE_REQUESTS / 4;
-            rail.offered.is_none() && has_requests && (!is_staged || rail.free_slots > 0)
+        let needs_slot = |candidate: &Candidate| is_staged || candidate.stages_here || candidate.there != Reach::Direct;
+        let has_room = |rail: &Rail, candidate: &Candidate| {
+            let has_requests = rail.bytes == 0 || rail.free_requests >= PIECE_REQUESTS / 4;
+            rail.offered.is_none() && has_requests && (!needs_slot(candidate) || rail.free_slots > 0)
         };
         let mut prospects = SmallVec::<[Prospect; 8]>::new();
-        for (index, (place, _)) in candidates.iter().enumerate() {
-            let rail = &self.rails[*place];
+        for (index, candidate) in candidates.iter().enumerate() {
+            let rail = &self.rails[candidate.place];
             let path = &self.paths[rail.path];
             if prospects.last().is_none_or(|prospect| prospect.path != rail.path) {
                 let piece = 1 << (path.pace.window() / 4).min(share).ilog2();
                 prospects.push(Prospect { path: rail.path, piece, lane: None });
             }
             let lane = &mut prospects.last_mut()?.lane;
-            if has_room(rail) && path.in_flight < path.pace.window() && lane.is_none_or(|(_, load)| rail.bytes < load) {
+            if has_room(rail, candidate)
+                && path.in_flight < path.pace.window()
+                && lane.is_none_or(|(_, load)| rail.bytes < load)
+            {
                 *lane = Some((index, rail.bytes));
             }
         }
         let chosen =
             if let [only] = prospects[..] { only } else { self.choose_path(&mut prospects, left, layout.bytes)? };
-        let (place, keys) = candidates.swap_remove(chosen.lane?.0);
+        let candidate = candidates.swap_remove(chosen.lane?.0);
         // A probe may just have been offered.
-        let rail = Some(&self.rails[place]).filter(|rail| rail.offered.is_none())?;
+        let rail = Some(&self.rails[candidate.place]).filter(|rail| rail.offered.is_none())?;
+        let slot = if needs_slot(&candidate) { Some(rail.free_slot()?) } else { None };
+        let Candidate { place, keys, stages_here, there } = candidate;
+        let staging = slot.map(|slot| Staging { slot, here: is_staged || stages_here, there });
+        let bytes = if staging.is_some() { chosen.piece.min(STAGING_LEN as u64) } else { chosen.piece };
         // A write on a card needs one more request, to flush it.
         let requests = PIECE_REQUESTS.min(rail.free_requests - 1);
-        let allowance = Allowance { bytes: chosen.piece, requests, request_len: rail.request_len };
+        let allowance = Allowance { bytes, requests, request_len: rail.request_len };
         let job = self.jobs.get_mut(&id)?;
         let rest = job.unposted.last_mut()?;
         let (stretch, requests) = layout.cut(rest, allowance);
@@ -237,7 +289,7 @@ impl Session {
         job.pieces += 1;
         job.pathless_until = None;
         let (is_write, posted_at) = (layout.is_write, self.now);
-        let flight = Flight { job: Some(id), stretch, requests: requests + 1, is_staged, is_write, posted_at };
+        let flight = Flight { job: Some(id), stretch, requests: requests + 1, staging, is_write, posted_at };
         self.offer(place, Load::Job { id, layout, stretch, keys }, flight);
         Some(())
     }

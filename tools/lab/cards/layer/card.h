@@ -63,6 +63,9 @@ struct profile {
     bool rejects_with_reset;
     /* rdma_connect makes the TCP connection, and returns its failure: sw/siw/siw_cm.c, siw_connect. */
     bool connects_in_call;
+    /* The memory of tools/lab/gpu-driver can be registered: by a dma-buf, whose offset and iova have the same place in their
+     * pages (libibverbs/man/ibv_reg_mr.3), or by its address. */
+    bool takes_dma_buf, has_peer_memory;
 };
 
 extern const struct profile *card;
@@ -73,9 +76,9 @@ enum { CLOSED_PORT = 7007, SILENT_PORT = 7009 };
 /* The functions that are replaced, and those that their replacements need. */
 #define REPLACED(X) \
     X(ibv_open_device) X(ibv_close_device) X(ibv_query_device) X(ibv_query_port) X(_ibv_query_gid_ex) X(ibv_resize_cq) \
-    X(ibv_create_cq) X(ibv_reg_mr) X(ibv_dereg_mr) X(ibv_create_srq) X(ibv_create_ah) X(ibv_create_qp) \
-    X(ibv_modify_qp) X(ibv_destroy_qp) X(ibv_query_qp_data_in_order) X(ibv_get_async_event) X(ibv_ack_async_event) \
-    X(rdma_connect) X(rdma_get_cm_event)
+    X(ibv_create_cq) X(ibv_reg_mr) X(ibv_reg_dmabuf_mr) X(ibv_dereg_mr) X(ibv_create_srq) X(ibv_create_ah) \
+    X(ibv_create_qp) X(ibv_modify_qp) X(ibv_destroy_qp) X(ibv_query_qp_data_in_order) X(ibv_get_async_event) \
+    X(ibv_ack_async_event) X(rdma_connect) X(rdma_get_cm_event)
 #define NEEDED(X) X(rdma_init_qp_attr) X(rdma_establish)
 
 #undef ibv_query_port

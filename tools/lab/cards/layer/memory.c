@@ -1,7 +1,10 @@
 /* The rights of regions, and the states of windows. */
 #include "card.h"
 
+#include <dlfcn.h>
 #include <search.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 struct region {
     uint32_t key;
@@ -15,14 +18,42 @@ static int by_key(const void *one, const void *other) {
     return (a > b) - (a < b);
 }
 
-struct ibv_mr *card_ibv_reg_mr(struct ibv_pd *pd, void *start, size_t len, int access) {
-    struct ibv_mr *mr = real_ibv_reg_mr(pd, start, len, access);
+static struct ibv_mr *remember(struct ibv_mr *mr, int access) {
     if (!mr) return NULL;
     struct region *region = malloc(sizeof *region);
     *region = (struct region){mr->lkey, access};
     pthread_mutex_lock(&lock);
     tsearch(region, &regions, by_key);
     pthread_mutex_unlock(&lock);
+    return mr;
+}
+
+static void *symbol_of(const char *library, const char *name) {
+    void *handle = dlopen(library, RTLD_LAZY | RTLD_NOLOAD);
+    return handle ? dlsym(handle, name) : NULL;
+}
+
+/* Registers pages of the host under a GPU's address for them. */
+static struct ibv_mr *register_as(struct ibv_pd *pd, void *pages, size_t len, uint64_t iova, int access) {
+    __typeof__(ibv_reg_mr_iova2) *reg_mr = symbol_of("libibverbs.so.1", "ibv_reg_mr_iova2");
+    return remember(reg_mr(pd, pages, len, iova, access), access);
+}
+
+struct ibv_mr *card_ibv_reg_mr(struct ibv_pd *pd, void *start, size_t len, int access) {
+    void *(*card_view)(void *) = card->has_peer_memory ? symbol_of("libcuda.so.1", "stand_in_card_view") : NULL;
+    void *pages = card_view ? card_view(start) : NULL;
+    if (pages) return register_as(pd, pages, len, (uintptr_t)start, access);
+    return remember(real_ibv_reg_mr(pd, start, len, access), access);
+}
+
+struct ibv_mr *card_ibv_reg_dmabuf_mr(struct ibv_pd *pd, uint64_t offset, size_t len, uint64_t iova, int file, int access) {
+    if (!card->takes_dma_buf) return real_ibv_reg_dmabuf_mr(pd, offset, len, iova, file, access);
+    if ((offset ^ iova) % getpagesize()) violation("a dma-buf's offset and its iova lie at different places in their pages");
+    char *pages = mmap(NULL, offset + len, PROT_READ | PROT_WRITE, MAP_SHARED, file, lseek(file, 0, SEEK_CUR));
+    if (pages == MAP_FAILED) return NULL;
+    struct ibv_mr *mr = register_as(pd, pages + offset, len, iova, access);
+    /* The region has pinned the pages. */
+    munmap(pages, offset + len);
     return mr;
 }
 

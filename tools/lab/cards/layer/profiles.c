@@ -14,6 +14,8 @@
 
 static const struct profile profiles[] = {
     {"mlx5", MLX5},
+    {"mlx5-dma-buf", MLX5, .takes_dma_buf = true},
+    {"mlx5-peermem", MLX5, .has_peer_memory = true},
     {"mlx5-ib", MLX5, .is_infiniband = true},
     {"mlx4", 0x02c9, 32, 30, .max_inline = 1024, .misreads_empty_segments = true, .needs_last_wqe = true},
     {"bnxt_re", 0x14e4, 6, 6, .max_inline = 96, .sets_no_errno = true, .only_announces_windows = true,

@@ -8,8 +8,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::world::{MS, World};
-use crate::batch::layout::{Layout, Run};
-use crate::session::{JobId, Load, Notice, PageMap, PageRange, Piece, Request, Session};
+use crate::batch::layout::{Layout, Run, Stretch};
+use crate::session::{JobId, Load, Notice, PageMap, PageRange, Piece, Reach, Request, Session};
 use crate::{Descriptor, ErrorKind, Result};
 
 pub const POOL: u64 = 1;
@@ -62,15 +62,21 @@ fn page_loan(job: usize) -> u64 {
     POOL + 1 + job as u64
 }
 
-/// Each cell of a piece, by its place in the job and in the pool.
-fn cells_of(piece: &Piece) -> Option<(usize, Vec<(usize, usize)>)> {
-    let Load::Job { id, layout, stretch, .. } = &piece.load else { return None };
+/// A job's number, and each cell of one of its pieces, by its place in the job and in the pool.
+pub type Cells = (usize, Vec<(usize, usize)>);
+
+pub fn cells_of(id: JobId, layout: &Layout, stretch: &Stretch) -> Cells {
     let mut cells = Vec::new();
     let Ok(()) = layout.visit(stretch, CELL, |part| {
         cells.push((part.local / CELL, part.remote / CELL));
         Ok::<_, Infallible>(())
     });
-    Some((*id as usize, cells))
+    (id as usize, cells)
+}
+
+pub fn cells_in(piece: &Piece) -> Option<Cells> {
+    let Load::Job { id, layout, stretch, .. } = &piece.load else { return None };
+    Some(cells_of(*id, layout, stretch))
 }
 
 impl Ledger {
@@ -78,15 +84,14 @@ impl Ledger {
         self.paused_at[side] = Some(now);
     }
 
-    /// A request reaches its owner's memory. Returns the values that a read finds.
-    pub fn serve(&mut self, owner: usize, piece: &Piece) -> Vec<u32> {
-        let Some((id, cells)) = cells_of(piece) else { return Vec::new() };
+    /// A request, or the owner's own copy for one, reaches the owner's memory.
+    pub fn serve(&mut self, owner: usize, (id, cells): Cells) {
         let (job, memory) = (&mut self.jobs[id], &mut self.cells[owner]);
         assert!(!job.is_taken_back, "job {id} reached pages that had been taken back");
         memory.resize(SLOTS * SLOT, 0);
         assert!(cells.iter().all(|(local, remote)| *remote == job.order.slot * SLOT + local));
         if !job.order.is_write {
-            return cells.iter().map(|(_, remote)| memory[*remote]).collect();
+            return;
         }
         let may_land = job.outcome.as_ref().is_none_or(|(it, _)| it.as_ref().is_err_and(|error| error.is_in_doubt()));
         assert!(may_land && !job.is_settled, "a write of job {id} landed after its end");
@@ -95,14 +100,13 @@ impl Ledger {
             memory[remote] = id as u32 + 1;
             job.moved[local] = true;
         }
-        Vec::new()
     }
 
-    /// A response reaches the memory of its job.
-    pub fn fill(&mut self, piece: &Piece, values: &[u32]) {
-        let Some((id, cells)) = cells_of(piece).filter(|_| !values.is_empty()) else { return };
-        assert!(self.jobs[id].outcome.is_none(), "a read of job {id} landed after its end");
-        cells.into_iter().for_each(|(local, _)| self.jobs[id].moved[local] = true);
+    /// A response, or a copy, reaches the memory of its job.
+    pub fn touch(&mut self, (id, cells): Cells) {
+        let job = &mut self.jobs[id];
+        assert!(job.outcome.is_none(), "the memory of job {id} was used after its end");
+        cells.into_iter().for_each(|(local, _)| job.moved[local] |= !job.order.is_write);
     }
 
     /// Takes a side's outcomes and notifications.
@@ -191,8 +195,12 @@ impl World {
         });
         self.ledger.successors.push(usize::MAX);
         self.session(order.side)
-            .submit(id as JobId, Request { layout: Some(Arc::new(layout)), notice, deadline })
+            .submit(id as JobId, Request { layout: Some(Arc::new(layout)), notice, deadline, awaits_events: false })
             .unwrap();
+        let staged_paths = (0..self.links.len()).filter(|path| self.links[*path].reach[order.side] == Reach::Staged);
+        for path in staged_paths.collect::<Vec<_>>() {
+            self.session(order.side).stage_on(id as JobId, path);
+        }
         self.drive(order.side);
         id
     }

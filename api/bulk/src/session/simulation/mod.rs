@@ -12,6 +12,8 @@ use ledger::{CELL, Order, SLOT, SLOTS};
 use network::Condition;
 use world::{MS, PATHS, World};
 
+use super::Reach;
+
 fn order(cells: usize, is_write: bool) -> Order {
     Order { cells, is_write, notifies: true, ..Order::default() }
 }
@@ -76,7 +78,13 @@ fn disturb(world: &mut World) {
 /// Returns whether the peers were still connected at the end. A stopped client that has cut its last rail seems to have exited.
 fn play(seed: u64) -> bool {
     let is_lost = |world: &World| world.sides.iter().any(|side| side.session.is_over());
-    let mut world = World::new(seed, [1, 2, 3, PATHS][seed as usize % 4], |_| {});
+    let mut world = World::new(seed, [1, 2, 3, PATHS][seed as usize % 4], |links| {
+        // In every third run the memory is a GPU's, which only some cards reach.
+        let mut random = fastrand::Rng::with_seed(!seed);
+        for reach in links.iter_mut().flat_map(|link| &mut link.reach).filter(|_| seed.is_multiple_of(3)) {
+            *reach = [Reach::Direct, Reach::Flushed, Reach::Staged][random.usize(..3)];
+        }
+    });
     for _ in 0..24 {
         disturb(&mut world);
         let pause = Duration::from_micros(1 << world.random.u8(..20));
@@ -115,6 +123,22 @@ fn eight_rails_are_nearly_eight_times_as_fast_as_one() {
     for is_write in [false, true] {
         let [one, eight] = [2, PATHS].map(|paths| warm(paths, |_| {}).time(order(SLOT, is_write)));
         assert!(eight * 7 < one, "{eight:?} beside {one:?}");
+    }
+}
+
+#[test]
+fn a_gpus_memory_goes_by_the_cards_that_reach_it_and_is_staged_once_those_are_down() {
+    let mut world = warm(4, |links| {
+        links.iter_mut().for_each(|link| link.reach = [Reach::Staged; 2]);
+        links[2].reach = [Reach::Direct; 2];
+        links[3].reach[0] = Reach::Direct;
+    });
+    for path in [2, 3, 1, 0] {
+        world.time(order(64, true));
+        let before = [0, 1, 2, 3].map(|path| bytes_on(&world, path));
+        (0..2).for_each(|round| _ = world.time(order(64, round == 0)));
+        assert_eq!(Vec::from_iter((0..4).filter(|path| bytes_on(&world, *path) > before[*path])), [path]);
+        world.set_condition(path, Condition::Down(0));
     }
 }
 

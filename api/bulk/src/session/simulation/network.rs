@@ -3,7 +3,8 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-use crate::session::{Ending, Piece, RailId};
+use super::ledger::Cells;
+use crate::session::{Ending, Piece, RailId, Reach, STAGING_SLOTS};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Condition {
@@ -23,6 +24,8 @@ pub struct Link {
     pub latency: Duration,
     /// The share of packets that come late, and by how much at most.
     pub loss: (f64, Duration),
+    /// How its device at each side reaches that side's memory.
+    pub reach: [Reach; 2],
     /// When it will have sent all that each side has given it.
     pub free_at: [Instant; 2],
 }
@@ -31,8 +34,8 @@ pub enum Packet {
     Frame(Vec<u8>),
     /// A write's data, or the request for a read's.
     Request(Piece),
-    /// The answer to a request or a frame. That of a read has the values that it found.
-    Response(Option<(Piece, Vec<u32>)>),
+    /// The answer to a frame, or to that request.
+    Response(Option<Piece>),
     End(Ending),
 }
 
@@ -49,6 +52,8 @@ pub struct Connection {
     pub id: RailId,
     pub path: usize,
     pub is_open: [bool; 2],
+    /// What the peer has written to each side's staging buffer.
+    pub slots: [[Option<Cells>; STAGING_SLOTS]; 2],
     /// By their sender, each with its length and the time from which it can arrive.
     pub packets: [VecDeque<(Packet, u64, Instant)>; 2],
 }

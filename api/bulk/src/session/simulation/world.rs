@@ -6,13 +6,13 @@ use std::time::{Duration, Instant};
 
 use dat_core::RemoteMemory;
 
-use super::ledger::{Ledger, POOL};
+use super::ledger::{Cells, Ledger, POOL, cells_in, cells_of};
 use super::network::{Condition, Connection, Event, Link, Packet};
 use crate::session::{
-    Action, Dial, Ending, FRAME_LEN, Keys, KeysAnswer, Load, Need, PROBE_LEN, PathInfo, Piece, RailId, RailInfo,
-    Session,
+    Action, Dial, Ending, FRAME_LEN, Keys, KeysAnswer, Load, Need, PROBE_LEN, PathInfo, Piece, RailId, RailInfo, Reach,
+    Session, StageAnswer,
 };
-use crate::{Error, ErrorKind, Transport};
+use crate::{Descriptor, Error, ErrorKind, Transport};
 
 /// Path 0 is tcp, and the others are cards.
 pub const PATHS: usize = 9;
@@ -24,6 +24,15 @@ enum Due {
     Packet(usize, usize),
     Dial(RailId, usize, u8),
     Close(usize, RailId),
+    Copy(usize, GpuCopy),
+}
+
+/// A copy for a rail's slot.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+enum GpuCopy {
+    Own(RailId, u8, Cells),
+    /// With whether it writes to this side's memory.
+    ForPeer(RailId, u8, bool),
 }
 
 pub struct Side {
@@ -34,6 +43,7 @@ pub struct Side {
     /// The rails that it has and has not freed, with the tokens of the fences that wait for that.
     rails: Vec<(RailId, Vec<u64>)>,
     closes: Vec<RailId>,
+    copied: Vec<GpuCopy>,
 }
 
 pub struct World {
@@ -70,12 +80,14 @@ impl World {
             events: VecDeque::new(),
             rails: Vec::new(),
             closes: Vec::new(),
+            copied: Vec::new(),
         };
         let link = |path| Link {
             condition: Condition::Sound,
             speed: if path == 0 { 1e8 } else { 1e9 },
             latency: Duration::from_micros(10),
             loss: (0.0, Duration::ZERO),
+            reach: [Reach::Direct; 2],
             free_at: [now; 2],
         };
         let mut world = Self {
@@ -119,11 +131,13 @@ impl World {
                     Due::Packet(connection, sender) => self.deliver(connection, sender),
                     Due::Dial(id, path, lane) => self.finish_dial(Dial { id, path, lane, is_retry: false }),
                     Due::Close(side, id) => self.sides[side].closes.push(id),
+                    Due::Copy(side, copy) => self.finish_copy(side, copy),
                 }
             }
             for side in 0..2 {
-                let Side { session, events, closes, .. } = &self.sides[side];
-                if !events.is_empty() || !closes.is_empty() || session.timeout().is_some_and(|at| at <= self.now) {
+                let Side { session, events, closes, copied, .. } = &self.sides[side];
+                let has_news = !events.is_empty() || !closes.is_empty() || !copied.is_empty();
+                if has_news || session.timeout().is_some_and(|at| at <= self.now) {
                     self.drive(side);
                 }
             }
@@ -167,7 +181,7 @@ impl World {
     fn deliver(&mut self, index: usize, sender: usize) {
         let receiver = 1 - sender;
         loop {
-            let Connection { id, path, is_open, ref mut packets } = self.connections[index];
+            let Connection { id, path, is_open, ref mut packets, .. } = self.connections[index];
             // A stopped process leaves its sockets unread.
             let is_held = path == 0 && self.sides[receiver].is_stopped;
             let Some((_, bytes, at)) = packets[sender].front() else { return };
@@ -181,19 +195,45 @@ impl World {
                     Event::Frame(frame)
                 }
                 Packet::Request(piece) => {
-                    let (values, len) = (self.ledger.serve(receiver, &piece), piece_len(&piece).1);
-                    self.send(index, receiver, Packet::Response(Some((piece, values))), len);
+                    let (len, slot) = (piece_len(&piece).1, piece.staging.filter(|it| it.there == Reach::Staged));
+                    match slot {
+                        Some(staging) => {
+                            self.connections[index].slots[receiver][usize::from(staging.slot)] = cells_in(&piece)
+                        }
+                        None => cells_in(&piece).into_iter().for_each(|cells| self.ledger.serve(receiver, cells)),
+                    }
+                    self.send(index, receiver, Packet::Response(Some(piece)), len);
                     continue;
                 }
                 Packet::Response(None) => Event::FrameSent,
-                Packet::Response(Some((piece, values))) => {
-                    self.ledger.fill(&piece, &values);
+                Packet::Response(Some(piece)) => {
+                    let direct = cells_in(&piece).filter(|_| piece.staging.is_none_or(|staging| !staging.here));
+                    direct.into_iter().for_each(|cells| self.ledger.touch(cells));
                     Event::PieceDone
                 }
                 Packet::End(how) => Event::Ended(how),
             };
             self.sides[receiver].events.push_back((id, event));
         }
+    }
+
+    /// A GPU goes on while its process is stopped.
+    fn finish_copy(&mut self, side: usize, copy: GpuCopy) {
+        match &copy {
+            GpuCopy::Own(.., cells) => self.ledger.touch(cells.clone()),
+            GpuCopy::ForPeer(id, slot, true) => {
+                let index = self.connection(*id);
+                let cells = self.connections[index].slots[side][usize::from(*slot)].take();
+                self.ledger.serve(side, cells.expect("the slot was written before its copy"));
+            }
+            GpuCopy::ForPeer(..) => {}
+        }
+        self.sides[side].copied.push(copy);
+    }
+
+    fn start_copy(&mut self, side: usize, copy: GpuCopy) {
+        let time = Duration::from_micros(1 << self.random.u8(..14));
+        self.due.push(Reverse((self.now + time, Due::Copy(side, copy))));
     }
 
     fn finish_dial(&mut self, dial: Dial) {
@@ -205,7 +245,13 @@ impl World {
             self.session(0).handle_dial_failure(dial, Error::new(ErrorKind::TimedOut, "no answer came"), false);
             return self.drive(0);
         }
-        self.connections.push(Connection { id, path, is_open: [true; 2], packets: Default::default() });
+        self.connections.push(Connection {
+            id,
+            path,
+            is_open: [true; 2],
+            slots: Default::default(),
+            packets: Default::default(),
+        });
         self.session(1).add_path(path, info(path));
         for side in 0..2 {
             let scratch = RemoteMemory::default();
@@ -235,6 +281,14 @@ impl World {
                 Event::FrameSent => session.handle_frames_sent(id, 1),
                 Event::PieceDone => session.handle_piece_done(id),
                 Event::Ended(how) => session.handle_ended(id, how, "it broke"),
+            }
+        }
+        for copy in std::mem::take(&mut self.sides[side].copied) {
+            match copy {
+                GpuCopy::Own(id, slot, _) => self.session(side).handle_copied(id, slot, Ok(()), 0),
+                GpuCopy::ForPeer(id, slot, _) => {
+                    self.session(side).handle_copied_for_peer(id, slot, StageAnswer::Done, 0)
+                }
             }
         }
         std::mem::take(&mut self.sides[side].closes).into_iter().for_each(|id| self.free(side, id));
@@ -285,9 +339,15 @@ impl World {
                 None => self.session(side).handle_fenced(token),
             },
             Action::Resolve(id, loan) => {
-                assert_eq!(loan.id, POOL);
-                let keys = Keys { address: 0, shift: 0, first: 0, others: Vec::new() };
-                self.session(side).handle_resolved(id, loan, KeysAnswer::Known(keys));
+                assert!(loan.id == POOL || loan == Descriptor::STAGING);
+                let reach = self.links[self.connections[self.connection(id)].path].reach[side];
+                self.session(side).handle_resolved(id, loan, KeysAnswer::Known(Keys::default(), reach));
+            }
+            Action::Copy(it) => {
+                self.start_copy(side, GpuCopy::Own(it.rail, it.slot, cells_of(it.job, &it.layout, &it.stretch)))
+            }
+            Action::CopyForPeer(it) => {
+                self.start_copy(side, GpuCopy::ForPeer(it.rail, it.slot, it.is_write && !it.map.ranges.is_empty()));
             }
             Action::CheckLink(path) if self.links[path].condition == Condition::Down(side) => {
                 self.session(side).handle_link_down(path);
