@@ -32,6 +32,9 @@ pub struct EndpointShape {
     /// With a shared receive queue: whether each disconnect also raises
     /// [`EndpointReleased`](crate::AsyncKind::EndpointReleased), as DAT programs expect. Off by default.
     pub report_release: bool,
+    /// Whether a card resends a lost packet within about 0.15 s, or as soon as it can, in place of seconds. It then also gives up
+    /// on the connection after a second or two, so this is for a program that connects again. Off by default.
+    pub resends_early: bool,
 }
 
 impl Default for EndpointShape {
@@ -45,6 +48,7 @@ impl Default for EndpointShape {
             max_reads_in: 4,
             max_reads_out: 4,
             report_release: false,
+            resends_early: false,
         }
     }
 }

@@ -17,11 +17,14 @@ const TICKS_PER_DEAD_PEER_TIME: u32 = 10;
 const RETRANSMISSION_SHARE: f64 = 0.55;
 /// 4.3 s. Any longer, and each lost packet would stall its connection for too long.
 const LONGEST_ACK_TIMER: u8 = 20;
+/// 134 ms, for an endpoint that resends early.
+const EARLY_ACK_TIMER: u8 = 15;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Timing {
     pub tick: Duration,
     pub ack_timer: u8,
+    pub early_ack_timer: u8,
     pub ack_retry: u8,
 }
 
@@ -46,7 +49,9 @@ impl Timing {
         }
         let tick =
             (dead_peer_time / TICKS_PER_DEAD_PEER_TIME).clamp(Duration::from_millis(1), Duration::from_secs(86_400));
-        Self { tick, ack_timer, ack_retry }
+        let earliest = EARLY_ACK_TIMER.max(ack_delay.unwrap_or(0));
+        let early_ack_timer = if tunables.ack_timer.is_some() { ack_timer } else { ack_timer.min(earliest) };
+        Self { tick, ack_timer, early_ack_timer, ack_retry }
     }
 }
 
@@ -80,6 +85,14 @@ mod tests {
         assert_eq!(timing(2.0, None, true), (15, 6));
         assert_eq!(timing(86_400.0, None, false), (20, 7));
         assert_eq!(timing(0.0, None, true), (1, 6));
+    }
+
+    #[test]
+    fn an_early_timer_yields_to_the_card_and_to_the_variable() {
+        for (ack_timer, ack_delay, early) in [(None, None, 15), (None, Some(16), 16), (Some(20), None, 20)] {
+            let tunables = Tunables { ack_timer, ack_retry: 7, ..Tunables::from_environment(0) };
+            assert_eq!(Timing::new(Duration::from_secs(30), &tunables, ack_delay).early_ack_timer, early);
+        }
     }
 
     #[test]

@@ -250,7 +250,7 @@ impl QueuePair {
                 max_rd_atomic: reads.outgoing.max(1).min(device.max_reads().outgoing),
                 min_rnr_timer: device.tunables().rnr_timer,
                 rnr_retry: device.tunables().rnr_retry,
-                timeout: timing.ack_timer,
+                timeout: if self.shape.resends_early { timing.early_ack_timer } else { timing.ack_timer },
                 retry_cnt: timing.ack_retry,
                 ..given
             };

@@ -67,6 +67,8 @@ impl Wire {
         config.shape.max_receives = FRAMES;
         config.shape.max_request_segments = 1;
         config.shape.max_recv_segments = 1;
+        // A session cannot tell a rail that waits seconds for its card to resend from one that is dead.
+        config.shape.resends_early = true;
         config.shape.max_reads_in = limits.max_reads_in;
         config.shape.max_reads_out = limits.max_reads_out;
         let (endpoint, pool) = (adapter.create_endpoint(&config)?, device.zone.pool(FRAMES as usize, FRAME_LEN)?);

@@ -15,7 +15,7 @@ use crate::Transport;
 const LINK_CHECK_TIME: Duration = Duration::from_millis(20);
 /// The silence after which a rail gets no further work.
 const SUSPECT_TIME: Duration = Duration::from_millis(100);
-/// The silence after which it is cut, if another path answers. It lies beyond the last ping and a card's first timeout, 0.54 s.
+/// The silence after which it is cut, if another path answers. By then a card has resent at least once after the last ping.
 const DEAD_TIME: Duration = Duration::from_millis(680);
 /// The same if its path is alive, and if there is no way round it. Cutting it then gains only a fresh connection, and on a
 /// congested link adds to the load.
