@@ -84,6 +84,8 @@ impl Devices {
             return Ok(known.clone());
         }
         let (transport, zone) = (adapter.transport(), adapter.create_zone()?);
+        // A read follows each piece that is written, so no program sees the order of its bytes.
+        zone.relax_ordering()?;
         let (scratch, to_flush, refused_gpus) = Default::default();
         let device = Arc::new(Device { transport, scratch, to_flush, refused_gpus, zone, adapter: adapter.clone() });
         devices.push(device.clone());

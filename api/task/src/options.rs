@@ -94,7 +94,7 @@ impl Options {
         self
     }
 
-    /// Likewise for network interfaces, and `UDAPL_INTERFACES`.
+    /// Likewise for network interfaces, and `UDAPL_INTERFACES`. It narrows only further tcp links, never the way to the name itself.
     pub fn interfaces(mut self, interfaces: impl IntoIterator<Item = impl Into<String>>) -> Self {
         self.by_name.interfaces = interfaces.into_iter().map(Into::into).collect();
         self

@@ -14,7 +14,7 @@ use crate::{
 /// after pauses that double from the first until they would pass the time limit or half the timeout.
 const FIRST_RETRY: Duration = Duration::from_millis(2);
 const RETRY_TIME: Duration = Duration::from_millis(600);
-/// How long a graceful disconnect waits for requests that make no headway.
+/// How long a graceful disconnect waits for requests that make no progress.
 const DRAIN_TIME: Duration = Duration::from_secs(1);
 const DRAIN_TIME_PER_BYTE: Duration = Duration::from_micros(1);
 /// How long a provider that has begun to flush has to say why, before the connection counts as broken.

@@ -8,7 +8,8 @@ use crate::{Error, ObjectKind, Result};
 
 /// Memory for peers to write, read and run atomics on. It is copied in and out, until it is taken back.
 ///
-/// A write's last byte lands last: once a [`read`](Self::read) has shown it, later reads show the rest.
+/// With [`ORDERED_WRITES`](crate::Abilities::ORDERED_WRITES), a write's last byte lands last: once a [`read`](Self::read) has
+/// shown it, later reads show the rest.
 #[derive(Clone, Debug)]
 pub struct Exposed(Region);
 

@@ -95,6 +95,12 @@ impl Zone {
         self.adopt_region((range.address, range.len), access, None, register).map(Region)
     }
 
+    /// Lets a card write the bytes of its later regions in any order, which is faster on some hosts. They are all there by a later
+    /// completion or read, but [`ORDERED_WRITES`](Abilities::ORDERED_WRITES) no longer holds for them.
+    pub fn relax_ordering(&self) -> Result<()> {
+        self.0.provider().map(|zone| zone.relax_ordering())
+    }
+
     /// Allocates and registers `len` zeroed bytes, which stay valid as long as the `RegionCore` does.
     pub(super) fn allocate(&self, len: usize, access: Access) -> Result<Handle<RegionCore>> {
         self.check_region_len(len)?;

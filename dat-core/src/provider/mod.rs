@@ -187,6 +187,9 @@ pub trait Zone: Any + Send + Sync {
         Err(Error::Unsupported("device memory"))
     }
 
+    /// Says that the bytes of later regions may be written in any order, before the completion that follows them.
+    fn relax_ordering(&self) {}
+
     /// Makes an unbound window. Needs [`Abilities::WINDOWS`](crate::Abilities::WINDOWS).
     fn create_window(&self) -> Result<Arc<dyn Window>> {
         Err(Error::Unsupported("windows"))

@@ -23,6 +23,7 @@ pub(crate) struct ProtectionZone {
     pub read_sinks: Option<Arc<ReadSinks>>,
     /// It is read and set under the lock of the adapter's objects.
     pub has_device_memory: AtomicBool,
+    is_relaxed: AtomicBool,
     path: Arc<DataPath>,
 }
 
@@ -31,7 +32,8 @@ impl ProtectionZone {
         let pd = Pd::new(&path.device)?;
         let peers = Peers { pd: pd.clone(), zone_key: DataPath::new_key() as u32, known: RwLock::default() };
         let read_sinks = path.device.is_iwarp().then(|| ReadSinks::new(&pd));
-        Ok(Self { pd, peers: Arc::new(peers), read_sinks, has_device_memory: false.into(), path: path.clone() })
+        let (has_device_memory, is_relaxed) = Default::default();
+        Ok(Self { pd, peers: Arc::new(peers), read_sinks, has_device_memory, is_relaxed, path: path.clone() })
     }
 }
 
@@ -51,12 +53,15 @@ fn is_writable(access: Access) -> bool {
     access.intersects(Access::LOCAL_WRITE | Access::REMOTE_WRITE | Access::REMOTE_ATOMIC)
 }
 
-fn all_rights(access: Access) -> ibv_access_flags {
-    let local = if is_writable(access) { ibv_access_flags::IBV_ACCESS_LOCAL_WRITE } else { ibv_access_flags(0) };
-    remote_rights(access) | local
-}
-
 impl ProtectionZone {
+    /// libibverbs drops the flag for relaxed ordering if the kernel or the driver does not know it.
+    fn flags(&self, access: Access) -> ibv_access_flags {
+        let flag = |is_set, flag| if is_set { flag } else { ibv_access_flags(0) };
+        remote_rights(access)
+            | flag(is_writable(access), ibv_access_flags::IBV_ACCESS_LOCAL_WRITE)
+            | flag(self.is_relaxed.load(Ordering::Relaxed), ibv_access_flags::IBV_ACCESS_RELAXED_ORDERING)
+    }
+
     /// The driver would copy inline data with the processor. Looking at each post's key instead would slow every zone.
     fn stop_inlining(&self) {
         let objects = self.path.objects.lock();
@@ -89,7 +94,7 @@ impl ProtectionZone {
 impl Zone for ProtectionZone {
     unsafe fn register(&self, address: *mut u8, len: usize, access: Access) -> Result<Arc<dyn Region>> {
         // SAFETY: the caller keeps the memory valid until `revoke` succeeds.
-        let mr = unsafe { self.register_with(address, len, all_rights(access)) }?;
+        let mr = unsafe { self.register_with(address, len, self.flags(access)) }?;
         let read_sinks = self.read_sinks.clone().filter(|_| is_writable(access));
         if let Some(read_sinks) = &read_sinks {
             let start = address.addr() as u64;
@@ -101,9 +106,13 @@ impl Zone for ProtectionZone {
 
     unsafe fn register_device(&self, range: DeviceRange, access: Access) -> Result<Arc<dyn Region>> {
         // SAFETY: the caller keeps the memory valid until `revoke` succeeds.
-        let mr = unsafe { Mr::on_device(&self.pd, range, all_rights(access)) }?;
+        let mr = unsafe { Mr::on_device(&self.pd, range, self.flags(access)) }?;
         self.stop_inlining();
         Ok(Arc::new(Registration { local: mr.into(), read_sinks: None }))
+    }
+
+    fn relax_ordering(&self) {
+        self.is_relaxed.store(true, Ordering::Relaxed);
     }
 
     fn create_window(&self) -> Result<Arc<dyn Window>> {
