@@ -218,14 +218,15 @@ mod tests {
         format!("offsetof({structure}, {field}) == {offset} && sizeof((({structure} *)0)->{field}) == {size}")
     }
 
-    fn compiles(claims: &[String]) -> bool {
+    /// Gives the compiler's complaints.
+    fn compile(claims: &[String]) -> String {
         let include = std::env::var("UDAPL_CUDA_INCLUDE").expect("UDAPL_CUDA_INCLUDE names the folder of cuda.h");
         let mut compiler = Command::new("cc");
-        compiler.args(["-fsyntax-only", "-I", &include, "-x", "c", "-"]).stdin(Stdio::piped());
+        compiler.args(["-fsyntax-only", "-I", &include, "-x", "c", "-"]).stdin(Stdio::piped()).stderr(Stdio::piped());
         let mut compiler = compiler.spawn().unwrap();
-        let asserts: String = claims.iter().map(|claim| format!("_Static_assert({claim}, \"\");\n")).collect();
+        let asserts: String = claims.iter().map(|claim| format!("_Static_assert({claim}, \"{claim}\");\n")).collect();
         compiler.stdin.take().unwrap().write_all(format!("{PRELUDE}{asserts}").as_bytes()).unwrap();
-        compiler.wait().unwrap().success()
+        String::from_utf8_lossy(&compiler.wait_with_output().unwrap().stderr).into()
     }
 
     #[test]
@@ -234,7 +235,8 @@ mod tests {
         let mut claims = super::claims();
         let loader = ["*const c_char", "*mut *mut c_void", "c_int", "cuuint64_t"];
         claims.push(function_claim("cuGetProcAddress", 11030, &loader));
-        assert!(compiles(&claims));
-        assert!(!compiles(&[function_claim("cuMemAlloc", 3020, &["*mut CUdeviceptr", "c_uint"])]));
+        assert_eq!(compile(&claims), "");
+        let wrong = function_claim("cuMemAlloc", 3020, &["*mut CUdeviceptr", "c_uint"]);
+        assert!(compile(&[wrong]).contains("static assertion failed"));
     }
 }

@@ -49,6 +49,7 @@ struct ibv_mr *card_ibv_reg_mr(struct ibv_pd *pd, void *start, size_t len, int a
 struct ibv_mr *card_ibv_reg_dmabuf_mr(struct ibv_pd *pd, uint64_t offset, size_t len, uint64_t iova, int file, int access) {
     if (!card->takes_dma_buf) return real_ibv_reg_dmabuf_mr(pd, offset, len, iova, file, access);
     if ((offset ^ iova) % getpagesize()) violation("a dma-buf's offset and its iova lie at different places in their pages");
+    if (!(access & IBV_ACCESS_RELAXED_ORDERING)) violation("without relaxed ordering, some hosts pass a GPU's data slowly");
     char *pages = mmap(NULL, offset + len, PROT_READ | PROT_WRITE, MAP_SHARED, file, lseek(file, 0, SEEK_CUR));
     if (pages == MAP_FAILED) return NULL;
     struct ibv_mr *mr = register_as(pd, pages + offset, len, iova, access);
