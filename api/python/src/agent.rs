@@ -20,7 +20,7 @@ use crate::peer::{self, Keeper, Peer, PeerState};
 use crate::resource::{Close, Members, Resource, Stopping};
 use crate::transfer::Run;
 use crate::waiting::{Coroutine, Deadline, Line, Making, Outcome, Source, Turn, Wait, reserve_descriptor};
-use crate::{buffer, dlpack, exit};
+use crate::{buffer, cuda, dlpack, exit};
 
 /// Those of all agents.
 static PEERS: PerProcess<Members<PeerState>> = PerProcess::new();
@@ -195,12 +195,22 @@ impl Agent {
         Ok(())
     }
 
-    /// Takes a DLPack capsule or anything with the buffer protocol, and keeps `guards` for as long as it keeps that.
-    fn _register(&self, exporter: &Bound<'_, PyAny>, guards: Py<PyAny>) -> Result<Py<Memory>> {
+    /// Takes a DLPack capsule, a tuple that describes a CUDA array, or anything with the buffer protocol. It keeps `guards` for as
+    /// long as it keeps that. `torch_index` is the GPU of a PyTorch tensor.
+    fn _register(
+        &self,
+        exporter: &Bound<'_, PyAny>,
+        guards: Py<PyAny>,
+        torch_index: Option<u32>,
+    ) -> Result<Py<Memory>> {
         let (py, agent) = (exporter.py(), self.0.get()?);
-        let bytes = exporter.cast::<PyCapsule>().map_or_else(|_| buffer::borrow(exporter), dlpack::borrow)?;
+        let bytes = match exporter.cast::<PyCapsule>() {
+            Ok(capsule) => dlpack::borrow(capsule),
+            Err(_) if exporter.is_instance_of::<PyTuple>() => cuda::borrow(exporter),
+            Err(_) => buffer::borrow(exporter),
+        }?;
         let is_writable = bytes.is_writable();
-        Memory::object(py, &self.0, py.detach(|| bytes.register(&agent, guards)), is_writable)
+        Memory::object(py, &self.0, py.detach(|| bytes.register(&agent, guards))?, is_writable, torch_index)
     }
 
     /// Allocates zeros that peers on shm can map, which is faster for the side that lends.

@@ -8,6 +8,7 @@ use pyo3::types::{PyInt, PyList};
 use udapl::bulk::{self, BatchBuilder, Strided};
 
 use crate::arguments::{self, size};
+use crate::cuda::GpuUse;
 use crate::descriptor::Descriptor;
 use crate::error::{Result, invalid};
 use crate::memory::{Memory, MemoryState};
@@ -130,17 +131,28 @@ type Parts<'py> =
 pub struct Batch {
     pub spans: bulk::Batch,
     pub memories: Vec<Arc<MemoryState>>,
+    pub gpus: Vec<GpuUse>,
     is_write: bool,
 }
 
 impl Batch {
+    fn of(spans: bulk::Batch, memories: Vec<Arc<MemoryState>>, is_write: bool) -> Self {
+        let mut gpus = Vec::<GpuUse>::new();
+        for used in memories.iter().filter_map(|memory| memory.gpu_use()) {
+            if !gpus.iter().any(|known| Arc::ptr_eq(&known.gpu, &used.gpu) && known.torch_index == used.torch_index) {
+                gpus.push(used);
+            }
+        }
+        Self { spans, memories, gpus, is_write }
+    }
+
     fn from_parts(py: Python<'_>, (is_write, given, columns, page_size): Parts<'_>) -> Result<Self> {
         let table = Table::new(&columns, page_size.as_ref())?;
         let pairs = given.iter().map(|(memory, loan)| Ok((memory.get().0.get()?, loan.get().0)));
         let pairs: Vec<_> = pairs.collect::<Result<_>>()?;
         let build = || table.build(is_write, &pairs);
         let spans = if table.rows * pairs.len() > MOST_QUICK_SPANS { py.detach(build) } else { build() }?;
-        Ok(Self { spans, memories: given.iter().map(|(memory, _)| memory.get().0.clone()).collect(), is_write })
+        Ok(Self::of(spans, given.iter().map(|(memory, _)| memory.get().0.clone()).collect(), is_write))
     }
 
     fn join(py: Python<'_>, batches: &[Bound<'_, Self>]) -> Result<Self> {
@@ -154,7 +166,7 @@ impl Batch {
         let mut memories: Vec<_> = batches.iter().flat_map(|batch| batch.memories.iter().cloned()).collect();
         memories.sort_unstable_by_key(Arc::as_ptr);
         memories.dedup_by_key(|memory| Arc::as_ptr(memory));
-        Ok(Self { spans, memories, is_write })
+        Ok(Self::of(spans, memories, is_write))
     }
 }
 

@@ -15,6 +15,8 @@ const READ_ONLY: u64 = 1;
 const IS_COPIED: u64 = 2;
 /// The CPU's memory, and that which CUDA or ROCm has pinned there.
 const HOST_DEVICES: [i32; 3] = [CPU, 3, 11];
+/// A CUDA GPU's, and that which CUDA manages.
+const CUDA_DEVICES: [i32; 2] = [2, 13];
 pub const CPU: i32 = 1;
 const UNSIGNED: u8 = 1;
 const VERSIONED: &CStr = c"dltensor_versioned";
@@ -74,15 +76,16 @@ pub fn borrow(capsule: &Bound<'_, PyCapsule>) -> Result<Borrowed> {
         // SAFETY: a capsule of that name begins with a tensor, which lives as long as it does.
         (unsafe { capsule.pointer_checked(Some(UNVERSIONED))?.cast::<Tensor>().as_ref() }, 0)
     };
-    if !HOST_DEVICES.contains(&tensor.device_type) {
-        return Err(invalid("the tensor is not in the CPU's memory"));
+    let is_on_gpu = CUDA_DEVICES.contains(&tensor.device_type);
+    if !is_on_gpu && !HOST_DEVICES.contains(&tensor.device_type) {
+        return Err(invalid("the tensor is neither in the CPU's memory nor on a CUDA GPU"));
     }
     if flags & IS_COPIED != 0 {
         return Err(invalid("the tensor gave a copy of its memory, so transfers would not reach it"));
     }
     let (start, len) = (tensor.data.wrapping_add(tensor.byte_offset as usize), size_of_dense(tensor)?);
     // SAFETY: a dense tensor has that many bytes there until its capsule is destroyed.
-    Ok(unsafe { Borrowed::new(start, len, flags & READ_ONLY == 0, capsule) })
+    Ok(unsafe { Borrowed::new(start, len, flags & READ_ONLY == 0, capsule) }.on_gpu(is_on_gpu))
 }
 
 fn size_of_dense(tensor: &Tensor) -> Result<usize> {

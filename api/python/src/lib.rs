@@ -13,6 +13,7 @@ mod arguments;
 mod batch;
 mod borrowed;
 mod buffer;
+mod cuda;
 mod descriptor;
 mod dlpack;
 mod error;

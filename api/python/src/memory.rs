@@ -13,6 +13,7 @@ use udapl::bulk;
 use crate::agent::AgentState;
 use crate::arguments::{self, Truth, size};
 use crate::borrowed::Owners;
+use crate::cuda::{Earlier, GpuUse};
 use crate::dlpack;
 use crate::error::{Result, fail_if_busy, invalid};
 use crate::exit::call_python;
@@ -27,6 +28,7 @@ pub struct MemoryState {
     is_allocated: bool,
     is_writable: bool,
     len: usize,
+    torch_index: Option<u32>,
     pub agent: Weak<AgentState>,
     pub loans: Members<LoanState>,
     pub runs: Arc<Members<Run>>,
@@ -36,12 +38,16 @@ impl MemoryState {
     fn new(agent: &Arc<AgentState>, memory: bulk::Memory) -> Self {
         let (len, agent, (is_closed, loans, runs)) = (memory.size(), Arc::downgrade(agent), Default::default());
         let open = Mutex::new(Some(memory));
-        Self { open, is_closed, is_allocated: true, is_writable: true, len, agent, loans, runs }
+        Self { open, is_closed, is_allocated: true, is_writable: true, len, torch_index: None, agent, loans, runs }
     }
 
     fn adopted(self, agent: &AgentState) -> Result<PyClassInitializer<Memory>> {
         let state = Arc::new(self);
         Ok(PyClassInitializer::from(agent.adopt(state.clone())?).add_subclass(Memory(state)))
+    }
+
+    pub fn gpu_use(&self) -> Option<GpuUse> {
+        Some(GpuUse { gpu: self.open.lock().as_ref()?.gpu()?.clone(), torch_index: self.torch_index })
     }
 
     pub fn check_open(&self) -> Result<()> {
@@ -81,8 +87,9 @@ impl Memory {
         agent: &Arc<AgentState>,
         memory: bulk::Memory,
         is_writable: bool,
+        torch_index: Option<u32>,
     ) -> Result<Py<Self>> {
-        let state = MemoryState { is_allocated: false, is_writable, ..MemoryState::new(agent, memory) };
+        let state = MemoryState { is_allocated: false, is_writable, torch_index, ..MemoryState::new(agent, memory) };
         Ok(Py::new(py, state.adopted(agent)?)?)
     }
 }
@@ -101,7 +108,15 @@ impl Memory {
         !self.0.is_writable
     }
 
+    /// Where it lies: 'cpu', or a GPU such as 'cuda:0'.
+    #[getter]
+    fn device(&self) -> Result<String> {
+        Ok(self.0.get()?.gpu().map_or("cpu", |gpu| gpu.name()).into())
+    }
+
     /// Lets peers read a range of bytes, write to it, or both. Their offsets count from its start.
+    ///
+    /// On a GPU, it first waits for the stream that a batch would.
     #[pyo3(signature = (offset = None, length = None, *, readable = Truth(true), writable = Truth(false)))]
     #[pyo3(text_signature = "($self, offset=0, length=None, *, readable=True, writable=False)")]
     fn lend(
@@ -116,7 +131,11 @@ impl Memory {
         let (memory, access) = (self.0.get()?, arguments::access(readable, writable)?);
         let offset = offset.map_or(Ok(0), |offset| size("offset", offset))?;
         let len = length.map_or(Ok(self.0.len.saturating_sub(offset)), |length| size("length", length))?;
-        let loan = py.detach(|| memory.lend(offset..offset.saturating_add(len), access))?;
+        let events = Earlier(None, None).events(py, self.0.gpu_use().as_slice())?;
+        let loan = py.detach(|| {
+            events.iter().try_for_each(|event| event.wait())?;
+            memory.lend(offset..offset.saturating_add(len), access)
+        })?;
         // Another thread may have begun to close it meanwhile.
         self.0.check_open()?;
         Ok(Loan::object(py, &self.0, loan)?)

@@ -13,6 +13,7 @@ use udapl::bulk::{self, PathState, Spin};
 use crate::agent::AgentState;
 use crate::arguments::{self, duration, wrong_type};
 use crate::batch::Batch;
+use crate::cuda::Earlier;
 use crate::error::{Result, invalid};
 use crate::exit::call_python;
 use crate::resource::{Close, Resource, Stopping, push_pruning};
@@ -40,14 +41,20 @@ pub struct PeerState {
 /// The checked arguments of `run`.
 struct Request {
     batch: Py<Batch>,
-    /// The batch with its notification and its timeout, if it has either.
+    /// The batch with its notification, its timeout and its events, if it has any.
     extended: Option<bulk::Batch>,
 }
 
-type Text<'a, 'py> = Option<&'a Bound<'py, PyAny>>;
+type Given<'a, 'py> = Option<&'a Bound<'py, PyAny>>;
 
 impl Request {
-    fn new(batch: &Bound<'_, PyAny>, notify: Text<'_, '_>, send: Text<'_, '_>, timeout: Option<f64>) -> Result<Self> {
+    fn new(
+        batch: &Bound<'_, PyAny>,
+        notify: Given<'_, '_>,
+        send: Given<'_, '_>,
+        timeout: Option<f64>,
+        earlier: Earlier<'_, '_>,
+    ) -> Result<Self> {
         let batch = batch.cast::<Batch>().map_err(|_| wrong_type("batch must be a udapl.Batch", batch))?;
         let plain = || batch.get().spans.clone();
         let mut extended = match (notify, send) {
@@ -58,6 +65,9 @@ impl Request {
         };
         if let Some(timeout) = timeout {
             extended = Some(extended.unwrap_or_else(plain).timeout(duration(timeout)?));
+        }
+        for event in earlier.events(batch.py(), &batch.get().gpus)? {
+            extended = Some(extended.unwrap_or_else(plain).after(event));
         }
         Ok(Self { batch: batch.clone().unbind(), extended })
     }
@@ -72,9 +82,10 @@ impl Request {
     }
 }
 
-/// A notification with a deadline.
-fn confirmed(notification: &Bound<'_, PyAny>, timeout: Option<f64>) -> Result<bulk::Batch> {
+/// A notification with a deadline and events.
+fn confirmed(notification: &Bound<'_, PyAny>, timeout: Option<f64>, earlier: Earlier<'_, '_>) -> Result<bulk::Batch> {
     let batch = arguments::notification(notification, |bytes| bulk::Batch::EMPTY.notify(bytes))?;
+    let batch = earlier.events(notification.py(), &[])?.into_iter().fold(batch, bulk::Batch::after);
     Ok(timeout.map(duration).transpose()?.into_iter().fold(batch, bulk::Batch::timeout))
 }
 
@@ -165,10 +176,21 @@ impl Peer {
     /// Runs a batch to its end. The peer gets `notify`, of up to 1 MiB, once and after all the data, and this waits until its
     /// library has that. With `send` in place of `notify`, it does not wait for the notification.
     ///
+    /// It begins after the work that a CUDA `stream` has now, and after an `event`. With neither, a batch on a GPU's memory
+    /// waits for PyTorch's current stream, or for other arrays the default one.
+    ///
     /// A timeout or Ctrl-C aborts it. However this call ends, the batch no longer touches this side's memory.
-    #[pyo3(signature = (batch, *, notify = None, send = None, timeout = None))]
-    fn run(&self, batch: &Bound<'_, PyAny>, notify: Text<'_, '_>, send: Text<'_, '_>, timeout: Option<f64>) -> Outcome {
-        let request = Request::new(batch, notify, send, timeout)?;
+    #[pyo3(signature = (batch, *, notify = None, send = None, timeout = None, stream = None, event = None))]
+    fn run(
+        &self,
+        batch: &Bound<'_, PyAny>,
+        notify: Given<'_, '_>,
+        send: Given<'_, '_>,
+        timeout: Option<f64>,
+        stream: Given<'_, '_>,
+        event: Given<'_, '_>,
+    ) -> Outcome {
+        let request = Request::new(batch, notify, send, timeout, Earlier(stream, event))?;
         let mut transfer = self.0.run(&request)?;
         match transfer.outcome() {
             Some(outcome) => Ok(outcome.map(|()| batch.py().None())?),
@@ -177,44 +199,62 @@ impl Peer {
     }
 
     /// The asyncio form of `run`. Cancelling the task aborts the batch, which has stopped when the task ends.
-    #[pyo3(signature = (batch, *, notify = None, send = None, timeout = None))]
+    #[pyo3(signature = (batch, *, notify = None, send = None, timeout = None, stream = None, event = None))]
     fn run_async(
         &self,
         batch: &Bound<'_, PyAny>,
-        notify: Text<'_, '_>,
-        send: Text<'_, '_>,
+        notify: Given<'_, '_>,
+        send: Given<'_, '_>,
         timeout: Option<f64>,
+        stream: Given<'_, '_>,
+        event: Given<'_, '_>,
     ) -> Result<Coroutine> {
-        let (state, request) = (self.0.clone(), Request::new(batch, notify, send, timeout)?);
+        let (state, request) = (self.0.clone(), Request::new(batch, notify, send, timeout, Earlier(stream, event))?);
         Ok(Coroutine::new(move |_| Ok(Wait::new(request.track(state.run(&request)?)))))
     }
 
     /// Starts a batch as `run` does, and returns at once.
-    #[pyo3(signature = (batch, *, notify = None, send = None, timeout = None))]
+    #[pyo3(signature = (batch, *, notify = None, send = None, timeout = None, stream = None, event = None))]
     fn start(
         &self,
         batch: &Bound<'_, PyAny>,
-        notify: Text<'_, '_>,
-        send: Text<'_, '_>,
+        notify: Given<'_, '_>,
+        send: Given<'_, '_>,
         timeout: Option<f64>,
+        stream: Given<'_, '_>,
+        event: Given<'_, '_>,
     ) -> Result<Py<Transfer>> {
-        let request = Request::new(batch, notify, send, timeout)?;
+        let request = Request::new(batch, notify, send, timeout, Earlier(stream, event))?;
         let run = request.track(self.0.run(&request)?);
         let started = if self.0.keeper == Keeper::Program { &self.0.started } else { &self.0.agent.started };
         push_pruning(&mut started.lock(), run.clone(), |run| !run.is_done());
         Ok(Transfer::object(batch.py(), run)?)
     }
 
-    /// Sends up to 1 MiB, and waits until the peer's library has them. These and those of `send` keep their order.
-    #[pyo3(signature = (notification, *, timeout = None))]
-    fn notify(&self, notification: &Bound<'_, PyAny>, timeout: Option<f64>) -> Outcome {
-        Ok(Wait::new(Run::new(self.0.peer.run(&confirmed(notification, timeout)?))).block(notification.py())?)
+    /// Sends up to 1 MiB, and waits until the peer's library has them. These and those of `send` keep their order, but
+    /// for one that first waits for a CUDA `stream` or `event`.
+    #[pyo3(signature = (notification, *, timeout = None, stream = None, event = None))]
+    fn notify(
+        &self,
+        notification: &Bound<'_, PyAny>,
+        timeout: Option<f64>,
+        stream: Given<'_, '_>,
+        event: Given<'_, '_>,
+    ) -> Outcome {
+        Ok(Wait::new(Run::new(self.0.peer.run(&confirmed(notification, timeout, Earlier(stream, event))?)))
+            .block(notification.py())?)
     }
 
     /// The asyncio form of `notify`.
-    #[pyo3(signature = (notification, *, timeout = None))]
-    fn notify_async(&self, notification: &Bound<'_, PyAny>, timeout: Option<f64>) -> Result<Coroutine> {
-        let (state, batch) = (self.0.clone(), confirmed(notification, timeout)?);
+    #[pyo3(signature = (notification, *, timeout = None, stream = None, event = None))]
+    fn notify_async(
+        &self,
+        notification: &Bound<'_, PyAny>,
+        timeout: Option<f64>,
+        stream: Given<'_, '_>,
+        event: Given<'_, '_>,
+    ) -> Result<Coroutine> {
+        let (state, batch) = (self.0.clone(), confirmed(notification, timeout, Earlier(stream, event))?);
         Ok(Coroutine::new(move |_| Ok(Wait::new(Run::new(state.peer.run(&batch))))))
     }
 

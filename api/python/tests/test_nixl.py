@@ -380,9 +380,9 @@ def test_what_is_not_offered_or_makes_no_sense_says_why(sides):
     for kind, words, call in [
         (nixl.nixlNotSupportedError, "storage", lambda: agent.create_backend("GDS")),
         (nixl.nixlNotSupportedError, "storage", lambda: nixl.nixl_agent("files", storage)),
-        (nixl.nixlBackendError, "GPU", lambda: agent.register_memory([(ours.base, 8, 0, "")], "VRAM")),
+        (nixl.nixlBackendError, "CUDA", lambda: agent.register_memory([(ours.base, 8, 0, "")], "VRAM")),
         (nixl.nixlNotFoundError, "FILE_SEG", lambda: agent.register_memory([(0, 8, 3, "")], "FILE")),
-        (nixl.nixlBackendError, "not all memory", lambda: agent.register_memory([(4096, 8, 0, "")], "DRAM")),
+        (nixl.nixlBackendError, "not all the host's memory", lambda: agent.register_memory([(4096, 8, 0, "")], "DRAM")),
         (
             nixl.nixlBackendError,
             "not all memory",

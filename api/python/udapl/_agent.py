@@ -66,7 +66,7 @@ class Agent(_native.Agent):
     @overload
     def register(self, data: object) -> Memory: ...
     def register(self, data: object) -> Memory | MemorySet:
-        """Registers anything that has the buffer protocol or, on the CPU, DLPack, with no copy.
+        """Registers anything that has the buffer protocol, DLPack or `__cuda_array_interface__`, with no copy.
 
         It must be dense, in any order of its dimensions, and its bytes move in the order of its memory. It is kept
         alive while it is in use, and if it is read-only, it can only be a source. It cannot be resized meanwhile, and

@@ -6,12 +6,14 @@ import ctypes
 import re
 from typing import Any
 
-from . import _native, _pinning
+from . import _cuda, _native, _pinning
 from ._errors import InvalidError
 
 # DLPack's numbers for the CPU's memory, and that which CUDA or ROCm has pinned there.
 _HOST_DEVICES = (1, 3, 11)
-_DEVICE_NAMES = {2: "a CUDA GPU", 4: "an OpenCL device", 8: "a Metal GPU", 10: "a ROCm GPU", 13: "a CUDA GPU"}
+# Those for a CUDA GPU's, and that which CUDA manages.
+_CUDA_DEVICES = (2, 13)
+_DEVICE_NAMES = {4: "an OpenCL device", 8: "a Metal GPU", 10: "a ROCm GPU"}
 
 
 def register(agent: _native.Agent, data: Any) -> _native.Memory:
@@ -22,7 +24,7 @@ def register(agent: _native.Agent, data: Any) -> _native.Memory:
         if hasattr(data, "__dlpack__"):
             return _pinning.register(agent, _capsule(data), data)
         if hasattr(data, "__cuda_array_interface__"):
-            raise InvalidError(f"the {kind} is on a CUDA GPU; only the CPU's memory can be registered") from None
+            return _pinning.register(agent, _cuda.describe(data), data)
         if isinstance(refusal, TypeError):
             raise TypeError(f"'{kind}' has neither the buffer protocol nor DLPack") from None
         raise InvalidError(f"the {kind} does not give its memory: {refusal}") from None
@@ -49,14 +51,15 @@ def _capsule(tensor: Any) -> object:
         tensor = tensor.detach()
     try:
         device = int(tensor.__dlpack_device__()[0])
-        if device in _HOST_DEVICES:
-            try:
-                return tensor.__dlpack__(max_version=(1, 0), copy=False)
-            except TypeError:
-                # Producers from before DLPack 1 take neither argument.
-                return tensor.__dlpack__()
+        if device in _HOST_DEVICES + _CUDA_DEVICES:
+            with _cuda.current_device(tensor):
+                try:
+                    return tensor.__dlpack__(max_version=(1, 0), copy=False)
+                except TypeError:
+                    # Producers from before DLPack 1 take neither argument.
+                    return tensor.__dlpack__()
     except (BufferError, RuntimeError, ValueError) as refusal:
         hint = "; if its element type is the cause, register a view of it as uint8"
         raise InvalidError(f"the {kind} does not give its memory: {refusal}{hint}") from refusal
     place = _DEVICE_NAMES.get(device, f"a device of DLPack type {device}")
-    raise InvalidError(f"the {kind} is on {place}; only the CPU's memory can be registered")
+    raise InvalidError(f"the {kind} is on {place}; only the CPU's memory and a CUDA GPU's can be registered")

@@ -23,7 +23,7 @@ _ctypes_guards: weakref.WeakValueDictionary[int, _CtypesGuard] = weakref.WeakVal
 
 
 def register(agent: _native.Agent, exporter: object, data: object) -> _native.Memory:
-    """Registers the memoryview or the capsule that `data` has given."""
+    """Registers the memoryview, the capsule or the description that `data` has given."""
     owners = list(_owners(data))
     if type(owners[-1]).__name__ == "PyCapsule" and '"numpy_dltensor' in repr(owners[-1]):
         raise InvalidError(
@@ -36,10 +36,15 @@ def register(agent: _native.Agent, exporter: object, data: object) -> _native.Me
     # `set_` takes a tensor's storage away from it.
     storages = [owner.untyped_storage() for owner in owners if _is(owner, "torch", "Tensor")]
     structures = [_CtypesGuard.of(owner) for owner in owners if isinstance(owner, _CData)]
-    memory = agent._register(exporter, (arrays, storages, structures))
+    gpu: int | None = owners[0].device.index if storages and getattr(data, "is_cuda", False) else None
+    memory = agent._register(exporter, (arrays, storages, structures), gpu)
     for storage in storages:
-        _forbid_resizing(storage)
-        _close_before_sharing(storage, memory)
+        _note_memory(storage, memory)
+        if gpu is None:
+            _forbid_resizing(storage)
+            _close_before_sharing(storage)
+        else:
+            storage.resize_ = functools.partial(_resize_on_gpu, weakref.ref(storage))
     return memory
 
 
@@ -99,10 +104,22 @@ def _forbid_resizing(storage: Any) -> None:
             raise InvalidError(f"PyTorch needs NumPy to keep a registered tensor in place: {refusal}") from refusal
 
 
-def _close_before_sharing(storage: Any, memory: _native.Memory) -> None:
+def _note_memory(storage: Any, memory: _native.Memory) -> None:
     """All the views of a storage have the one Python object for it, whose attributes come before its methods."""
     # Those that a forked child inherits are not its to close.
     vars(storage).setdefault("_udapl_memories", {}).setdefault(os.getpid(), _native.Memories()).add(memory)
+
+
+def _resize_on_gpu(reference: weakref.ref[Any], size: int) -> object:
+    """FSDP frees a parameter's memory so. PyTorch has no way to forbid that on a GPU."""
+    storage: Any = reference()
+    memories = storage._udapl_memories.get(os.getpid())
+    if memories is not None and memories.is_in_use():
+        raise RuntimeError("the storage is registered with udapl, and cannot be resized; close its Memory first")
+    return type(storage).resize_(storage, size)
+
+
+def _close_before_sharing(storage: Any) -> None:
     for method in (_BY_DESCRIPTOR, _BY_NAME):
         setattr(storage, method, functools.partial(_share, weakref.ref(storage), method))
 

@@ -35,6 +35,10 @@ class _Members(Generic[_T]):
     def __iter__(self) -> Iterator[Key]:
         return iter(self._members)
 
+    def get(self, key: Key, default: _T | None = None) -> _T | None:
+        """The member of that key, if there is one."""
+        return self._members.get(key, default)
+
     def keys(self) -> Iterable[Key]:
         """The names, or the places."""
         return self._members.keys()

@@ -3,6 +3,9 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
+/// Is set in the device of a range that is a GPU's, since NIXL counts those apart from the host's.
+pub const ON_GPU: u64 = 1 << 63;
+
 /// What NIXL calls a descriptor. The device is only a label, but a transfer must give the one that was registered.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Extent {
@@ -25,7 +28,8 @@ impl Extent {
 
 impl fmt::Display for Extent {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} bytes at {:#x} on device {}", self.len, self.address, self.device)
+        let kind = if self.device & ON_GPU == 0 { "device" } else { "GPU" };
+        write!(f, "{} bytes at {:#x} on {kind} {}", self.len, self.address, self.device & !ON_GPU)
     }
 }
 

@@ -6,7 +6,7 @@ use pyo3::exceptions::PyKeyError;
 use pyo3::prelude::*;
 use pyo3::types::{PyByteArray, PyBytes, PyList, PyString};
 
-use super::address_map::Extent;
+use super::address_map::{Extent, ON_GPU};
 use crate::arguments::wrong_type;
 use crate::buffer;
 use crate::exit::call_python;
@@ -41,11 +41,13 @@ pub fn name<'a>(given: &'a Bound<'_, PyAny>) -> PyResult<Cow<'a, str>> {
     })
 }
 
-/// The rows of a table of 64-bit words.
+/// The rows of a table of 64-bit words, whose third column is the device. A byte behind them says whether that is a GPU.
 pub fn rows<const COLUMNS: usize>(table: &[u8]) -> impl ExactSizeIterator<Item = [u64; COLUMNS]> + Clone {
-    table.chunks_exact(COLUMNS * WORD).map(|row| {
-        let words = row.as_chunks::<WORD>().0;
-        std::array::from_fn(|column| u64::from_ne_bytes(words[column]))
+    let kind = if table.last() == Some(&1) { ON_GPU } else { 0 };
+    table.chunks_exact(COLUMNS * WORD).map(move |row| {
+        let mut row: [u64; COLUMNS] = std::array::from_fn(|column| u64::from_ne_bytes(row.as_chunks().0[column]));
+        row[2] = row[2] & !ON_GPU | kind;
+        row
     })
 }
 

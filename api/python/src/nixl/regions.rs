@@ -1,13 +1,15 @@
 //! An agent's own memory. To register it is to lend it, for reading and writing.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::os::fd::AsRawFd;
 use std::sync::Arc;
 
 use rustix::mm::{MsyncFlags, msync};
 use udapl::Access;
 use udapl::bulk::{self, ErrorKind, Loan, Memory};
+use udapl::gpu::cuda;
 
-use super::address_map::{AddressMap, Extent};
+use super::address_map::{AddressMap, Extent, ON_GPU};
 use super::error::{Result, Status};
 use super::remote::Lent;
 
@@ -25,11 +27,18 @@ pub type StopUsers<'a> = &'a dyn Fn(&Arc<Region>);
 
 impl Region {
     fn new(agent: &bulk::Agent, extent: Extent, version: u64) -> Result<Arc<Self>> {
-        check_mapped(extent)?;
-        let bytes =
-            std::ptr::slice_from_raw_parts_mut(std::ptr::with_exposed_provenance_mut(extent.address), extent.len);
+        let Extent { device, address, len } = extent;
         // SAFETY: NIXL's interface has the program keep these bytes until it deregisters them, and no reference to them is made.
-        let memory = unsafe { agent.register_raw(bytes, Access::LOCAL_WRITE, ()) };
+        let memory = unsafe {
+            if device & ON_GPU != 0 && len > 0 {
+                let bytes = cuda::find(address, len).map_err(|error| Status::Backend.because(error))?;
+                agent.register_gpu(bytes, Access::LOCAL_WRITE, ())?
+            } else {
+                check_mapped(extent)?;
+                let bytes = std::ptr::slice_from_raw_parts_mut(std::ptr::with_exposed_provenance_mut(address), len);
+                agent.register_raw(bytes, Access::LOCAL_WRITE, ())
+            }
+        };
         let loan = memory.lend(.., Access::REMOTE_READ | Access::REMOTE_WRITE)?;
         Ok(Arc::new(Self { memory, lent: Lent { extent, descriptor: loan.descriptor(), version }, loan }))
     }
@@ -45,16 +54,24 @@ impl Region {
     }
 }
 
-/// A wrong address would otherwise crash the program at a peer's first transfer.
+/// A wrong address would otherwise crash the program at a peer's first transfer. A GPU's is mapped, but with no rights.
 fn check_mapped(extent: Extent) -> Result<()> {
     let start = extent.address - extent.address % rustix::param::page_size();
     // SAFETY: with this flag, Linux only checks that the range is mapped.
     let is_mapped =
         |end: usize| unsafe { msync(std::ptr::without_provenance_mut(start), end - start, MsyncFlags::ASYNC) }.is_ok();
-    if extent.len == 0 || extent.address.checked_add(extent.len).is_some_and(is_mapped) {
+    if extent.len == 0 || extent.address.checked_add(extent.len).is_some_and(is_mapped) && is_readable(extent.address) {
         return Ok(());
     }
-    Err(Status::Backend.because(format_args!("the {extent} are not all memory of this process")))
+    let why = format!("the {extent} are not all the host's memory of this process; a GPU's is registered as VRAM");
+    Err(Status::Backend.because(why))
+}
+
+/// Has the kernel copy one byte from there.
+fn is_readable(address: usize) -> bool {
+    let Ok((_reader, writer)) = std::io::pipe() else { return true };
+    // SAFETY: only the kernel follows the pointer.
+    unsafe { libc::write(writer.as_raw_fd(), std::ptr::without_provenance(address), 1) == 1 }
 }
 
 #[derive(Default)]

@@ -14,7 +14,7 @@ from . import _descs, _exchange, _lists, _metadata
 from ._bindings import DEFAULT_COMM_PORT, nixl_thread_sync_t, nixl_xfer_op_t, nixlXferTelemetry
 from ._errors import nixlBackendError, nixlInvalidParamError, nixlNotFoundError, nixlNotSupportedError
 from ._errors import nixlRemoteDisconnectError as _Disconnected
-from ._lists import nixl_mem_t, nixlRegDList, nixlRemoteDList, nixlXferDList, table_of_list
+from ._lists import nixlRegDList, nixlRemoteDList, nixlXferDList, table_of_list
 from .logging import get_logger
 
 __all__ = [
@@ -120,7 +120,7 @@ class nixl_agent(_native.NixlCalls):
         return self.plugin_list
 
     def get_plugin_mem_types(self, backend: str) -> list[str]:
-        return ["DRAM_SEG"] if backend == _BACKEND else []
+        return ["DRAM_SEG", "VRAM_SEG"] if backend == _BACKEND else []
 
     def get_plugin_params(self, backend: str) -> dict[str, str]:
         return {}
@@ -176,8 +176,6 @@ class nixl_agent(_native.NixlCalls):
         self._check_backends(backends)
         if descs is not None and not self.backends:
             raise nixlNotFoundError.because(_NO_BACKEND)
-        if descs is not None and descs.getType() == nixl_mem_t.VRAM_SEG:
-            raise nixlBackendError.because("udapl cannot register a GPU's memory; keep the buffers in the host's")
         table = table_of_list(descs, nixlRegDList)
         if not table:
             raise nixlBackendError.because("the list has no descriptor")
@@ -297,9 +295,8 @@ class nixl_agent(_native.NixlCalls):
             return self._agent.prepare(agent_name, table, False)
         if mem_type is None:
             raise ValueError("an array of runs needs a mem_type")
-        if _descs.MEMORY_TYPES[mem_type] != nixl_mem_t.DRAM_SEG:
-            raise nixlNotFoundError.because(f"udapl moves only DRAM, and the list is of {mem_type}")
-        return self._agent.prepare(agent_name, _lists.table_of_array(xfer_list, 5), True)
+        table = _lists.with_type(_lists.table_of_array(xfer_list, 5), _descs.MEMORY_TYPES[mem_type])
+        return self._agent.prepare(agent_name, table, True)
 
     def initialize_xfer(
         self,

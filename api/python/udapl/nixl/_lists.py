@@ -187,10 +187,14 @@ class nixlRemoteDList(_List):
         return _as_bytes(given).decode()
 
 
+def with_type(table: bytes, kind: nixl_mem_t) -> bytes:
+    """A table that is not empty ends with a byte that says whether its ranges are a GPU's."""
+    if table and kind > nixl_mem_t.VRAM_SEG:
+        raise nixlNotFoundError.because(f"udapl moves only DRAM_SEG and VRAM_SEG, and the list is of {kind.name}")
+    return table and table + (b"\1" if kind else b"\0")
+
+
 def table_of_list(descs: object, kind: type[_List]) -> bytes:
-    """Only the host's memory can be registered, so a list of another type names nothing."""
     if not isinstance(descs, kind):
         raise TypeError(f"a {kind.__name__} is needed, not '{type(descs).__name__}'")
-    if descs._type and descs._words:
-        raise nixlNotFoundError.because(f"udapl moves only DRAM_SEG, and the list is of {descs._type.name}")
-    return descs._words.tobytes()
+    return with_type(descs._words.tobytes(), descs._type)

@@ -15,7 +15,7 @@ from pathlib import Path
 from .. import _native
 from ._errors import nixlMismatchError
 
-_NAME, _VERSION = b"udapl-nixl ", b"1"
+_NAME, _VERSION = b"udapl-nixl ", b"2"
 
 
 def _network() -> str:

@@ -1,0 +1,72 @@
+//! CUDA arrays, and the streams and events that a batch waits for. `udapl._cuda` finds their handles.
+
+use std::sync::Arc;
+
+use pyo3::prelude::*;
+use udapl::bulk;
+use udapl::gpu::{Event, Gpu, cuda};
+
+use crate::borrowed::{Borrowed, Owners};
+use crate::buffer::check_dense;
+use crate::error::{Result, invalid};
+use crate::exit::call_python;
+
+/// What `__cuda_array_interface__` says: the address, the shape, the strides in bytes, the size of an element and whether it can be
+/// written, and then the array itself.
+type Array<'py> = (usize, Vec<i64>, Vec<i64>, i64, bool, Bound<'py, PyAny>);
+
+pub fn borrow(described: &Bound<'_, PyAny>) -> Result<Borrowed> {
+    let (address, shape, strides, element, is_writable, array): Array<'_> = described.extract()?;
+    check_dense(&shape, &strides, element)?;
+    let len =
+        shape.iter().chain([&element]).try_fold(1usize, |len, axis| len.checked_mul(usize::try_from(*axis).ok()?));
+    let len = len.ok_or_else(|| invalid(format_args!("the array's shape, {shape:?}, is impossible")))?;
+    // SAFETY: the interface promises a dense array's bytes there for as long as the array lives.
+    Ok(unsafe { Borrowed::new(std::ptr::without_provenance_mut(address), len, is_writable, &array) }.on_gpu(true))
+}
+
+/// A GPU on which a batch has some memory.
+pub struct GpuUse {
+    pub gpu: Arc<dyn Gpu>,
+    /// PyTorch's number for it, if that memory is PyTorch's.
+    pub torch_index: Option<u32>,
+}
+
+/// The arguments `stream` and `event`.
+#[derive(Clone, Copy)]
+pub struct Earlier<'a, 'py>(pub Option<&'a Bound<'py, PyAny>>, pub Option<&'a Bound<'py, PyAny>>);
+
+fn handle(py: Python<'_>, function: &str, given: impl for<'py> IntoPyObject<'py>) -> PyResult<usize> {
+    call_python(|| py.import("udapl._cuda")?.call_method1(function, (given,))?.extract())
+}
+
+impl Earlier<'_, '_> {
+    /// The events at the present ends of the streams to wait for: those given, or else PyTorch's current ones, and for
+    /// other libraries the default ones.
+    #[inline]
+    pub fn events(self, py: Python<'_>, gpus: &[GpuUse]) -> Result<Vec<Arc<dyn Event>>> {
+        if gpus.is_empty() && self.0.is_none() && self.1.is_none() { Ok(Vec::new()) } else { self.record(py, gpus) }
+    }
+
+    fn record(self, py: Python<'_>, gpus: &[GpuUse]) -> Result<Vec<Arc<dyn Event>>> {
+        let (Self(stream, event), mut events) = (self, Vec::new());
+        // SAFETY: each handle is that of an object which is alive, or else the program vouches for it. An event's object is kept.
+        unsafe {
+            if let Some(stream) = stream {
+                let stream = handle(py, "stream_handle", stream.clone().unbind())?;
+                // A default stream is another one on each GPU.
+                events.extend(gpus.iter().map(|it| it.gpu.record(stream)));
+                events.extend(gpus.is_empty().then(|| cuda::record(stream)));
+            }
+            if let Some(event) = event {
+                let handle = handle(py, "event_handle", event.clone().unbind())?;
+                // PyTorch makes an event when it is first recorded, and until then there is nothing to wait for.
+                events.extend((handle != 0).then(|| cuda::event(handle, Owners(vec![event.clone().unbind()]))));
+            }
+            for GpuUse { gpu, torch_index } in gpus.iter().filter(|_| stream.is_none() && event.is_none()) {
+                events.push(gpu.record(torch_index.map_or(Ok(0), |index| handle(py, "current_stream", index))?));
+            }
+        }
+        Ok(events.into_iter().collect::<std::result::Result<_, _>>().map_err(bulk::Error::from)?)
+    }
+}
