@@ -43,7 +43,7 @@ enum Command {
     /// Check this host, each adapter or the paths to a listener, and give the fix for each problem
     Doctor(doctor::Options),
     /// Measure latency, message rate and bandwidth, and verify the data
-    Perf(perf::Options),
+    Perf(Box<perf::Options>),
     /// Run the conformance kit on an adapter
     Conform(conform::Options),
     /// Print the completion script for a shell

@@ -1,6 +1,7 @@
 //! `udapl doctor`.
 
 mod finding;
+mod gpus;
 #[cfg(target_os = "linux")]
 mod host;
 mod paths;
@@ -43,6 +44,7 @@ pub fn run(options: &Options) -> Result<ExitCode> {
     general.extend(host::check());
     #[cfg(not(target_os = "linux"))]
     general.push(Finding::note("RDMA", "shm and RDMA devices work only on Linux", "none is needed for tcp"));
+    general.extend(everything.then(gpus::check).into_iter().flatten());
     for finding in general {
         let aside = !everything && finding.level == Level::Problem;
         show(if aside { Finding { level: Level::Note, ..finding } } else { finding })?;

@@ -47,19 +47,36 @@ impl Order {
         let order =
             Self::read_from_bytes(bytes).ok().filter(|it| (1..=memory.size()).contains(&(it.page.get() as usize)));
         let order = order.context("the other side is another version of udapl perf")?;
-        let mut page = vec![0; order.page.get() as usize];
-        for index in 0..memory.size() / page.len() {
-            let (offset, number) = (index * page.len(), order.first.get().wrapping_add(index as u64));
-            if order.fills != 0 {
-                pattern::fill(&mut page, number);
-                memory.copy_from(offset, &page)?;
-            } else {
-                memory.copy_to(offset, &mut page)?;
-                pattern::check(&page, number)?;
-            }
-        }
-        Ok(())
+        let page = order.page.get() as usize;
+        let numbers = (0..memory.size() / page).map(|index| order.first.get().wrapping_add(index as u64));
+        if order.fills != 0 { fill(memory, page, numbers) } else { check(memory, page, numbers) }
     }
+}
+
+/// The memory of a GPU, or one that is lent, is reached only by copies. Each has whole pages, and about this many bytes.
+const COPY_LEN: usize = 256 << 10;
+
+/// Gives each page, in order, the message of its number.
+fn fill(memory: &Memory, page: usize, numbers: impl Iterator<Item = u64>) -> Result<()> {
+    let (numbers, mut bytes) = (Vec::from_iter(numbers), vec![0; COPY_LEN.next_multiple_of(page)]);
+    for (numbers, offset) in numbers.chunks(bytes.len() / page).zip((0..).step_by(bytes.len())) {
+        bytes.chunks_mut(page).zip(numbers).for_each(|(page, number)| pattern::fill(page, *number));
+        memory.copy_from(offset, &bytes[..numbers.len() * page])?;
+    }
+    Ok(())
+}
+
+fn check(memory: &Memory, page: usize, numbers: impl Iterator<Item = u64>) -> Result<()> {
+    let (numbers, mut bytes) = (Vec::from_iter(numbers), vec![0; COPY_LEN.next_multiple_of(page)]);
+    for (numbers, offset) in numbers.chunks(bytes.len() / page).zip((0..).step_by(bytes.len())) {
+        memory.copy_to(offset, &mut bytes[..numbers.len() * page])?;
+        bytes.chunks(page).zip(numbers).try_for_each(|(page, number)| pattern::check(page, *number))?;
+    }
+    Ok(())
+}
+
+fn allocate(agent: &Agent, len: usize, options: &Options) -> Result<Memory> {
+    Ok(options.gpu.map_or_else(|| agent.allocate(len), |gpu| agent.allocate_cuda(gpu, len))?)
 }
 
 pub fn run(options: &Options, total: Size) -> Result<()> {
@@ -118,7 +135,7 @@ fn listen(agent: &Agent, own: Option<SocketAddr>, options: &Options) -> Result<(
     let peer = listener.accept().wait()?;
     let size = peer.notification().wait()?.and_then(|bytes| bytes.try_into().ok()).map(u64::from_le_bytes);
     let size = size.filter(|size| *size <= LARGEST_BATCH).context("the other side asked for no memory, or too much")?;
-    let memory = agent.allocate(size as usize)?;
+    let memory = allocate(agent, size as usize, options)?;
     let loan = memory.lend(.., Access::REMOTE_READ | Access::REMOTE_WRITE)?;
     let mut _sent = peer.notify(&loan.descriptor().to_bytes());
     while let Some(order) = peer.notification().wait()? {
@@ -169,7 +186,7 @@ fn time(
         let order = Order { fills: (!is_write).into(), page: (len as u32).into(), first: first.into() };
         let numbers = || pages.iter().map(|page| first.wrapping_add(*page as u64));
         if is_write {
-            memory.slice_mut(..)?.chunks_mut(len).zip(numbers()).for_each(|(page, it)| pattern::fill(page, it));
+            fill(memory, len, numbers())?;
         } else {
             order.give(peer)?;
         }
@@ -179,7 +196,7 @@ fn time(
         if is_write {
             order.give(peer)?;
         } else {
-            memory.slice(..)?.chunks(len).zip(numbers()).try_for_each(|(page, it)| pattern::check(page, it))?;
+            check(memory, len, numbers())?;
         }
         anyhow::Ok(elapsed)
     };
@@ -197,7 +214,8 @@ fn time(
 }
 
 fn measure(agent: &Agent, target: Target, total: usize, cases: &[(Operation, usize)], options: &Options) -> Result<()> {
-    let (peer, memory, mut results) = (connect(agent, target, options.timeout)?, agent.allocate(total)?, Vec::new());
+    let (peer, memory, mut results) =
+        (connect(agent, target, options.timeout)?, allocate(agent, total, options)?, Vec::new());
     peer.notify(&(total as u64).to_le_bytes()).wait()?;
     let Some(theirs) = peer.notification().wait()? else { bail!("the listener has left; its output says why") };
     let theirs = Descriptor::from_bytes(&theirs)?;
@@ -217,10 +235,14 @@ fn measure(agent: &Agent, target: Target, total: usize, cases: &[(Operation, usi
             "op": name, "size": page, "pages": pages, "iterations": count, "seconds": seconds, "bytes_per_second": speed,
         }));
     }
-    let paths = peer.paths();
+    let (paths, staged) = (peer.paths(), peer.counters().bytes_staged);
     peer.close().wait()?;
     say(paths.iter().fold("\nThe data was verified. Paths:".into(), |text, path| format!("{text}\n  {path}")))?;
+    if let Some(gpu) = options.gpu {
+        say(format!("cuda:{gpu} staged {staged} bytes; a card reached any others directly."))?;
+    }
     let describe = |path: &bulk::Path| json!({"name": path.name, "up": path.state == PathState::Up, "bytes": path.bytes, "retries": path.retries});
-    let report = json!({"verified": true, "results": results, "paths": paths.iter().map(describe).collect::<Value>()});
+    let paths: Value = paths.iter().map(describe).collect();
+    let report = json!({"verified": true, "results": results, "paths": paths, "bytes_staged": staged});
     Ok(if options.json { writeln!(io::stdout(), "{report:#}") } else { Ok(()) }?)
 }

@@ -73,6 +73,12 @@ pub struct Options {
     /// the same user on this host]
     #[arg(long, requires = "batch")]
     pub insecure: bool,
+    /// With --batch, keep this side's pages on that CUDA GPU
+    #[arg(long, value_name = "NUMBER", requires = "batch")]
+    pub gpu: Option<usize>,
+    /// The same for the peer that is started
+    #[arg(long, value_name = "NUMBER", requires = "batch", conflicts_with_all = ["listen", "connect"])]
+    pub peer_gpu: Option<usize>,
     /// The listener was started by the measuring side, and should not outlive it
     #[arg(long, hide = true, requires = "listen")]
     pub spawned: bool,

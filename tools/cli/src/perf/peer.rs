@@ -69,6 +69,7 @@ impl Peer {
         command.args(["perf", "--listen", "--spawned", "--qualifier=0"]);
         command.arg(format!("--timeout={}", options.timeout.as_secs_f64()));
         command.args(options.peer_cpu.map(|cpu| format!("--cpu={cpu}")));
+        command.args(options.peer_gpu.map(|gpu| format!("--gpu={gpu}")));
         command.args(options.batch.map(|_| "--batch")).args(options.insecure.then_some("--insecure"));
         command.arg("--").args(&options.adapter).stdin(Stdio::null()).stdout(Stdio::piped());
         let mut process = Process(command.spawn().map_err(|error| anyhow!("cannot start the peer process: {error}"))?);
