@@ -54,6 +54,8 @@ mod manual {
     mod configuration {}
     #[doc = include_str!("../../docs/connecting.md")]
     mod connecting {}
+    #[doc = include_str!("../../docs/gpu.md")]
+    mod gpu_page {}
     #[doc = include_str!("../../docs/testing-with-the-mock.md")]
     mod mock_page {}
 }
