@@ -385,7 +385,7 @@ def test_what_is_not_offered_or_makes_no_sense_says_why(sides):
         (nixl.nixlBackendError, "not all the host's memory", lambda: agent.register_memory([(4096, 8, 0, "")], "DRAM")),
         (
             nixl.nixlBackendError,
-            "not all memory",
+            "not all the host's memory",
             lambda: agent.register_memory([(ours.base, 2**64 - 1, 0, "")], "DRAM"),
         ),
         (nixl.nixlInvalidParamError, "released", lambda: agent.transfer(released)),

@@ -35,7 +35,7 @@ def current_stream(torch_index: int) -> int:
 def current_device(tensor: Any) -> contextlib.AbstractContextManager[object]:
     """PyTorch exports a tensor only while its GPU is the current one."""
     torch: Any = sys.modules.get("torch")
-    is_torchs = isinstance(tensor, getattr(torch, "Tensor", ())) and tensor.is_cuda
+    is_torchs = isinstance(tensor, getattr(torch, "Tensor", ())) and getattr(tensor, "is_cuda", False)
     return torch.cuda.device(tensor.device) if is_torchs else contextlib.nullcontext()
 
 
