@@ -8,6 +8,7 @@ use crate::callgrind::library_instructions;
 use crate::comparison::Target::{AtLeast, AtMost};
 use crate::comparison::{Comparison, OURS, Role};
 use crate::lists::LIST_LEN;
+use crate::pages::PAGES;
 use crate::programs::{Programs, output, perf_microseconds};
 
 /// As in `tools/bench/in-lab`.
@@ -15,6 +16,8 @@ const PROFILED_OPERATIONS: f64 = 200.0;
 /// 300 and 120 instructions, to the original's 407.
 const MOST_FOR_ONE_POST: f64 = 0.737;
 const MOST_IN_A_LIST: f64 = 0.295;
+const PROFILED_BATCHES: f64 = 10.0;
+const PAGE_BUDGET: f64 = 100.0;
 const STREAM_SIZE: f64 = 65536.0;
 
 pub fn run(programs: &Programs, rounds: u32, is_wanted: impl Fn(&str) -> bool) -> Result<Vec<Comparison>> {
@@ -31,8 +34,10 @@ pub fn run(programs: &Programs, rounds: u32, is_wanted: impl Fn(&str) -> bool) -
         .map(|rows| rows.into_iter().filter(|(comparison, ..)| is_wanted(&comparison.name)).collect::<Vec<_>>());
     let mut costs =
         Some(Comparison::new("lab cost of a post and its completion", "instructions")).filter(|it| is_wanted(&it.name));
+    let mut pages =
+        Some(Comparison::new("lab cost of each page of a batch", "instructions")).filter(|it| is_wanted(&it.name));
     let parts = transfers.iter().chain(&connections).map(|(.., part)| *part);
-    let parts: Vec<_> = parts.chain(costs.as_ref().map(|_| "cost")).collect();
+    let parts: Vec<_> = parts.chain(costs.as_ref().map(|_| "cost")).chain(pages.as_ref().map(|_| "pages")).collect();
     if parts.is_empty() {
         return Ok(Vec::new());
     }
@@ -82,7 +87,12 @@ pub fn run(programs: &Programs, rounds: u32, is_wanted: impl Fn(&str) -> bool) -
         costs.record("Rust, lists of 16", Role::ours(AtMost(MOST_IN_A_LIST)), cost("lists", None, LIST_LEN as f64)?);
         costs.record("original cma", Role::PEER, cost("original", Some("cost"), 1.0)?);
     }
-    Ok(transfers.into_iter().chain(connections).map(|(comparison, ..)| comparison).chain(costs).collect())
+    if let Some(pages) = &mut pages {
+        let instructions = library_instructions(&read("pages.profile.1".into())?, None, Some("librxe"));
+        pages.record(OURS, Role::ours(AtMost(1.0)), instructions as f64 / PROFILED_BATCHES / PAGES as f64);
+        pages.record("the budget", Role::PEER, PAGE_BUDGET);
+    }
+    Ok(transfers.into_iter().chain(connections).map(|(comparison, ..)| comparison).chain(costs).chain(pages).collect())
 }
 
 /// Gives `None` for a run whose clock perftest failed to calibrate: it then prints infinite times and zero rates.

@@ -6,6 +6,7 @@ mod comparison;
 mod lab;
 mod lists;
 mod nixl;
+mod pages;
 mod plan;
 mod plot;
 mod programs;
@@ -49,6 +50,9 @@ struct Options {
     /// Posts lists for a profiler: ADAPTER COUNT
     #[arg(long, hide = true, num_args = 2)]
     lists: Vec<String>,
+    /// Runs batches for a profiler: ADAPTER COUNT
+    #[arg(long, hide = true, num_args = 2)]
+    pages: Vec<String>,
     #[command(flatten)]
     choices: plan::Choices,
     #[command(flatten)]
@@ -72,6 +76,9 @@ fn main() -> Result<()> {
     }
     if let [name, count] = &options.lists[..] {
         return lists::run(name, count.parse()?);
+    }
+    if let [name, count] = &options.pages[..] {
+        return pages::run(name, count.parse()?);
     }
     let wanted = |name: &str| options.only.is_empty() || options.only.iter().any(|word| name.contains(word));
     let mut results = Vec::new();
