@@ -154,6 +154,8 @@ impl DataPath {
         // A datagram endpoint refuses both usual kinds alike, so neither need be put in memory for the call.
         match *work {
             Work::Send | Work::Write(_) if !self.shape.datagram => Ok(()),
+            // Every adapter reads into one segment.
+            Work::Read(_) if segments.len() == 1 && self.shape.max_reads_out > 0 && !self.shape.datagram => Ok(()),
             Work::Send | Work::Write(_) => self.check_rarer_boxed(&Work::Send, segments.len(), len),
             _ => self.check_rarer_boxed(work, segments.len(), len),
         }

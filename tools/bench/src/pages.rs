@@ -1,16 +1,20 @@
 //! Batches of scattered pages for a profiler. Workers do some of the work, so it counts every thread between the two marks.
 
 use std::hint::black_box;
+use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use udapl::Access;
 use udapl::bulk::{Agent, Batch, Options, Span};
 use udapl::task::Node;
 
-pub const PAGES: usize = 4096;
+/// Its caller posts a batch of this length.
+pub const PAGES: usize = 1000;
 /// A page's cost does not depend on its size, and an emulated card is slow.
 const PAGE: usize = 256;
 const WARM_UP: usize = 5;
+/// A batch finishes meanwhile, so that the count holds no empty polls of the caller's.
+const PAUSE: Duration = Duration::from_millis(300);
 
 #[inline(never)]
 fn mark_start() {
@@ -37,7 +41,11 @@ pub fn run(name: &str, count: usize) -> Result<()> {
     (0..WARM_UP).try_for_each(|_| peer.run(&batch).wait())?;
     memory.slice_mut(..)?.fill(0);
     mark_start();
-    (0..count).try_for_each(|_| peer.run(&batch).wait())?;
+    for _ in 0..count {
+        let transfer = peer.run(&batch);
+        std::thread::sleep(PAUSE);
+        transfer.wait()?;
+    }
     mark_end();
     ensure!(memory.slice(..)?.iter().all(|byte| *byte == 1), "the pages are wrong");
     Ok(())

@@ -194,6 +194,18 @@ impl Layout {
         // Each span takes a request, and one more for each `request_len` that it has.
         room = room.min((allowed.requests / 2 * allowed.request_len) as u64);
         let (mut requests, most_spans) = (0, allowed.requests - room as usize / allowed.request_len);
+        // Most batches are lists of pages, which are taken whole.
+        let next_runs = self.runs[rest.run..].iter().take(if rest.offset == 0 { most_spans } else { 0 });
+        let room_before = room;
+        for run in next_runs {
+            if run.count != 1 || run.len as u64 > room {
+                break;
+            }
+            room -= run.len as u64;
+            requests += 1;
+        }
+        rest.run += requests;
+        rest.bytes -= room_before - room;
         while room > 0 && requests < most_spans && !self.is_staged(rest) {
             let run = &self.runs[rest.run];
             if run.count == 1 {
