@@ -96,7 +96,7 @@ impl Drop for Listener {
             std::mem::take(&mut state.backlog)
         });
         if let count @ 1.. = backlog.unread_notifications() {
-            log::warn!("closing {} with {count} notifications from peers that were never accepted", self.address);
+            log::warn!("closing {} with {count} unread notifications from the peers that it keeps", self.address);
         }
     }
 }

@@ -13,7 +13,9 @@ use std::time::{Duration, Instant};
 
 /// A thread that waits for an event only yields for this long, which is about what a short copy takes.
 const YIELDING_TIME: Duration = Duration::from_micros(100);
-const LONGEST_PAUSE: Duration = Duration::from_millis(1);
+/// Pauses grow quickly to the first of these, and then slowly to the second, so that many long waits cost little.
+const USUAL_PAUSE: Duration = Duration::from_millis(1);
+const LONGEST_PAUSE: Duration = Duration::from_millis(20);
 
 /// Why a call failed.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -162,5 +164,5 @@ pub trait Event: Send + Sync {
 /// How long to leave an event that has been awaited for so long, unless the thread should only yield. Events are polled, since a
 /// driver's own wait cannot be cancelled.
 pub fn pause_after(waited: Duration) -> Option<Duration> {
-    (waited >= YIELDING_TIME).then(|| (waited / 8).min(LONGEST_PAUSE))
+    (waited >= YIELDING_TIME).then(|| (waited / 8).min(USUAL_PAUSE).max(waited / 64).min(LONGEST_PAUSE))
 }

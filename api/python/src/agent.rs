@@ -12,6 +12,7 @@ use udapl::bulk::{self, Descriptor, Notification, Options, Spin, Transport};
 use udapl::provider::fork::{PerProcess, Process};
 
 use crate::arguments::{self, duration, size};
+use crate::cuda::StreamSource;
 use crate::error::{Result, check_process, invalid};
 use crate::listener::Listener;
 use crate::loan::LoanState;
@@ -196,12 +197,12 @@ impl Agent {
     }
 
     /// Takes a DLPack capsule, a tuple that describes a CUDA array, or anything with the buffer protocol. It keeps `guards` for as
-    /// long as it keeps that. `torch_index` is the GPU of a PyTorch tensor.
+    /// long as it keeps that. `stream` says what its batches wait for by default.
     fn _register(
         &self,
         exporter: &Bound<'_, PyAny>,
         guards: Py<PyAny>,
-        torch_index: Option<u32>,
+        stream: Option<StreamSource>,
     ) -> Result<Py<Memory>> {
         let (py, agent) = (exporter.py(), self.0.get()?);
         let bytes = match exporter.cast::<PyCapsule>() {
@@ -210,7 +211,7 @@ impl Agent {
             Err(_) => buffer::borrow(exporter),
         }?;
         let is_writable = bytes.is_writable();
-        Memory::object(py, &self.0, py.detach(|| bytes.register(&agent, guards))?, is_writable, torch_index)
+        Memory::object(py, &self.0, py.detach(|| bytes.register(&agent, guards))?, is_writable, stream)
     }
 
     /// Allocates zeros that peers on shm can map, which is faster for the side that lends.

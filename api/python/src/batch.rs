@@ -139,7 +139,7 @@ impl Batch {
     fn of(spans: bulk::Batch, memories: Vec<Arc<MemoryState>>, is_write: bool) -> Self {
         let mut gpus = Vec::<GpuUse>::new();
         for used in memories.iter().filter_map(|memory| memory.gpu_use()) {
-            if !gpus.iter().any(|known| Arc::ptr_eq(&known.gpu, &used.gpu) && known.torch_index == used.torch_index) {
+            if !gpus.iter().any(|known| Arc::ptr_eq(&known.gpu, &used.gpu) && known.stream == used.stream) {
                 gpus.push(used);
             }
         }

@@ -21,7 +21,7 @@ pub struct Borrowed {
 // SAFETY: the bytes belong to no thread.
 unsafe impl Send for Borrowed {}
 
-/// The objects that keep registered bytes in place, or an event alive.
+/// The objects that keep registered bytes in place.
 pub struct Owners(pub Vec<Py<PyAny>>);
 
 impl Drop for Owners {

@@ -6,7 +6,7 @@ use pyo3::prelude::*;
 use udapl::bulk;
 use udapl::gpu::{Event, Gpu, cuda};
 
-use crate::borrowed::{Borrowed, Owners};
+use crate::borrowed::Borrowed;
 use crate::buffer::check_dense;
 use crate::error::{Result, invalid};
 use crate::exit::call_python;
@@ -28,9 +28,12 @@ pub fn borrow(described: &Bound<'_, PyAny>) -> Result<Borrowed> {
 /// A GPU on which a batch has some memory.
 pub struct GpuUse {
     pub gpu: Arc<dyn Gpu>,
-    /// PyTorch's number for it, if that memory is PyTorch's.
-    pub torch_index: Option<u32>,
+    /// Absent for the default stream.
+    pub stream: Option<StreamSource>,
 }
+
+/// What `udapl._cuda.stream_source` gives.
+pub type StreamSource = (String, usize);
 
 /// The arguments `stream` and `event`.
 #[derive(Clone, Copy)]
@@ -41,8 +44,7 @@ fn handle(py: Python<'_>, function: &str, given: impl for<'py> IntoPyObject<'py>
 }
 
 impl Earlier<'_, '_> {
-    /// The events at the present ends of the streams to wait for: those given, or else PyTorch's current ones, and for
-    /// other libraries the default ones.
+    /// The events at the present ends of the streams to wait for: those given, or else each memory's own.
     #[inline]
     pub fn events(self, py: Python<'_>, gpus: &[GpuUse]) -> Result<Vec<Arc<dyn Event>>> {
         if gpus.is_empty() && self.0.is_none() && self.1.is_none() { Ok(Vec::new()) } else { self.record(py, gpus) }
@@ -50,7 +52,7 @@ impl Earlier<'_, '_> {
 
     fn record(self, py: Python<'_>, gpus: &[GpuUse]) -> Result<Vec<Arc<dyn Event>>> {
         let (Self(stream, event), mut events) = (self, Vec::new());
-        // SAFETY: each handle is that of an object which is alive, or else the program vouches for it. An event's object is kept.
+        // SAFETY: each handle is that of an object which is alive, or else the program vouches for it.
         unsafe {
             if let Some(stream) = stream {
                 let stream = handle(py, "stream_handle", stream.clone().unbind())?;
@@ -58,13 +60,11 @@ impl Earlier<'_, '_> {
                 events.extend(gpus.iter().map(|it| it.gpu.record(stream)));
                 events.extend(gpus.is_empty().then(|| cuda::record(stream)));
             }
-            if let Some(event) = event {
-                let handle = handle(py, "event_handle", event.clone().unbind())?;
-                // PyTorch makes an event when it is first recorded, and until then there is nothing to wait for.
-                events.extend((handle != 0).then(|| cuda::event(handle, Owners(vec![event.clone().unbind()]))));
-            }
-            for GpuUse { gpu, torch_index } in gpus.iter().filter(|_| stream.is_none() && event.is_none()) {
-                events.push(gpu.record(torch_index.map_or(Ok(0), |index| handle(py, "current_stream", index))?));
+            // PyTorch makes an event when it is first recorded, and until then its handle is 0.
+            let event = event.map_or(Ok(0), |event| handle(py, "event_handle", event.clone().unbind()))?;
+            events.extend((event != 0).then(|| cuda::event(event)));
+            for GpuUse { gpu, stream } in gpus.iter().filter(|_| stream.is_none() && event == 0) {
+                events.push(gpu.record(stream.clone().map_or(Ok(0), |source| handle(py, "stream_from", source))?));
             }
         }
         Ok(events.into_iter().collect::<std::result::Result<_, _>>().map_err(bulk::Error::from)?)

@@ -72,7 +72,7 @@ impl LoanState {
 ///
 /// It lasts until it, its memory or its agent is closed. Once that has returned, no peer reads or changes a byte
 /// through it, even one that was stopped half-way and resumes. Closing raises `BusyError` only while a peer on shm is
-/// frozen in the middle of a copy; call it again.
+/// frozen in the middle of a copy, or a GPU does not finish one; call it again.
 #[pyclass(frozen, extends = Resource, module = "udapl")]
 pub struct Loan(Arc<LoanState>);
 

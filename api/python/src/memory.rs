@@ -13,7 +13,7 @@ use udapl::bulk;
 use crate::agent::AgentState;
 use crate::arguments::{self, Truth, size};
 use crate::borrowed::Owners;
-use crate::cuda::{Earlier, GpuUse};
+use crate::cuda::{Earlier, GpuUse, StreamSource};
 use crate::dlpack;
 use crate::error::{Result, fail_if_busy, invalid};
 use crate::exit::call_python;
@@ -28,7 +28,7 @@ pub struct MemoryState {
     is_allocated: bool,
     is_writable: bool,
     len: usize,
-    torch_index: Option<u32>,
+    stream: Option<StreamSource>,
     pub agent: Weak<AgentState>,
     pub loans: Members<LoanState>,
     pub runs: Arc<Members<Run>>,
@@ -38,7 +38,7 @@ impl MemoryState {
     fn new(agent: &Arc<AgentState>, memory: bulk::Memory) -> Self {
         let (len, agent, (is_closed, loans, runs)) = (memory.size(), Arc::downgrade(agent), Default::default());
         let open = Mutex::new(Some(memory));
-        Self { open, is_closed, is_allocated: true, is_writable: true, len, torch_index: None, agent, loans, runs }
+        Self { open, is_closed, is_allocated: true, is_writable: true, len, stream: None, agent, loans, runs }
     }
 
     fn adopted(self, agent: &AgentState) -> Result<PyClassInitializer<Memory>> {
@@ -47,7 +47,7 @@ impl MemoryState {
     }
 
     pub fn gpu_use(&self) -> Option<GpuUse> {
-        Some(GpuUse { gpu: self.open.lock().as_ref()?.gpu()?.clone(), torch_index: self.torch_index })
+        Some(GpuUse { gpu: self.open.lock().as_ref()?.gpu()?.clone(), stream: self.stream.clone() })
     }
 
     pub fn check_open(&self) -> Result<()> {
@@ -87,9 +87,9 @@ impl Memory {
         agent: &Arc<AgentState>,
         memory: bulk::Memory,
         is_writable: bool,
-        torch_index: Option<u32>,
+        stream: Option<StreamSource>,
     ) -> Result<Py<Self>> {
-        let state = MemoryState { is_allocated: false, is_writable, torch_index, ..MemoryState::new(agent, memory) };
+        let state = MemoryState { is_allocated: false, is_writable, stream, ..MemoryState::new(agent, memory) };
         Ok(Py::new(py, state.adopted(agent)?)?)
     }
 }
@@ -116,7 +116,7 @@ impl Memory {
 
     /// Lets peers read a range of bytes, write to it, or both. Their offsets count from its start.
     ///
-    /// On a GPU, it first waits for the stream that a batch would.
+    /// On a GPU, their batches wait for the work that one of this side's would wait for now.
     #[pyo3(signature = (offset = None, length = None, *, readable = Truth(true), writable = Truth(false)))]
     #[pyo3(text_signature = "($self, offset=0, length=None, *, readable=True, writable=False)")]
     fn lend(
@@ -132,10 +132,8 @@ impl Memory {
         let offset = offset.map_or(Ok(0), |offset| size("offset", offset))?;
         let len = length.map_or(Ok(self.0.len.saturating_sub(offset)), |length| size("length", length))?;
         let events = Earlier(None, None).events(py, self.0.gpu_use().as_slice())?;
-        let loan = py.detach(|| {
-            events.iter().try_for_each(|event| event.wait())?;
-            memory.lend(offset..offset.saturating_add(len), access)
-        })?;
+        let lend = || memory.lend(offset..offset.saturating_add(len), access);
+        let loan = py.detach(|| events.into_iter().try_fold(lend()?, bulk::Loan::after))?;
         // Another thread may have begun to close it meanwhile.
         self.0.check_open()?;
         Ok(Loan::object(py, &self.0, loan)?)

@@ -14,7 +14,7 @@ use crate::agent::AgentState;
 use crate::arguments::{self, duration, wrong_type};
 use crate::batch::Batch;
 use crate::cuda::Earlier;
-use crate::error::{Result, invalid};
+use crate::error::{Result, fail_if_busy, invalid};
 use crate::exit::call_python;
 use crate::resource::{Close, Resource, Stopping, push_pruning};
 use crate::transfer::{Run, Transfer};
@@ -129,6 +129,10 @@ impl Close for PeerState {
     fn stop(self: Arc<Self>, _: Python<'_>, stopping: &mut Vec<Stopping>) {
         stopping.push(close(&self.peer));
     }
+
+    fn release(&self, py: Python<'_>) -> Result<()> {
+        fail_if_busy(py.detach(|| self.peer.close().wait()))
+    }
 }
 
 pub fn close(peer: &bulk::Peer) -> Stopping {
@@ -138,7 +142,8 @@ pub fn close(peer: &bulk::Peer) -> Stopping {
 
 /// Another agent, and all the paths to it. Either side can run batches.
 ///
-/// Closing it aborts its running batches, tells the peer, and disconnects. That takes about a second at most.
+/// Closing it aborts its running batches, tells the peer, and disconnects. That takes about a second at most. It raises
+/// `BusyError` only while a GPU does not finish a copy; call it again.
 #[pyclass(frozen, extends = Resource, module = "udapl")]
 pub struct Peer(pub Arc<PeerState>);
 

@@ -7,12 +7,14 @@ import os
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from ctypes import byref, c_size_t, c_void_p
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
+import udapl
 from udapl import Batch, nixl
 
 try:
@@ -93,8 +95,8 @@ class Stream:
             may_end.set()
             call("cuStreamSynchronize", handle)
 
-    def record(self):
-        event = make("cuEventCreate", 0)
+    def record(self, again=None):
+        event = make("cuEventCreate", 0) if again is None else c_void_p(again.cuda_event)
         call("cuEventRecord", event, c_void_p(self.cuda_stream))
         return SimpleNamespace(cuda_event=event.value)
 
@@ -141,15 +143,17 @@ def test_layers_move_between_gpus_and_the_host(pair, kind):
     assert pair.agent.counters()["bytes_staged"] == 2 * SIZE
 
 
-@pytest.mark.parametrize("way", ["default", "stream", "handle", "protocol", "event"])
+@pytest.mark.parametrize("way", ["default", "no event", "stream", "handle", "pointer", "protocol", "event"])
 def test_a_batch_waits_for_earlier_work(pair, way):
-    source, stream = Array(random_bytes(1)), Stream(is_default=way == "default")
+    source, stream = Array(random_bytes(1)), Stream(is_default=way in ("default", "no event"))
     _, batch, target = prepared_write(pair, source)
     with stream.kernel(source, 7):
         earlier = {
             "default": {},
+            "no event": {"event": 0},
             "stream": {"stream": stream},
-            "handle": {"stream": stream.cuda_stream},
+            "handle": {"stream": np.uint64(stream.cuda_stream)},
+            "pointer": {"stream": c_void_p(stream.cuda_stream)},
             "protocol": {"stream": SimpleNamespace(__cuda_stream__=lambda: (0, stream.cuda_stream))},
             "event": {"event": stream.record()},
         }
@@ -158,18 +162,78 @@ def test_a_batch_waits_for_earlier_work(pair, way):
     assert (target == 7).all()
 
 
-def test_a_notification_and_a_loan_wait_too(pair):
-    source, stream = Array(random_bytes(1)), Stream(is_default=True)
-    memory = pair.agent.register(source)
-    lending = threading.Thread(target=memory.lend)
+@pytest.mark.parametrize("library", ["cupy", "other"])
+def test_an_arrays_own_stream_is_the_default(pair, monkeypatch, library):
+    class Streamed(Array):
+        @property
+        def __cuda_array_interface__(self):
+            return super().__cuda_array_interface__ | {"stream": stream.cuda_stream}
+
+    class CuPyArray(Tensor):
+        device = SimpleNamespace(id=0)
+
+    stream = Stream()
+    cuda = SimpleNamespace(get_current_stream={0: SimpleNamespace(ptr=stream.cuda_stream)}.get)
+    monkeypatch.setitem(sys.modules, "cupy", SimpleNamespace(ndarray=CuPyArray, cuda=cuda))
+    source = (CuPyArray if library == "cupy" else Streamed)(random_bytes(1))
+    _, batch, target = prepared_write(pair, source)
     with stream.kernel(source, 7):
-        lending.start()
-        with pytest.raises(TimeoutError, match="earlier work on the GPU"):
-            pair.peer.notify(b"too soon", stream=stream, timeout=0.1)
-        assert lending.is_alive()
-    lending.join()
+        transfer = check_waits(pair, batch)
+    transfer.wait()
+    assert (target == 7).all()
+
+
+def test_an_event_that_is_recorded_again_stands_for_its_earlier_work(pair):
+    source, other, stream = Array(random_bytes(1)), Array(random_bytes(2)), Stream()
+    _, batch, target = prepared_write(pair, source)
+    with contextlib.ExitStack() as later_work:
+        with stream.kernel(source, 7):
+            event, later = stream.record(), Stream()
+            transfer = check_waits(pair, batch, event=event)
+            later_work.enter_context(later.kernel(other, 8))
+            later.record(again=event)
+        transfer.wait()
+    assert (target == 7).all()
+
+
+def test_a_notification_and_a_loan_wait_too(pair):
+    source, stream, target = Array(random_bytes(1)), Stream(is_default=True), np.zeros(SIZE, np.uint8)
+    with stream.kernel(source, 7), ThreadPoolExecutor() as without_context:
+        batch = Batch.read(pair.agent.register(target), pair.owner.register(source).lend().descriptor)
+        with pytest.raises(TimeoutError):
+            pair.peer.run(batch, timeout=0.1)
+        for earlier in [{"stream": stream}, {"event": stream.record()}]:
+            with pytest.raises(TimeoutError, match="earlier work on the GPU"):
+                without_context.submit(pair.peer.notify, b"too soon", timeout=0.1, **earlier).result()
+    pair.peer.run(batch)
+    assert (target == 7).all()
     pair.peer.notify(b"ready", event=stream.record())
     assert pair.back.notification() == b"ready"
+
+
+@pytest.mark.skipif(not HAS_STAND_IN, reason="only the stand-in can hang")
+def test_a_lender_exits_though_its_gpu_is_hung():
+    program = """if True:
+        import os, numpy, udapl, test_gpu as it
+        it.call("cuInit", 0)
+        it.call("cuCtxPushCurrent_v2", it.make("cuDevicePrimaryCtxRetain", 0))
+        owner = udapl.Agent()
+        listener, loan = owner.listen("127.0.0.1:0"), owner.register(it.Array(it.random_bytes(1))).lend()
+        it.DRIVER.stand_in_hold(0, True)
+        print(listener.address, bytes(loan.descriptor).hex(), flush=True)
+        peer = listener.accept()
+        while not it.DRIVER.stand_in_queued(0):
+            os.sched_yield()
+        try:
+            peer.close()
+        except udapl.BusyError:
+            print("busy")"""
+    here = os.path.dirname(__file__)
+    with subprocess.Popen([sys.executable, "-c", program], stdout=subprocess.PIPE, text=True, cwd=here) as lender:
+        address, theirs = lender.stdout.readline().split()
+        with udapl.Agent() as agent, pytest.raises(udapl.Error):
+            agent.connect(address).run(Batch.read(agent.allocate(SIZE), udapl.Descriptor(bytes.fromhex(theirs))))
+        assert (lender.stdout.read(), lender.wait()) == ("busy\n", 0)
 
 
 def test_pytorchs_current_stream_is_the_default(pair, monkeypatch):
@@ -229,14 +293,18 @@ def test_bad_arrays_and_streams_say_why(pair):
         ({"shape": (1 << 40, 4)}, "not all in one GPU's memory"),
         ({"shape": (-1, 4)}, "impossible"),
         ({"strides": (16, 2)}, "not contiguous"),
+        ({"strides": (2,)}, "for the shape"),
+        ({"data": (0, False)}, "pointer is null"),
         ({"typestr": "|O8"}, "of the type"),
     ]:
         with pytest.raises(ValueError, match=cause):
             pair.agent.register(SimpleNamespace(__cuda_array_interface__=array.__cuda_array_interface__ | change))
     _, batch, _ = prepared_write(pair, array)
-    for earlier in [{"stream": "current"}, {"stream": True}, {"event": -1}]:
+    for earlier in [{"stream": "current"}, {"stream": True}]:
         with pytest.raises(TypeError, match="must be a CUDA"):
             pair.peer.run(batch, **earlier)
+    with pytest.raises(ValueError, match="-1 is not the handle"):
+        pair.peer.run(batch, event=-1)
 
 
 def test_nixl_programs_move_vram(transport, monkeypatch):

@@ -11,7 +11,7 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
-from . import _native
+from . import _cuda, _native
 from ._errors import InvalidError
 
 _logger = logging.getLogger("udapl")
@@ -36,11 +36,10 @@ def register(agent: _native.Agent, exporter: object, data: object) -> _native.Me
     # `set_` takes a tensor's storage away from it.
     storages = [owner.untyped_storage() for owner in owners if _is(owner, "torch", "Tensor")]
     structures = [_CtypesGuard.of(owner) for owner in owners if isinstance(owner, _CData)]
-    gpu: int | None = owners[0].device.index if storages and getattr(data, "is_cuda", False) else None
-    memory = agent._register(exporter, (arrays, storages, structures), gpu)
+    memory = agent._register(exporter, (arrays, storages, structures), _cuda.stream_source(data, exporter))
     for storage in storages:
         _note_memory(storage, memory)
-        if gpu is None:
+        if not getattr(data, "is_cuda", False):
             _forbid_resizing(storage)
             _close_before_sharing(storage)
         else:

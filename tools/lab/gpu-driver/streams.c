@@ -12,7 +12,10 @@ struct work {
     CUdeviceptr to, from;
     size_t len;
     int value;
+    /* One recording of an event, which this work is, or waits for. */
     CUevent event;
+    unsigned recording;
+    bool waits;
     CUhostFn function;
     void *argument;
 };
@@ -25,7 +28,8 @@ struct CUstream_st {
 
 struct CUevent_st {
     CUcontext context;
-    unsigned pending;
+    /* The work that names it, and the numbers of its last recording and of the last that has happened. */
+    unsigned pending, recorded, reached;
     bool is_destroyed;
 };
 
@@ -44,7 +48,8 @@ static void *serve(void *argument) {
     LOCKED;
     while (stream->first || !stream->is_destroyed) {
         struct work *work = stream->first;
-        if (!work || (work->len && gpu->is_held && stream != stream->context->default_stream)) {
+        bool must_wait = work && work->waits && work->event->reached < work->recording;
+        if (!work || must_wait || (work->len && gpu->is_held && stream != stream->context->default_stream)) {
             pthread_cond_wait(&changed, &lock);
             continue;
         }
@@ -58,7 +63,8 @@ static void *serve(void *argument) {
         follows_copy = work->len > 0;
         gpu->queued -= follows_copy;
         if (work->event) {
-            work->event->pending--;
+            if (work->event->reached < work->recording) work->event->reached = work->recording;
+            if (--work->event->pending) pthread_cond_broadcast(&changed);
             free_if_unused(work->event);
         }
         if (!(stream->first = work->next)) {
@@ -94,11 +100,14 @@ static CUresult queue(CUstream given, struct work work) {
     CUstream stream = resolve(given);
     struct gpu *gpu = stream->context->gpu;
     if (stream->context != current_context()) violation("a stream was used outside its context");
-    if (work.event && work.event->context != stream->context) return CUDA_ERROR_INVALID_HANDLE;
+    if (work.event && !work.waits && work.event->context != stream->context) return CUDA_ERROR_INVALID_HANDLE;
     if (work.len && gpu->failing_copy && !--gpu->failing_copy) return CUDA_ERROR_UNKNOWN;
     gpu->queued += work.len > 0;
     gpu->unpinned_copies += work.from && (is_pageable(work.from) || is_pageable(work.to));
-    if (work.event) work.event->pending++;
+    if (work.event) {
+        work.event->pending++;
+        work.recording = work.waits ? work.event->recorded : ++work.event->recorded;
+    }
     if (!stream->first) pthread_cond_broadcast(&changed);
     *stream->end = memcpy(malloc(sizeof work), &work, sizeof work);
     stream->end = &(*stream->end)->next;
@@ -193,13 +202,17 @@ EXPORTED CUresult cuEventCreate(CUevent *event, unsigned flags) {
 
 EXPORTED CUresult cuEventRecord(CUevent event, CUstream stream) { return queue(stream, (struct work){.event = event}); }
 
+EXPORTED CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned flags) {
+    return flags ? CUDA_ERROR_INVALID_VALUE : queue(stream, (struct work){.event = event, .waits = true});
+}
+
 EXPORTED CUresult cuEventQuery(CUevent event) {
     LOCKED;
     if (is_any_capturing && capture_mode == CU_STREAM_CAPTURE_MODE_GLOBAL) {
         is_capture_spoilt = true;
         return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
     }
-    return event->pending ? CUDA_ERROR_NOT_READY : CUDA_SUCCESS;
+    return event->reached < event->recorded ? CUDA_ERROR_NOT_READY : CUDA_SUCCESS;
 }
 
 EXPORTED CUresult cuEventDestroy(CUevent event) {

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use dat_core::Access;
 use dat_core::provider::fork;
-use gpu::Gpu;
+use gpu::{Event, Gpu};
 use locks::{Condvar, Mutex};
 use rustc_hash::FxHashMap;
 use zerocopy::little_endian::U64;
@@ -129,6 +129,8 @@ pub(crate) struct Lent {
     claim: Mutex<Option<Claim>>,
     /// The peers that have asked for its keys, by the keys of their sessions.
     users: Mutex<FxHashMap<u64, Weak<PeerCore>>>,
+    /// Peers get no keys until these have happened.
+    events: Mutex<Vec<Arc<dyn Event>>>,
     holds: Mutex<Holds>,
     released: Condvar,
 }
@@ -136,6 +138,8 @@ pub(crate) struct Lent {
 #[derive(Default)]
 struct Holds {
     count: usize,
+    /// When one that is on a GPU last began or ended.
+    changed_at: Option<Instant>,
     are_refused: bool,
 }
 
@@ -154,6 +158,7 @@ impl Drop for Hold {
     fn drop(&mut self) {
         let mut holds = self.holds.lock();
         holds.count -= 1;
+        holds.changed_at = self.gpu().map(|_| Instant::now());
         if holds.are_refused {
             self.released.notify_all();
         }
@@ -177,7 +182,8 @@ impl Memory {
         // SAFETY: the claim allows these rights, and is kept until the registration has been revoked.
         let remote = unsafe { Registration::new(addresses, rights, self.0.source.clone()) };
         let (memory, users, holds, released) = (self.clone(), Mutex::default(), Mutex::default(), Condvar::new());
-        let lent = Arc::new(Lent { descriptor, memory, range, remote, claim, users, holds, released });
+        let events = Mutex::default();
+        let lent = Arc::new(Lent { descriptor, memory, range, remote, claim, users, events, holds, released });
         agent.loans.lock().insert(descriptor.id, Arc::downgrade(&lent));
         Ok(Loan(lent))
     }
@@ -217,18 +223,29 @@ impl Lent {
 
     /// Gives none once it is being taken back.
     pub fn hold(self: Arc<Self>) -> Option<Hold> {
-        let is_held = Some(self.holds.lock()).filter(|holds| !holds.are_refused).map(|mut holds| holds.count += 1);
-        is_held.map(|()| Hold(self))
+        let mut holds = Some(self.holds.lock()).filter(|holds| !holds.are_refused)?;
+        holds.count += 1;
+        holds.changed_at = self.gpu().map(|_| Instant::now());
+        drop(holds);
+        Some(Hold(self))
     }
 
-    /// Refuses further holds, and waits for those that there are.
+    /// Refuses further holds, and waits for those that there are. Loans that one GPU holds up share the wait.
     fn end_holds(&self) -> Result<()> {
-        let (mut holds, until) = (self.holds.lock(), Instant::now() + COPY_TIME);
+        let mut holds = self.holds.lock();
+        let until = holds.changed_at.unwrap_or_else(Instant::now) + COPY_TIME;
         holds.are_refused = true;
         while holds.count > 0 && Instant::now() < until {
             self.released.wait_until(&mut holds, until);
         }
         if holds.count == 0 { Ok(()) } else { Err(Error::stuck_copies()) }
+    }
+
+    /// Those that have not been seen to happen.
+    pub fn pending_events(&self) -> Vec<Arc<dyn Event>> {
+        let mut events = self.events.lock();
+        events.retain(|event| !matches!(event.has_happened(), Ok(true)));
+        events.clone()
     }
 
     /// Has a peer told when it is revoked. This comes before the peer is given keys.
@@ -263,6 +280,14 @@ impl Loan {
     /// What a peer needs in order to use it.
     pub fn descriptor(&self) -> Descriptor {
         self.0.descriptor
+    }
+
+    /// Has peers' batches wait for an event, such as the end of the kernels that fill it. Call it before any peer has the
+    /// descriptor.
+    pub fn after(self, event: Arc<dyn Event>) -> Result<Self> {
+        self.agent().pools.gpu.start()?;
+        self.0.events.lock().push(event);
+        Ok(self)
     }
 
     pub(crate) fn agent(&self) -> &Arc<AgentCore> {

@@ -10,6 +10,7 @@ use locks::Mutex;
 use super::core::{PeerCore, Slot};
 use super::polling::{Link, Rail, Signal};
 use super::staging::Buffers;
+use crate::gpu_waits::GpuWait;
 use crate::memory::with_bus_errors_if_needed;
 use crate::session::{Action, FileState, JobId, Keys, KeysAnswer, RailId, RailInfo, RailName, Reach};
 use crate::{Counters, Descriptor, Error, ErrorKind, Result, Transport};
@@ -158,6 +159,23 @@ impl PeerCore {
             return answer(self.lend_buffer(&rail, device).map(|keys| (keys, Reach::Direct)));
         }
         let Some(lent) = self.agent.find_loan(&loan) else { return answer(Err(Error::new(ErrorKind::Stale, ""))) };
+        let events = lent.pending_events();
+        if !events.is_empty() {
+            let (asking, core, pool) = (self.clone(), self.clone(), self.agent.pools.gpu.clone());
+            let is_wanted = move || {
+                let is_wanted = asking.rail(id).is_some() && asking.agent.find_loan(&loan).is_some();
+                if !is_wanted {
+                    asking.tell(|session| session.handle_resolved(id, loan, KeysAnswer::Stale));
+                }
+                is_wanted
+            };
+            let done = move |outcome: Result<()>| match outcome {
+                Ok(()) => core.resolve(id, loan),
+                Err(error) => answer(Err(error.about("the work that its loan waited for has failed"))),
+            };
+            let wait = GpuWait::new(events, is_wanted, done);
+            return self.agent.pools.gpu.run(move || wait.poll(pool));
+        }
         lent.add_user(self);
         let Some(device) = rail.device.clone() else { return answer(Ok((Keys::default(), Reach::Direct))) };
         let is_quick = lent.is_quick_on(&device);

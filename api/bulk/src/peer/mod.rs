@@ -27,7 +27,7 @@ pub use transfer::Transfer;
 pub(crate) use self::core::PeerCore;
 use self::core::State;
 use crate::session::Session;
-use crate::{Batch, Call, Counters, Path, Result, Spin};
+use crate::{Batch, Call, Counters, Error, Path, Result, Spin};
 
 /// Another agent, and all the paths to it. Either side can run batches. Clones share it, and the last to go closes it.
 ///
@@ -172,12 +172,18 @@ impl Peer {
 
     /// Cancels the unfinished batches, sends the notifications that are waiting, tells the peer, and disconnects. It gives
     /// up on a peer that has acknowledged nothing for a second.
+    ///
+    /// It fails, with [`Busy`](crate::ErrorKind::Busy), only while a GPU does not finish a copy. Call it again.
     pub fn close(&self) -> Call<()> {
         let peer = self.clone();
         if !peer.core().agent.is_inherited() {
             peer.core().tell(Session::close);
         }
-        Call::new(async move { peer.core().until(|state| state.has_finished.then_some(())).await })
+        let outcome = |state: &mut State| match state.has_finished {
+            true => Some(Ok(())),
+            false => state.session.has_stuck_copies().then(|| Err(Error::stuck_copies())),
+        };
+        Call::new(async move { peer.core().until(outcome).await? })
     }
 
     /// Breaks the connections of one of its [`paths`](Self::paths), as a fault of the network would.

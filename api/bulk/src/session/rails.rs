@@ -115,6 +115,8 @@ pub(super) struct Rail {
     pub bytes: u64,
     pub free_requests: usize,
     pub free_slots: usize,
+    /// When a piece last took a slot.
+    pub slot_taken_at: Instant,
     pub request_len: usize,
     pub free_frames: u32,
 
@@ -168,6 +170,7 @@ impl Session {
             bytes: 0,
             free_requests: requests,
             free_slots: STAGING_SLOTS,
+            slot_taken_at: self.now,
             request_len,
             free_frames: FRAMES,
             keys: FxHashMap::default(),
@@ -227,6 +230,7 @@ impl Session {
         self.paths[rail.path].in_flight += flight.stretch.bytes;
         if let Some(staging) = flight.staging {
             rail.free_slots -= 1;
+            rail.slot_taken_at = self.now;
             self.fill(place, staging.slot, load, flight);
         } else {
             rail.offered = Some((load, flight));
@@ -239,6 +243,9 @@ impl Session {
         rail.bytes -= flight.stretch.bytes;
         rail.free_requests += flight.requests;
         if let Some(staging) = flight.staging {
+            if rail.slots_stall_at().is_some_and(|at| at <= self.now) {
+                self.queue.note_change();
+            }
             rail.free_slots += 1;
             rail.slots[usize::from(staging.slot)] = Slot::Free;
         }

@@ -13,7 +13,7 @@ use smallvec::SmallVec;
 use super::jobs::Place;
 use super::keys::Lookup;
 use super::rails::{Flight, Rail};
-use super::{JobId, Keys, Load, Reach, Session, Staging};
+use super::{JobId, Keys, Load, Reach, STAGING_SLOTS, Session, Staging};
 use crate::batch::layout::{Allowance, Layout, STAGING_LEN};
 
 pub(crate) const LONGEST_PIECE: u64 = 1 << 20;
@@ -60,6 +60,12 @@ struct Candidate {
     keys: Arc<[Keys]>,
     stages_here: bool,
     there: Reach,
+}
+
+impl Candidate {
+    fn needs_slot(&self, has_short_spans: bool) -> bool {
+        has_short_spans || self.stages_here || self.there != Reach::Direct
+    }
 }
 
 type Candidates = SmallVec<[Candidate; 8]>;
@@ -192,10 +198,22 @@ impl Session {
                 it.there != Reach::Staged || self.look_up_buffer(it.place).map(|keys| it.keys = keys).is_some()
             });
         }
-        if candidates.is_empty() {
+        let has_short_spans = layout.is_staged(self.jobs.get(&id)?.unposted.last()?);
+        if candidates.iter().all(|it| it.needs_slot(has_short_spans) && self.have_slots_stalled(it.place)) {
             return Some(Turn::Parked);
         }
-        Some(self.offer_piece(id, layout, candidates).map_or(Turn::Full, |()| Turn::Taken))
+        Some(self.offer_piece(id, layout, candidates, has_short_spans).map_or(Turn::Full, |()| Turn::Taken))
+    }
+
+    fn have_slots_stalled(&mut self, place: usize) -> bool {
+        self.rails[place].slots_stall_at().is_some_and(|at| self.is_due(at))
+    }
+
+    #[inline]
+    fn is_window_open(&self, path: usize) -> bool {
+        let staging = self.rails.iter().filter(|rail| rail.path == path && rail.free_slots < STAGING_SLOTS);
+        let (in_flight, window) = (self.paths[path].in_flight, self.paths[path].pace.window());
+        in_flight < window || in_flight - staging.map(Rail::bytes_in_copies).sum::<u64>() < window
     }
 
     /// The rails of the least cost that have a job's keys, that cost, and the least that one which waits for keys may have.
@@ -239,17 +257,21 @@ impl Session {
     }
 
     #[inline]
-    fn offer_piece(&mut self, id: JobId, layout: Arc<Layout>, mut candidates: Candidates) -> Option<()> {
-        let job = self.jobs.get(&id)?;
-        let (left, is_staged) = (job.unposted_bytes, layout.is_staged(job.unposted.last()?));
+    fn offer_piece(
+        &mut self,
+        id: JobId,
+        layout: Arc<Layout>,
+        mut candidates: Candidates,
+        has_short_spans: bool,
+    ) -> Option<()> {
+        let left = self.jobs.get(&id)?.unposted_bytes;
         let share = match candidates.len() as u64 {
             1 => LONGEST_PIECE,
             rails => (layout.bytes / (2 * rails)).clamp(SHORTEST_SHARE, LONGEST_PIECE),
         };
-        let needs_slot = |candidate: &Candidate| is_staged || candidate.stages_here || candidate.there != Reach::Direct;
         let has_room = |rail: &Rail, candidate: &Candidate| {
             let has_requests = rail.bytes == 0 || rail.free_requests >= PIECE_REQUESTS / 4;
-            rail.offered.is_none() && has_requests && (!needs_slot(candidate) || rail.free_slots > 0)
+            rail.offered.is_none() && has_requests && (!candidate.needs_slot(has_short_spans) || rail.free_slots > 0)
         };
         let mut prospects = SmallVec::<[Prospect; 8]>::new();
         for (index, candidate) in candidates.iter().enumerate() {
@@ -261,7 +283,7 @@ impl Session {
             }
             let lane = &mut prospects.last_mut()?.lane;
             if has_room(rail, candidate)
-                && path.in_flight < path.pace.window()
+                && self.is_window_open(rail.path)
                 && lane.is_none_or(|(_, load)| rail.bytes < load)
             {
                 *lane = Some((index, rail.bytes));
@@ -272,12 +294,13 @@ impl Session {
         let candidate = candidates.swap_remove(chosen.lane?.0);
         // A probe may just have been offered.
         let rail = Some(&self.rails[candidate.place]).filter(|rail| rail.offered.is_none())?;
-        let slot = if needs_slot(&candidate) { Some(rail.free_slot()?) } else { None };
+        let slot = if candidate.needs_slot(has_short_spans) { Some(rail.free_slot()?) } else { None };
         let Candidate { place, keys, stages_here, there } = candidate;
-        let staging = slot.map(|slot| Staging { slot, here: is_staged || stages_here, there });
+        let staging = slot.map(|slot| Staging { slot, here: has_short_spans || stages_here, there });
         let bytes = if staging.is_some() { chosen.piece.min(STAGING_LEN as u64) } else { chosen.piece };
-        // A write on a card needs one more request, to flush it.
-        let requests = PIECE_REQUESTS.min(rail.free_requests - 1);
+        // Pieces that a GPU holds up must leave requests for others. A write on a card needs one more, to flush it.
+        let most_requests = if staging.is_some() { PIECE_REQUESTS / 2 } else { PIECE_REQUESTS };
+        let requests = most_requests.min(rail.free_requests - 1);
         let allowance = Allowance { bytes, requests, request_len: rail.request_len };
         let job = self.jobs.get_mut(&id)?;
         let rest = job.unposted.last_mut()?;

@@ -11,7 +11,7 @@
 use std::convert::Infallible;
 use std::io;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::keys::stale;
 use super::message::Message;
@@ -24,6 +24,8 @@ use crate::{Error, Result};
 pub(crate) const STAGING_SLOTS: usize = 4;
 /// Taking memory back waits this long for a GPU's copies, and then says that the memory is busy.
 pub(crate) const COPY_TIME: Duration = Duration::from_secs(1);
+/// A job that has waited this long for a slot lets those pass that need none.
+const SLOT_TIME: Duration = Duration::from_millis(20);
 
 /// How a rail reaches the peer's memory, from the least work for the peer to the most.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -106,6 +108,17 @@ impl Slot {
 impl Rail {
     pub fn free_slot(&self) -> Option<u8> {
         self.slots.iter().position(|slot| matches!(slot, Slot::Free)).map(|slot| slot as u8)
+    }
+
+    /// When it will have lacked a free slot for too long. It is absent while it has one.
+    pub fn slots_stall_at(&self) -> Option<Instant> {
+        (self.free_slots == 0).then(|| self.slot_taken_at + SLOT_TIME)
+    }
+
+    /// The bytes of the pieces that wait for a copy, and so do not load the path.
+    pub fn bytes_in_copies(&self) -> u64 {
+        let copying = self.slots.iter().filter(|slot| matches!(slot, Slot::Filling(..) | Slot::Draining(_)));
+        copying.filter_map(Slot::flight).map(|flight| flight.stretch.bytes).sum()
     }
 
     /// The pieces whose copies the peer has been asked for.

@@ -158,6 +158,8 @@ declarations! {
         fn cuDeviceGetAttribute @ 2000 (*mut c_int, CUdevice_attribute, CUdevice);
         fn cuDevicePrimaryCtxRetain @ 7000 (*mut CUcontext, CUdevice);
         fn cuDevicePrimaryCtxRelease @ 11000 (CUdevice);
+        fn cuDevicePrimaryCtxGetState @ 7000 (CUdevice, *mut c_uint, *mut c_int);
+        fn cuCtxGetCurrent @ 4000 (*mut CUcontext);
         fn cuCtxPushCurrent @ 4000 (CUcontext);
         fn cuCtxPopCurrent @ 4000 (*mut CUcontext);
         fn cuThreadExchangeStreamCaptureMode @ 10010 (*mut CUstreamCaptureMode);
@@ -173,6 +175,7 @@ declarations! {
         fn cuStreamCreate @ 2000 (*mut CUstream, c_uint);
         fn cuStreamDestroy @ 4000 (CUstream);
         fn cuStreamSynchronize @ 2000 (CUstream);
+        fn cuStreamWaitEvent @ 3020 (CUstream, CUevent, c_uint);
         fn cuStreamGetCtx @ 9020 (CUstream, *mut CUcontext);
         fn cuStreamIsCapturing @ 10000 (CUstream, *mut CUstreamCaptureStatus);
         fn cuEventCreate @ 2000 (*mut CUevent, c_uint);

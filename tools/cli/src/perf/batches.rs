@@ -98,11 +98,12 @@ pub fn run(options: &Options, total: Size) -> Result<()> {
             "{total} is {pages} pages of {page} bytes, not 1 to 2²⁰"
         );
     }
+    let memory = allocate(&agent, total.0 as usize, options)?;
     let (target, peer) = match &options.connect {
         Some(text) => (Target::resolve(text, options.qualifier)?, None),
         None => Peer::start_process(options).map(|(target, peer)| (target, Some(peer)))?,
     };
-    let outcome = cpu::pin(options.cpu).and_then(|()| measure(&agent, target, total.0 as usize, &cases, options));
+    let outcome = cpu::pin(options.cpu).and_then(|()| measure(&agent, target, memory, &cases, options));
     match peer {
         Some(peer) => peer.finish(outcome),
         None => outcome,
@@ -213,9 +214,14 @@ fn time(
     Ok((count, elapsed))
 }
 
-fn measure(agent: &Agent, target: Target, total: usize, cases: &[(Operation, usize)], options: &Options) -> Result<()> {
-    let (peer, memory, mut results) =
-        (connect(agent, target, options.timeout)?, allocate(agent, total, options)?, Vec::new());
+fn measure(
+    agent: &Agent,
+    target: Target,
+    memory: Memory,
+    cases: &[(Operation, usize)],
+    options: &Options,
+) -> Result<()> {
+    let (peer, total, mut results) = (connect(agent, target, options.timeout)?, memory.size(), Vec::new());
     peer.notify(&(total as u64).to_le_bytes()).wait()?;
     let Some(theirs) = peer.notification().wait()? else { bail!("the listener has left; its output says why") };
     let theirs = Descriptor::from_bytes(&theirs)?;
@@ -239,7 +245,7 @@ fn measure(agent: &Agent, target: Target, total: usize, cases: &[(Operation, usi
     peer.close().wait()?;
     say(paths.iter().fold("\nThe data was verified. Paths:".into(), |text, path| format!("{text}\n  {path}")))?;
     if let Some(gpu) = options.gpu {
-        say(format!("cuda:{gpu} staged {staged} bytes; a card reached any others directly."))?;
+        say(format!("{staged} bytes were staged to or from cuda:{gpu}."))?;
     }
     let describe = |path: &bulk::Path| json!({"name": path.name, "up": path.state == PathState::Up, "bytes": path.bytes, "retries": path.retries});
     let paths: Value = paths.iter().map(describe).collect();

@@ -5,7 +5,7 @@ use std::time::Duration;
 use udapl::bulk::{Batch, ErrorKind, Span};
 
 use crate::program::{self, Context, Hang};
-use crate::rig::{BOTH_RIGHTS, Rig, Route, await_that, linger, pages};
+use crate::rig::{BOTH_RIGHTS, PATIENCE, Rig, Route, await_that, linger, pages};
 
 crate::cases! {
     no_byte_changes_after_a_seeded_abort;
@@ -13,6 +13,8 @@ crate::cases! {
     a_write_that_the_owners_gpu_holds_never_lands_over_a_later_one,
     a_loan_is_busy_while_its_gpu_is_hung,
     so_are_pages,
+    so_is_a_peer,
+    a_hung_gpu_holds_up_no_batch_on_the_host,
     a_copy_that_the_driver_refuses_fails_its_batch_alone,
 }
 
@@ -128,6 +130,33 @@ fn so_are_pages(rig: &Rig) {
     drop(hang);
     await_that("the pages are back", || lent.revoke().is_ok());
     assert_eq!(program::queued_copies(rig.staged_gpu()), 0);
+}
+
+fn so_is_a_peer(rig: &Rig) {
+    let pair = rig.pair((None, Some(rig.staged_gpu())), LEN);
+    let hang = Hang::of(rig.staged_gpu());
+    let _transfer = rig.peer.run(&pair.whole(true));
+    hang.await_copy();
+    assert_eq!(rig.borrower.close().wait().unwrap_err().kind(), ErrorKind::Busy);
+    drop(hang);
+    await_that("the peer has closed", || rig.borrower.close().wait().is_ok());
+    assert_eq!(program::queued_copies(rig.staged_gpu()), 0);
+}
+
+fn a_hung_gpu_holds_up_no_batch_on_the_host(rig: &Rig) {
+    let (gpu, len) = (rig.staged_gpu(), rig.scale(8 << 20));
+    let (host, spans) = (rig.pair((None, None), len), pages(len, 4096));
+    for places in [(Some(gpu), None), (None, Some(gpu))] {
+        let pair = rig.pair(places, len);
+        for is_write in [true, false] {
+            let hang = Hang::of(gpu);
+            let transfer = rig.peer.run(&pair.batch(is_write, &spans).timeout(PATIENCE));
+            hang.await_copy();
+            rig.check_both_ways(&host, &spans);
+            drop(hang);
+            transfer.wait().unwrap();
+        }
+    }
 }
 
 fn a_copy_that_the_driver_refuses_fails_its_batch_alone(rig: &Rig) {

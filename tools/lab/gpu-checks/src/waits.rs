@@ -2,15 +2,16 @@
 
 use std::time::Duration;
 
-use udapl::bulk::{Batch, ErrorKind};
+use udapl::bulk::{Batch, ErrorKind, Span};
 use udapl::gpu::cuda;
 
 use crate::program::Context;
-use crate::rig::{PATIENCE, Rig, linger};
+use crate::rig::{BOTH_RIGHTS, PATIENCE, Rig, linger};
 
 crate::cases! {
     a_batch_begins_after_its_stream_or_event_and_others_pass_it,
     a_notification_alone_waits_too,
+    a_loan_holds_peers_batches_until_its_event_or_its_end,
     a_batch_that_waits_can_be_aborted,
     another_threads_capture_of_a_graph_goes_on;
 }
@@ -29,7 +30,7 @@ fn a_batch_begins_after_its_stream_or_event_and_others_pass_it(rig: &Rig) {
             match way {
                 1 => pair.own.memory.gpu().unwrap().record(stream.handle),
                 2 => cuda::record(stream.handle),
-                _ => cuda::event(stream.record(), ()),
+                _ => cuda::event(stream.record()),
             }
         };
         let mut transfer = rig.peer.run(&pair.whole(true).after(event.unwrap()).timeout(PATIENCE));
@@ -51,6 +52,26 @@ fn a_notification_alone_waits_too(rig: &Rig) {
     drop(kernel);
     transfer.wait().unwrap();
     assert_eq!(rig.borrower.notification().wait().unwrap().unwrap(), b"ready");
+}
+
+fn a_loan_holds_peers_batches_until_its_event_or_its_end(rig: &Rig) {
+    let (pair, stream) = (rig.pair((None, Some(0)), LEN), Context::primary(0).stream());
+    let kernel = stream.block();
+    stream.fill(pair.theirs.address(), 7, LEN);
+    let [(_kept, mut read), (revoked, refused)] = [0; 2].map(|_| {
+        // SAFETY: the stream is never destroyed.
+        let event = unsafe { cuda::record(stream.handle) }.unwrap();
+        let loan = pair.theirs.memory.lend(.., BOTH_RIGHTS).unwrap().after(event).unwrap();
+        let batch = Batch::read(&pair.own.memory, &loan.descriptor(), [Span { local: 0, remote: 0, len: LEN }]);
+        (loan, rig.peer.run(&batch.unwrap().timeout(PATIENCE)))
+    });
+    linger();
+    drop(revoked);
+    assert_eq!(refused.wait().unwrap_err().kind(), ErrorKind::Stale);
+    assert!(read.try_wait().is_none());
+    drop(kernel);
+    read.wait().unwrap();
+    assert!(pair.own.is_all(7));
 }
 
 fn a_batch_that_waits_can_be_aborted(rig: &Rig) {
