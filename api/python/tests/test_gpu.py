@@ -36,12 +36,16 @@ def make(name, *arguments):
     return made
 
 
-@pytest.fixture(autouse=True, scope="module")
-def context():
+def enter_first_gpu():
     device = ctypes.c_int()
     call("cuInit", 0)
     call("cuDeviceGet", byref(device), 0)
     call("cuCtxPushCurrent_v2", make("cuDevicePrimaryCtxRetain", device))
+
+
+@pytest.fixture(autouse=True, scope="module")
+def context():
+    enter_first_gpu()
 
 
 class OnGpu:
@@ -214,9 +218,8 @@ def test_a_notification_and_a_loan_wait_too(pair):
 @pytest.mark.skipif(not HAS_STAND_IN, reason="only the stand-in can hang")
 def test_a_lender_exits_though_its_gpu_is_hung():
     program = """if True:
-        import os, numpy, udapl, test_gpu as it
-        it.call("cuInit", 0)
-        it.call("cuCtxPushCurrent_v2", it.make("cuDevicePrimaryCtxRetain", 0))
+        import os, udapl, test_gpu as it
+        it.enter_first_gpu()
         owner = udapl.Agent()
         listener, loan = owner.listen("127.0.0.1:0"), owner.register(it.Array(it.random_bytes(1))).lend()
         it.DRIVER.stand_in_hold(0, True)

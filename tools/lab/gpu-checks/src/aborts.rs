@@ -115,7 +115,7 @@ fn a_loan_is_busy_while_its_gpu_is_hung(rig: &Rig) {
     assert!(busy.kind() == ErrorKind::Busy && busy.to_string().contains("GPU"), "{busy}");
     assert_eq!(pair.theirs.memory.unregister::<udapl::gpu::cuda::Allocation>().unwrap_err().kind(), ErrorKind::Busy);
     drop(hang);
-    pair.loan.revoke().unwrap();
+    await_that("the loan is back", || pair.loan.revoke().is_ok());
     assert_eq!(program::queued_copies(rig.staged_gpu()), 0);
 }
 
