@@ -38,11 +38,15 @@ def _is_torchs(data: Any) -> bool:
     return isinstance(data, getattr(sys.modules.get("torch"), "Tensor", ())) and getattr(data, "is_cuda", False)
 
 
+def _is_cupys(data: Any) -> bool:
+    return isinstance(data, getattr(sys.modules.get("cupy"), "ndarray", ()))
+
+
 def stream_source(data: Any, exporter: object) -> tuple[str, int] | None:
     """The stream that an array's batches wait for by default: a library's current one on a GPU, or a fixed handle."""
     if _is_torchs(data):
         return "torch", data.device.index
-    if isinstance(data, getattr(sys.modules.get("cupy"), "ndarray", ())):
+    if _is_cupys(data):
         return "cupy", data.device.id
     stream = data.__cuda_array_interface__.get("stream") if isinstance(exporter, tuple) else None
     return None if stream is None else ("handle", stream_handle(stream))
