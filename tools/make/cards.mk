@@ -4,13 +4,13 @@ CI_TARGETS += test-strict-card
 
 ROCE_AND_IB_CARDS := mlx5 mlx5-ib mlx4 bnxt_re irdma hns strict
 IWARP_CARDS := erdma cxgb4 siw
-CARD_CHECKS := strict:suite rules siw:connects erdma:commands irdma:restart mlx5:restart
+CARD_CHECKS := strict:suite rules siw:connects erdma:commands irdma:restart mlx5:restart cluster:bulk
 on_each_provider = $(foreach card,$(1),$(card):cma $(card):openib $(card):ucm)
 CARD_PARTS ?= $(call on_each_provider,$(ROCE_AND_IB_CARDS)) $(IWARP_CARDS:%=%:cma) $(CARD_CHECKS)
 
 .PHONY: test-cards test-strict-card card-report
 
-test-cards: packages kit c-tests ## Run the kit on cma, openib and ucm under every card profile (CARD_PARTS)
+test-cards: packages kit cm-programs c-tests ## Run the kit on cma, openib and ucm under every card profile (CARD_PARTS)
 	@$(MAKE) --silent $(C_TESTS)/libcard.so $(C_TESTS)/card-rules
 	tools/lab/test-cards $(OUT) $(LIB_DIR) $(C_TESTS) $(CARD_PARTS)
 

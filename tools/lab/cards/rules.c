@@ -13,6 +13,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 /* The layer sees only what is looked up as the providers do it. */
 #undef ibv_query_port
@@ -171,6 +173,36 @@ static bool grh_required(void) {
     return port.flags & IBV_QPF_GRH_REQUIRED && port.lid && !VERB(ibv_create_ah)(pd, &address);
 }
 
+static bool later_in_list(void) {
+    struct ibv_send_wr second = {.sg_list = segments, .num_sge = 2, .opcode = IBV_WR_RDMA_READ}, *refused;
+    struct ibv_send_wr first = {.next = &second, .opcode = IBV_WR_RDMA_WRITE};
+    return ibv_post_send(connected(), &first, &refused) == EINVAL && refused == &second;
+}
+
+static bool late_write(void) {
+    static volatile char target[64];
+    struct ibv_mr *region = VERB(ibv_reg_mr)(pd, (void *)target, sizeof target, IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE);
+    struct ibv_send_wr write = {.sg_list = segments, .num_sge = 1, .opcode = IBV_WR_RDMA_WRITE}, *refused;
+    struct ibv_wc entry;
+    MUST(region);
+    memory[0] = 1, write.wr.rdma.remote_addr = (uintptr_t)target, write.wr.rdma.rkey = region->rkey;
+    MUST(!ibv_post_send(connected(), &write, &refused));
+    while (!ibv_poll_cq(cq, 1, &entry)) {}
+    MUST(entry.status == IBV_WC_SUCCESS);
+    return !target[0];
+}
+
+static bool long_region(void) { return !VERB(ibv_reg_mr)(pd, malloc(5 << 20), 5 << 20, 0) && errno == EINVAL; }
+
+static bool file_pages(void) {
+    char name[] = "/var/tmp/rules-XXXXXX";
+    int file = mkstemp(name);
+    MUST(file >= 0 && !unlink(name) && !ftruncate(file, 4096));
+    void *page = mmap(NULL, 4096, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+    MUST(page != MAP_FAILED && VERB(ibv_reg_mr)(pd, page, 4096, IBV_ACCESS_REMOTE_READ));
+    return !VERB(ibv_reg_mr)(pd, page, 4096, IBV_ACCESS_LOCAL_WRITE) && errno == EFAULT;
+}
+
 #define RULE(name, profile) {#name, profile, name}
 static const struct {
     const char *name, *profile;
@@ -185,6 +217,8 @@ static const struct {
     RULE(reset_for_reject, "siw"),  RULE(refused_in_call, "siw"),       RULE(announced_windows, "bnxt_re"),
     RULE(long_bind, "mlx5"),        RULE(early_reset, "mlx5"),          RULE(restart, "irdma"),
     RULE(garbage, "strict"),        RULE(no_rnr_retry, "cxgb4"),        RULE(grh_required, "mlx5-ib"),
+    RULE(later_in_list, "hns"),     RULE(late_write, "cluster"),        RULE(long_region, "cluster"),
+    RULE(file_pages, "cluster"),
 };
 
 int main(int argc, char **argv) {

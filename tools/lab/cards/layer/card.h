@@ -66,6 +66,14 @@ struct profile {
     /* The memory of tools/lab/gpu-driver can be registered: by a dma-buf, whose offset and iova have the same place in their
      * pages (libibverbs/man/ibv_reg_mr.3), or by its address. */
     bool takes_dma_buf, has_peer_memory;
+    /* A write's completion shows that the peer's card has it, and only a later request on that queue pair, of another kind,
+     * that it is in memory: thustorage/Sherman#23. */
+    bool places_writes_late;
+    /* max_mr_size, unless it is 0. A longer region is refused with EINVAL. It stands for gigabytes: kvcache-ai/Mooncake#2017. */
+    size_t max_region;
+    /* The shared pages of a file that is not on tmpfs cannot be pinned for writing, which gives EFAULT: Linux's mm/gup.c,
+     * writable_file_mapping_allowed. Only files in /dev/shm count as on tmpfs, since a guest has no disk. */
+    bool refuses_file_pages;
 };
 
 extern const struct profile *card;
@@ -104,6 +112,9 @@ struct queue_pair {
     int events_out;
     /* The id through which it is asking for a connection. */
     struct rdma_cm_id *requester;
+    /* With places_writes_late: its writes that are not in memory yet, oldest first, and the bytes of all that it has had. */
+    struct late_write *late_writes, **after_late_writes;
+    uint64_t bytes_written;
 };
 
 extern struct queue_pair *queue_pairs;
@@ -119,6 +130,12 @@ bool invalidate(uint32_t key);
 
 /* posts.c */
 void replace_operations(struct ibv_context *context);
+
+/* late_writes.c */
+enum { LATE_DEPTH_FACTOR = 4 };
+int post_with_late_writes(struct ibv_qp *qp, struct ibv_send_wr *request);
+int poll_without_late_writes(struct ibv_cq *cq, int room, struct ibv_wc *entries);
+void forget_late_writes(struct queue_pair *ours);
 
 /* events.c */
 void start_events(struct ibv_context *context);

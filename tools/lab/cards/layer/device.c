@@ -30,6 +30,7 @@ int card_ibv_query_device(struct ibv_context *context, struct ibv_device_attr *d
     device->max_sge = card->max_sge;
     device->max_sge_rd = card->max_sge_rd;
     device->local_ca_ack_delay = 0;
+    if (card->max_region) device->max_mr_size = card->max_region;
     if (card->lacks_atomics) device->atomic_cap = IBV_ATOMIC_NONE;
     if (card->lacks_srq) device->max_srq = 0;
     if (card->lacks_windows) device->device_cap_flags &= ~(IBV_DEVICE_MEM_WINDOW_TYPE_2A | IBV_DEVICE_MEM_WINDOW_TYPE_2B);
@@ -98,7 +99,11 @@ struct ibv_qp *card_ibv_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *wa
         sizes->max_recv_sge > segments || (card->counts_blocks && !fits_blocks(wanted))) {
         return refuse(EINVAL);
     }
+    /* A late write is in the queue twice, and outlasts its completion. */
+    uint32_t factor = card->places_writes_late ? LATE_DEPTH_FACTOR : 1;
+    sizes->max_send_wr *= factor;
     struct ibv_qp *qp = ON_DEVICE(pd->context, real_ibv_create_qp(pd, wanted));
+    sizes->max_send_wr /= factor;
     if (!qp) return NULL;
     struct queue_pair *ours = qp->qp_context = calloc(1, sizeof *ours);
     sizes->max_inline_data = max_inline;
@@ -138,6 +143,7 @@ int card_ibv_destroy_qp(struct ibv_qp *qp) {
     while (*link != ours) link = &(*link)->next;
     *link = ours->next;
     pthread_mutex_unlock(&lock);
+    forget_late_writes(ours);
     free(ours);
     return real_ibv_destroy_qp(qp);
 }

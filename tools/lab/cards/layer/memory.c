@@ -3,6 +3,8 @@
 
 #include <dlfcn.h>
 #include <search.h>
+#include <stdio.h>
+#include <string.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -12,6 +14,8 @@ struct region {
 };
 
 static void *regions;
+/* For tests to read: the bytes that have been registered without relaxed ordering. */
+__attribute__((visibility("default"))) _Atomic uint64_t card_strictly_ordered_bytes;
 
 static int by_key(const void *one, const void *other) {
     uint32_t a = ((const struct region *)one)->key, b = ((const struct region *)other)->key;
@@ -20,6 +24,7 @@ static int by_key(const void *one, const void *other) {
 
 static struct ibv_mr *remember(struct ibv_mr *mr, int access) {
     if (!mr) return NULL;
+    if (!(access & IBV_ACCESS_RELAXED_ORDERING)) card_strictly_ordered_bytes += mr->length;
     struct region *region = malloc(sizeof *region);
     *region = (struct region){mr->lkey, access};
     pthread_mutex_lock(&lock);
@@ -39,7 +44,23 @@ static struct ibv_mr *register_as(struct ibv_pd *pd, void *pages, size_t len, ui
     return remember(reg_mr(pd, pages, len, iova, access), access);
 }
 
+static bool is_shared_page_of_a_file(uintptr_t address) {
+    FILE *maps = fopen("/proc/self/maps", "re");
+    char line[4096], rights[5];
+    uintptr_t start, end;
+    bool found = false;
+    while (!found && fgets(line, sizeof line, maps) && sscanf(line, "%lx-%lx %4s", &start, &end, rights) == 3) {
+        found = start <= address && address < end;
+    }
+    fclose(maps);
+    return found && rights[3] == 's' && !strstr(line, " /dev/") && !strstr(line, " /memfd:");
+}
+
 struct ibv_mr *card_ibv_reg_mr(struct ibv_pd *pd, void *start, size_t len, int access) {
+    /* The right to bind a window pins for writing too: ib_access_writable in Linux's include/rdma/ib_verbs.h. */
+    bool is_for_writing = access & (IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_MW_BIND);
+    if (card->max_region && len > card->max_region) return errno = EINVAL, NULL;
+    if (card->refuses_file_pages && is_for_writing && is_shared_page_of_a_file((uintptr_t)start)) return errno = EFAULT, NULL;
     void *(*card_view)(void *) = card->has_peer_memory ? symbol_of("libcuda.so.1", "stand_in_card_view") : NULL;
     void *pages = card_view ? card_view(start) : NULL;
     if (pages) return register_as(pd, pages, len, (uintptr_t)start, access);

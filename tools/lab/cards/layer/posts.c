@@ -1,4 +1,4 @@
-/* Posts and polls. The providers post one request at a time. */
+/* Posts and polls. A list is taken apart, so that each of its requests meets the rules. */
 #include "card.h"
 
 #include <string.h>
@@ -52,25 +52,36 @@ static int check_request(struct ibv_qp *qp, struct ibv_send_wr *request) {
 }
 
 static int post_send(struct ibv_qp *qp, struct ibv_send_wr *given, struct ibv_send_wr **refused) {
-    struct ibv_send_wr request = *given;
-    int code = check_request(qp, &request);
-    if (!code) code = real_ops.post_send(qp, &request, refused);
-    if (code) *refused = given;
-    return answer(code);
+    for (; given; given = given->next) {
+        struct ibv_send_wr request = *given;
+        request.next = NULL;
+        int code = check_request(qp, &request);
+        if (!code && card->places_writes_late) code = post_with_late_writes(qp, &request);
+        else if (!code) code = real_ops.post_send(qp, &request, refused);
+        if (code) return *refused = given, answer(code);
+    }
+    return 0;
 }
 
-static bool is_refused(struct ibv_recv_wr *receive, struct ibv_recv_wr **refused) {
-    checked_length(receive->sg_list, receive->num_sge);
-    *refused = receive;
-    return card->refuses_empty_receives && !receive->num_sge;
+/* To the shared queue if there is one, and otherwise to the queue pair. */
+static int post_receives(struct ibv_qp *qp, struct ibv_srq *srq, struct ibv_recv_wr *given, struct ibv_recv_wr **refused) {
+    for (; given; given = given->next) {
+        struct ibv_recv_wr receive = *given;
+        receive.next = NULL;
+        checked_length(receive.sg_list, receive.num_sge);
+        int code = card->refuses_empty_receives && !receive.num_sge ? EINVAL : 0;
+        if (!code) code = srq ? real_ops.post_srq_recv(srq, &receive, refused) : real_ops.post_recv(qp, &receive, refused);
+        if (code) return *refused = given, answer(code);
+    }
+    return 0;
 }
 
-static int post_recv(struct ibv_qp *qp, struct ibv_recv_wr *receive, struct ibv_recv_wr **refused) {
-    return answer(is_refused(receive, refused) ? EINVAL : real_ops.post_recv(qp, receive, refused));
+static int post_recv(struct ibv_qp *qp, struct ibv_recv_wr *given, struct ibv_recv_wr **refused) {
+    return post_receives(qp, NULL, given, refused);
 }
 
-static int post_srq_recv(struct ibv_srq *srq, struct ibv_recv_wr *receive, struct ibv_recv_wr **refused) {
-    return answer(is_refused(receive, refused) ? EINVAL : real_ops.post_srq_recv(srq, receive, refused));
+static int post_srq_recv(struct ibv_srq *srq, struct ibv_recv_wr *given, struct ibv_recv_wr **refused) {
+    return post_receives(NULL, srq, given, refused);
 }
 
 static void scramble(struct ibv_wc *entry) {
@@ -86,7 +97,7 @@ static void scramble(struct ibv_wc *entry) {
 }
 
 static int poll_cq(struct ibv_cq *cq, int room, struct ibv_wc *entries) {
-    int count = real_ops.poll_cq(cq, room, entries);
+    int count = (card->places_writes_late ? poll_without_late_writes : real_ops.poll_cq)(cq, room, entries);
     for (struct ibv_wc *entry = entries; entry < entries + count; entry++) {
         /* Soft-RoCE passes on the kernel's flag. */
         if (entry->status == IBV_WC_SUCCESS && entry->wc_flags & (KERNEL_WC_WITH_INV | IBV_WC_WITH_INV)) {

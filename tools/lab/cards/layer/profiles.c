@@ -28,6 +28,8 @@ static const struct profile profiles[] = {
     {"cxgb4", 0x1425, 4, IWARP, .max_inline = 256, .lacks_immediate = true},
     {"siw", 0x626d74, 6, IWARP, .max_inline = 80, .lacks_immediate = true, .refuses_empty_receives = true,
      .rejects_with_reset = true, .connects_in_call = true},
+    /* What bulk transfers meet on a cluster. The kit expects a write to land with no further request, so it cannot run here. */
+    {"cluster", MLX5, .places_writes_late = true, .max_region = 4 << 20, .refuses_file_pages = true},
     /* Every rule that goes with all the optional verbs. It has both of qedr's: no resizing, and negative codes. */
     {"strict", 0x000001, 30, 1, .max_inline = 16, .lowers_inline = true, .cannot_resize_cq = true, .counts_blocks = true,
      .misreads_empty_segments = true, .reads_first_segment = true, .negates_codes = true, .checks_windows = true,
