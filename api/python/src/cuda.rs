@@ -10,6 +10,7 @@ use crate::borrowed::Borrowed;
 use crate::buffer::check_dense;
 use crate::error::{Result, invalid};
 use crate::exit::call_python;
+use crate::package;
 
 /// What `__cuda_array_interface__` says: the address, the shape, the strides in bytes, the size of an element and whether it can be
 /// written, and then the array itself.
@@ -40,7 +41,7 @@ pub type StreamSource = (String, usize);
 pub struct Earlier<'a, 'py>(pub Option<&'a Bound<'py, PyAny>>, pub Option<&'a Bound<'py, PyAny>>);
 
 fn handle(py: Python<'_>, function: &str, given: impl for<'py> IntoPyObject<'py>) -> PyResult<usize> {
-    call_python(|| py.import("udapl._cuda")?.call_method1(function, (given,))?.extract())
+    call_python(|| package::module(py, "_cuda")?.call_method1(function, (given,))?.extract())
 }
 
 impl Earlier<'_, '_> {

@@ -8,6 +8,8 @@ use rustix::io::Errno;
 use udapl::bulk::{self, ErrorKind};
 use udapl::provider::fork::Process;
 
+use crate::package;
+
 pub type Result<T> = std::result::Result<T, Error>;
 
 /// It needs no GIL until it is raised.
@@ -93,7 +95,7 @@ impl From<Error> for PyErr {
             Error::Python(error) => return error,
         };
         let made = Python::attach(|py| {
-            let exception = py.import("udapl._errors")?.call_method1(class_of(kind), (message,))?;
+            let exception = package::module(py, "_errors")?.call_method1(class_of(kind), (message,))?;
             if let Some(errno) = errno_of(kind) {
                 exception.setattr("errno", errno.raw_os_error())?;
             }

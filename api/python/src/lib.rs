@@ -25,6 +25,7 @@ mod logging;
 mod memories;
 mod memory;
 mod nixl;
+mod package;
 mod peer;
 mod resource;
 mod transfer;
@@ -33,6 +34,8 @@ mod waiting;
 // Its waits and its closing rely on the GIL for their order.
 #[pyo3::pymodule(name = "_native", gil_used = true)]
 mod native {
+    use pyo3::prelude::*;
+
     #[pymodule_export]
     use crate::{
         agent::{Agent, close_peers_for_exit},
@@ -59,4 +62,9 @@ mod native {
     const MAX_SPANS: usize = udapl::bulk::Batch::MAX_SPANS;
     #[pymodule_export]
     const DESCRIPTOR_SIZE: usize = udapl::bulk::Descriptor::ENCODED_LEN;
+
+    #[pymodule_init]
+    fn keep_package(this: &Bound<'_, PyModule>) -> PyResult<()> {
+        crate::package::get(this.py()).map(drop)
+    }
 }

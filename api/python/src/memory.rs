@@ -18,6 +18,7 @@ use crate::dlpack;
 use crate::error::{Result, fail_if_busy, invalid};
 use crate::exit::call_python;
 use crate::loan::{Loan, LoanState};
+use crate::package;
 use crate::resource::{Close, Members, Resource, Stopping};
 use crate::transfer::Run;
 
@@ -169,7 +170,7 @@ impl Allocation {
     fn buffer<'py>(this: &Bound<'py, Self>) -> PyResult<Bound<'py, PyAny>> {
         let memory = this.as_super().get().0.get()?;
         let arguments = (memory.as_ptr().expose_provenance(), memory.size(), Pages { _memory: memory });
-        call_python(|| this.py().import("udapl._exporters")?.call_method1("view_of", arguments))
+        call_python(|| package::module(this.py(), "_exporters")?.call_method1("view_of", arguments))
     }
 
     /// All its bytes as a NumPy array, with no copy.

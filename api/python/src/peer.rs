@@ -16,6 +16,7 @@ use crate::batch::Batch;
 use crate::cuda::Earlier;
 use crate::error::{Result, fail_if_busy, invalid};
 use crate::exit::call_python;
+use crate::package;
 use crate::resource::{Close, Resource, Stopping, push_pruning};
 use crate::transfer::{Run, Transfer};
 use crate::waiting::{Coroutine, Deadline, Line, Outcome, Source, Turn, Wait};
@@ -292,7 +293,7 @@ impl Peer {
             let (up, silence) = (state == PathState::Up, path.silence.map(|silence| silence.as_secs_f64()));
             let (transport, peer_bytes, in_flight) = (transport.to_string(), path.peer_bytes, path.in_flight);
             let fields = (name, transport, up, bytes, retries, speed, cause, peer_bytes, in_flight, silence);
-            py.import("udapl._path")?.call_method1("Path", fields)
+            package::module(py, "_path")?.call_method1("Path", fields)
         };
         call_python(|| self.0.peer.paths().into_iter().map(object).collect())
     }

@@ -68,6 +68,30 @@ def test_the_interpreter_exits_with_a_task_left_in_a_closed_loop():
     assert done.returncode == 0 and "panic" not in done.stderr.lower(), done.stderr
 
 
+@pytest.mark.parametrize(
+    ("call", "error"),
+    [
+        ("peer.paths() and peer.send(b'late')", "udapl.Error"),
+        ("other.get_new_notifs() or other.send_notif('nobody', b'late')", "nixl.nixlNotFoundError"),
+    ],
+)
+def test_a_finalizer_at_exit_gets_the_error_that_it_would_earlier(call, error):
+    program = f"""
+    import os
+    from udapl import nixl
+    other = nixl.nixl_agent("other")
+    class Holder:
+        def __del__(self):
+            try:
+                {call}
+            except {error}:
+                os.write(1, b"caught")
+    holder = Holder()
+    """
+    done = python("-c", CONNECTED + textwrap.dedent(program))
+    assert (done.returncode, done.stdout, done.stderr) == (0, "caught", "")
+
+
 @pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
 def test_a_child_uses_an_agent_of_its_own(tmp_path, transport, method):
     program = f"""

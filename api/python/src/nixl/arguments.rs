@@ -10,6 +10,7 @@ use super::address_map::{Extent, ON_GPU};
 use crate::arguments::wrong_type;
 use crate::buffer;
 use crate::exit::call_python;
+use crate::package;
 
 const WORD: usize = size_of::<u64>();
 
@@ -61,6 +62,6 @@ pub fn indices(given: &Bound<'_, PyAny>) -> PyResult<Vec<isize>> {
     if let Ok(list) = given.cast::<PyList>() {
         return list.iter().map(|index| index.extract()).collect();
     }
-    let converted = || given.py().import("udapl.nixl._lists")?.call_method1("indices", (given,))?.extract();
+    let converted = || package::module(given.py(), "nixl._lists")?.call_method1("indices", (given,))?.extract();
     buffer::integers(given).map_or_else(|| call_python(converted), Ok)
 }

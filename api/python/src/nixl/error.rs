@@ -6,6 +6,8 @@ use std::io;
 use pyo3::prelude::*;
 use udapl::bulk::{self, ErrorKind};
 
+use crate::package;
+
 pub type Result<T> = std::result::Result<T, Error>;
 
 /// With NIXL's own numbers.
@@ -59,7 +61,9 @@ impl From<io::Error> for Error {
 impl From<Error> for PyErr {
     fn from(Error { status, reason }: Error) -> Self {
         let made = Python::attach(|py| {
-            py.import("udapl.nixl._errors")?.call_method1("of_status", (status as i32, reason)).map(Self::from_value)
+            package::module(py, "nixl._errors")?
+                .call_method1("of_status", (status as i32, reason))
+                .map(Self::from_value)
         });
         made.unwrap_or_else(|error| error)
     }
