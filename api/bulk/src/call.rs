@@ -26,7 +26,7 @@ impl<T> Call<T> {
     /// Blocks this thread until it has finished.
     pub fn wait(self) -> Result<T> {
         while self.spin.as_ref().is_some_and(|spin| spin() == Spin::Busy) {}
-        pollster::block_on(self)
+        connect::block_on(self)
     }
 }
 

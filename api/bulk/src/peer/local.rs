@@ -23,7 +23,7 @@ impl Peer {
         let (peer, name, transport) = (core.handle(), "local".into(), Transport::Shm);
         let path = PathInfo { name, transport, rank: 0, carries_data: true, lanes: 1, spares_first_lane: false };
         core.tell(|session| session.add_path(0, path));
-        pollster::block_on(peer.connected())?;
+        connect::block_on(peer.connected())?;
         Ok(peer)
     }
 }

@@ -107,7 +107,7 @@ impl PageLoan {
         }
         let (core, loan) = (&self.core, self.descriptor.id);
         while core.spin(&core.transfer_spinner, |state| state.session.has_pages_back(loan)) == Spin::Busy {}
-        pollster::block_on(core.until(|state| are_back(state, loan).map(|is_back| is_back.then_some(())).transpose()))?
+        connect::block_on(core.until(|state| are_back(state, loan).map(|is_back| is_back.then_some(())).transpose()))?
     }
 
     /// Ends it as [`revoke`](Self::revoke) does, but never blocks. Returns whether that is final yet; until it is, call again.

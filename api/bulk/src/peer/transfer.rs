@@ -126,7 +126,7 @@ impl Transfer {
         while self.spin() == Spin::Busy {}
         match &self.0 {
             Progress::Done(outcome) => outcome.clone(),
-            Progress::Running(..) => pollster::block_on(self),
+            Progress::Running(..) => connect::block_on(self),
         }
     }
 
