@@ -199,14 +199,21 @@ impl Session {
             });
         }
         let has_short_spans = layout.is_staged(self.jobs.get(&id)?.unposted.last()?);
-        if candidates.iter().all(|it| it.needs_slot(has_short_spans) && self.have_slots_stalled(it.place)) {
+        if candidates.is_empty() {
             return Some(Turn::Parked);
         }
-        Some(self.offer_piece(id, layout, candidates, has_short_spans).map_or(Turn::Full, |()| Turn::Taken))
+        Some(self.offer_piece(id, layout, candidates, has_short_spans).unwrap_or(Turn::Full))
     }
 
-    fn have_slots_stalled(&mut self, place: usize) -> bool {
-        self.rails[place].slots_stall_at().is_some_and(|at| self.is_due(at))
+    /// For a job whose next piece must wait for a path. If only a copy can make room there, and none has ended for some time,
+    /// the jobs behind it go first.
+    fn wait_for_path(&mut self, path: usize, candidates: &Candidates, has_short_spans: bool) -> Turn {
+        let has_stalled = candidates.iter().all(|candidate| {
+            let rail = &self.rails[candidate.place];
+            rail.path != path
+                || candidate.needs_slot(has_short_spans) && rail.slots_stall_at().is_some_and(|at| self.is_due(at))
+        });
+        if has_stalled { Turn::Parked } else { Turn::Full }
     }
 
     #[inline]
@@ -263,7 +270,7 @@ impl Session {
         layout: Arc<Layout>,
         mut candidates: Candidates,
         has_short_spans: bool,
-    ) -> Option<()> {
+    ) -> Option<Turn> {
         let left = self.jobs.get(&id)?.unposted_bytes;
         let share = match candidates.len() as u64 {
             1 => LONGEST_PIECE,
@@ -290,14 +297,17 @@ impl Session {
             }
         }
         let chosen =
-            if let [only] = prospects[..] { only } else { self.choose_path(&mut prospects, left, layout.bytes)? };
-        let candidate = candidates.swap_remove(chosen.lane?.0);
+            if let [only] = prospects[..] { Some(only) } else { self.choose_path(&mut prospects, left, layout.bytes) };
+        let Some(Prospect { piece, lane: Some((index, _)), .. }) = chosen else {
+            return Some(self.wait_for_path(prospects.first()?.path, &candidates, has_short_spans));
+        };
+        let candidate = candidates.swap_remove(index);
         // A probe may just have been offered.
         let rail = Some(&self.rails[candidate.place]).filter(|rail| rail.offered.is_none())?;
         let slot = if candidate.needs_slot(has_short_spans) { Some(rail.free_slot()?) } else { None };
         let Candidate { place, keys, stages_here, there } = candidate;
         let staging = slot.map(|slot| Staging { slot, here: has_short_spans || stages_here, there });
-        let bytes = if staging.is_some() { chosen.piece.min(STAGING_LEN as u64) } else { chosen.piece };
+        let bytes = if staging.is_some() { piece.min(STAGING_LEN as u64) } else { piece };
         // Pieces that a GPU holds up must leave requests for others. A write on a card needs one more, to flush it.
         let most_requests = if staging.is_some() { PIECE_REQUESTS / 2 } else { PIECE_REQUESTS };
         let requests = most_requests.min(rail.free_requests - 1);
@@ -314,10 +324,11 @@ impl Session {
         let (is_write, posted_at) = (layout.is_write, self.now);
         let flight = Flight { job: Some(id), stretch, requests: requests + 1, staging, is_write, posted_at };
         self.offer(place, Load::Job { id, layout, stretch, keys }, flight);
-        Some(())
+        Some(Turn::Taken)
     }
 
-    /// Chooses among several paths for a job that has `left` of its `total` bytes to post. `None` says to wait.
+    /// Chooses among several paths for a job that has `left` of its `total` bytes to post. `None` says to wait for the one
+    /// that it has put first.
     fn choose_path(&mut self, prospects: &mut SmallVec<[Prospect; 8]>, left: u64, total: u64) -> Option<Prospect> {
         let fastest = prospects.iter().map(|prospect| self.paths[prospect.path].pace.speed()).fold(0.0, f64::max);
         // A path that gets no work would keep its bad name for ever.

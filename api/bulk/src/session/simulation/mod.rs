@@ -143,6 +143,25 @@ fn a_gpus_memory_goes_by_the_cards_that_reach_it_and_is_staged_once_those_are_do
 }
 
 #[test]
+fn a_hung_gpu_holds_up_no_batch_on_the_host_whatever_the_paths_speeds() {
+    for (speed, cells) in [1e6, 1e8, 3e8, 1e9].into_iter().flat_map(|speed| [4, 32, 100, SLOT].map(|it| (speed, it))) {
+        for is_write in [false, true] {
+            let mut world = warm(3, |links| links[2].speed = speed);
+            let set_reach = |world: &mut World, reach| world.links.iter_mut().for_each(|link| link.reach[0] = reach);
+            world.set_gpus_hung(true);
+            set_reach(&mut world, Reach::Staged);
+            let on_gpu = world.start(order(cells, is_write));
+            set_reach(&mut world, Reach::Direct);
+            let on_host = world.start(Order { slot: 1, ..order(cells, is_write) });
+            let has_ended = world.run_until(5000 * MS, |world| world.ledger.jobs[on_host].outcome.is_some());
+            assert!(has_ended, "{cells} cells, beside a path of {speed} B/s");
+            world.set_gpus_hung(false);
+            [on_host, on_gpu].into_iter().for_each(|id| _ = world.finish(id));
+        }
+    }
+}
+
+#[test]
 fn a_further_path_never_makes_a_batch_slower() {
     for (speed, latency) in [(1e6, 10), (1e7, 10), (1e8, 10), (5e8, 10), (1e9, 1000), (1e9, 20_000)] {
         let mut alone = warm(2, |_| {});

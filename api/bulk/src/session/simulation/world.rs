@@ -54,6 +54,8 @@ pub struct World {
     pub links: Vec<Link>,
     pub ledger: Ledger,
     connections: Vec<Connection>,
+    /// While the GPUs are hung, the copies that each side has begun.
+    hung_copies: Option<Vec<(usize, GpuCopy)>>,
     due: BinaryHeap<Reverse<(Instant, Due)>>,
 }
 
@@ -97,6 +99,7 @@ impl World {
             links: (0..paths).map(link).collect(),
             ledger: Ledger::default(),
             connections: Vec::new(),
+            hung_copies: None,
             due: BinaryHeap::new(),
         };
         shape(&mut world.links);
@@ -154,6 +157,11 @@ impl World {
         self.sides[side].is_stopped = is_stopped;
         self.ledger.note_pause(side, self.now);
         self.deliver_held();
+    }
+
+    pub fn set_gpus_hung(&mut self, are_hung: bool) {
+        let begun = std::mem::replace(&mut self.hung_copies, are_hung.then(Vec::new));
+        begun.into_iter().flatten().for_each(|(side, copy)| self.start_copy(side, copy));
     }
 
     /// Has one side's card give up on a connection that is up, if there is one on the path.
@@ -232,6 +240,9 @@ impl World {
     }
 
     fn start_copy(&mut self, side: usize, copy: GpuCopy) {
+        if let Some(hung) = &mut self.hung_copies {
+            return hung.push((side, copy));
+        }
         let time = Duration::from_micros(1 << self.random.u8(..14));
         self.due.push(Reverse((self.now + time, Due::Copy(side, copy))));
     }
