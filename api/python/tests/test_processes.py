@@ -78,6 +78,7 @@ def test_the_interpreter_exits_with_a_task_left_in_a_closed_loop():
 def test_a_finalizer_at_exit_gets_the_error_that_it_would_earlier(call, error):
     program = f"""
     import os
+    os.environ["NIXL_LOG_LEVEL"] = "WARN"
     from udapl import nixl
     other = nixl.nixl_agent("other")
     class Holder:
