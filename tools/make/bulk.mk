@@ -4,13 +4,16 @@ ABORTS ?= 10000
 LAB_ABORTS ?= 200
 SEEDS ?= 0..100000
 
-PACKAGES += ethtool iproute2 util-linux
+PACKAGES += iproute2 util-linux
 CI_TARGETS += test-rails aborts-briefly
 
-.PHONY: test-rails aborts aborts-briefly simulate
+.PHONY: test-rails bench-failover aborts aborts-briefly simulate
 
 test-rails: packages cm-programs ## Cut and restore links under batches, between namespaces and in the lab
 	tools/lab/test-rails $(OUT)
+
+bench-failover: packages cm-programs ## The same on an idle machine, where a dead link must cost under 1 s
+	JUDGE_TIMES=1 tools/lab/test-rails $(OUT)
 
 aborts: packages kit ## Abort 10,000 batches on each of shm and tcp, and 200 on cma (ABORTS, LAB_ABORTS, SEED)
 	$(call on_shm_and_tcp,--aborts $(ABORTS) $(if $(SEED),--seed $(SEED)))

@@ -2,6 +2,8 @@
 //!
 //! Both sides get the same steps, each `SIDE: COMMAND => PATH,PATH`. That side, `client` or `server`, runs the command while
 //! batches flow. The step is over once exactly those paths carry data. In turn, the client writes and reads.
+//!
+//! With `JUDGE_TIMES=1`, which needs an idle machine, a link that goes down may add no more than [`COST_LIMIT`] to a batch.
 
 use std::process::Command;
 use std::time::{Duration, Instant};
@@ -13,7 +15,6 @@ use udapl::bulk::{Agent, Batch, Descriptor, Memory, Options, Path, Peer, Span};
 const USAGE: &str = "usage: rail-checks server|client NAME PAGES STEP...";
 const PAGE: usize = 16 << 10;
 const TIME_LIMIT: Duration = Duration::from_secs(60);
-/// What a link that goes down may add to a batch.
 const COST_LIMIT: Duration = Duration::from_secs(1);
 
 struct Step<'a> {
@@ -136,7 +137,8 @@ impl Client<'_> {
         let (usual, Step { side, command, paths }) = (settled[settled.len() - 1], step);
         let cost = slowest - usual;
         println!("{side}: {command} => {paths:?}: it cost {cost:.2?}, and a batch takes {usual:.2?}");
-        ensure!(cost < COST_LIMIT || !command.ends_with(" down"), "that is over {COST_LIMIT:?}");
+        let is_judged = command.ends_with(" down") && std::env::var("JUDGE_TIMES").is_ok_and(|value| value == "1");
+        ensure!(cost < COST_LIMIT || !is_judged, "that is over {COST_LIMIT:?}");
         Ok(())
     }
 }
