@@ -123,7 +123,7 @@ extern struct queue_pair *queue_pairs;
 _Noreturn void violation(const char *rule);
 
 /* memory.c */
-int access_of(uint32_t local_key);
+int access_of(const struct ibv_pd *pd, uint32_t local_key);
 int card_dealloc_mw(struct ibv_mw *window);
 int prepare_bind(struct ibv_send_wr *bind);
 bool invalidate(uint32_t key);

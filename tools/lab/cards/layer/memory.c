@@ -8,7 +8,9 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+/* Regions of two devices may have one key. */
 struct region {
+    const struct ibv_pd *pd;
     uint32_t key;
     int access;
 };
@@ -18,15 +20,16 @@ static void *regions;
 __attribute__((visibility("default"))) _Atomic uint64_t card_strictly_ordered_bytes;
 
 static int by_key(const void *one, const void *other) {
-    uint32_t a = ((const struct region *)one)->key, b = ((const struct region *)other)->key;
-    return (a > b) - (a < b);
+    const struct region *a = one, *b = other;
+    if (a->pd != b->pd) return (uintptr_t)a->pd < (uintptr_t)b->pd ? -1 : 1;
+    return (a->key > b->key) - (a->key < b->key);
 }
 
 static struct ibv_mr *remember(struct ibv_mr *mr, int access) {
     if (!mr) return NULL;
     if (!(access & IBV_ACCESS_RELAXED_ORDERING)) card_strictly_ordered_bytes += mr->length;
     struct region *region = malloc(sizeof *region);
-    *region = (struct region){mr->lkey, access};
+    *region = (struct region){mr->pd, mr->lkey, access};
     pthread_mutex_lock(&lock);
     tsearch(region, &regions, by_key);
     pthread_mutex_unlock(&lock);
@@ -80,7 +83,7 @@ struct ibv_mr *card_ibv_reg_dmabuf_mr(struct ibv_pd *pd, uint64_t offset, size_t
 }
 
 int card_ibv_dereg_mr(struct ibv_mr *mr) {
-    struct region wanted = {.key = mr->lkey};
+    struct region wanted = {.pd = mr->pd, .key = mr->lkey};
     /* The lock keeps a new region from taking the key meanwhile. */
     pthread_mutex_lock(&lock);
     int code = real_ibv_dereg_mr(mr);
@@ -93,9 +96,9 @@ int card_ibv_dereg_mr(struct ibv_mr *mr) {
     return code;
 }
 
-/* 0 for a key of no region. */
-int access_of(uint32_t local_key) {
-    struct region wanted = {.key = local_key};
+/* 0 for a key of no region in that domain. */
+int access_of(const struct ibv_pd *pd, uint32_t local_key) {
+    struct region wanted = {.pd = pd, .key = local_key};
     pthread_mutex_lock(&lock);
     struct region **found = tfind(&wanted, &regions, by_key);
     int access = found ? (*found)->access : 0;
@@ -114,7 +117,7 @@ static struct binding {
 
 int prepare_bind(struct ibv_send_wr *bind) {
     struct ibv_mw_bind_info *range = &bind->bind_mw.bind_info;
-    int access = access_of(range->mr->lkey) & (IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_MW_BIND);
+    int access = access_of(range->mr->pd, range->mr->lkey) & (IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_MW_BIND);
     struct ibv_mr *part = real_ibv_reg_mr(range->mr->pd, (void *)range->addr, range->length, access);
     if (!part) return errno;
     range->mr = part;

@@ -20,13 +20,13 @@ static uint64_t checked_length(const struct ibv_sge *segments, int count) {
     return length;
 }
 
-static int check_read(const struct ibv_send_wr *read) {
+static int check_read(const struct ibv_qp *qp, const struct ibv_send_wr *read) {
     if (card->reads_first_segment) {
         uint32_t first = read->sg_list->length;
         if (first != checked_length(read->sg_list, read->num_sge)) violation("a read fills only its first segment");
     }
     for (int i = 0; card->is_iwarp && i < read->num_sge; i++) {
-        int access = access_of(read->sg_list[i].lkey);
+        int access = access_of(qp->pd, read->sg_list[i].lkey);
         if (access & IBV_ACCESS_LOCAL_WRITE && !(access & IBV_ACCESS_REMOTE_WRITE)) {
             violation("on iWARP the target of a read needs REMOTE_WRITE");
         }
@@ -41,7 +41,7 @@ static int check_request(struct ibv_qp *qp, struct ibv_send_wr *request) {
     switch (request->opcode) {
     case IBV_WR_RDMA_WRITE: card_empty_writes += !length; return 0;
     case IBV_WR_RDMA_WRITE_WITH_IMM: return card->lacks_immediate ? EINVAL : 0;
-    case IBV_WR_RDMA_READ: return check_read(request);
+    case IBV_WR_RDMA_READ: return check_read(qp, request);
     case IBV_WR_BIND_MW:
         return card->checks_windows && request->bind_mw.bind_info.length > 1ul << 31 ? EOPNOTSUPP : prepare_bind(request);
     case IBV_WR_LOCAL_INV:
