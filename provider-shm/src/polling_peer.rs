@@ -1,4 +1,4 @@
-//! Whether work on the heap should go through the ring, or by a copy call.
+//! Whether work should go through the ring, or by a copy call. For a long send from the arena, a fetch counts as that call.
 //!
 //! The ring is faster while consumers poll. Where one does not, its thread must be woken, which costs far more than the
 //! call. So each time that a poll did not come, more copy calls pass before the next try.

@@ -1,4 +1,4 @@
-//! Frames over the rings, with large payloads left where they are for the peer to fetch in one copy.
+//! Frames over the rings, or with their large payloads left where they are for the peer to fetch in one copy.
 
 mod flow;
 mod rendezvous;

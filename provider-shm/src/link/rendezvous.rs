@@ -37,9 +37,12 @@ impl ShmLink {
     }
 
     fn describe(&mut self, kind: Kind, payload: Spans<'_>) -> bool {
-        // Two cores that copy through the ring at once beat the system call that fetches from the heap.
-        let is_copied = kind == Kind::Send && self.both_sides_poll();
-        let paths = self.peer_paths() & if is_copied { MAPPING } else { MAPPING | COPY_CALLS };
+        // Two cores that copy through the ring at once beat the system call that fetches from the heap. They also beat a fetch
+        // from the arena, after which the sender must take each line of its buffer back from the receiver's cache.
+        if kind == Kind::Send && self.both_sides_poll() {
+            return false;
+        }
+        let paths = self.peer_paths();
         self.descriptors.clear();
         payload.pieces().all(|(start, len)| {
             let (address, len) = (start.addr() as u64, len as u64);
