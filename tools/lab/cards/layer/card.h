@@ -122,6 +122,9 @@ extern struct queue_pair *queue_pairs;
 /* Ends the process for a mistake that the driver would not report, and that would corrupt or lose data. */
 _Noreturn void violation(const char *rule);
 
+/* device.c */
+void *refuse(int code);
+
 /* memory.c */
 int access_of(const struct ibv_pd *pd, uint32_t local_key);
 int card_dealloc_mw(struct ibv_mw *window);
@@ -129,6 +132,7 @@ int prepare_bind(struct ibv_send_wr *bind);
 bool invalidate(uint32_t key);
 
 /* posts.c */
+uint64_t checked_length(const struct ibv_sge *segments, int count);
 void replace_operations(struct ibv_context *context);
 
 /* late_writes.c */

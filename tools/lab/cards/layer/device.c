@@ -65,7 +65,7 @@ int card_ibv_resize_cq(struct ibv_cq *cq, int entries) {
     return card->cannot_resize_cq ? EOPNOTSUPP : real_ibv_resize_cq(cq, entries);
 }
 
-static void *refuse(int code) {
+void *refuse(int code) {
     errno = code;
     return NULL;
 }

@@ -24,11 +24,15 @@ static void keep(struct queue_pair *ours, const struct ibv_send_wr *write) {
     late->request.send_flags &= ~IBV_SEND_SIGNALED;
     *(ours->late_writes ? ours->after_late_writes : &ours->late_writes) = late;
     ours->after_late_writes = &late->next;
-    for (int i = 0; i < write->num_sge; i++) ours->bytes_written += write->sg_list[i].length;
+    ours->bytes_written += checked_length(write->sg_list, write->num_sge);
 }
 
 void forget_late_writes(struct queue_pair *ours) {
-    for (struct late_write *late; (late = ours->late_writes); free(late)) ours->late_writes = late->next;
+    while (ours->late_writes) {
+        struct late_write *oldest = ours->late_writes;
+        ours->late_writes = oldest->next;
+        free(oldest);
+    }
 }
 
 int post_with_late_writes(struct ibv_qp *qp, struct ibv_send_wr *request) {

@@ -62,8 +62,8 @@ static bool is_shared_page_of_a_file(uintptr_t address) {
 struct ibv_mr *card_ibv_reg_mr(struct ibv_pd *pd, void *start, size_t len, int access) {
     /* The right to bind a window pins for writing too: ib_access_writable in Linux's include/rdma/ib_verbs.h. */
     bool is_for_writing = access & (IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_MW_BIND);
-    if (card->max_region && len > card->max_region) return errno = EINVAL, NULL;
-    if (card->refuses_file_pages && is_for_writing && is_shared_page_of_a_file((uintptr_t)start)) return errno = EFAULT, NULL;
+    if (card->max_region && len > card->max_region) return refuse(EINVAL);
+    if (card->refuses_file_pages && is_for_writing && is_shared_page_of_a_file((uintptr_t)start)) return refuse(EFAULT);
     void *(*card_view)(void *) = card->has_peer_memory ? symbol_of("libcuda.so.1", "stand_in_card_view") : NULL;
     void *pages = card_view ? card_view(start) : NULL;
     if (pages) return register_as(pd, pages, len, (uintptr_t)start, access);

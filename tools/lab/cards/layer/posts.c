@@ -11,7 +11,7 @@ __attribute__((visibility("default"))) _Atomic unsigned card_empty_writes;
 
 static int answer(int code) { return card->negates_codes ? -code : code; }
 
-static uint64_t checked_length(const struct ibv_sge *segments, int count) {
+uint64_t checked_length(const struct ibv_sge *segments, int count) {
     uint64_t length = 0;
     for (int i = 0; i < count; i++) {
         if (!segments[i].length && card->misreads_empty_segments) violation("a segment of 0 bytes means 2 GiB");
